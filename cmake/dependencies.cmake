@@ -1,0 +1,25 @@
+include(FetchContent)
+
+# Defines the target kiln_<name> for a header-only library: the system's copy, or else a pinned download.
+function(kiln_header_library name header include_folder url)
+  find_path(KILN_${name}_INCLUDE ${header})
+  set(folder ${KILN_${name}_INCLUDE})
+  if(NOT folder)
+    message(STATUS "${header} is not installed; downloading ${url}")
+    FetchContent_Declare(${name} URL ${url} DOWNLOAD_EXTRACT_TIMESTAMP ON SOURCE_SUBDIR headers-only)
+    FetchContent_MakeAvailable(${name})
+    set(folder ${${name}_SOURCE_DIR}/${include_folder})
+  endif()
+  add_library(kiln_${name} INTERFACE)
+  target_include_directories(kiln_${name} SYSTEM INTERFACE ${folder})
+endfunction()
+
+set(github https://github.com)
+kiln_header_library(fmt fmt/core.h include ${github}/fmtlib/fmt/archive/refs/tags/9.1.0.tar.gz)
+kiln_header_library(json nlohmann/json.hpp include ${github}/nlohmann/json/archive/refs/tags/v3.11.2.tar.gz)
+kiln_header_library(protozero protozero/pbf_reader.hpp include ${github}/mapbox/protozero/archive/refs/tags/v1.7.1.tar.gz)
+kiln_header_library(xxhash xxhash.h . ${github}/Cyan4973/xxHash/archive/refs/tags/v0.8.1.tar.gz)
+kiln_header_library(highway hwy/highway.h . ${github}/google/highway/archive/refs/tags/1.0.3.tar.gz)
+kiln_header_library(cli11 CLI/CLI.hpp include ${github}/CLIUtils/CLI11/archive/refs/tags/v2.1.2.tar.gz)
+
+find_package(Threads REQUIRED)

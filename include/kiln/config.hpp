@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "kiln/log.hpp"
+#include "kiln/tensor.hpp"
+
+namespace kiln {
+
+enum class Precision { kFp32, kTf32, kFp16, kBf16, kInt8 };
+
+std::string_view to_string(Precision precision);
+/// Accepts "fp16" and the like in any case.
+Precision parse_precision(std::string_view name);
+
+/// The sizes that one dimension may take, and the one to tune for (midway if unset).
+struct DimRange {
+  std::int64_t min = 1;
+  std::optional<std::int64_t> opt;
+  std::int64_t max = 1;
+
+  bool operator==(const DimRange&) const = default;
+};
+
+/// What the caller will feed to one input. Only `shape`, `min` and `max` ever reject a shape.
+struct Input {
+  std::string name;           ///< Unnamed inputs go by position.
+  std::optional<Ints> shape;  ///< -1 leaves a dimension open.
+  std::optional<Ints> min, opt, max;
+  std::vector<Tensor> samples;  ///< Real arrays, whose shapes steer tuning.
+  std::optional<DType> dtype;   ///< The type that the caller passes; the engine converts it to the model's.
+  std::string format;           ///< "nhwc" or "nchw": the caller's layout, if the model's may differ.
+  std::optional<std::pair<double, double>> value_range;
+
+  /// Random arrays in `value_range`, of the min, opt and max shapes.
+  std::vector<Tensor> generate(std::uint64_t seed = 0) const;
+  bool operator==(const Input& other) const;
+};
+
+/// One row of the table from which the Python, JSON, environment and command-line forms of a setting derive.
+struct Setting {
+  std::string_view name;
+  std::string_view syntax;  ///< How a value is written as text, such as "N"; empty for a switch.
+  std::string_view help;
+  bool at_load = false;  ///< `load` takes it too.
+};
+
+/// Everything that steers a build. docs/settings.md describes each setting.
+struct Config {
+  std::string device;  ///< Empty: "auto" in a build, and the engine's own kind of device in a load.
+  std::optional<Precision> precision;
+
+  std::vector<Input> inputs;
+  std::map<std::string, DimRange> dims;
+  std::optional<std::int64_t> max_batch_size;
+  std::vector<std::string> outputs;
+  std::map<std::string, Tensor> constants;
+
+  std::vector<std::string> disable_passes;
+  std::string dump_ir;
+
+  int optimization_level = 3;
+  std::int64_t max_workspace_bytes = std::int64_t{1} << 30;
+  std::optional<int> threads;
+  std::optional<std::string> timing_cache;  ///< A folder; an empty name keeps nothing.
+  bool cuda_graph = true;
+  bool replan = true;  ///< Whether `load` may choose kernels again when the saved ones do not fit the device.
+
+  LogCallback log;
+  ProgressCallback progress;
+
+  static std::vector<Setting> settings();
+  /// Sets one setting from text, as written on a command line or in the environment.
+  void set(std::string_view name, std::string_view text);
+  /// Sets every setting that a JSON object names.
+  void update_from_json(std::string_view json);
+  /// The settings that differ from their defaults.
+  std::string to_json() const;
+  /// Compares settings, not callbacks.
+  bool operator==(const Config& other) const;
+};
+
+}  // namespace kiln

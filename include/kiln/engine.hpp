@@ -1,0 +1,146 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kiln/config.hpp"
+#include "kiln/tensor.hpp"
+
+namespace kiln {
+
+/// One input or output of an engine.
+struct TensorSpec {
+  std::string name;
+  DType dtype = DType::kFloat32;
+  Ints shape;                          ///< -1 where a dimension is dynamic.
+  std::vector<std::string> dim_names;  ///< A name or formula for each dynamic dimension, else empty.
+  std::string format;
+  Ints min, opt, max;  ///< -1 where there is no bound, or the size is known only at run time.
+
+  bool operator==(const TensorSpec&) const = default;
+};
+
+/// One kernel launch of a run.
+struct Layer {
+  std::string name, op, device, precision, kernel;
+  std::vector<std::string> source_nodes;
+};
+
+/// A run of layers on one device, whose shapes are all known before it starts.
+struct Segment {
+  std::string device;
+  std::size_t first_layer = 0, layer_count = 0;
+  std::string reason;  ///< Why the run is cut before it; empty for the first.
+};
+
+/// Bytes on the engine's device; activations and workspace are for each context, at the `opt` shapes.
+struct MemoryUse {
+  std::size_t weights = 0, activations = 0, workspace = 0;
+};
+
+/// A `cudaStream_t`. CUDA's default stream is a null pointer, so "no stream" is an empty optional.
+using Stream = std::optional<void*>;
+
+using InputViews = std::map<std::string, TensorView, std::less<>>;
+using InputShapes = std::map<std::string, Ints, std::less<>>;
+
+/// The results of a run, in the model's output order.
+struct Outputs {
+  std::vector<std::string> names;
+  std::vector<Tensor> tensors;
+
+  const Tensor& operator[](std::string_view name) const;
+  const Tensor& operator[](std::size_t index) const { return tensors.at(index); }
+  std::size_t size() const { return tensors.size(); }
+};
+
+/// One thread's way to run an engine on buffers that the caller owns. It has activations of its own.
+class Context {
+ public:
+  Context(Context&& other) noexcept;
+  Context& operator=(Context&& other) noexcept;
+  ~Context();
+
+  /// Names the row-major buffer, in the tensor's own type, of an input or output. An output's may be larger than its
+  /// result. An output that is not bound is not delivered.
+  void bind(std::string_view name, const TensorView& buffer);
+  /// Runs on the bound buffers; asynchronous on a GPU. Allocates nothing at shapes seen before.
+  void enqueue();
+  void synchronize();
+  /// Prepares for these input shapes, so that the first `enqueue` with them is as quick as any other.
+  void warmup(const InputShapes& shapes);
+  /// For the inputs now bound. A size that depends on the data is known after `enqueue`.
+  Ints output_shape(std::string_view name);
+
+  /// Enqueues one run and waits for it. Returns its milliseconds by the device's clock.
+  double timed_run();
+  /// Runs once, a layer at a time. Returns the milliseconds of each of `Engine::layers()`.
+  std::vector<double> profile();
+
+  class Impl;
+  explicit Context(std::unique_ptr<Impl> impl);
+
+ private:
+  std::unique_ptr<Impl> impl_;
+};
+
+/// A compiled model. Copies share it, and every member is safe to call from many threads.
+class Engine {
+ public:
+  /// Takes any strides, and converts types where no integer changes its value. The results belong to the caller.
+  /// They are on the GPU, ordered in `stream`, if an input is; otherwise they are on the host and complete.
+  Outputs run(const InputViews& inputs, Stream stream = {}) const;
+  /// The same, with the inputs in the model's order.
+  Outputs run(std::span<const TensorView> inputs, Stream stream = {}) const;
+  Context context(Stream stream = {}) const;
+
+  /// Replaces `path` atomically.
+  void save(const std::string& path) const;
+
+  const std::vector<TensorSpec>& inputs() const;
+  const std::vector<TensorSpec>& outputs() const;
+  std::vector<Layer> layers() const;
+  std::vector<Segment> segments() const;
+  MemoryUse memory_use() const;
+  /// "cpu", "cuda:0" or "reference".
+  std::string device() const;
+  /// Whether loading had to choose kernels again.
+  bool replanned() const;
+  std::optional<std::int64_t> max_batch_size() const;
+  /// The settings of the build, without its data.
+  Config config() const;
+  /// The table that `kiln inspect` prints.
+  std::string summary() const;
+
+  /// Copies a row-major host tensor into the memory of the engine's device, and any tensor back.
+  Tensor to_device(const Tensor& tensor) const;
+  Tensor to_host(const Tensor& tensor) const;
+
+  class Impl;
+  explicit Engine(std::shared_ptr<Impl> impl);
+  const Impl& impl() const { return *impl_; }
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+/// Compiles a model file, folder or checkpoint prefix. The format is recognised by content.
+Engine build(const std::string& model, const Config& config = {});
+/// Compiles a model held in memory.
+Engine build(std::span<const std::byte> model, const Config& config = {});
+
+/// Opens a saved engine. Of `config`, only the callbacks and the settings marked `at_load` may be set.
+Engine load(const std::string& path, const Config& config = {});
+Engine load(std::span<const std::byte> engine, const Config& config = {});
+
+/// Whether `path` is a file that starts as an engine does.
+bool is_engine_file(const std::string& path);
+
+}  // namespace kiln

@@ -1,0 +1,8 @@
+// The whole public API.
+#pragma once
+
+#include "kiln/config.hpp"
+#include "kiln/engine.hpp"
+#include "kiln/error.hpp"
+#include "kiln/log.hpp"
+#include "kiln/tensor.hpp"

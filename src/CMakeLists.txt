@@ -1,0 +1,31 @@
+add_library(kiln SHARED)
+add_library(tensorkiln::kiln ALIAS kiln)
+target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(kiln PUBLIC cxx_std_20)
+target_link_libraries(kiln PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(kiln PRIVATE -Wl,-Bsymbolic-functions)
+
+# What the library's parts and their tests see.
+add_library(kiln_internal INTERFACE)
+target_include_directories(kiln_internal INTERFACE ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(kiln_internal INTERFACE kiln_fmt kiln_json kiln_protozero kiln_xxhash)
+
+# Compiles every source below `folder` into the library, as the object library kiln_<name>.
+function(kiln_part name folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_library(kiln_${name} OBJECT ${sources})
+  target_link_libraries(kiln_${name} PRIVATE kiln_internal)
+  kiln_unity_by_folder(kiln_${name})
+  target_sources(kiln PRIVATE $<TARGET_OBJECTS:kiln_${name}>)
+endfunction()
+
+kiln_part(support support)
+kiln_part(ir ir)
+kiln_part(readers readers)
+kiln_part(passes passes)
+kiln_part(precision precision)
+kiln_part(runtime runtime)
+add_subdirectory(backends)

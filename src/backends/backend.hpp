@@ -1,0 +1,174 @@
+// What the runtime asks of a device.
+//
+// A back end lowers nodes to Steps, once for all shapes. For each new set of input shapes, a context binds every step
+// to a Launch, and a Queue records those of a segment as a Sequence, which then runs any number of times.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/operand.hpp"
+#include "ir/builder.hpp"
+#include "kiln/config.hpp"
+#include "support/reporter.hpp"
+
+namespace kiln {
+
+class Queue;
+
+/// A step's operands for one set of shapes. Strides are always filled in. Addresses may change from one run to the
+/// next, and are null while a kernel is asked for a Launch. A buffer is aligned to 256 bytes if the runtime made it,
+/// and to `Backend::alignment()` if the caller did; an operand's offset comes on top of that.
+struct Arguments {
+  std::vector<TensorView> inputs, outputs;
+  Ints input_offsets, output_offsets;  ///< The operands' offsets in elements; already included in their addresses.
+  void* workspace = nullptr;
+};
+
+/// A kernel prepared for one set of shapes, owned by one context.
+class Launch {
+ public:
+  virtual ~Launch() = default;
+  /// Scratch memory that it needs during `run`, and that holds nothing between runs.
+  virtual std::size_t workspace_bytes() const { return 0; }
+  /// Must not allocate. Never called if all the outputs are empty.
+  virtual void run(const Arguments& arguments, Queue& queue) = 0;
+};
+
+/// The code and packed weights of one step. It takes any shapes, and is shared by every context.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  /// As `kiln inspect` shows it.
+  virtual std::string name() const = 0;
+  /// The memory that its own copy of the weights takes.
+  virtual std::size_t weight_bytes() const { return 0; }
+  /// Never times or compiles anything. `symbols` evaluates any Dims among the op's attributes.
+  virtual std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const = 0;
+};
+
+/// One layer of a plan.
+struct Step {
+  /// The nodes whose work it does, the one that names the layer first.
+  std::vector<const Node*> nodes;
+  /// The runtime brings a constant that is listed here to the device. Weights that the kernel packs are not listed.
+  std::vector<Operand> inputs;
+  /// Windows on the buffers of the lowered node's results, or of other values that `Lowering` lets it write.
+  std::vector<Operand> outputs;
+  std::shared_ptr<Kernel> kernel;
+  /// What it computes in, where that is not what its operands' type says: "tf32", "fp32 (fp16 weights)".
+  std::string precision = {};
+};
+
+struct Call {
+  const Step* step = nullptr;
+  std::unique_ptr<Launch> launch;
+  Arguments arguments;
+};
+
+/// The calls of one segment, ready to run. Between runs the runtime may change the addresses in their arguments.
+class Sequence {
+ public:
+  virtual ~Sequence() = default;
+  virtual void run() = 0;
+};
+
+/// Runs work in order, for one context: a CUDA stream, or the calling thread and its helpers.
+class Queue {
+ public:
+  virtual ~Queue() = default;
+  /// `calls` outlive the result. The default runs them one by one.
+  virtual std::unique_ptr<Sequence> record(std::span<Call> calls);
+  /// Copies in the queue's order. Host memory is free to change, or holds its bytes, once this returns.
+  virtual void copy(void* to, Memory to_memory, const void* from, Memory from_memory, std::size_t bytes);
+  virtual void synchronize() {}
+  /// The milliseconds that the work enqueued by `work` takes on the device. Waits for it.
+  virtual double time(const std::function<void()>& work);
+  /// Memory for a result that the caller will own, usable in the queue's order. It may outlive the back end.
+  virtual std::shared_ptr<void> allocate_result(std::size_t bytes);
+  /// Orders later work after what was enqueued so far, and puts it on the caller's `stream`, or with none on the
+  /// queue's own. Recorded sequences stay valid.
+  virtual void use_stream(std::optional<void*> /*stream*/) {}
+};
+
+/// Kernel choices and compiled code, by key. It is saved in the engine, and only ever a cache.
+using KernelCache = std::map<std::string, std::string, std::less<>>;
+
+/// What a back end knows while it plans one graph.
+struct Lowering {
+  const Graph& graph;
+  /// The shapes to tune for: `opt` first, then others from across the profile. Every symbol is bound in each, those
+  /// that are known only at run time by a guess.
+  const std::vector<Bindings>& shapes;
+  /// Whether a later step, or the caller, reads a value's own buffer.
+  std::function<bool(Value)> is_needed;
+  /// Whether a node is meant for this back end, so that a step may take over its work.
+  std::function<bool(const Node&)> owns;
+  /// Call once a constant is packed: a loaded engine then gives its pages back.
+  std::function<void(const Tensor&)> release;
+};
+
+/// Steps bound to real memory, so that a tuner can time kernels among their neighbours. Buffers start as zeros.
+struct Trial {
+  std::vector<Call> calls;
+  std::vector<std::shared_ptr<void>> memory;
+};
+
+struct BackendOptions {
+  /// `optimization_level` is 0 in a load, which never times anything.
+  Config config;
+  Reporter reporter;
+  /// Filled by a build, and read by a load. It outlives the back end.
+  KernelCache* cache = nullptr;
+  bool loading = false;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  /// "cpu", "cuda:0" or "reference".
+  virtual std::string name() const = 0;
+  /// Differs wherever a KernelCache would not carry over, as on another kind of GPU.
+  virtual std::string fingerprint() const = 0;
+  virtual Memory memory() const { return Memory::host(); }
+  /// What kernels may assume of a caller's buffer, beyond its elements' own alignment. Others are staged.
+  virtual std::size_t alignment() const { return 1; }
+  /// Aligned to 256 bytes. It may outlive the back end. Says how much was needed if it fails.
+  virtual std::shared_ptr<void> allocate(std::size_t bytes) const;
+  virtual std::unique_ptr<Queue> create_queue() const = 0;
+
+  /// Rewrites the optimised graph for this device, if it wants to. The types of inputs and outputs stay.
+  virtual std::optional<Graph> prepare(const Graph& /*graph*/) const { return std::nullopt; }
+  /// Why the device cannot run `node`, or nothing if it can. A composite that it declines is decomposed, and any other
+  /// node goes to the fallback. Inputs, constants and ops that decide sizes are the runtime's, and never asked about.
+  virtual std::optional<std::string> declines(const Node& node) const = 0;
+  /// The steps that fill the buffers of `node`'s results. Called from the last node to the first, and only for a node
+  /// with a result that is needed and that no step writes yet: one that a step looked through or took over is skipped.
+  /// A step that takes over an earlier node may also write that node's results, if no node before it reads them.
+  virtual std::vector<Step> lower(const Node& node, const Lowering& lowering) = 0;
+  /// Called once with this back end's steps, in running order, before any is bound: the place to compile, tune and
+  /// pack. `trial` binds them all at one of `lowering.shapes`; it needs every kernel to be ready for `bind`.
+  virtual void finish(std::span<Step* const> /*steps*/, const Lowering& /*lowering*/,
+                      const std::function<Trial(const Bindings&)>& /*trial*/) {}
+};
+
+/// The arguments of a step at one set of shapes, with null addresses.
+Arguments arguments_of(const Step& step, const Bindings& symbols, Memory memory);
+
+/// The work of an element-wise node, or of a Reshape, Transpose, Slice or Expand that must be a copy, as one Program
+/// over strided inputs that broadcast to the output.
+struct ElementwiseWork {
+  Program program;
+  std::vector<Operand> inputs;
+  Operand output;
+};
+/// Empty for any other node, but for a Concat, which gives one copy for each part.
+std::vector<ElementwiseWork> elementwise_work(const Node& node);
+
+}  // namespace kiln

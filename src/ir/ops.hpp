@@ -1,0 +1,389 @@
+// The core ops. The reference back end is their specification.
+//
+// Axes are never negative. Operands broadcast as in NumPy wherever a comment says so; a dynamic size that is 1 in a run
+// broadcasts too. Ops on 16-bit floats compute in float32 and round once, at their result.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/attributes.hpp"
+#include "ir/dim.hpp"
+#include "ir/program.hpp"
+#include "kiln/tensor.hpp"
+
+namespace kiln {
+
+class Graph;
+struct Recipe;
+
+struct TensorType {
+  DType dtype = DType::kFloat32;
+  Shape shape;
+
+  bool operator==(const TensorType&) const = default;
+  KILN_ATTRIBUTES(dtype, shape)
+};
+
+/// "float32[batch, 10]"
+std::string to_string(const TensorType& type);
+
+/// How a filter or a pool slides over the spatial axes. Each list has one entry an axis.
+struct Window {
+  Ints strides, dilations;
+  Shape pads_begin, pads_end;
+
+  /// Stride and dilation 1, no padding.
+  static Window plain(int spatial_rank);
+  KILN_ATTRIBUTES(strides, dilations, pads_begin, pads_end)
+};
+
+KILN_NAMED_ENUM(ReduceFn, kSum, kMean, kProd, kMin, kMax)
+KILN_NAMED_ENUM(PoolFn, kMax, kAverage)
+KILN_NAMED_ENUM(PadMode, kConstant, kEdge, kReflect, kSymmetric, kWrap)
+KILN_NAMED_ENUM(ScatterFn, kReplace, kAdd, kMul, kMin, kMax)
+KILN_NAMED_ENUM(Interpolation, kNearest, kLinear, kCubic)
+/// ONNX's coordinate_transformation_mode, and TensorFlow's half-pixel rule for nearest neighbours.
+KILN_NAMED_ENUM(ResizeCoordinates, kHalfPixel, kHalfPixelSymmetric, kPytorchHalfPixel, kAlignCorners, kAsymmetric,
+                kTfHalfPixelForNearest, kCropAndResize)
+KILN_NAMED_ENUM(NearestRounding, kRoundPreferFloor, kRoundPreferCeil, kFloor, kCeil)
+KILN_NAMED_ENUM(GridPadding, kZeros, kBorder, kReflection)
+
+namespace op {
+
+// ---- Sources ----
+
+struct Input {
+  TensorType type;
+  KILN_ATTRIBUTES(type)
+};
+
+/// A literal, or with a `recipe` a weight: a Param of the source model, or something folded from Params.
+struct Constant {
+  Tensor data;
+  std::shared_ptr<const Recipe> recipe = {};
+  KILN_ATTRIBUTES(data, recipe)
+};
+
+/// A small integer tensor whose elements are sizes.
+struct Dims {
+  DType dtype = DType::kInt64;
+  Ints shape;
+  Shape values;
+  KILN_ATTRIBUTES(dtype, shape, values)
+};
+
+/// int64 0, 1, ... count - 1.
+struct Iota {
+  Dim count;
+  KILN_ATTRIBUTES(count)
+};
+
+// ---- Element-wise; operands broadcast. `to_program` gives each of them as a Program. ----
+
+struct Unary {
+  UnaryFn fn = UnaryFn::kAbs;
+  KILN_ATTRIBUTES(fn)
+};
+
+struct Binary {
+  BinaryFn fn = BinaryFn::kAdd;
+  KILN_ATTRIBUTES(fn)
+};
+
+/// (condition, a, b)
+struct Where {
+  KILN_ATTRIBUTES()
+};
+
+struct Cast {
+  DType to = DType::kFloat32;
+  KILN_ATTRIBUTES(to)
+};
+
+/// (x, scale, zero point) -> saturate(round(x / scale) + zero point), in the zero point's type.
+struct Quantize {
+  KILN_ATTRIBUTES()
+};
+
+/// (q, scale, zero point) -> (q - zero point) * scale, in the scale's type.
+struct Dequantize {
+  KILN_ATTRIBUTES()
+};
+
+/// Fused element-wise work.
+struct Map {
+  Program program;
+  KILN_ATTRIBUTES(program)
+};
+
+// ---- Movement ----
+
+struct Reshape {
+  Shape shape;
+  KILN_ATTRIBUTES(shape)
+};
+
+struct Transpose {
+  Ints perm;
+  KILN_ATTRIBUTES(perm)
+};
+
+/// Broadcasts to exactly `shape`.
+struct Expand {
+  Shape shape;
+  KILN_ATTRIBUTES(shape)
+};
+
+/// On every axis, `sizes` elements from `starts`, `steps` apart. Already clamped; a step may be negative.
+struct Slice {
+  Shape starts, sizes;
+  Ints steps;
+  KILN_ATTRIBUTES(starts, sizes, steps)
+};
+
+struct Concat {
+  int axis = 0;
+  KILN_ATTRIBUTES(axis)
+};
+
+/// (x, scalar fill), with an entry in `begin` and `end` for every axis. A negative one crops.
+struct Pad {
+  PadMode mode = PadMode::kConstant;
+  Shape begin, end;
+  KILN_ATTRIBUTES(mode, begin, end)
+};
+
+// The indices of the Gather and Scatter families are int32 or int64, and negative ones count from the end. One that
+// is out of range is an error on the host; a GPU reads zero for it, or skips the write.
+
+/// (data, indices), as numpy.take.
+struct Gather {
+  int axis = 0;
+  KILN_ATTRIBUTES(axis)
+};
+
+/// (data, indices), as numpy.take_along_axis.
+struct GatherElements {
+  int axis = 0;
+  KILN_ATTRIBUTES(axis)
+};
+
+/// (data, indices); the last axis of `indices` holds coordinates.
+struct GatherND {
+  int batch_dims = 0;
+  KILN_ATTRIBUTES(batch_dims)
+};
+
+/// (data, indices, updates)
+struct ScatterElements {
+  int axis = 0;
+  ScatterFn fn = ScatterFn::kReplace;
+  KILN_ATTRIBUTES(axis, fn)
+};
+
+/// (data, indices, updates)
+struct ScatterND {
+  ScatterFn fn = ScatterFn::kReplace;
+  KILN_ATTRIBUTES(fn)
+};
+
+// ---- Reductions. A reduced axis stays, with size 1. ----
+
+/// `axes` ascend. Min and Max pass NaN on, and over nothing give the type's extreme; on bools they are all and any.
+struct Reduce {
+  ReduceFn fn = ReduceFn::kSum;
+  Ints axes;
+  KILN_ATTRIBUTES(fn, axes)
+};
+
+/// The int64 index of the first or last extreme. NaN counts as the extreme.
+struct ArgReduce {
+  int axis = 0;
+  bool largest = true, last = false;
+  KILN_ATTRIBUTES(axis, largest, last)
+};
+
+/// A running Sum or Prod.
+struct Cumulate {
+  ReduceFn fn = ReduceFn::kSum;
+  int axis = 0;
+  bool exclusive = false, reverse = false;
+  KILN_ATTRIBUTES(fn, axis, exclusive, reverse)
+};
+
+/// -> (values, int64 indices), sorted; of equal values the lower index comes first.
+struct TopK {
+  int axis = 0;
+  Dim k;
+  bool largest = true;
+  KILN_ATTRIBUTES(axis, k, largest)
+};
+
+// ---- Products ----
+//
+// The first two operands have one float type, or are each int8 or uint8, or have one wider integer type. Their sums of
+// products have `accumulator_type`. With no `epilogue` the sums are the result, rounded to the operands' type if that
+// is a float. With one, the sums are its input 0, the further operands (which broadcast to the result's shape) are its
+// other inputs, and its result is the op's.
+
+/// (x [N, spatial..., C], weights [O, kernel..., C / groups], ...) -> [N, spatial..., O]. Channels are always last.
+struct Conv {
+  Window window;
+  std::int64_t groups = 1;
+  std::int64_t pad_value = 0;  ///< What an integer input is padded with: its zero point.
+  Program epilogue = {};
+  KILN_ATTRIBUTES(window, groups, pad_value, epilogue)
+};
+
+/// Laid out as Conv. Input position i and tap k add into i * stride + k * dilation - pad_begin, and the result has
+/// (in - 1) * stride + (kernel - 1) * dilation + 1 - pad_begin - pad_end positions. A negative pad extends it.
+struct ConvTranspose {
+  Window window;
+  std::int64_t groups = 1;
+  Program epilogue = {};
+  KILN_ATTRIBUTES(window, groups, epilogue)
+};
+
+/// (a [..., M, K], b [..., K, N], ...) -> [..., M, N]; the leading axes broadcast. With `transpose_b`, b is [..., N,
+/// K].
+struct MatMul {
+  bool transpose_b = false;
+  Program epilogue = {};
+  KILN_ATTRIBUTES(transpose_b, epilogue)
+};
+
+// ---- Images ----
+
+/// [N, spatial..., C]. Each axis has (in + pads + overhang - (kernel - 1) * dilation - 1) / stride + 1 positions.
+/// `overhang` is further padding at the end, from rounding that size up; an average never counts it.
+struct Pool {
+  PoolFn fn = PoolFn::kMax;
+  Ints kernel;
+  Window window;
+  Shape overhang;
+  bool count_padding = false;
+  KILN_ATTRIBUTES(fn, kernel, window, overhang, count_padding)
+};
+
+/// ONNX's Resize over any axes, to `shape`. An axis's entry in `scales` maps its coordinates; 0 means out / in. `roi`
+/// is empty, or for CropAndResize every axis's start and then every end.
+struct Resize {
+  Shape shape;
+  std::vector<double> scales;
+  Interpolation interpolation = Interpolation::kNearest;
+  ResizeCoordinates coordinates = ResizeCoordinates::kHalfPixel;
+  NearestRounding rounding = NearestRounding::kRoundPreferFloor;
+  double cubic_a = -0.75;
+  bool exclude_outside = false, antialias = false;
+  std::vector<double> roi = {};
+  double extrapolation = 0;
+  KILN_ATTRIBUTES(shape, scales, interpolation, coordinates, rounding, cubic_a, exclude_outside, antialias, roi,
+                  extrapolation)
+};
+
+/// (x [N, spatial..., C], grid [N, out..., spatial rank]) -> [N, out..., C], as ONNX's.
+struct GridSample {
+  Interpolation interpolation = Interpolation::kLinear;
+  GridPadding padding = GridPadding::kZeros;
+  bool align_corners = false;
+  KILN_ATTRIBUTES(interpolation, padding, align_corners)
+};
+
+/// (x [N, H, W, C], boxes [R, 4], batch indices [R]) -> [R, height, width, C], as ONNX's.
+struct RoiAlign {
+  PoolFn fn = PoolFn::kAverage;
+  std::int64_t height = 1, width = 1, sampling_ratio = 0;
+  double spatial_scale = 1;
+  bool half_pixel = true;
+  KILN_ATTRIBUTES(fn, height, width, sampling_ratio, spatial_scale, half_pixel)
+};
+
+// ---- Composites. `decompose` is both their fallback and their test oracle. The result has the first operand's type.
+// ----
+
+struct Softmax {
+  int axis = 0;
+  bool log = false;
+  KILN_ATTRIBUTES(axis, log)
+};
+
+/// (x[, scale[, bias]]) -> (x - mean) / sqrt(variance + epsilon) * scale + bias, with statistics over `axes`, which
+/// ascend. `rms` takes the mean as 0. Scale and bias broadcast to x, and may have any float type.
+struct Norm {
+  Ints axes;
+  double epsilon = 1e-5;
+  bool rms = false;
+  KILN_ATTRIBUTES(axes, epsilon, rms)
+};
+
+/// (q [B, Sq, H, D], k [B, Sk, Hk, D], v [B, Sk, Hk, Dv][, bias]) -> softmax(scale * q k^T + bias) v as [B, Sq, H, Dv].
+/// Head h uses key head h / (H / Hk). The bias has any float type and broadcasts to [B, H, Sq, Sk]. `causal` hides
+/// key j from query i where j > i + Sk - Sq. A row of scores that are all -inf gives NaN, or zeros with `zero_hidden`.
+struct Attention {
+  double scale = 1;
+  bool causal = false, zero_hidden = false;
+  KILN_ATTRIBUTES(scale, causal, zero_hidden)
+};
+
+// ---- Ops that decide sizes at run time. A symbol that is new in a result's shape takes the size that was found. ----
+
+/// Binds one symbol to each element of an integer tensor. It has no result.
+struct ReadDims {
+  Shape symbols;
+  KILN_ATTRIBUTES(symbols)
+};
+
+/// -> int64 [rank, count]
+struct NonZero {
+  Dim count;
+  KILN_ATTRIBUTES(count)
+};
+
+/// (boxes [B, N, 4], scores [B, C, N], int64 limit, IoU threshold, score threshold) -> int64 [count, 3], as ONNX's.
+struct NonMaxSuppression {
+  Dim count;
+  bool center_boxes = false;
+  KILN_ATTRIBUTES(count, center_boxes)
+};
+
+// A subgraph sees the symbols of the graphs around it, but only the values that it is given as inputs.
+
+/// (condition, the inputs of both branches...)
+struct If {
+  std::shared_ptr<const Graph> then_branch, else_branch;
+  std::vector<TensorType> results;
+  KILN_ATTRIBUTES(then_branch, else_branch, results)
+};
+
+/// (int64 limit, condition, carried..., invariant...) -> (carried..., scanned...). The body maps (iteration, condition,
+/// carried..., invariant...) to (condition, carried..., scanned...); each scanned result is stacked on a new axis 0.
+struct Loop {
+  std::shared_ptr<const Graph> body;
+  int carried = 0;
+  std::vector<TensorType> results;
+  KILN_ATTRIBUTES(body, carried, results)
+};
+
+/// A custom or fallback node, run by whatever is registered under `name`.
+struct Opaque {
+  std::string name, payload;
+  std::vector<TensorType> results;
+  KILN_ATTRIBUTES(name, payload, results)
+};
+
+}  // namespace op
+
+// clang-format off
+#define KILN_FOR_EACH_OP(X)                                                                            \
+  X(Input) X(Constant) X(Dims) X(Iota)                                                                 \
+  X(Unary) X(Binary) X(Where) X(Cast) X(Quantize) X(Dequantize) X(Map)                                 \
+  X(Reshape) X(Transpose) X(Expand) X(Slice) X(Concat) X(Pad)                                          \
+  X(Gather) X(GatherElements) X(GatherND) X(ScatterElements) X(ScatterND)                              \
+  X(Reduce) X(ArgReduce) X(Cumulate) X(TopK) X(Conv) X(ConvTranspose) X(MatMul)                        \
+  X(Pool) X(Resize) X(GridSample) X(RoiAlign) X(Softmax) X(Norm) X(Attention)                          \
+  X(ReadDims) X(NonZero) X(NonMaxSuppression) X(If) X(Loop) X(Opaque)
+// clang-format on
+
+}  // namespace kiln

@@ -1,0 +1,35 @@
+// Device-neutral rewrites.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/builder.hpp"
+#include "support/reporter.hpp"
+
+namespace kiln {
+
+struct PassContext {
+  Evaluator evaluator = nullptr;
+  Reporter reporter;  ///< A fusion that declines says why at the debug level.
+  std::vector<std::string> disabled;
+  /// Called, if set, with the graph after each pass.
+  std::function<void(std::string_view pass, const Graph& graph)> after_pass;
+};
+
+struct Pass {
+  std::string_view name, description;
+  Graph (*run)(const Graph& graph, const PassContext& context);
+};
+
+std::vector<Pass> all_passes();
+
+/// The passes' own names for what the user typed, which may end in "_pass". Refuses an unknown one.
+std::vector<std::string> resolve_pass_names(const std::vector<std::string>& names);
+
+/// Runs every pass that is not disabled, on subgraphs too. The types of inputs and outputs do not change.
+Graph optimize(const Graph& graph, const PassContext& context);
+
+}  // namespace kiln

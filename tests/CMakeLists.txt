@@ -1,0 +1,9 @@
+find_package(GTest REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_executable(kiln_tests ${sources})
+target_include_directories(kiln_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(kiln_tests PRIVATE kiln kiln_internal GTest::gtest_main)
+target_compile_options(kiln_tests PRIVATE -O0)
+kiln_unity_by_folder(kiln_tests)
+add_test(NAME kiln_tests COMMAND kiln_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
