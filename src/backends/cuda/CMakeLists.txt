@@ -1,1 +1,14 @@
+# The driver and NVRTC are opened at run time and declared in driver.hpp, so this builds without a CUDA toolkit.
 kiln_part(cuda .)
+
+if(TARGET kiln_cuda)
+  file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cuh)
+  set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_kernels.inc)
+  add_custom_command(
+    OUTPUT ${embedded}
+    COMMAND ${CMAKE_COMMAND} -DROOT=${CMAKE_CURRENT_SOURCE_DIR} -DOUTPUT=${embedded} -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
+    DEPENDS ${kernels} embed.cmake
+    COMMENT "Embedding the CUDA kernels, which need no toolkit until an engine is built")
+  target_sources(kiln_cuda PRIVATE ${embedded})
+  target_include_directories(kiln_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endif()

@@ -1,0 +1,25 @@
+// What every kernel needs. NVRTC compiles these files as C++17, with no system headers.
+#pragma once
+
+typedef unsigned u32;
+typedef unsigned long long u64;
+#define DEV __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+// From sm_90 on, a kernel may start while the one before it still runs. Until it has waited it may read weights, but
+// must neither read nor write any other global memory. Some thread of every kernel must wait, or the kernel after it
+// could overtake the one before.
+DEV void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, once every block has said so or ended. Best right after the wait: at most two kernels
+// are then resident.
+DEV void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/device.hpp"
+
+namespace kiln::cuda {
+
+/// A kernel with interchangeable variants, among which the tuner chooses for each of the profile's shapes. A variant is
+/// a short name without spaces, such as "128x64k2". Each takes every shape and needs no weights of its own.
+class TunableKernel : public Kernel {
+ public:
+  /// The variant for outputs of about `size` elements.
+  struct Choice {
+    std::int64_t size = 0;
+    std::string variant;
+    std::vector<Function> functions;
+  };
+
+  /// "mma_conv"
+  virtual std::string family() const = 0;
+  /// Whatever decides the variants' speed, besides the family and the operands' types, shapes and strides.
+  virtual std::string signature() const = 0;
+  /// The variants worth timing at these shapes, the likeliest first: that one is taken when nothing is timed.
+  virtual std::vector<std::string> candidates(const Arguments& shapes) const = 0;
+  /// The code of a variant, which may have been listed for other shapes.
+  virtual std::vector<KernelSource> sources(const std::string& variant) const = 0;
+  /// `choice.functions` are its `sources`, compiled. The launch must hold its own copies of them.
+  virtual std::unique_ptr<Launch> bind_choice(const Choice& choice, const Arguments& shapes,
+                                              const Bindings& symbols) const = 0;
+  /// Some elements of the first output, by row-major index, computed on the host from host copies of the inputs.
+  /// Where a kernel gives none, the tuner checks its winner against the first candidate.
+  virtual std::vector<double> expected(const Arguments& /*host*/, const Bindings& /*symbols*/,
+                                       const Ints& /*indices*/) const {
+    return {};
+  }
+
+  std::string name() const final;
+  /// Binds the choice whose size is nearest.
+  std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const final;
+
+  /// Filled by the tuner; the choice for the `opt` shapes is first.
+  std::vector<Choice> choices;
+};
+
+}  // namespace kiln::cuda
