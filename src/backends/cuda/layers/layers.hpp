@@ -1,0 +1,19 @@
+// The kernels that run on every GPU from sm_80 on, and take every shape.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/device.hpp"
+
+namespace kiln::cuda {
+
+/// As Backend::declines.
+std::optional<std::string> declines_layer(const Node& node);
+/// As Backend::lower, for a node that is not declined.
+std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device& device);
+/// One piece of element-wise work, as a step that is named after `node`.
+Step lower_elementwise(const Node& node, const ElementwiseWork& work, Device& device);
+
+}  // namespace kiln::cuda
