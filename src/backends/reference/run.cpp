@@ -1,0 +1,81 @@
+// From an op to the code that computes it.
+#include "backends/reference/kernels.hpp"
+#include "backends/reference/reference.hpp"
+#include "ir/compose.hpp"
+#include "support/format.hpp"
+
+namespace kiln::reference {
+namespace {
+
+std::vector<TensorView> views_of(std::span<const Tensor> tensors) {
+  std::vector<TensorView> views;
+  for (const Tensor& tensor : tensors) views.push_back(tensor.view());
+  return views;
+}
+
+/// Runs the op's decomposition in float64, and so rounds only once.
+void run_composite(const Op& op, std::span<const TensorView> operands, const TensorView& result) {
+  Builder builder(evaluate);
+  std::vector<Value> inputs;
+  for (const TensorView& operand : operands) {
+    inputs.push_back(builder.input(format("x{}", inputs.size()), {DType::kFloat64, to_shape(operand.shape)}));
+  }
+  builder.output("y", decompose(builder, op, inputs));
+  const Graph graph = std::move(builder).finish();
+
+  std::vector<Tensor> values(graph.value_count());
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    Tensor& widened = values[graph.inputs()[i].value.id()] = Tensor(DType::kFloat64, operands[i].shape);
+    convert_view(operands[i], widened.view());
+  }
+  std::vector<std::size_t> reads(graph.value_count());
+  for (const Node* node : graph.nodes()) {
+    if (node->op.is<op::Input>()) continue;
+    std::vector<Tensor> arguments;
+    for (const Value input : node->inputs) {
+      arguments.push_back(values[input.id()]);
+      if (++reads[input.id()] == graph.users(input).size() && !graph.is_output(input)) values[input.id()] = {};
+    }
+    values[node->output().id()] = evaluate(node->op, arguments, {&node->output().type(), 1})[0];
+  }
+  convert_view(values[graph.outputs()[0].value.id()].view(), result);
+}
+
+}  // namespace
+
+void run(const Op& op, const Bindings& symbols, std::span<const TensorView> operands,
+         std::span<const TensorView> results) {
+  if (!results.empty() && results[0].size() == 0) return;
+  if (is_composite(op)) return run_composite(op, operands, results[0]);
+  if (is_elementwise(op)) {
+    std::vector<DType> types;
+    for (const TensorView& operand : operands) types.push_back(operand.dtype);
+    return run_program(to_program(op, types), operands, results[0]);
+  }
+  const Invocation call{symbols, operands, results};
+  op.visit([&](const auto& attributes) {
+    if constexpr (requires { compute(attributes, call); }) {
+      compute(attributes, call);
+    } else {
+      fail("{} is the runtime's to run, not a back end's", op.name());
+    }
+  });
+}
+
+std::vector<Tensor> evaluate(const Op& op, std::span<const Tensor> operands, std::span<const TensorType> results) {
+  if (const auto* constant = op.as<op::Constant>()) return {constant->data};
+  if (op.is<op::NonZero>() || op.is<op::NonMaxSuppression>()) return {run_sized_by_data(op, views_of(operands))};
+  if (op.is<op::Reshape>()) return {operands[0].reshaped(static_sizes(results[0].shape))};
+  std::vector<Tensor> tensors;
+  for (const TensorType& type : results) tensors.emplace_back(type.dtype, static_sizes(type.shape));
+  run(op, {}, views_of(operands), views_of(tensors));
+  return tensors;
+}
+
+Tensor run_sized_by_data(const Op& op, std::span<const TensorView> operands) {
+  if (const auto* suppression = op.as<op::NonMaxSuppression>()) return suppress_boxes(*suppression, operands);
+  if (!op.is<op::NonZero>()) fail("the size of {}'s result does not depend on its data", op.name());
+  return find_nonzero(operands[0]);
+}
+
+}  // namespace kiln::reference
