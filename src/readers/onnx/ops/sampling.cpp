@@ -1,0 +1,155 @@
+// Resizing, sampling at coordinates, and box selection.
+#include <algorithm>
+#include <cmath>
+
+#include "readers/onnx/ops/common.hpp"
+
+namespace kiln::onnx {
+namespace {
+
+/// floor(size * scale)
+Dim scaled_size(const Dim& size, double scale) {
+  if (!(scale > 0 && scale < 1e9)) refuse("the scale {} is out of range", scale);
+  // A stored scale is a rounded fraction: 0.7 of 10 must be 7, though the float is a little less than 0.7.
+  for (std::int64_t denominator = 1; denominator <= 1000; ++denominator) {
+    const double numerator = std::round(scale * static_cast<double>(denominator));
+    if (static_cast<float>(numerator / static_cast<double>(denominator)) == static_cast<float>(scale)) {
+      return floor_div(size * static_cast<std::int64_t>(numerator), denominator);
+    }
+  }
+  constexpr std::int64_t kUnit = std::int64_t{1} << 30;
+  return floor_div(size * std::llround(scale * kUnit), kUnit);
+}
+
+bool has_elements(Value x) { return x && product(x.shape()) != 0; }
+
+void set_sizes(op::Resize& resize, const Call& c, const Ints& axes) {
+  const int policy = c.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
+  const Shape sizes = policy == 0 ? c.dims(3, 0) : to_shape(c.known(3).to_ints());
+  expect_count(sizes.size(), axes.size(), "sizes");
+  double common = policy == 1 ? kInfinity : 0;
+  for (std::size_t i = 0; i < axes.size() && policy != 0; ++i) {
+    const double scale = static_cast<double>(sizes[i].value()) / static_cast<double>(c[0].dim(axes[i]).value());
+    common = policy == 1 ? std::min(common, scale) : std::max(common, scale);
+  }
+  if (!std::isfinite(common)) refuse("an empty image has no aspect ratio");
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    Dim& size = resize.shape[axes[i]];
+    size = policy == 0 ? sizes[i] : std::llround(common * static_cast<double>(size.value()));
+    resize.scales[axes[i]] = common;
+  }
+}
+
+Value resize_op(Builder& b, const Call& c) {
+  const Value x = c[0];
+  const bool legacy = c.opset() < 11;
+  const Ints axes = ordered_axes(c.integers("axes", axis_range(0, x.rank())), x.rank());
+  op::Resize resize{x.shape(), std::vector<double>(x.shape().size(), 0)};
+  resize.interpolation = static_cast<Interpolation>(
+      c.text("mode", "") == "bilinear" ? 1 : c.choice("mode", {"nearest", "linear", "cubic"}));
+  resize.coordinates = static_cast<ResizeCoordinates>(c.choice(
+      "coordinate_transformation_mode", {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners",
+                                         "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"}));
+  resize.rounding = static_cast<NearestRounding>(
+      c.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}));
+  resize.cubic_a = c.real("cubic_coeff_a", -0.75);
+  resize.exclude_outside = c.flag("exclude_outside");
+  resize.antialias = c.flag("antialias");
+  resize.extrapolation = c.real("extrapolation_value", 0);
+  if (legacy) {
+    resize.coordinates = ResizeCoordinates::kAsymmetric;
+    resize.rounding = NearestRounding::kFloor;
+  }
+  if (resize.coordinates == ResizeCoordinates::kCropAndResize) {
+    const std::vector<double> roi = c.known(1).to_doubles();
+    expect_count(roi.size(), 2 * axes.size(), "roi");
+    resize.roi.assign(x.shape().size(), 0);
+    resize.roi.resize(2 * x.shape().size(), 1);
+    for (std::size_t i = 0; i < axes.size(); ++i) {
+      resize.roi[axes[i]] = roi[i];
+      resize.roi[axes[i] + x.rank()] = roi[i + axes.size()];
+    }
+  }
+  if (has_elements(c.optional(3))) {
+    set_sizes(resize, c, axes);
+    return b.add(resize, {x});
+  }
+  const std::vector<double> scales = c.has("scales") ? c.reals("scales") : c.known(legacy ? 1 : 2).to_doubles();
+  expect_count(scales.size(), axes.size(), "scales");
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    resize.shape[axes[i]] = scaled_size(x.dim(axes[i]), scales[i]);
+    resize.scales[axes[i]] = scales[i];
+  }
+  return b.add(resize, {x});
+}
+
+Value grid_sample_op(Builder& b, const Call& c) {
+  using enum Interpolation;
+  constexpr Interpolation kModes[] = {kLinear, kLinear, kNearest, kCubic, kCubic};
+  const op::GridSample sample{kModes[c.choice("mode", {"linear", "bilinear", "nearest", "cubic", "bicubic"})],
+                              static_cast<GridPadding>(c.choice("padding_mode", {"zeros", "border", "reflection"})),
+                              c.flag("align_corners")};
+  expect_rank(c[0], 3, kMaxRank, "the input");
+  return to_channels_first(b, b.add(sample, {to_channels_last(b, c[0]), c[1]}));
+}
+
+Value affine_grid_op(Builder& b, const Call& c) {
+  const Value theta = widen(b, c[0]);
+  const Shape size = c.dims(1, 0);
+  if (size.size() != 4 && size.size() != 5) refuse("size must have 4 or 5 entries, not {}", size.size());
+  expect_rank(theta, 3, "theta");
+  const Shape spatial(size.begin() + 2, size.end());
+  const int rank = static_cast<int>(spatial.size());
+  const bool corners = c.flag("align_corners");
+  std::vector<Value> coordinates;
+  for (int i = rank - 1; i >= 0; --i) {
+    const Value doubled =
+        add(b, mul(b, cast(b, positions(b, spatial[i], i, rank), theta.dtype()), 2.0), corners ? 0.0 : 1.0);
+    const Value span = cast(b, dim_scalar(b, corners ? max(spatial[i] - 1, 1) : spatial[i]), theta.dtype());
+    coordinates.push_back(expand(b, sub(b, divide(b, doubled, span), 1.0), spatial));
+  }
+  coordinates.push_back(full(b, theta.dtype(), spatial, 1));
+  const Value points = reshape(b, stack(b, coordinates, rank), {1, product(spatial), rank + 1});
+  const Value grid = b.add(op::MatMul{true}, {points, theta});
+  return cast(b, reshape(b, grid, joined(joined({theta.dim(0)}, spatial), {rank})), c[0].dtype());
+}
+
+Value roi_align_op(Builder& b, const Call& c) {
+  expect_rank(c[0], 4, "the input");
+  const op::RoiAlign align{
+      c.choice("mode", {"avg", "max"}) == 0 ? PoolFn::kAverage : PoolFn::kMax,
+      c.positive("output_height", 1),
+      c.positive("output_width", 1),
+      std::max<std::int64_t>(c.integer("sampling_ratio", 0), 0),
+      c.real("spatial_scale", 1),
+      c.opset() >= 16 && c.choice("coordinate_transformation_mode", {"half_pixel", "output_half_pixel"}) == 0};
+  return to_channels_first(b, b.add(align, {to_channels_last(b, c[0]), c[1], c[2]}));
+}
+
+Value non_max_suppression_op(Builder& b, const Call& c) {
+  const auto setting = [&](std::size_t index, DType dtype, double fallback) {
+    return has_elements(c.optional(index)) ? c.scalar(index) : scalar(b, dtype, fallback);
+  };
+  return b.add(op::NonMaxSuppression{b.fresh_symbol("boxes"), c.flag("center_point_box")},
+               {c[0], c[1], setting(2, DType::kInt64, 0), setting(3, DType::kFloat32, 0),
+                setting(4, DType::kFloat32, -kInfinity)});
+}
+
+}  // namespace
+
+Rules sampling_rules() {
+  return {
+      {"Resize", resize_op,
+       "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value "
+       "keep_aspect_ratio_policy mode nearest_mode"},
+      {"Upsample", resize_op, "mode scales"},
+      {"GridSample", grid_sample_op, "align_corners mode padding_mode"},
+      {"com.microsoft.GridSample", grid_sample_op, "align_corners mode padding_mode"},
+      {"AffineGrid", affine_grid_op, "align_corners"},
+      {"RoiAlign", roi_align_op,
+       "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale"},
+      {"NonMaxSuppression", non_max_suppression_op, "center_point_box"},
+  };
+}
+
+}  // namespace kiln::onnx

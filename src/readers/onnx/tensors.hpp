@@ -1,0 +1,34 @@
+// ONNX's element types, value types and stored tensors.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "readers/onnx/model.hpp"
+
+namespace kiln::onnx {
+
+/// Refuses a TensorProto.DataType that has no DType, by name.
+DType element_type(std::int64_t code);
+std::int64_t element_type_code(DType dtype);
+
+/// What a TypeProto says of a tensor. Refuses sequences and maps.
+DeclaredInput parse_type(std::string_view name, const Message& type);
+
+/// Reads TensorProtos, in place where their bytes allow it.
+class TensorReader {
+ public:
+  explicit TensorReader(const ModelSource& source) : source_(source) {}
+
+  Tensor read(const Initializer& stored);
+
+ private:
+  Tensor read_dense(const Message& proto);
+  Tensor read_sparse(const Message& proto);
+  Bytes external_bytes(const Message& proto, std::size_t expected);
+
+  const ModelSource& source_;
+  std::map<std::string, Bytes> files_;
+};
+
+}  // namespace kiln::onnx
