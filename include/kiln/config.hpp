@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "kiln/calibration.hpp"
 #include "kiln/log.hpp"
 #include "kiln/tensor.hpp"
 
@@ -55,6 +56,18 @@ struct Setting {
 struct Config {
   std::string device;  ///< Empty: "auto" in a build, and the engine's own kind of device in a load.
   std::optional<Precision> precision;
+  std::map<std::string, Precision> layer_precisions;  ///< By node name, pattern with * and ?, or op type.
+  bool strict_types = false;
+
+  Dataset calibration, validation;
+  std::optional<std::int64_t> calibration_iters;
+  std::string calibrator;  ///< "entropy", "minmax", "percentile" or "mse"; empty chooses by measurement.
+  std::shared_ptr<Calibrator> calibrator_object;
+  std::string calibration_cache;
+  std::optional<Preprocess> preprocess;
+  std::map<std::string, double> tolerance;  ///< By output; the empty name stands for every other.
+  std::string metric = "l2";                ///< Or "cosine" or "top1".
+  MetricFunction metric_function;           ///< Takes the place of `metric`.
 
   std::vector<Input> inputs;
   std::map<std::string, DimRange> dims;
