@@ -74,6 +74,9 @@ struct Config {
   std::optional<std::int64_t> max_batch_size;
   std::vector<std::string> outputs;
   std::map<std::string, Tensor> constants;
+  /// The setting `params`: an MXNet or Paddle model's parameter file, or else its parameters by name.
+  std::string params;
+  std::map<std::string, Tensor> param_arrays;
 
   std::vector<std::string> disable_passes;
   std::string dump_ir;
