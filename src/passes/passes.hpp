@@ -32,4 +32,8 @@ std::vector<std::string> resolve_pass_names(const std::vector<std::string>& name
 /// Runs every pass that is not disabled, on subgraphs too. The types of inputs and outputs do not change.
 Graph optimize(const Graph& graph, const PassContext& context);
 
+/// The two halves of `optimize`. Between them every layer is still a node of its own, which quantisation needs.
+Graph simplify(const Graph& graph, const PassContext& context);
+Graph fuse(const Graph& graph, const PassContext& context);
+
 }  // namespace kiln

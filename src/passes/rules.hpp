@@ -1,0 +1,26 @@
+// Every pass, one a file. passes.cpp names them and sets their order.
+#pragma once
+
+#include "passes/passes.hpp"
+
+namespace kiln {
+
+Graph eliminate_dead_code(const Graph& graph, const PassContext& context);
+Graph fold_constants(const Graph& graph, const PassContext& context);
+/// The same, but the quantised weights of a product stay quantised, so that it can still become an integer product.
+Graph fold_constants_but_quantized(const Graph& graph, const PassContext& context);
+Graph eliminate_common_subexpressions(const Graph& graph, const PassContext& context);
+Graph simplify_algebra(const Graph& graph, const PassContext& context);
+Graph cancel_transposes(const Graph& graph, const PassContext& context);
+Graph recognize_norms(const Graph& graph, const PassContext& context);
+Graph recognize_gelu(const Graph& graph, const PassContext& context);
+Graph recognize_attention(const Graph& graph, const PassContext& context);
+Graph keep_channels_last(const Graph& graph, const PassContext& context);
+Graph sink_reshapes(const Graph& graph, const PassContext& context);
+Graph fold_pads(const Graph& graph, const PassContext& context);
+Graph fold_scales(const Graph& graph, const PassContext& context);
+Graph merge_projections(const Graph& graph, const PassContext& context);
+Graph fuse_epilogues(const Graph& graph, const PassContext& context);
+Graph fuse_elementwise(const Graph& graph, const PassContext& context);
+
+}  // namespace kiln

@@ -1,0 +1,61 @@
+#include "precision/layer_rules.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// How closely `key` names a source node; 0 if not at all.
+int closeness(const std::string& key, const SourceNode& source) {
+  if (key == source.name) return 4;
+  if (key == "*") return 1;
+  if (fnmatch(key.c_str(), source.name.c_str(), FNM_NOESCAPE) == 0) return 3;
+  return lowercase(key) == lowercase(source.op) ? 2 : 0;
+}
+
+void collect_sources(const Graph& graph, std::vector<SourceNode>& sources) {
+  for (const Node* node : graph.nodes()) {
+    sources.insert(sources.end(), node->sources.begin(), node->sources.end());
+    for (const auto& subgraph : subgraphs_of(node->op)) collect_sources(*subgraph, sources);
+  }
+}
+
+}  // namespace
+
+std::optional<Precision> assigned_precision(const Node& node, const Config& config) {
+  std::optional<Precision> chosen;
+  int best = 1;
+  for (const auto& [key, precision] : config.layer_precisions) {
+    for (const SourceNode& source : node.sources) {
+      const int score = closeness(key, source);
+      if (score < best || (score == best && chosen && *chosen < precision)) continue;
+      chosen = precision;
+      best = score;
+    }
+  }
+  return chosen;
+}
+
+void check_layer_precisions(const Graph& graph, const Config& config) {
+  if (config.layer_precisions.empty()) return;
+  std::vector<SourceNode> sources;
+  collect_sources(graph, sources);
+  for (const auto& entry : config.layer_precisions) {
+    const std::string& key = entry.first;
+    if (std::any_of(sources.begin(), sources.end(), [&](const SourceNode& s) { return closeness(key, s) > 0; })) continue;
+    std::vector<std::string> known;
+    for (const SourceNode& source : sources) known.insert(known.end(), {source.name, source.op});
+    refuse("layer_precisions: '{}' matches no node name or op type of the model.{}", printable(key),
+           suggestion(key, known));
+  }
+}
+
+std::string layer_name(const Node& node) {
+  return node.sources.empty() || node.sources[0].name.empty() ? node.results[0].name : node.sources[0].name;
+}
+
+}  // namespace kiln

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <set>
+#include <string>
+
+#include "precision/precision.hpp"
+
+namespace kiln {
+
+/// What measurement adds to the rules. Both go by `source_name`.
+struct KeptWide {
+  std::set<std::string> tensors;  ///< Stored as float32, and read so.
+  std::set<std::string> layers;   ///< The results of layers that compute in float32.
+};
+
+/// The float type of the layers that `layer_precisions` does not name; nothing leaves the model's own.
+std::optional<DType> default_float_type(const Config& config);
+
+Graph narrow_floats(const Graph& graph, const Config& config, const PassContext& context, const KeptWide& kept);
+
+}  // namespace kiln
