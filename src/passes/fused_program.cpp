@@ -37,7 +37,7 @@ void FusedProgram::start_with_product(const Node& product) {
   std::vector<int> inputs = {program_.input(0, accumulator_type(product.inputs[0].dtype()))};
   for (std::size_t i = 2; i < product.inputs.size(); ++i) inputs.push_back(read(product.inputs[i], false));
   const Program& epilogue = *epilogue_of(product.op);
-  computed_[product.output()] = epilogue.empty() ? inputs[0] : inline_code(epilogue, inputs);
+  computed_[product.output()] = epilogue.empty() ? inputs[0] : program_.call(epilogue, inputs);
 }
 
 void FusedProgram::append(const Node& node) {
@@ -56,7 +56,7 @@ void FusedProgram::append(const Node& node) {
                       last.a + 2 == std::ssize(own.code) && own.code[last.a].type == DType::kFloat32;
   if (rounds && (node.op.is<op::Unary>() || takes_immediates(node))) own.code.pop_back();
   rewriter_.absorb(node);
-  computed_[node.output()] = inline_code(own, inputs);
+  computed_[node.output()] = program_.call(own, inputs);
 }
 
 Program FusedProgram::finish(Value result) && {
@@ -76,22 +76,6 @@ int FusedProgram::read(Value old, bool may_inline) {
   }
   operands_.push_back(rewriter_[old]);
   return computed_[old] = program_.input(first_input_ + static_cast<int>(operands_.size()) - 1, old.dtype());
-}
-
-int FusedProgram::inline_code(const Program& other, const std::vector<int>& inputs) {
-  std::vector<int> moved;
-  for (Instruction instruction : other.code) {
-    if (instruction.code == Opcode::kInput) {
-      const int source = inputs[instruction.a];
-      moved.push_back(program_.code[source].type == instruction.type ? source : program_.cast(source, instruction.type));
-      continue;
-    }
-    int* const operands[] = {&instruction.a, &instruction.b, &instruction.c};
-    for (int i = 0; i < instruction.operand_count(); ++i) *operands[i] = moved[*operands[i]];
-    moved.push_back(static_cast<int>(program_.code.size()));
-    program_.code.push_back(instruction);
-  }
-  return moved.back();
 }
 
 }  // namespace kiln

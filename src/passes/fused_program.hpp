@@ -31,7 +31,6 @@ class FusedProgram {
 
  private:
   int read(Value old, bool may_inline);
-  int inline_code(const Program& other, const std::vector<int>& inputs);
 
   Rewriter& rewriter_;
   Program program_;

@@ -79,6 +79,10 @@ void Facts::pin(Rewriter& rewriter) const {
   }
 }
 
+Graph copy_graph(const Graph& graph, Evaluator evaluator) {
+  return rewrite(graph, evaluator, [](Rewriter&, const Node&) { return Replacement{}; });
+}
+
 Value copy_constant(Builder& b, Value constant) { return b.add(constant.node().op); }
 
 Value add_or_fold(Builder& b, const Op& op, const std::vector<Value>& operands) {

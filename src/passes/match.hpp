@@ -45,6 +45,7 @@ class Facts {
   std::vector<Value> used_;
 };
 
+Graph copy_graph(const Graph& graph, Evaluator evaluator);
 /// An old constant in the new graph, wherever it stands in the old one.
 Value copy_constant(Builder& b, Value constant);
 /// Folds `op` if its operands are constants, and else adds it.

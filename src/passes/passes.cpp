@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "ir/rewrite.hpp"
+#include "passes/match.hpp"
 #include "passes/rules.hpp"
 #include "support/format.hpp"
 
@@ -39,7 +39,7 @@ Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const
                            });
     if (context.after_pass) context.after_pass(pass.name, *current);
   }
-  return current ? std::move(*current) : eliminate_dead_code(graph, context);
+  return current ? std::move(*current) : copy_graph(graph, context.evaluator);
 }
 
 }  // namespace

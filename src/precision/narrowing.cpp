@@ -208,7 +208,7 @@ Graph narrow_floats(const Graph& graph, const Config& config, const PassContext&
   return transform_with_subgraphs(graph, context.evaluator, [&](const Graph& part) {
     const std::optional<DType> type = default_float_type(config);
     if (config.layer_precisions.empty() && (!type || (type == kWide && !has_half_values(part)))) {
-      return rewrite(part, context.evaluator, [](Rewriter&, const Node&) { return Replacement{}; });
+      return copy_graph(part, context.evaluator);
     }
     return Narrowing(part, config, kept).run(context.evaluator);
   });
