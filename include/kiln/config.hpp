@@ -77,6 +77,8 @@ struct Config {
   /// The setting `params`: an MXNet or Paddle model's parameter file, or else its parameters by name.
   std::string params;
   std::map<std::string, Tensor> param_arrays;
+  std::string signature;          ///< Of a SavedModel; empty finds it.
+  std::vector<std::string> tags;  ///< Of a SavedModel's graph.
 
   std::vector<std::string> disable_passes;
   std::string dump_ir;
@@ -90,6 +92,13 @@ struct Config {
 
   LogCallback log;
   ProgressCallback progress;
+
+  /// From the text of a JSON object, or from a file that holds one.
+  static Config from_json(std::string_view json);
+  static Config from_json_file(const std::string& path);
+  /// From `KILN_` variables and Adlik's bare ones: the process's own, or these.
+  static Config from_env();
+  static Config from_env(const std::map<std::string, std::string>& variables);
 
   static std::vector<Setting> settings();
   /// Sets one setting from text, as written on a command line or in the environment.
