@@ -1,7 +1,7 @@
 find_program(KILN_CCACHE ccache)
 if(KILN_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # With a base folder, checkouts in different places share their results.
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${KILN_CCACHE} base_dir=${PROJECT_SOURCE_DIR} hash_dir=false)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${KILN_CCACHE})
 endif()
 
 find_program(KILN_MOLD mold)
@@ -11,7 +11,7 @@ endif()
 
 # Most of the code runs once a build, and -O1 halves its compile time. Folders with hot loops ask for more.
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-semantic-interposition
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
                     -fvisibility-inlines-hidden -fno-math-errno $<$<BOOL:${KILN_WERROR}>:-Werror>)
 
 # In a unity build each folder is one translation unit, which makes a clean build several times quicker. So names in

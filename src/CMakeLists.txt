@@ -23,6 +23,7 @@ function(kiln_part name folder)
 endfunction()
 
 kiln_part(support support)
+target_compile_options(kiln_support PRIVATE -O2)
 kiln_part(ir ir)
 kiln_part(readers readers)
 kiln_part(passes passes)

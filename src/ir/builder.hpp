@@ -64,6 +64,7 @@ class Builder {
   void pin(Value constant);
   /// Takes over the guards and pins of a graph that is being rewritten.
   void inherit(const Graph& graph);
+  void inherit(std::span<const Guard> guards, std::span<const std::string> pinned_params);
 
   /// Ends the graph. Nodes that lead neither to an output nor to one of `also_keep` are dropped.
   Graph finish_pruned(std::span<const Value> also_keep = {}) &&;

@@ -40,6 +40,8 @@ struct ReadContext {
   /// as the model expects them. A reader calls it once, with every input in the model's order: the model's own that it
   /// still needs, and then the inner tensors that `config.inputs` or `config.constants` name, where it cuts the graph.
   std::function<std::vector<Value>(const std::vector<DeclaredInput>&)> declare_inputs;
+  /// Set by a reader whose inputs have no order of their own, so that several cannot be fed by position.
+  bool inputs_by_name_only = false;
 };
 
 /// One source format. `read` builds the whole graph, outputs included, and honours `config.outputs`.

@@ -16,10 +16,13 @@ std::string format_packed(fmt::string_view pattern, fmt::format_args arguments);
 [[noreturn]] void throw_value_error(fmt::string_view pattern, fmt::format_args arguments);
 [[noreturn]] void throw_error(fmt::string_view pattern, fmt::format_args arguments);
 
-template <class... Args>
-std::string format(fmt::format_string<const Args&...> pattern, const Args&... args) {
-  return format_packed(pattern, fmt::make_format_args(args...));
-}
+/// An object rather than a function, so that argument-dependent lookup never finds std::format beside it.
+inline constexpr struct Formatter {
+  template <class... Args>
+  std::string operator()(fmt::format_string<const Args&...> pattern, const Args&... args) const {
+    return format_packed(pattern, fmt::make_format_args(args...));
+  }
+} format;
 
 /// Refuses a model, a setting or an input.
 template <class... Args>

@@ -1,0 +1,88 @@
+// What a back end on the host need not write for itself.
+#include "backends/backend.hpp"
+
+#include <chrono>
+#include <cstring>
+
+#include "support/format.hpp"
+#include "support/memory.hpp"
+
+namespace kiln {
+namespace {
+
+class PlainSequence final : public Sequence {
+ public:
+  PlainSequence(std::span<Call> calls, Queue& queue) : calls_(calls), queue_(queue) {}
+
+  void run() override {
+    for (Call& call : calls_) {
+      with_context([&] { return call.step->nodes.front()->describe(); },
+                   [&] { call.launch->run(call.arguments, queue_); });
+    }
+  }
+
+ private:
+  std::span<Call> calls_;
+  Queue& queue_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sequence> Queue::record(std::span<Call> calls) { return std::make_unique<PlainSequence>(calls, *this); }
+
+void Queue::copy(void* to, Memory to_memory, const void* from, Memory from_memory, std::size_t bytes) {
+  if (!to_memory.is_host() || !from_memory.is_host()) refuse("a tensor is on a GPU, but the engine runs on the CPU");
+  if (bytes > 0) std::memmove(to, from, bytes);
+}
+
+double Queue::time(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+}
+
+std::shared_ptr<void> Queue::allocate_result(std::size_t bytes) { return allocate_host(bytes); }
+
+std::shared_ptr<void> Backend::allocate(std::size_t bytes) const { return allocate_host(bytes); }
+
+Arguments arguments_of(const Step& step, const Bindings& symbols, Memory memory) {
+  const auto evaluate_all = [&](const std::vector<Operand>& operands, std::vector<TensorView>& views, Ints& offsets) {
+    for (const Operand& operand : operands) {
+      views.push_back(
+          {nullptr, operand.dtype(), evaluate(operand.shape, symbols), evaluate(operand.strides, symbols), memory});
+      offsets.push_back(operand.offset.evaluate(symbols));
+    }
+  };
+  Arguments arguments;
+  evaluate_all(step.inputs, arguments.inputs, arguments.input_offsets);
+  evaluate_all(step.outputs, arguments.outputs, arguments.output_offsets);
+  return arguments;
+}
+
+std::vector<ElementwiseWork> elementwise_work(const Node& node) {
+  if (node.results.size() != 1) return {};
+  const Value result = node.output();
+  const Operand output = whole(result);
+  if (is_elementwise(node.op)) {
+    std::vector<DType> dtypes;
+    std::vector<Operand> inputs;
+    for (const Value operand : node.inputs) dtypes.push_back(operand.dtype()), inputs.push_back(strided(operand));
+    return {{to_program(node.op, dtypes), inputs, output}};
+  }
+  const Program copy = Program::cast(result.dtype(), result.dtype());
+  if (const auto* concat = node.op.as<op::Concat>()) {
+    std::vector<ElementwiseWork> parts;
+    Dim start = 0;
+    for (const Value part : node.inputs) {
+      parts.push_back({copy, {strided(part)}, output.narrowed(concat->axis, start, part.dim(concat->axis))});
+      start = start + part.dim(concat->axis);
+    }
+    return parts;
+  }
+  if (node.op.is<op::Reshape>()) return {{copy, {strided(node.inputs[0])}, *output.reshaped(node.inputs[0].shape())}};
+  if (node.op.is<op::Expand>()) return {{copy, {strided(node.inputs[0])}, output}};
+  if (node.op.is<op::Transpose>() || node.op.is<op::Slice>()) return {{copy, {strided(result)}, output}};
+  return {};
+}
+
+}  // namespace kiln

@@ -1,0 +1,68 @@
+#include "ir/rewrite.hpp"
+
+#include <algorithm>
+
+#include "support/format.hpp"
+
+namespace kiln {
+
+Rewriter::Rewriter(const Graph& old, Evaluator evaluator)
+    : old_(&old), builder_(evaluator), mapped_(old.value_count()) {}
+
+std::vector<Value> Rewriter::operands(const Node& old) const {
+  std::vector<Value> values;
+  for (const Value operand : old.inputs) values.push_back((*this)[operand]);
+  return values;
+}
+
+Graph Rewriter::run(const Rule& rule) && {
+  builder_.inherit(*old_);
+  for (const Port& port : old_->inputs())
+    mapped_[port.value.id()] = builder_.input(port.name, port.value.type(), port.format);
+
+  std::vector<Value> dead_before;  // Dropping these is the job of one named pass.
+  for (const Node* node : old_->nodes()) {
+    builder_.set_sources(node->sources);
+    const std::vector<Value> results = with_context([&] { return node->describe(); },
+                                                    [&] {
+                                                      std::vector<Value> made = rule(*this, *node);
+                                                      if (!made.empty()) return made;
+                                                      if (node->op.is<op::Input>())
+                                                        return std::vector{(*this)[node->output()]};
+                                                      builder_.set_sources(node->sources);
+                                                      return builder_.add_multi(node->op, operands(*node));
+                                                    });
+    if (results.size() != node->results.size())
+      fail("a rewrite of {} changed the number of its results", node->describe());
+    bool used = false;
+    for (const Value old : node->outputs()) {
+      const Value made = mapped_[old.id()] = results[static_cast<std::size_t>(old.index())];
+      builder_.name(made, old.name());
+      used |= old_->is_output(old) || !old_->users(old).empty();
+    }
+    if (!used) dead_before.insert(dead_before.end(), results.begin(), results.end());
+  }
+  for (const Port& port : old_->outputs()) builder_.output(port.name, (*this)[port.value], port.format);
+  return std::move(builder_).finish_pruned(dead_before);
+}
+
+Graph rewrite(const Graph& graph, Evaluator evaluator, const Rewriter::Rule& rule) {
+  return Rewriter(graph, evaluator).run(rule);
+}
+
+Graph transform_with_subgraphs(const Graph& graph, Evaluator evaluator,
+                               const std::function<Graph(const Graph&)>& transform) {
+  const auto has_subgraphs = [](const Node* node) { return !subgraphs_of(node->op).empty(); };
+  if (std::none_of(graph.nodes().begin(), graph.nodes().end(), has_subgraphs)) return transform(graph);
+  return transform(rewrite(graph, evaluator, [&](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
+    auto subgraphs = subgraphs_of(node.op);
+    if (subgraphs.empty()) return {};
+    for (auto& subgraph : subgraphs) {
+      subgraph = std::make_shared<const Graph>(transform_with_subgraphs(*subgraph, evaluator, transform));
+      rewriter.builder().inherit({}, subgraph->pinned_params());
+    }
+    return rewriter.builder().add_multi(with_subgraphs(node.op, subgraphs), rewriter.operands(node));
+  }));
+}
+
+}  // namespace kiln

@@ -1,0 +1,21 @@
+// Ops on small integer tensors whose elements are Dims, done while the graph is built.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ir/builder.hpp"
+
+namespace kiln {
+
+/// Integer tensors up to this size are tracked.
+constexpr std::int64_t kMostTrackedElements = 64;
+
+/// The elements of a Dims node or of a small integer or bool literal.
+std::optional<Shape> tracked_elements(Value value);
+
+/// The elements of `op`'s result, if they follow from tracked operands.
+std::optional<Shape> compute_on_sizes(const Op& op, const std::vector<Value>& operands, const TensorType& result,
+                                      Evaluator evaluator);
+
+}  // namespace kiln
