@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/infer.hpp"
 #include "readers/protobuf.hpp"
 #include "readers/reader.hpp"
 
@@ -18,7 +19,6 @@ constexpr int kNewestOpset = 29;
 constexpr int kMaxNesting = 32;
 /// How many nodes a model may have once its functions are inlined.
 constexpr std::int64_t kMaxNodes = 1'000'000;
-constexpr std::size_t kMaxRank = 32;
 
 using Names = std::vector<std::string_view>;
 /// Versions by domain. The standard's own domain is "".

@@ -61,7 +61,7 @@ constexpr std::array<std::string_view, 29> kTypeNames = {"undefined",
 bool is_packed(DType dtype) { return dtype == DType::kInt4 || dtype == DType::kUInt4 || dtype == DType::kFloat4E2M1FN; }
 
 Ints checked_shape(Ints shape, std::int64_t limit) {
-  if (shape.size() > kMaxRank) refuse("its rank is {}; the limit is {}", shape.size(), kMaxRank);
+  if (std::ssize(shape) > kMaxRank) refuse("its rank is {}; the limit is {}", shape.size(), kMaxRank);
   if (element_count(shape) > limit) refuse("its shape {} has more than {} elements", to_string(shape), limit);
   return shape;
 }
@@ -132,7 +132,8 @@ DeclaredInput parse_type(std::string_view name, const Message& type) {
     if (label == "?" || label == "*" || label == "-1" || label == "None") label.clear();
     declared.shape->push_back({std::max<std::int64_t>(axis.integer(1, -1), -1), label});
   }
-  if (declared.shape->size() > kMaxRank) refuse("its rank is {}; the limit is {}", declared.shape->size(), kMaxRank);
+  if (std::ssize(*declared.shape) > kMaxRank)
+    refuse("its rank is {}; the limit is {}", declared.shape->size(), kMaxRank);
   return declared;
 }
 

@@ -1,4 +1,5 @@
 // Matrix products.
+#include "readers/einsum.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
@@ -36,6 +37,7 @@ Rules product_rules() {
       {"MatMul", [](Builder& b, const Call& c) { return matmul(b, c[0], c[1]); }},
       {"Gemm", [](Builder& b, const Call& c) { return gemm(b, c, c[0], c[1], c.optional(2)); },
        "alpha beta transA transB broadcast"},
+      {"Einsum", [](Builder& b, const Call& c) { return einsum(b, c.text("equation"), c.tensors()); }, "equation"},
       {"GroupedMatMul", grouped_matmul_op, "transB"},
   };
 }

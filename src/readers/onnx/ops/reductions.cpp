@@ -1,5 +1,6 @@
 // Reductions, running totals and selection of extremes.
 #include "readers/onnx/ops/common.hpp"
+#include "readers/onnx/ops/subgraphs.hpp"
 
 namespace kiln::onnx {
 namespace {
@@ -62,6 +63,19 @@ Value cumulate_op(Builder& b, const Call& c) {
   return b.add(op::Cumulate{fn, axis, c.flag("exclusive"), c.flag("reverse")}, {c[0]});
 }
 
+/// One shift for the whole axis would underflow the early sums, so each step makes its own.
+Value log_cum_sum_exp_op(Builder& b, const Call& c) {
+  const int axis = c.axis(c[0].rank(), 0);
+  const Value x = move_axis(b, widen(b, c[0]), axis, 0);
+  const Value nothing = full(b, x.dtype(), sub_shape(x, 1, x.rank()), -kInfinity);
+  const Values results = build_counted_loop(b, x.dim(0), {nothing}, {x}, [](Builder& inner, const Iteration& step) {
+    const Value pair = stack(inner, {step.carried[0], gather(inner, step.shared[0], step.index, 0)}, 0);
+    const Value total = squeeze(inner, log_sum_exp(inner, pair, {0}), {0});
+    return Values{total, total};
+  });
+  return cast(b, move_axis(b, results[1], 0, axis), c[0].dtype());
+}
+
 Items top_k_op(Builder& b, const Call& c) {
   const Dim k = c.has("k") ? Dim(c.integer("k")) : c.dim(1, 0);
   const auto results = b.add_multi(op::TopK{c.axis(c[0].rank(), -1), k, c.flag("largest", true)}, {c[0]});
@@ -87,6 +101,7 @@ Rules reduction_rules() {
       {"ArgMin", arg_reduction_op<false>, "axis keepdims select_last_index"},
       {"CumSum", cumulate_op<ReduceFn::kSum>, "exclusive reverse"},
       {"CumProd", cumulate_op<ReduceFn::kProd>, "exclusive reverse"},
+      {"LogCumSumExp", log_cum_sum_exp_op, "axis"},
       {"TopK", top_k_op, "axis k largest sorted"},
   };
 }

@@ -32,13 +32,19 @@ class OpRule {
 using Rules = std::vector<OpRule>;
 
 Rules attention_rules();
+Rules control_rules();
 Rules elementwise_rules();
 Rules indexing_rules();
+Rules microsoft_rules();
 Rules norm_rules();
 Rules product_rules();
+Rules quantized_rules();
+Rules recurrent_rules();
 Rules reduction_rules();
 Rules sampling_rules();
+Rules sequence_rules();
 Rules shape_rules();
+Rules signal_rules();
 Rules window_rules();
 
 /// Null for an unknown op.

@@ -62,9 +62,8 @@ Shape resolved_at_run_time(Builder& b, Value x, Value target, std::size_t rank, 
 Value reshape_op(Builder& b, const Call& c) {
   const Value x = c[0];
   const bool copy_zeros = !c.flag("allowzero");
-  const bool from_data = c.optional(1) && !b.known_dims(c[1]);
+  const bool from_data = c.optional(1) && !c[1].as<op::Dims>() && !b.known_value(c[1]);
   Shape shape = c.has("shape") ? to_shape(c.integers("shape")) : c.dims(1);
-  if (shape.size() > kMaxRank) refuse("the new rank is {}; the limit is {}", shape.size(), kMaxRank);
   const Shape found = from_data
                           ? resolved_at_run_time(b, x, reshape(b, cast(b, c[1], DType::kInt64), {std::ssize(shape)}),
                                                  shape.size(), copy_zeros)

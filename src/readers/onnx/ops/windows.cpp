@@ -64,6 +64,21 @@ Value conv_transpose_op(Builder& b, const Call& c) {
   return to_channels_first(b, add_optional(b, b.add(op::ConvTranspose{window, groups}, {x, weights}), c.optional(2)));
 }
 
+Items causal_conv_op(Builder& b, const Call& c) {
+  const Value x = c[0];
+  expect_rank(x, 3, "the input");
+  expect_rank(c[1], 3, "the weights");
+  const std::int64_t dilation = c.positive("dilation", 1);
+  const Dim history = (c[1].dim(2) - 1) * dilation;
+  const Value past = c.optional(3) ? c[3] : full(b, x.dtype(), {x.dim(0), x.dim(1), history}, 0);
+  const Value samples = concat(b, {past, x}, 2);
+  const op::Conv conv{{{1}, {dilation}, {0}, {0}}, x.dim(1).value()};
+  Value y = b.add(conv, {to_channels_last(b, widen(b, samples)), to_channels_last(b, widen(b, c[1]))});
+  if (c.optional(2)) y = add(b, y, widen(b, c[2]));
+  if (c.choice("activation", {"none", "silu", "swish"}) != 0) y = activation(b, "Swish", y, {});
+  return {to_channels_first(b, cast(b, y, x.dtype())), narrow(b, samples, 2, x.dim(2), history)};
+}
+
 op::Pool pool_of(const Call& c, PoolFn fn, Value x) {
   const auto rank = static_cast<std::size_t>(x.rank() - 2);
   if (!c.has("kernel_shape")) refuse("the attribute 'kernel_shape' is missing");
@@ -252,6 +267,7 @@ Rules window_rules() {
        "auto_pad dilations group kernel_shape pads strides"},
       {"ConvTranspose", conv_transpose_op,
        "auto_pad dilations group kernel_shape pads strides output_padding output_shape"},
+      {"CausalConvWithState", causal_conv_op, "activation dilation"},
       {"DeformConv", deform_conv_op, "dilations group kernel_shape pads strides offset_group"},
       {"MaxPool", max_pool_op, "auto_pad ceil_mode dilations kernel_shape pads strides storage_order"},
       {"AveragePool", [](Builder& b, const Call& c) { return average_pool(b, c, c[0]); },

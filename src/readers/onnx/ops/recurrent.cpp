@@ -1,0 +1,142 @@
+// RNN, GRU and LSTM, each direction as a Loop over time.
+#include <algorithm>
+
+#include "readers/onnx/ops/common.hpp"
+#include "readers/onnx/ops/subgraphs.hpp"
+
+namespace kiln::onnx {
+namespace {
+
+enum RecurrentInput { kX, kW, kR, kB, kLengths, kInitialH, kInitialC, kPeepholes };
+
+/// One time step in one direction.
+struct Step {
+  Builder& b;
+  const Call& c;
+  Dim hidden;
+  std::size_t first_activation;
+  Value input;  ///< The input's share of every gate: [batch, gates * hidden].
+  Value r, recurrent_bias, peepholes;
+  Values state;
+
+  Value gate(Value all, int index, int count = 1) const { return narrow(b, all, -1, hidden * index, hidden * count); }
+
+  /// The share of gates `index` to `index + count` that comes from the hidden state `h`.
+  Value recurrent(Value h, int index, int count) const {
+    const Value sums = b.add(op::MatMul{true}, {h, narrow(b, r, 0, hidden * index, hidden * count)});
+    return recurrent_bias ? add(b, sums, gate(recurrent_bias, index, count)) : sums;
+  }
+
+  Value activate(std::size_t which, std::string_view fallback, Value x, bool clipped = true) const {
+    if (clipped && c.has("clip")) x = clip(b, x, -c.real("clip"), c.real("clip"));
+    const Names names = c.texts("activations");
+    if (names.empty()) return activation(b, fallback, x, {});
+    which += first_activation;
+    if (which >= names.size()) refuse("it names too few activations");
+    // The lists of alphas and betas have entries only for the activations that take them.
+    std::vector<double> parameters;
+    for (const char* list : {"activation_alpha", "activation_beta"}) {
+      const auto takes = [&](std::string_view name) { return activation_parameter_count(name) > parameters.size(); };
+      const auto at = std::count_if(names.begin(), names.begin() + static_cast<std::ptrdiff_t>(which), takes);
+      const std::vector<double> values = c.reals(list);
+      if (!takes(names[which]) || at >= std::ssize(values)) break;
+      parameters.push_back(values[at]);
+    }
+    return activation(b, names[which], x, parameters);
+  }
+};
+
+Values rnn_step(const Step& s) { return {s.activate(0, "Tanh", add(s.b, s.input, s.recurrent(s.state[0], 0, 1)))}; }
+
+Values gru_step(const Step& s) {
+  Builder& b = s.b;
+  const Value h = s.state[0];
+  const Value gates = s.activate(0, "Sigmoid", add(b, s.gate(s.input, 0, 2), s.recurrent(h, 0, 2)));
+  const Value update = s.gate(gates, 0), reset = s.gate(gates, 1);
+  const Value memory =
+      s.c.flag("linear_before_reset") ? mul(b, reset, s.recurrent(h, 2, 1)) : s.recurrent(mul(b, reset, h), 2, 1);
+  const Value candidate = s.activate(1, "Tanh", add(b, s.gate(s.input, 2), memory));
+  return {add(b, mul(b, sub(b, 1.0, update), candidate), mul(b, update, h))};
+}
+
+Values lstm_step(const Step& s) {
+  Builder& b = s.b;
+  const Value gates = add(b, s.input, s.recurrent(s.state[0], 0, 4));
+  const auto opening = [&](int index, Value cell) {
+    const Value peep = s.peepholes ? mul(b, s.gate(s.peepholes, index), cell) : Value();
+    return s.activate(0, "Sigmoid", add_optional(b, s.gate(gates, index), peep));
+  };
+  const Value input = opening(0, s.state[1]);
+  const Value forget = s.c.flag("input_forget") ? sub(b, 1.0, input) : opening(2, s.state[1]);
+  const Value cell = add(b, mul(b, forget, s.state[1]), mul(b, input, s.activate(1, "Tanh", s.gate(gates, 3))));
+  return {mul(b, opening(1, cell), s.activate(2, "Tanh", cell, false)), cell};
+}
+
+struct Cell {
+  Values (*step)(const Step&);
+  int gates;
+  std::size_t states, activations;
+};
+
+/// Returns the last states, and then every step's output as [time, batch, hidden].
+Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int direction, bool backwards) {
+  const Dim steps = x.dim(0), hidden = c[kR].dim(2), width = hidden * cell.gates;
+  Value inputs = b.add(op::MatMul{true}, {x, take(b, c[kW], 0, direction)});
+  if (c.optional(kB)) inputs = add(b, inputs, narrow(b, take(b, c[kB], 0, direction), 0, 0, width));
+  Values initial;
+  for (std::size_t i = 0; i < cell.states; ++i) {
+    const Value given = c.optional(kInitialH + i);
+    const Shape shape{x.dim(1), hidden};
+    initial.push_back(given ? reshape(b, take(b, given, c.flag("layout") ? 1 : 0, direction), shape)
+                            : full(b, x.dtype(), shape, 0));
+  }
+  const Values shared{inputs, c[kR], c.optional(kB), c.optional(kPeepholes), c.optional(kLengths)};
+  Values results = build_counted_loop(b, steps, initial, shared, [&](Builder& inner, const Iteration& at) {
+    const Value time = backwards ? sub(inner, dim_scalar(inner, steps - 1), at.index) : at.index;
+    const auto own = [&](Value both) { return both ? take(inner, both, 0, direction) : both; };
+    const Value bias = at.shared[2] ? narrow(inner, own(at.shared[2]), 0, width, width) : Value();
+    Values next = cell.step({inner, c, hidden, cell.activations * direction, gather(inner, at.shared[0], time, 0),
+                             own(at.shared[1]), bias, own(at.shared[3]), at.carried});
+    next.push_back(next[0]);
+    if (const Value lengths = at.shared[4]) {
+      const Value running = less_than(inner, time, cast(inner, reshape(inner, lengths, {x.dim(1), 1}), DType::kInt64));
+      for (std::size_t i = 0; i < cell.states; ++i) next[i] = where(inner, running, next[i], at.carried[i]);
+      next.back() = select(inner, running, next.back(), 0);
+    }
+    return next;
+  });
+  if (backwards) results.back() = slice(b, results.back(), 0, {}, {}, -1);
+  return results;
+}
+
+Items recurrent_op(Builder& b, const Call& c, const Cell& cell) {
+  for (const RecurrentInput input : {kX, kW, kR}) expect_rank(c[input], 3, "each of X, W and R");
+  const bool batch_first = c.flag("layout");
+  const Value x = batch_first ? move_axis(b, c[kX], 0, 1) : c[kX];
+  const int kind = c.choice("direction", {"forward", "reverse", "bidirectional"}), directions = kind == 2 ? 2 : 1;
+  b.require(c[kR].dim(0), Relation::kEqual, directions, "R must have weights for each direction");
+  b.require(c[kR].dim(1), Relation::kEqual, c[kR].dim(2) * cell.gates, "R must have weights for each gate");
+  std::vector<Values> parts(cell.states + 1);
+  for (int direction = 0; direction < directions; ++direction) {
+    const Values results = run_direction(b, c, cell, x, direction, kind == 1 || direction == 1);
+    for (std::size_t i = 0; i < parts.size(); ++i) parts[i].push_back(results[i]);
+  }
+  const Value y = stack(b, parts.back(), 1);
+  Items outputs{batch_first ? move_axis(b, y, 2, 0) : y};
+  for (std::size_t i = 0; i < cell.states; ++i) outputs.emplace_back(stack(b, parts[i], batch_first ? 1 : 0));
+  return outputs;
+}
+
+}  // namespace
+
+Rules recurrent_rules() {
+  const char* attributes =
+      "activation_alpha activation_beta activations clip direction hidden_size layout input_forget linear_before_reset";
+  return {
+      {"RNN", [](Builder& b, const Call& c) { return recurrent_op(b, c, {rnn_step, 1, 1, 1}); }, attributes},
+      {"GRU", [](Builder& b, const Call& c) { return recurrent_op(b, c, {gru_step, 3, 1, 2}); }, attributes},
+      {"LSTM", [](Builder& b, const Call& c) { return recurrent_op(b, c, {lstm_step, 4, 2, 3}); }, attributes},
+  };
+}
+
+}  // namespace kiln::onnx

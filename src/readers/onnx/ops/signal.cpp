@@ -1,0 +1,91 @@
+// Fourier transforms, as products with a table of sines and cosines, and window functions.
+#include <numbers>
+
+#include "readers/onnx/ops/common.hpp"
+
+namespace kiln::onnx {
+namespace {
+
+/// The table grows with the square of the length.
+constexpr std::int64_t kLongestTransform = 8192;
+
+/// 2 pi * turns / period, in float64.
+Value angle_of(Builder& b, Value turns, const Dim& period) {
+  return divide(b, mul(b, cast(b, turns, DType::kFloat64), 2 * std::numbers::pi),
+                dim_scalar(b, period, DType::kFloat64));
+}
+
+/// [..., samples, 1 or 2] to [..., bins, 2]. Samples past `length` are dropped, and missing ones are zeros.
+Value fourier(Builder& b, Value signal, const Dim& length, const Dim& bins, bool inverse) {
+  b.require(length, Relation::kLessEqual, kLongestTransform, "a Fourier transform is longer than is supported");
+  const Dim used = min(signal.dim(-2), length), parts = signal.dim(-1);
+  if (parts != 1 && parts != 2) refuse("the signal's last axis must have size 1 or 2, not {}", to_string(parts));
+  const Value turns = mul(b, positions(b, used, 0, 2), positions(b, bins, 1, 2));
+  const Value angle = angle_of(b, binary(b, BinaryFn::kMod, turns, dim_scalar(b, length)), inverse ? length : -length);
+  const Value cos = cast(b, unary(b, UnaryFn::kCos, angle), signal.dtype());
+  const Value sin = cast(b, unary(b, UnaryFn::kSin, angle), signal.dtype());
+  Value table = stack(b, {cos, sin}, 2);
+  if (parts == 2) table = stack(b, {table, stack(b, {unary(b, UnaryFn::kNeg, sin), cos}, 2)}, 1);
+  const Value rows = flatten(b, narrow(b, signal, -2, 0, used), signal.rank() - 2);
+  const Value y = matmul(b, rows, reshape(b, table, {used * parts, bins * 2}));
+  return reshape(b, y, joined(sub_shape(signal, 0, signal.rank() - 2), {bins, 2}));
+}
+
+Value dft_op(Builder& b, const Call& c) {
+  expect_rank(c[0], 2, kMaxRank, "the input");
+  const int axis =
+      normalize_axis(c.optional(2) ? c.known_integer(2) : c.integer("axis", c.opset() < 20 ? 1 : -2), c[0].rank());
+  Value x = move_axis(b, widen(b, c[0]), axis, -2);
+  const bool inverse = c.flag("inverse"), one_sided = c.flag("onesided"), to_real = inverse && one_sided;
+  const Dim length = c.optional(1) ? c.dim(1, 1) : to_real ? (x.dim(-2) - 1) * 2 : x.dim(-2);
+  const Dim half = floor_div(length, 2) + 1;
+  if (to_real) {  // Each bin stands for its mirror image too, unless it is its own.
+    x = narrow(b, x, -2, 0, min(x.dim(-2), half));
+    const Value doubled = mul(b, positions(b, x.dim(-2), 0, 2), 2.0);
+    x = where(b, equal_to(b, binary(b, BinaryFn::kMod, doubled, dim_scalar(b, length)), 0.0), x, add(b, x, x));
+  }
+  Value y = fourier(b, x, length, one_sided && !inverse ? half : length, inverse);
+  if (inverse) y = divide(b, to_real ? narrow(b, y, -1, 0, 1) : y, dim_scalar(b, length, y.dtype()));
+  return cast(b, move_axis(b, y, -2, axis), c[0].dtype());
+}
+
+Value stft_op(Builder& b, const Call& c) {
+  const Value signal = widen(b, c[0].rank() == 2 ? unsqueeze(b, c[0], {2}) : c[0]);
+  expect_rank(signal, 3, "the signal");
+  const Dim step = c.dim(1, 1), length = c.optional(2) ? c[2].dim(0) : c.optional(3) ? c.dim(3, 1) : signal.dim(1);
+  const Value starts = mul(b, positions(b, floor_div(signal.dim(1) - length, step) + 1, 0, 2), dim_scalar(b, step));
+  Value frames = gather(b, signal, add(b, starts, positions(b, length)), 1);
+  if (c.optional(2)) frames = mul(b, frames, along_axis(b, widen(b, c[2]), 2, 4));
+  const Dim bins = c.flag("onesided", true) ? floor_div(length, 2) + 1 : length;
+  return cast(b, fourier(b, frames, length, bins, false), c[0].dtype());
+}
+
+/// a0 - a1 cos(t) + a2 cos(2 t)
+Value cosine_window(Builder& b, const Call& c, double a0, double a1, double a2) {
+  const Dim size = c.dim(0, 0);
+  const Value angle = angle_of(b, positions(b, size), c.flag("periodic", true) ? size : size - 1);
+  const Value first = sub(b, a0, mul(b, unary(b, UnaryFn::kCos, angle), a1));
+  const Value window = add(b, first, mul(b, unary(b, UnaryFn::kCos, add(b, angle, angle)), a2));
+  return cast(b, window, c.dtype("output_datatype", DType::kFloat32));
+}
+
+Value hamming_op(Builder& b, const Call& c) {
+  const double alpha = c.opset() < 29 ? 25.0 / 46 : 0.54;
+  return cosine_window(b, c, c.real("alpha", alpha), c.real("beta", 1 - alpha), 0);
+}
+
+}  // namespace
+
+Rules signal_rules() {
+  return {
+      {"DFT", dft_op, "axis inverse onesided"},
+      {"STFT", stft_op, "onesided"},
+      {"HannWindow", [](Builder& b, const Call& c) { return cosine_window(b, c, 0.5, 0.5, 0); },
+       "output_datatype periodic"},
+      {"BlackmanWindow", [](Builder& b, const Call& c) { return cosine_window(b, c, 0.42, 0.5, 0.08); },
+       "output_datatype periodic"},
+      {"HammingWindow", hamming_op, "output_datatype periodic alpha beta"},
+  };
+}
+
+}  // namespace kiln::onnx
