@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -8,6 +9,12 @@
 #include "backends/cuda/device.hpp"
 
 namespace kiln::cuda {
+
+/// The element of a step's input that lies `offset` elements after its first.
+using ElementReader = std::function<double(std::size_t input, std::int64_t offset)>;
+
+/// Where element `index`, in row-major order, lies in a view.
+std::int64_t offset_of(std::int64_t index, const Ints& shape, const Ints& strides);
 
 /// A kernel with interchangeable variants, among which the tuner chooses for each of the profile's shapes. A variant is
 /// a short name without spaces, such as "128x64k2". Each takes every shape and needs no weights of its own.
@@ -31,10 +38,10 @@ class TunableKernel : public Kernel {
   /// `choice.functions` are its `sources`, compiled. The launch must hold its own copies of them.
   virtual std::unique_ptr<Launch> bind_choice(const Choice& choice, const Arguments& shapes,
                                               const Bindings& symbols) const = 0;
-  /// Some elements of the first output, by row-major index, computed on the host from host copies of the inputs.
+  /// Some elements of the first output, by row-major index, computed on the host.
   /// Where a kernel gives none, the tuner checks its winner against the first candidate.
-  virtual std::vector<double> expected(const Arguments& /*host*/, const Bindings& /*symbols*/,
-                                       const Ints& /*indices*/) const {
+  virtual std::vector<double> expected(const Arguments& /*shapes*/, const Bindings& /*symbols*/,
+                                       const ElementReader& /*read*/, const Ints& /*indices*/) const {
     return {};
   }
 

@@ -1,0 +1,106 @@
+#include <cstdlib>
+
+#include "backends/cuda/compiler.hpp"
+#include "backends/cuda/cuda.hpp"
+#include "backends/cuda/hopper/hopper.hpp"
+#include "backends/cuda/layers/layers.hpp"
+#include "backends/cuda/offline.hpp"
+#include "backends/cuda/queue.hpp"
+#include "backends/cuda/tuner.hpp"
+#include "support/files.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+constexpr int kOldestCapability = 80;
+
+bool wants_portable_kernels() {
+  const char* value = std::getenv("KILN_CUDA_KERNELS");
+  const std::string_view name = value && *value ? value : "best";
+  if (name != "best" && name != "portable") {
+    refuse("KILN_CUDA_KERNELS is '{}', and must be 'best' or 'portable'", printable(name));
+  }
+  return name == "portable";
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(std::optional<Gpu> gpu, const DeviceProperties& properties, const BackendOptions& options)
+      : library_(gpu, properties, options), ordinal_(gpu ? gpu->ordinal() : 0) {
+    if (!wants_portable_kernels() && properties.capability == 90) hopper_.emplace(library_);
+  }
+
+  std::string name() const override { return format("cuda:{}", ordinal_); }
+  std::string fingerprint() const override {
+    const DeviceProperties& device = library_.properties();
+    return format("{}, {}, {} SMs, {} kernels {}", device.name, device.architecture(), device.sm_count,
+                  hopper_ ? "Hopper" : "portable", embedded_sources_key().substr(0, 12));
+  }
+  Memory memory() const override { return Memory::cuda(ordinal_); }
+  std::size_t alignment() const override { return 16; }
+  std::shared_ptr<void> allocate(std::size_t bytes) const override { return library_.gpu().allocate(bytes); }
+  std::unique_ptr<Queue> create_queue() const override {
+    return std::make_unique<StreamQueue>(library_.gpu(), library_.properties(), library_.config().cuda_graph);
+  }
+
+  std::optional<std::string> declines(const Node& node) const override { return declines_layer(node); }
+
+  std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
+    std::vector<Step> steps = hopper_ ? hopper_->lower(node, lowering) : std::vector<Step>();
+    return steps.empty() ? lower_layer(node, lowering, library_) : std::move(steps);
+  }
+
+  void finish(std::span<Step* const> steps, const Lowering& lowering,
+              const std::function<Trial(const Bindings&)>& trial) override {
+    choose_kernels(library_, steps, lowering.shapes, trial);
+    library_.save_code();
+  }
+
+ private:
+  Library library_;
+  int ordinal_;
+  std::optional<hopper::Products> hopper_;
+};
+
+// Everything but NVRTC, which a load should not wait for.
+Availability probe_device(int device) {
+  const Driver& api = driver();
+  Availability found{is_folder("/proc/driver/nvidia/gpus"), api.problem};
+  if (api.version) found.driver = format("CUDA {}.{}", api.version / 1000, api.version % 1000 / 10);
+  if (!api.problem.empty()) return found;
+  try {
+    int count = 0;
+    check(api.device_count(&count), "count the GPUs");
+    found.gpu_present = count > 0;
+    if (device < 0 || device >= count) fail("there is no cuda:{}; the driver sees {} GPU(s)", device, count);
+    const DeviceProperties properties = properties_of(device);
+    found.device = format("{} ({}, {} SMs)", properties.name, properties.architecture(), properties.sm_count);
+    if (properties.capability < kOldestCapability)
+      fail("{} is too old: sm_80 (Ampere) or later is needed", found.device);
+  } catch (const Error& error) {
+    found.run_problem = error.what();
+  }
+  return found;
+}
+
+}  // namespace
+
+Availability probe(int device) {
+  Availability found = probe_device(device);
+  found.compile_problem = compiler_info().problem;
+  found.nvrtc = compiler_info().version;
+  return found;
+}
+
+std::unique_ptr<Backend> make_backend(int device, const BackendOptions& options) {
+  const std::string problem = probe_device(device).run_problem;
+  if (!problem.empty()) fail("{}", problem);
+  return std::make_unique<CudaBackend>(Gpu(device), properties_of(device), options);
+}
+
+std::unique_ptr<Backend> make_offline_backend(const DeviceProperties& properties, const BackendOptions& options) {
+  return std::make_unique<CudaBackend>(std::nullopt, properties, options);
+}
+
+}  // namespace kiln::cuda

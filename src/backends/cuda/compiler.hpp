@@ -1,0 +1,31 @@
+// NVRTC, and the kernel sources that are embedded in the library.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "backends/cuda/device.hpp"
+
+namespace kiln::cuda {
+
+struct CompilerInfo {
+  std::string problem;  ///< Empty if NVRTC was found.
+  std::string version;
+};
+
+/// Opens NVRTC on first use.
+const CompilerInfo& compiler_info();
+
+/// The cubin. Safe to call from many threads.
+std::string compile(const KernelSource& source, const std::string& architecture);
+
+/// Differs wherever the compiled code would, given one compiler. It needs none.
+std::string source_key(const KernelSource& source, const std::string& architecture);
+
+/// A hash of every embedded file.
+std::string embedded_sources_key();
+
+/// 32 hexadecimal digits.
+std::string hash_text(std::string_view text);
+
+}  // namespace kiln::cuda

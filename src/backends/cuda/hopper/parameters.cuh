@@ -1,0 +1,60 @@
+// What the Hopper kernels and their host code agree on. Both compile this file.
+#pragma once
+
+namespace kiln::cuda::hopper {
+
+constexpr int kMaxStages = 24, kMaxOutputBuffers = 4, kBarrierBytes = 512;
+constexpr int kMaxScalars = 8, kMaxStrided = 4, kMaxRowAxes = 4;
+
+// Weight rows are permuted so that, of each piece of 32 accumulator columns, thread `quarter` of a row holds eight
+// neighbouring channels, and needs no shuffle to store them. This is the first of them. With a `group` of 64 its
+// channels in two pieces are neighbours too, which keeps 16-bit stores to shared memory free of bank conflicts.
+constexpr int first_channel(int piece, int quarter, int group) {
+  return piece / (group / 32) * group + quarter * (group / 4) + piece % (group / 32) * 8;
+}
+
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+// How the K steps of one term walk its input: channels first, then filter columns, then filter rows.
+struct Walk {
+  int im2col;  // Else the input is a plain matrix.
+  int chunks;  // K steps for each tap.
+  int taps_x, stride_x, stride_y, dilation_x, dilation_y, pad_x, pad_y;
+};
+
+// A tensor that is read one element at a time. Strides are in elements; the channels' comes last.
+struct Strided {
+  const void* data;
+  long long strides[kMaxRowAxes + 1];
+};
+
+struct ProductParameters {
+  TensorMap input_maps[2], output_map, residual_map;
+  const char* weights;  // [K step][packed column][K bytes], swizzled ahead of time.
+  const char* table;    // The epilogue's constants for each channel: [piece][half][constant][quarter][4].
+  const char* residual;
+  char* output;
+  long long residual_pitch, output_pitch;  // Bytes from one row to the next.
+  int rows, channels, packed_columns, tiles, tiles_across;
+  int steps, first_term_steps;
+  int height, width;                // Of the output.
+  int group_inputs, group_outputs;  // A column reads the input channels of its own group.
+  int stages, output_buffers;
+  int reverse;  // Walks the tiles backwards, to start on what the layer before left in L2.
+  Walk walks[2];
+  unsigned scalars[kMaxScalars];
+  unsigned row_sizes[kMaxRowAxes];
+  Strided strided[kMaxStrided];
+};
+
+struct RepackParameters {
+  Strided inputs[kMaxStrided];  // [batch, y, x, unused, channel]
+  void* output;
+  unsigned chunks;  // Of 16 bytes, in all.
+  unsigned packed_height, packed_width, height, width;
+  int pad_y, pad_x, pad_value;
+};
+
+}  // namespace kiln::cuda::hopper

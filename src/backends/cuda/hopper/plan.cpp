@@ -1,0 +1,200 @@
+#include "backends/cuda/hopper/plan.hpp"
+
+#include <algorithm>
+
+#include "backends/cuda/codegen.hpp"
+#include "backends/cuda/hopper/parameters.cuh"
+#include "backends/cuda/hopper/terms.hpp"
+#include "support/numeric.hpp"
+
+namespace kiln::cuda::hopper {
+namespace {
+
+constexpr int kMaxConstants = 6;
+// Outputs from this size on are stored through shared memory, by persistent blocks.
+constexpr std::int64_t kLargeOutput = 1 << 20;
+
+bool is_plain_product(const Node& node) { return node.op.is<op::Conv>() || node.op.is<op::MatMul>(); }
+
+bool has_tensor_core_types(const Node& node, const Config& config) {
+  const DType in = node.inputs[0].dtype(), out = node.output().dtype();
+  const auto is_byte = [](DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; };
+  return (is_half(in) || is_byte(in) || (in == DType::kFloat32 && config.precision == Precision::kTf32)) &&
+         (is_half(out) || is_byte(out) || out == DType::kFloat32 || out == DType::kInt32);
+}
+
+Program full_epilogue(const Node& node) {
+  const Program& epilogue = *epilogue_of(node.op);
+  return epilogue.empty() ? Program::cast(accumulator_type(node.inputs[0].dtype()), node.output().dtype()) : epilogue;
+}
+
+// The sum that input `index` is a term of: the last of the additions that each are the only use of the one before.
+// -1 if the input is read more than once.
+int enclosing_sum(const Program& program, int index) {
+  int at = -1;
+  for (int i = 0; i < static_cast<int>(program.code.size()); ++i) {
+    if (program.code[i].code != Opcode::kInput || program.code[i].a != index) continue;
+    if (at >= 0) return -1;
+    at = i;
+  }
+  while (at >= 0) {
+    int uses = 0, user = 0;
+    for (int i = at + 1; i < static_cast<int>(program.code.size()); ++i) {
+      const Instruction& step = program.code[i];
+      const int operands[] = {step.a, step.b, step.c};
+      const auto count = std::count(operands, operands + step.operand_count(), at);
+      uses += static_cast<int>(count);
+      if (count) user = i;
+    }
+    const Instruction& next = program.code[user];
+    if (uses != 1 || next.code != Opcode::kBinary || next.binary != BinaryFn::kAdd) break;
+    at = user;
+  }
+  return at;
+}
+
+// If epilogue input `index` is another product plus constants, and is only added to the sums, makes that product a
+// second term. Its constants take the input's place.
+bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lowering& lowering) {
+  const Value value = operands[index];
+  const Node& node = value.node();
+  if (node.op.kind() != plan.nodes[0]->op.kind() || !is_float(plan.input_type) || value.shape() != plan.output.shape ||
+      !lowering.graph.only_user(value) || !lowering.owns(node) || value.dtype() != plan.input_type) {
+    return false;
+  }
+  const int sum = enclosing_sum(plan.epilogue, 0);
+  Program inner = full_epilogue(node);
+  if (inner.code.back().code == Opcode::kCast && inner.code.back().a + 2 == static_cast<int>(inner.code.size())) {
+    inner.code.pop_back();
+  }
+  if (sum < 0 || enclosing_sum(plan.epilogue, index) != sum ||
+      enclosing_sum(inner, 0) + 1 != static_cast<int>(inner.code.size()) ||
+      !std::all_of(node.inputs.begin() + 2, node.inputs.end(), [](Value input) { return input.constant(); })) {
+    return false;
+  }
+  Plan folded = plan;
+  const auto simple = [](const Term& term) { return term.groups == 1 && term.repack.empty(); };
+  if (!add_term(folded, node, lowering) || !std::all_of(folded.terms.begin(), folded.terms.end(), simple)) return false;
+
+  std::vector<Value> kept = operands;
+  kept.erase(kept.begin() + index);
+  Program program;
+  std::vector<int> outer_inputs = {program.input(0, DType::kFloat32)};
+  for (std::size_t i = 1; i < kept.size(); ++i)
+    outer_inputs.push_back(program.input(static_cast<int>(i), kept[i].dtype()));
+  std::vector<int> inner_inputs = {program.literal(DType::kFloat32, -0.0)};  // Adding -0 compiles to nothing.
+  for (const Value constant : std::span(node.inputs).subspan(2)) {
+    inner_inputs.push_back(program.input(static_cast<int>(kept.size()), constant.dtype()));
+    kept.push_back(constant);
+  }
+  outer_inputs.insert(outer_inputs.begin() + index, program.call(inner, inner_inputs));
+  if (program.call(plan.epilogue, outer_inputs) + 1 != static_cast<int>(program.code.size())) return false;
+  folded.epilogue = std::move(program);
+  plan = std::move(folded);
+  operands = std::move(kept);
+  return true;
+}
+
+bool place_epilogue_inputs(Plan& plan, const std::vector<Value>& operands) {
+  using enum EpilogueInput::Kind;
+  int counts[5] = {};
+  plan.epilogue_inputs = {{kSum, accumulator_type(plan.input_type)}};
+  for (const Value value : std::span(operands).subspan(1)) {
+    if (!has_device_type(value.dtype())) return false;
+    EpilogueInput input{kStrided, value.dtype(), 0, value.constant(), plan.inputs.size()};
+    const bool tabled = input.values && size_of(input.dtype) <= 4 && input.dtype != DType::kUInt32;
+    const auto matrix = value.shape() == plan.output.shape ? as_matrix(strided(value)) : std::nullopt;
+    if (tabled && input.values->size() == 1 && counts[kScalar] < kMaxScalars) {
+      input.kind = kScalar;
+    } else if (tabled && value.rank() > 0 && value.dim(-1) == plan.channels() &&
+               input.values->size() == plan.channels() && counts[kConstant] < kMaxConstants) {
+      input.kind = kConstant;
+    } else if (matrix && !counts[kResidual] && size_of(input.dtype) == size_of(plan.output.dtype()) &&
+               (size_of(input.dtype) != 2 || is_half(input.dtype))) {
+      input.kind = kResidual;
+      plan.inputs.push_back(*matrix);
+      plan.problem.ragged = plan.problem.ragged || !suits_bulk_copies(*matrix);
+    } else if (counts[kStrided] < kMaxStrided && plan.output.shape.size() <= kMaxRowAxes + 1) {
+      plan.inputs.push_back(strided(value));
+    } else {
+      return false;
+    }
+    input.slot = counts[input.kind]++;
+    plan.epilogue_inputs.push_back(input);
+  }
+  plan.problem.constants = std::max(counts[kConstant], 1);
+  plan.problem.has_residual = counts[kResidual] > 0;
+  return true;
+}
+
+// Roughly in instructions for each element.
+int length_of(const Program& program) {
+  int length = 0;
+  for (const Instruction& step : program.code) {
+    if (step.code == Opcode::kUnary && step.unary != UnaryFn::kRelu) length += 8;
+    if (step.code == Opcode::kBinary || step.code == Opcode::kWhere || step.code == Opcode::kSaturate) ++length;
+  }
+  return length;
+}
+
+void describe_problem(Plan& plan, const Lowering& lowering) {
+  Problem& problem = plan.problem;
+  const auto total_bytes = [&](int step_bytes) {
+    problem.step_bytes = step_bytes;
+    problem.steps = 0;
+    for (const Term& term : plan.terms) problem.steps += plan.steps(term);
+    return std::int64_t{problem.steps} * step_bytes;
+  };
+  // Narrow steps are twice as many, so they must save much padding.
+  const std::int64_t narrow = total_bytes(64);
+  if (total_bytes(128) * 2 > narrow * 3) total_bytes(64);
+
+  const Term& term = plan.terms[0];
+  if (term.merged_groups != term.groups) {
+    problem.group_outputs = static_cast<int>(plan.channels() / term.groups * term.merged_groups);
+  }
+  problem.out_bytes = static_cast<int>(size_of(plan.output.dtype()));
+  problem.epilogue_length = length_of(plan.epilogue);
+  const bool large = std::any_of(lowering.shapes.begin(), lowering.shapes.end(), [&](const Bindings& symbols) {
+    return product(plan.output.shape).evaluate(symbols) >= kLargeOutput;
+  });
+  const bool pairs = round_up(plan.channels(), 32) % 64 == 0 && problem.group_outputs % 64 == 0;
+  problem.group = large && pairs && problem.out_bytes == 2 ? 64 : 32;
+  problem.columns = static_cast<int>(round_up(plan.channels(), problem.group));
+}
+
+bool fits_workspace(const Plan& plan, const Lowering& lowering, const Config& config) {
+  if (plan.terms[0].repack.empty()) return true;
+  const Dim bytes = product(packed_shape(plan.terms[0], plan.output.shape)) * plan.element_bytes();
+  return std::all_of(lowering.shapes.begin(), lowering.shapes.end(),
+                     [&](const Bindings& symbols) { return bytes.evaluate(symbols) <= config.max_workspace_bytes; });
+}
+
+}  // namespace
+
+int Plan::chunks(const Term& term) const {
+  return static_cast<int>(ceil_div(term.tap_channels() * element_bytes(), problem.step_bytes));
+}
+
+int Plan::steps(const Term& term) const {
+  return static_cast<int>(term.axes[0].folded_taps() * term.taps_x()) * chunks(term);
+}
+
+std::optional<Plan> make_plan(const Node& node, const Operand& output, const Lowering& lowering, const Config& config) {
+  if (!is_plain_product(node) || !has_tensor_core_types(node, config) || !output.shape.back().is_constant()) return {};
+  const std::optional<Operand> rows = as_matrix(output);
+  Plan plan{.output = output, .input_type = node.inputs[0].dtype(), .weight_type = node.inputs[1].dtype()};
+  plan.epilogue = full_epilogue(node);
+  if (!rows || !has_device_types(plan.epilogue) || !add_term(plan, node, lowering)) return {};
+  plan.problem.ragged = !suits_bulk_copies(*rows) || plan.channels() % 8 != 0;
+
+  std::vector<Value> operands(node.inputs.begin() + 1, node.inputs.end());  // The first stands for the sums.
+  for (int i = 1; i < static_cast<int>(operands.size()) && !config.strict_types; ++i) {
+    if (fold_shortcut(plan, operands, i, lowering)) break;
+  }
+  if (!place_epilogue_inputs(plan, operands) || !fits_workspace(plan, lowering, config)) return {};
+  describe_problem(plan, lowering);
+  return plan;
+}
+
+}  // namespace kiln::cuda::hopper

@@ -1,0 +1,79 @@
+// How a Conv or MatMul maps onto product.cuh.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "backends/backend.hpp"
+#include "backends/cuda/hopper/tiles.hpp"
+
+namespace kiln::cuda::hopper {
+
+/// One spatial axis of a filter.
+struct Axis {
+  std::int64_t taps = 1, stride = 1, dilation = 1;
+  Dim pad_begin = 0, pad_end = 0;
+  std::int64_t fold = 1;  ///< Input positions in one repacked pixel.
+
+  std::int64_t folded_taps() const { return (taps + fold - 1) / fold; }
+};
+
+/// One product whose sums go into the result, always seen as a two-dimensional convolution.
+struct Term {
+  /// The step's inputs from `first_input` on, each as [N, H, W, C]: one, unless `repack` combines several.
+  std::size_t first_input = 0, input_count = 1;
+  Shape input_shape;
+  std::array<Axis, 2> axes;  ///< y, x
+  const Tensor* weights = nullptr;
+  bool weights_transposed = false;  ///< [K, N]
+  std::int64_t groups = 1, pad_value = 0;
+  /// Narrow groups run this many at a time, as one group whose weights are block-diagonal.
+  std::int64_t merged_groups = 1;
+  bool is_matrix = false;  ///< The input is [1, 1, rows, C], and there is no window.
+  /// If not empty, repack.cuh first writes this function of the inputs to the workspace.
+  Program repack = {};
+  std::int64_t packed_channels = 0;
+  /// The kernel reads a row of repacked taps as the channels of one pixel, through a view that overlaps itself.
+  bool merges_columns = false;
+
+  std::int64_t channels() const { return input_shape[3].value(); }
+  /// What the kernel reads for one tap.
+  std::int64_t tap_channels() const;
+  std::int64_t taps_x() const { return merges_columns ? 1 : axes[1].folded_taps(); }
+};
+
+/// Where the epilogue finds one of its inputs.
+struct EpilogueInput {
+  enum Kind { kSum, kConstant, kScalar, kResidual, kStrided } kind = kSum;
+  DType dtype = DType::kFloat32;
+  int slot = 0;                    ///< Among those of its kind.
+  const Tensor* values = nullptr;  ///< Of a constant, which varies by channel, or a scalar.
+  std::size_t step_input = 0;      ///< Of the residual, which is [rows, channels], or a strided operand.
+};
+
+/// It points into the graph's constants.
+struct Plan {
+  std::vector<const Node*> nodes;
+  std::vector<Operand> inputs;
+  Operand output;
+  DType input_type = DType::kFloat16, weight_type = DType::kFloat16;
+  std::vector<Term> terms;
+  Program epilogue;
+  std::vector<EpilogueInput> epilogue_inputs;
+  Problem problem;  ///< With no rows yet.
+
+  int element_bytes() const { return static_cast<int>(size_of(input_type)); }
+  std::int64_t channels() const { return output.shape.back().value(); }
+  /// K steps for one tap, and in all.
+  int chunks(const Term& term) const;
+  int steps(const Term& term) const;
+};
+
+/// Empty if the kernel cannot compute `node` into `output`, a window of its result's shape.
+std::optional<Plan> make_plan(const Node& node, const Operand& output, const Lowering& lowering, const Config& config);
+
+/// The size of a term's repacked input: [N, H, W, packed channels].
+Shape packed_shape(const Term& term, const Shape& output);
+
+}  // namespace kiln::cuda::hopper

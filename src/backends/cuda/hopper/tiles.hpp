@@ -1,0 +1,52 @@
+// Which tiles suit a product, and in what order. Pure functions.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/device.hpp"
+
+namespace kiln::cuda::hopper {
+
+/// What the choice of a tile depends on. Only `rows` changes with the input's shape.
+struct Problem {
+  std::int64_t rows = 0;
+  int columns = 0;  ///< Padded to `group`.
+  int steps = 0, step_bytes = 128;
+  int out_bytes = 2, constants = 1, group = 32;
+  int group_outputs = 0;  ///< If not 0, no tile may straddle a multiple of this.
+  int epilogue_length = 1;
+  bool has_residual = false;
+  bool ragged = false;  ///< The output's rows are not aligned for bulk stores.
+};
+
+/// See product.cuh. The last three fields are set at launch, and need no code of their own.
+struct Tile {
+  int columns = 64, warpgroups = 1, slabs = 1, teams = 1, split = 1;
+  bool staged = false;
+  int stages = 0, output_buffers = 1, per_sm = 1;
+
+  int rows() const { return 64 * warpgroups * slabs; }
+  int threads() const { return 128 * warpgroups * teams + 64; }
+  std::int64_t count(const Problem& problem) const;
+  std::int64_t blocks(const Problem& problem, const DeviceProperties& device) const;
+  int shared_bytes(const Problem& problem) const;
+  /// The width of one bulk store.
+  int box_bytes(const Problem& problem) const;
+  /// How many blocks the compiler must leave registers for on one SM, the next kernel's included.
+  int blocks_per_sm(const Problem& problem) const;
+  bool operator==(const Tile&) const = default;
+};
+
+/// "64x32w1k4s6" is split four ways with six stages; "128x256w2t1p1o2s3" is persistent.
+std::string to_string(const Tile& tile);
+Tile parse_tile(const std::string& name);
+
+/// A guess, which only has to order tiles well.
+double estimate_microseconds(const Tile& tile, const Problem& problem, const DeviceProperties& device);
+
+/// Never empty; the lowest estimate is first.
+std::vector<Tile> candidate_tiles(const Problem& problem, const DeviceProperties& device);
+
+}  // namespace kiln::cuda::hopper

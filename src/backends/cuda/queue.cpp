@@ -1,0 +1,275 @@
+#include "backends/cuda/queue.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <mutex>
+
+#include "backends/cuda/library.hpp"
+#include "support/format.hpp"
+#include "support/numeric.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+// Small enough that the host's copy of one chunk hides behind the transfer of the one before.
+constexpr std::size_t kStagingBytes = std::size_t{1} << 20;
+
+// Launches its calls one by one the first time, so that a shape seen once costs no capture, and then as a graph.
+class GraphSequence final : public Sequence {
+ public:
+  GraphSequence(StreamQueue& queue, std::span<Call> calls, bool use_graph) : queue_(queue), use_graph_(use_graph) {
+    for (Call& call : calls) {
+      if (has_output_elements(call.arguments)) entries_.push_back({&call});
+    }
+  }
+
+  void run() override {
+    const Gpu::Scope scope(queue_.gpu());
+    if (use_graph_ && has_run_ && entries_.size() > 1 && !queue_.is_captured()) {
+      graph_ ? patch() : capture();
+      graph_->launch(queue_.stream());
+    } else {
+      for (const Entry& entry : entries_) entry.call->launch->run(entry.call->arguments, queue_);
+    }
+    has_run_ = true;
+    queue_.mark_progress();
+  }
+
+ private:
+  struct Entry {
+    Call* call;
+    std::size_t first_node = 0;
+    std::vector<void*> addresses = {};
+
+    // Whether any address differs from the last time that this was asked.
+    bool moved() {
+      const Arguments& arguments = call->arguments;
+      addresses.resize(arguments.inputs.size() + arguments.outputs.size() + 1);
+      bool changed = false;
+      auto known = addresses.begin();
+      const auto note = [&](void* address) { changed |= std::exchange(*known++, address) != address; };
+      for (const TensorView& view : arguments.inputs) note(view.data);
+      for (const TensorView& view : arguments.outputs) note(view.data);
+      note(arguments.workspace);
+      return changed;
+    }
+  };
+
+  void capture() {
+    std::vector<KernelCall> all;
+    for (Entry& entry : entries_) {
+      entry.moved();
+      entry.first_node = all.size();
+      for (KernelCall& call : queue_.launches_of(*entry.call->launch, entry.call->arguments)) {
+        all.push_back(std::move(call));
+      }
+    }
+    graph_ = queue_.make_graph(all);
+  }
+
+  void patch() {
+    try {
+      for (Entry& entry : entries_) {
+        if (!entry.moved()) continue;
+        std::size_t node = entry.first_node;
+        for (const KernelCall& call : queue_.launches_of(*entry.call->launch, entry.call->arguments)) {
+          graph_->update(node++, call);
+        }
+      }
+    } catch (...) {
+      graph_.reset();  // It no longer matches the noted addresses.
+      throw;
+    }
+  }
+
+  StreamQueue& queue_;
+  bool use_graph_, has_run_ = false;
+  std::vector<Entry> entries_;
+  std::optional<KernelGraph> graph_;
+};
+
+}  // namespace
+
+// Results that the caller has let go of. A block is reused only on the stream that it was made for, behind whatever the
+// caller enqueued there to read it, so that letting go needs no call into CUDA.
+struct StreamQueue::ResultPool {
+  static constexpr std::size_t kKept = 32;
+  struct Block {
+    Resource memory;
+    std::size_t bytes;
+    Handle stream;
+  };
+  std::mutex mutex;
+  std::vector<Block> idle;
+  std::vector<Resource> captured;  ///< The caller's graph writes these whenever it is replayed.
+};
+
+bool has_output_elements(const Arguments& arguments) {
+  return std::any_of(arguments.outputs.begin(), arguments.outputs.end(),
+                     [](const TensorView& view) { return view.size() > 0; });
+}
+
+void launch_bytes(Queue& queue, const Function& function, const LaunchShape& shape, const void* parameters,
+                  std::size_t size) {
+  static_cast<StreamQueue&>(queue).launch(function, shape, parameters, size);
+}
+
+StreamQueue::StreamQueue(const Gpu& gpu, const DeviceProperties& properties, bool use_graphs)
+    : gpu_(gpu),
+      dependent_(properties.capability >= 90),
+      use_graphs_(use_graphs),
+      own_stream_(gpu.create_stream(true)),
+      progress_(gpu.create_event(false)),
+      start_(gpu.create_event(true)),
+      stop_(gpu.create_event(true)),
+      stream_(own_stream_.get()),
+      results_(std::make_shared<ResultPool>()) {}
+
+std::unique_ptr<Sequence> StreamQueue::record(std::span<Call> calls) {
+  return std::make_unique<GraphSequence>(*this, calls, use_graphs_);
+}
+
+void StreamQueue::launch(const Function& function, const LaunchShape& shape, const void* parameters, std::size_t size) {
+  if (listing_) {
+    listing_->push_back({function, shape, std::string(static_cast<const char*>(parameters), size)});
+  } else {
+    const Gpu::Scope scope(gpu_);
+    launch_on(stream_, *function, shape, parameters, dependent_);
+  }
+}
+
+std::vector<KernelCall> StreamQueue::launches_of(Launch& launch, const Arguments& arguments) {
+  std::vector<KernelCall> calls;
+  listing_ = &calls;
+  try {
+    launch.run(arguments, *this);
+  } catch (...) {
+    listing_ = nullptr;
+    throw;
+  }
+  listing_ = nullptr;
+  return calls;
+}
+
+bool StreamQueue::is_captured() const {
+  int status = 0;
+  if (stream_ != own_stream_.get()) check(driver().is_capturing(stream_, &status), "use the caller's stream");
+  return status != 0;
+}
+
+void StreamQueue::mark_progress() {
+  if (stream_ == own_stream_.get() || is_captured()) return;
+  check(driver().record_event(progress_.get(), stream_), "record an event");
+}
+
+void StreamQueue::use_stream(std::optional<void*> stream) {
+  const Handle next = stream.value_or(own_stream_.get());
+  if (next == stream_) return;
+  const Gpu::Scope scope(gpu_);
+  if (stream_ == own_stream_.get()) check(driver().record_event(progress_.get(), stream_), "record an event");
+  stream_ = next;
+  // A capture cannot depend on work outside it, so that work must be over.
+  check(is_captured() ? driver().synchronize_event(progress_.get())
+                      : driver().wait_for_event(stream_, progress_.get(), 0),
+        "change streams");
+}
+
+void StreamQueue::synchronize() {
+  const Gpu::Scope scope(gpu_);
+  check(driver().synchronize_stream(stream_), "finish a run");
+}
+
+double StreamQueue::time(const std::function<void()>& work) {
+  const Gpu::Scope scope(gpu_);
+  check(driver().record_event(start_.get(), stream_), "record an event");
+  work();
+  check(driver().record_event(stop_.get(), stream_), "record an event");
+  check(driver().synchronize_event(stop_.get()), "finish a run");
+  float milliseconds = 0;
+  check(driver().elapsed_time(&milliseconds, start_.get(), stop_.get()), "time a run");
+  return milliseconds;
+}
+
+void StreamQueue::copy(void* to, Memory to_memory, const void* from, Memory from_memory, std::size_t bytes) {
+  if (bytes == 0) return;
+  if (to_memory.is_host() && from_memory.is_host()) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  const Gpu::Scope scope(gpu_);
+  if (!to_memory.is_host() && !from_memory.is_host()) {
+    check(driver().copy(to, from, bytes, stream_), "copy on the GPU");
+  } else if (is_captured()) {
+    refuse("a run that copies to or from the host cannot be captured in a CUDA graph; keep its tensors on the GPU");
+  } else if (to_memory.is_host()) {
+    download(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes);
+  } else {
+    upload(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), bytes);
+  }
+  mark_progress();
+}
+
+StreamQueue::Staging& StreamQueue::next_staging() {
+  Staging& staging = staging_[staging_turn_++ % staging_.size()];
+  if (!staging.memory) staging = {gpu_.allocate_pinned(kStagingBytes), gpu_.create_event(false)};
+  check(driver().synchronize_event(staging.copied.get()), "finish a copy");
+  return staging;
+}
+
+void StreamQueue::upload(std::byte* to, const std::byte* from, std::size_t bytes) {
+  for (std::size_t at = 0; at < bytes; at += kStagingBytes) {
+    const std::size_t size = std::min(kStagingBytes, bytes - at);
+    const Staging& staging = next_staging();
+    std::memcpy(staging.memory.get(), from + at, size);
+    check(driver().copy(to + at, staging.memory.get(), size, stream_), "copy to the GPU");
+    check(driver().record_event(staging.copied.get(), stream_), "record an event");
+  }
+}
+
+void StreamQueue::download(std::byte* to, const std::byte* from, std::size_t bytes) {
+  const auto fetch = [&](std::size_t at) -> const Staging* {
+    if (at >= bytes) return nullptr;
+    const Staging& staging = next_staging();
+    check(driver().copy(staging.memory.get(), from + at, std::min(kStagingBytes, bytes - at), stream_),
+          "copy from the GPU");
+    check(driver().record_event(staging.copied.get(), stream_), "record an event");
+    return &staging;
+  };
+  std::size_t at = 0;
+  for (const Staging* current = fetch(0); current; at += kStagingBytes) {
+    const Staging* next = fetch(at + kStagingBytes);
+    check(driver().synchronize_event(current->copied.get()), "finish a run");
+    std::memcpy(to + at, current->memory.get(), std::min(kStagingBytes, bytes - at));
+    current = next;
+  }
+}
+
+std::shared_ptr<void> StreamQueue::allocate_result(std::size_t bytes) {
+  const Gpu::Scope scope(gpu_);
+  if (is_captured()) return results_->captured.emplace_back(gpu_.allocate(bytes));
+  // Four sizes to a doubling, so that results of nearly one size share blocks.
+  const std::size_t step = std::max<std::size_t>(std::bit_floor(bytes) / 4, 512);
+  ResultPool::Block block{nullptr, (bytes + step - 1) / step * step, stream_};
+  {
+    const std::lock_guard lock(results_->mutex);
+    auto& idle = results_->idle;
+    const auto found = std::find_if(idle.begin(), idle.end(), [&](const ResultPool::Block& other) {
+      return other.bytes == block.bytes && other.stream == block.stream;
+    });
+    if (found != idle.end()) {
+      block = *found;
+      idle.erase(found);
+    }
+  }
+  if (!block.memory) block.memory = gpu_.allocate(block.bytes);
+  return {block.memory.get(), [block, held = std::weak_ptr(results_)](void*) {
+            const auto pool = held.lock();
+            if (!pool) return;
+            const std::lock_guard lock(pool->mutex);
+            if (pool->idle.size() == ResultPool::kKept) pool->idle.erase(pool->idle.begin());
+            pool->idle.push_back(block);
+          }};
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "backends/cuda/kernel_graph.hpp"
+
+namespace kiln::cuda {
+
+/// A Queue on a CUDA stream: its own, or the caller's.
+class StreamQueue final : public Queue {
+ public:
+  StreamQueue(const Gpu& gpu, const DeviceProperties& properties, bool use_graphs);
+
+  std::unique_ptr<Sequence> record(std::span<Call> calls) override;
+  void copy(void* to, Memory to_memory, const void* from, Memory from_memory, std::size_t bytes) override;
+  void synchronize() override;
+  double time(const std::function<void()>& work) override;
+  std::shared_ptr<void> allocate_result(std::size_t bytes) override;
+  void use_stream(std::optional<void*> stream) override;
+
+  const Gpu& gpu() const { return gpu_; }
+  Handle stream() const { return stream_; }
+  void launch(const Function& function, const LaunchShape& shape, const void* parameters, std::size_t size);
+  /// What `launch` would enqueue, with nothing run.
+  std::vector<KernelCall> launches_of(Launch& launch, const Arguments& arguments);
+  KernelGraph make_graph(std::span<const KernelCall> calls) const { return {gpu_, calls, dependent_}; }
+  /// Whether the caller is capturing the stream into a graph of its own.
+  bool is_captured() const;
+  /// Call after enqueueing: the caller's stream may be gone by the time that another must wait for it.
+  void mark_progress();
+
+ private:
+  struct Staging {
+    Resource memory, copied;
+  };
+  struct ResultPool;
+
+  Staging& next_staging();
+  void upload(std::byte* to, const std::byte* from, std::size_t bytes);
+  void download(std::byte* to, const std::byte* from, std::size_t bytes);
+
+  Gpu gpu_;
+  bool dependent_, use_graphs_;
+  Resource own_stream_, progress_, start_, stop_;
+  Handle stream_;
+  std::vector<KernelCall>* listing_ = nullptr;
+  std::array<Staging, 4> staging_;
+  std::size_t staging_turn_ = 0;
+  std::shared_ptr<ResultPool> results_;
+};
+
+bool has_output_elements(const Arguments& arguments);
+
+}  // namespace kiln::cuda
