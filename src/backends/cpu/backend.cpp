@@ -1,0 +1,96 @@
+#include "backends/cpu/cpu.hpp"
+#include "backends/cpu/lower.hpp"
+#include "backends/cpu/prepare.hpp"
+#include "backends/cpu/tuner.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+class CpuSequence final : public Sequence {
+ public:
+  CpuSequence(std::unique_ptr<Sequence> calls, ThreadPool& pool) : calls_(std::move(calls)), pool_(pool) {}
+
+  void run() override {
+    pool_.recover_from_fork();
+    calls_->run();
+  }
+
+ private:
+  std::unique_ptr<Sequence> calls_;
+  ThreadPool& pool_;
+};
+
+class CpuQueue final : public Queue {
+ public:
+  explicit CpuQueue(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+
+  std::unique_ptr<Sequence> record(std::span<Call> calls) override {
+    return std::make_unique<CpuSequence>(Queue::record(calls), device_->pool);
+  }
+
+ private:
+  std::shared_ptr<Device> device_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const BackendOptions& options)
+      : options_(options),
+        device_(std::make_shared<Device>(chosen_instruction_set(),
+                                         options.config.threads ? *options.config.threads : usable_cores())) {}
+
+  std::string name() const override { return "cpu"; }
+  /// Every saved choice of algorithm is valid on every processor.
+  std::string fingerprint() const override { return "cpu"; }
+  std::unique_ptr<Queue> create_queue() const override { return std::make_unique<CpuQueue>(device_); }
+  std::shared_ptr<void> allocate(std::size_t bytes) const override {
+    return bytes >= kHugePage ? map_pages(bytes) : Backend::allocate(bytes);
+  }
+
+  std::optional<Graph> prepare(const Graph& graph) const override {
+    std::optional<Graph> wide = widen_halves(graph, options_.config.strict_types);
+    std::optional<Graph> simple = simplify_for_kernels(wide ? *wide : graph);
+    return simple ? std::move(simple) : std::move(wide);
+  }
+
+  std::optional<std::string> declines(const Node& node) const override {
+    if (const auto* opaque = node.op.as<op::Opaque>()) return format("'{}' is not a core op", printable(opaque->name));
+    return std::nullopt;
+  }
+
+  std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
+    return lower_node(node, device_, lowering);
+  }
+
+  void finish(std::span<Step* const> steps, const Lowering& lowering,
+              const std::function<Trial(const Bindings&)>& /*trial*/) override {
+    choose_algorithms(device_, steps, lowering.shapes[0], options_);
+    WeightArena arena;
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      auto* kernel = dynamic_cast<CpuKernel*>(steps[i]->kernel.get());
+      if (kernel == nullptr || kernel->weight_bytes() == 0) continue;
+      options_.reporter.progress("packing weights", static_cast<double>(i) / static_cast<double>(steps.size()));
+      kernel->pack(arena, lowering.release);
+    }
+  }
+
+ private:
+  BackendOptions options_;
+  std::shared_ptr<Device> device_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
+  if (options.config.threads.value_or(1) < 1) refuse("threads must be at least 1, not {}", *options.config.threads);
+  return std::make_unique<CpuBackend>(options);
+}
+
+std::string describe_machine() {
+  const int threads = usable_cores();
+  return format("{}, {}, {} thread{}", processor_name(), chosen_instruction_set().name, threads,
+                threads == 1 ? "" : "s");
+}
+
+}  // namespace kiln::cpu

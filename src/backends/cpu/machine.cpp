@@ -1,0 +1,133 @@
+#include "backends/cpu/machine.hpp"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+
+#include "support/format.hpp"
+#include "support/numeric.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace kiln::cpu {
+namespace {
+
+/// Empty if it cannot be read. Files in /proc and /sys have no size and cannot be mapped.
+std::string read_small_file(const std::string& path) {
+  std::string text(4096, '\0');
+  std::FILE* file = std::fopen(path.c_str(), "re");
+  text.resize(file != nullptr ? std::fread(text.data(), 1, text.size(), file) : 0);
+  if (file != nullptr) std::fclose(file);
+  return text;
+}
+
+/// Reads version 2's one file or version 1's two. No limit shows as "max" or as -1.
+std::optional<int> folder_quota(const std::string& folder) {
+  const std::string text = read_small_file(folder + "/cpu.max") + read_small_file(folder + "/cpu.cfs_quota_us") + " " +
+                           read_small_file(folder + "/cpu.cfs_period_us");
+  long long quota = 0, period = 0;
+  if (std::sscanf(text.c_str(), "%lld %lld", &quota, &period) != 2 || quota <= 0 || period <= 0) return std::nullopt;
+  return static_cast<int>(std::min<std::int64_t>(ceil_div(quota, period), CPU_SETSIZE));
+}
+
+}  // namespace
+
+std::vector<InstructionSet> available_instruction_sets() {
+  std::vector<InstructionSet> sets = {{"portable", &portable_routines}};
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.push_back({"avx2", &avx2_routines});
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  if (__get_cpuid_count(7, 1, &a, &b, &c, &d) != 0 && (a & 1U << 4) != 0) {
+    sets.push_back({"avx2_vnni", &avx2_routines, true});
+  }
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    sets.push_back({"avx512", &avx512_routines});
+    if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512_vnni", &avx512_routines, true});
+  }
+#endif
+  return sets;
+}
+
+InstructionSet chosen_instruction_set() {
+  std::vector<InstructionSet> sets = available_instruction_sets();
+  const char* cap = std::getenv("KILN_MAX_ISA");
+  if (cap == nullptr || *cap == '\0') return sets.back();
+  const std::vector<std::string> names = {"portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni"};
+  const auto limit = std::find(names.begin(), names.end(), lowercase(cap));
+  if (limit == names.end()) refuse("KILN_MAX_ISA is '{}', but must be one of {}", printable(cap), join(names));
+  while (std::find(names.begin(), names.end(), sets.back().name) > limit) sets.pop_back();
+  return sets.back();
+}
+
+std::string processor_name() {
+#ifdef __x86_64__
+  unsigned words[13] = {};
+  for (unsigned* part = words; part < words + 12; part += 4) {
+    __get_cpuid(0x80000002 + static_cast<unsigned>(part - words) / 4, part, part + 1, part + 2, part + 3);
+  }
+  std::string name = reinterpret_cast<const char*>(words);
+  name.erase(name.find_last_not_of(' ') + 1);
+  if (!name.empty()) return name.substr(name.find_first_not_of(' '));
+#endif
+  return "CPU";
+}
+
+std::optional<int> quota_cores(const std::string& mount, const std::string& membership) {
+  std::optional<int> tightest;
+  for (std::size_t start = 0, end = 0; start < membership.size(); start = end + 1) {
+    end = std::min(membership.find('\n', start), membership.size());
+    // "id:controllers:path"; version 2 has no controllers.
+    const std::string line = membership.substr(start, end - start);
+    const std::size_t first = line.find(':'), second = line.find(':', first + 1);
+    if (second == std::string::npos) continue;
+    const std::string controllers = line.substr(first + 1, second - first - 1);
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    for (std::string path = line.substr(second + 1) + "/"; path.find('/') != std::string::npos;) {
+      path.erase(path.rfind('/'));
+      const std::optional<int> cores = folder_quota(format("{}/{}{}", mount, controllers, path));
+      if (cores) tightest = std::min(*cores, tightest.value_or(*cores));
+    }
+  }
+  return tightest;
+}
+
+int usable_cores() {
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                        ? CPU_COUNT(&allowed)
+                        : static_cast<int>(std::thread::hardware_concurrency());
+  const std::optional<int> quota = quota_cores("/sys/fs/cgroup", read_small_file("/proc/self/cgroup"));
+  return std::max(1, std::min(cores, quota.value_or(cores)));
+}
+
+std::shared_ptr<std::byte> map_pages(std::size_t bytes) {
+  const std::size_t size = bytes + kHugePage;
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) fail("out of memory: cannot allocate {}", format_bytes(bytes));
+  std::byte* aligned = static_cast<std::byte*>(start) + -reinterpret_cast<std::uintptr_t>(start) % kHugePage;
+  madvise(aligned, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return {aligned, [start, size](std::byte*) { munmap(start, size); }};
+}
+
+std::shared_ptr<std::byte> WeightArena::take(std::size_t bytes) {
+  bytes = static_cast<std::size_t>(round_up(static_cast<std::int64_t>(bytes), 256));
+  if (!block_ || used_ + bytes > size_) {
+    // The first block is too small for a huge page, so that a tiny model stays tiny.
+    size_ = std::max(bytes, block_ ? 64 * kHugePage : kHugePage / 2);
+    block_ = map_pages(size_);
+    used_ = 0;
+  }
+  used_ += bytes;
+  return {block_, block_.get() + used_ - bytes};
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,50 @@
+// The right operand of a product, in the order in which the register tile reads it.
+#pragma once
+
+#include "backends/cpu/kernel.hpp"
+
+namespace kiln::cpu {
+
+/// A matrix of `cols` columns and `taps * depth` elements in each.
+struct MatrixSource {
+  const std::byte* data;
+  DType dtype;
+  Index col_stride, depth_stride;  ///< In bytes.
+};
+
+/// Panels of two vectors of columns, each [word, column]. Each tap is padded to whole words.
+struct PanelLayout {
+  const Routines* routines = nullptr;
+  Word word = Word::kFloat;
+  Index cols = 0, taps = 1, depth = 0;
+  /// VNNI takes signed activations with 128 added. The sums then start from what cancels that, kept after the panels.
+  bool shifted = false;
+
+  Index element_bytes() const { return word == Word::kFloat ? 4 : word == Word::kShorts ? 2 : 1; }
+  Index tap_words() const { return ceil_div(depth * element_bytes(), 4); }
+  Index words() const { return taps * tap_words(); }
+  Index panel_cols() const { return 2 * routines->lanes; }
+  Index panels() const { return ceil_div(cols, panel_cols()); }
+  Index panel_bytes() const { return 4 * words() * panel_cols(); }
+  Index matrix_bytes() const { return panels() * (panel_bytes() + (shifted ? 4 * panel_cols() : 0)); }
+
+  /// Fills one panel of `matrix`.
+  void pack(const MatrixSource& source, Index panel, std::byte* matrix) const;
+};
+
+/// Packs every matrix of a view shaped [..., cols, taps * depth], on all threads.
+class PanelPacker {
+ public:
+  PanelPacker(const PanelLayout& layout, const TensorView& view);
+
+  Index bytes() const { return matrices_ * layout_.matrix_bytes(); }
+  void run(Device& device, const std::byte* data, std::byte* packed) const;
+
+ private:
+  PanelLayout layout_;
+  MatrixSource source_;
+  Index matrices_;
+  Ints offsets_;
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,103 @@
+// Pooling of any rank: each output pixel folds the input pixels under its window, a vector of channels at a time.
+#include "backends/cpu/steps.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+/// The taps of one output position on one axis.
+struct PoolTaps {
+  Index offset = 0, count = 0;  ///< Of those inside the input.
+  Index counted = 0;            ///< By an average.
+};
+
+class PoolRun {
+ public:
+  PoolRun(Device& device, const op::Pool& op, const Arguments& shapes, const Bindings& symbols, Workspace& workspace)
+      : device_(&device),
+        channels_(shapes.outputs[0].shape.back()),
+        pixels_(shapes.outputs[0].size() / channels_),
+        taps_(element_count(op.kernel)) {
+    const TensorView& in = shapes.inputs[0];
+    fold_ = op.fn == PoolFn::kAverage ? Fold::kSum : Fold::kMax;
+    if (in.dtype != DType::kFloat32) fold_ = in.dtype == DType::kInt8 ? Fold::kInt8Max : Fold::kUInt8Max;
+    image_stride_ = in.strides[0];
+    for (std::size_t axis = 0; axis < op.kernel.size(); ++axis) {
+      const Index size = in.shape[axis + 1], dilation = op.window.dilations[axis];
+      const Index begin = op.window.pads_begin[axis].evaluate(symbols),
+                  end = op.window.pads_end[axis].evaluate(symbols);
+      spacings_.push_back(dilation * in.strides[axis + 1]);
+      std::vector<PoolTaps>& table = axes_.emplace_back(shapes.outputs[0].shape[axis + 1]);
+      for (Index position = -begin; PoolTaps & taps : table) {
+        for (Index tap = 0, at = position; tap < op.kernel[axis]; ++tap, at += dilation) {
+          const bool inside = at >= 0 && at < size;
+          if (inside && taps.count++ == 0) taps.offset = at * in.strides[axis + 1];
+          if (inside || (op.count_padding && at < size + end)) ++taps.counted;
+        }
+        position += op.window.strides[axis];
+      }
+    }
+    offsets_ = workspace.per_thread(8 * taps_);
+  }
+
+  void operator()(const Arguments& arguments) const {
+    const Index size = bytes_of(arguments.inputs[0].dtype), width = std::ssize(axes_.back());
+    device_->for_ranges(pixels_, taps_ * (channels_ * size / 32 + 2), [&](Index first, Index end, int thread) {
+      Index* offsets = offsets_.in<Index>(arguments.workspace, thread);
+      FoldRows rows = {.fold = fold_, .offsets = offsets, .cols = channels_};
+      Index origin = 0;
+      const PoolTaps* listed = nullptr;
+      for (Index pixel = first, x = first % width; pixel < end; ++pixel, x = x + 1 == width ? 0 : x + 1) {
+        // Along a row, the list of taps changes only at the borders.
+        const PoolTaps& along = axes_.back()[x];
+        if (x == 0 || listed == nullptr || listed->count != along.count || listed->counted != along.counted) {
+          origin = list_taps(pixel, offsets, rows) - along.offset;
+          listed = &along;
+        }
+        rows.in = address(arguments.inputs[0]) + (origin + along.offset) * size;
+        rows.out = address(arguments.outputs[0]) + pixel * channels_ * size;
+        device_->routines.fold_rows(rows);
+      }
+    });
+  }
+
+ private:
+  /// Fills in the taps' offsets from the first one, their count and the scale, and returns where the first one is.
+  Index list_taps(Index pixel, Index* offsets, FoldRows& rows) const {
+    Index origin = 0, count = 1, counted = 1;
+    offsets[0] = 0;
+    for (std::size_t axis = axes_.size(); axis-- > 0; pixel /= std::ssize(axes_[axis])) {
+      const PoolTaps& taps = axes_[axis][pixel % std::ssize(axes_[axis])];
+      for (Index i = count; i < count * taps.count; ++i) offsets[i] = offsets[i - count] + spacings_[axis];
+      origin += taps.offset;
+      count *= taps.count;
+      counted *= taps.counted;
+    }
+    rows.count = count;
+    rows.scale = counted == 0 ? 0 : 1.0F / static_cast<float>(counted);
+    return origin + pixel * image_stride_;
+  }
+
+  Device* device_;
+  Index channels_, pixels_, taps_, image_stride_;
+  Fold fold_;
+  std::vector<std::vector<PoolTaps>> axes_;
+  Ints spacings_;
+  Workspace::Part offsets_;
+};
+
+}  // namespace
+
+std::optional<Step> pool_step(const Node& node, const DevicePointer& device) {
+  const op::Pool& op = *node.op.as<op::Pool>();
+  const DType dtype = node.inputs[0].dtype();
+  const bool bytes = op.fn == PoolFn::kMax && (dtype == DType::kInt8 || dtype == DType::kUInt8);
+  if ((dtype != DType::kFloat32 && !bytes) || op.kernel.empty()) return std::nullopt;
+  return make_step(node, device, "pool", {with_dense_rows(node.inputs[0])}, {whole(node.output())},
+                   [op](Device& on, const Arguments& shapes, const Bindings& symbols) -> Runner {
+                     Workspace workspace(on);
+                     PoolRun run(on, op, shapes, symbols, workspace);
+                     return {std::move(run), workspace.bytes()};
+                   });
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,17 @@
+// Rewrites that bring a graph into the forms that the kernels take. Each is empty if it would change nothing.
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.hpp"
+
+namespace kiln::cpu {
+
+/// Computes and stores every 16-bit float tensor in float32, but for the graph's inputs, outputs and large weights.
+/// With `strict`, each result is still rounded to its own type's values.
+std::optional<Graph> widen_halves(const Graph& graph, bool strict);
+
+/// Spells out transposed convolutions, and reductions and normalisations over awkward axes, in quicker ops.
+std::optional<Graph> simplify_for_kernels(const Graph& graph);
+
+}  // namespace kiln::cpu

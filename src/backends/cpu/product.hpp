@@ -1,0 +1,46 @@
+// A Conv or a MatMul, as the kernels see it.
+#pragma once
+
+#include <optional>
+
+#include "backends/cpu/epilogue.hpp"
+#include "backends/cpu/panels.hpp"
+
+namespace kiln::cpu {
+
+/// How a filter slides over one axis of the left operand. Batch and matrix rows are axes with a filter of one tap.
+struct Slide {
+  Index in, out, kernel = 1, stride = 1, dilation = 1, pad = 0;
+
+  /// The positions that the filter covers, padding included.
+  Index extent() const { return (out - 1) * stride + (kernel - 1) * dilation + 1; }
+  bool reads_padding() const { return pad > 0 || extent() - pad > in; }
+};
+
+struct Product {
+  /// Empty if no kernel here takes the node's types.
+  static std::optional<Product> of(const Node& node);
+
+  const Node* node = nullptr;
+  std::optional<op::Conv> conv;
+  Ints kernel;
+  Index groups = 1;
+  Program epilogue;
+  /// The left operand, and then the epilogue's inputs from 1 on.
+  std::vector<Operand> inputs;
+  /// [..., cols, taps * depth], where the leading axes are a MatMul's batch or a Conv's groups.
+  Operand right;
+  /// `right` if it is constant, and the tensor that holds it.
+  std::optional<TensorView> weights;
+  Tensor weights_owner;
+
+  DType left_type() const { return inputs[0].dtype(); }
+  DType sum_type() const { return accumulator_type(left_type()); }
+  /// "fp32 (fp16 weights)" where the weights are widened.
+  std::string precision() const;
+  /// One for each axis but the last.
+  std::vector<Slide> slides(const Ints& left, const Ints& output, const Bindings& symbols) const;
+  PanelLayout layout(const Device& device, const Ints& right_shape) const;
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,67 @@
+#include "backends/cpu/product_kernel.hpp"
+
+#include "backends/cpu/gemm.hpp"
+#include "backends/cpu/winograd.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cpu {
+
+std::string_view algorithm_name(Algorithm algorithm) {
+  if (algorithm == Algorithm::kDirect) return "direct";
+  return algorithm == Algorithm::kWinograd2 ? "winograd2" : "winograd4";
+}
+
+std::string ProductKernel::name() const {
+  if (!product_.conv) return format("matmul_{}", device().set.name);
+  return format("conv_{}_{}", algorithm_name(algorithm_), device().set.name);
+}
+
+std::size_t ProductKernel::weight_bytes() const {
+  if (!product_.weights) return 0;
+  if (algorithm_ != Algorithm::kDirect) return winograd_weight_bytes(product_, tile());
+  const Ints& shape = product_.weights->shape;
+  return static_cast<std::size_t>(count_of(shape, 0, shape.size() - 2) *
+                                  product_.layout(device(), shape).matrix_bytes());
+}
+
+void ProductKernel::pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) {
+  if (!product_.weights) return;
+  const TensorView& weights = *product_.weights;
+  packed_ = arena.take(weight_bytes());
+  if (algorithm_ == Algorithm::kDirect) {
+    PanelPacker(product_.layout(device(), weights.shape), weights).run(device(), address(weights), packed_.get());
+  } else {
+    pack_winograd(device(), product_, tile(), packed_.get());
+  }
+  release(product_.weights_owner);
+}
+
+Runner ProductKernel::plan(const Arguments& shapes, const Bindings& symbols) const {
+  if (algorithm_ != Algorithm::kDirect)
+    return plan_winograd(device(), product_, tile(), packed_.get(), shapes, symbols);
+  const TensorView& right = product_.weights ? *product_.weights : shapes.inputs.back();
+  Workspace workspace(device());
+  Gemm gemm(device(), product_, std::span(shapes.inputs).first(product_.inputs.size()), right.shape, shapes.outputs[0],
+            symbols, workspace);
+  std::optional<PanelPacker> packer;
+  if (!product_.weights) packer.emplace(product_.layout(device(), right.shape), right);
+  const Workspace::Part panels = workspace.shared(packer ? packer->bytes() : 0);
+  return {[this, gemm = std::move(gemm), packer, panels](const Arguments& arguments) {
+            if (packer) packer->run(device(), address(arguments.inputs.back()), panels.in(arguments.workspace));
+            gemm.run_all({gemm.stage(address(arguments.inputs[0]), arguments.workspace),
+                          packer ? panels.in(arguments.workspace) : packed_.get(),
+                          {arguments.inputs.data(), address(arguments.outputs[0])},
+                          arguments.workspace});
+          },
+          workspace.bytes()};
+}
+
+Step product_step(const std::shared_ptr<Device>& device, Product product, const Operand& output) {
+  Step step = {
+      .nodes = {product.node}, .inputs = product.inputs, .outputs = {output}, .precision = product.precision()};
+  if (!product.weights) step.inputs.push_back(product.right);
+  step.kernel = std::make_shared<ProductKernel>(device, std::move(product));
+  return step;
+}
+
+}  // namespace kiln::cpu

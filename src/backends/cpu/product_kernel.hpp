@@ -1,0 +1,37 @@
+#pragma once
+
+#include "backends/cpu/product.hpp"
+
+namespace kiln::cpu {
+
+enum class Algorithm { kDirect, kWinograd2, kWinograd4 };
+std::string_view algorithm_name(Algorithm algorithm);
+
+/// A MatMul or a dense or grouped Conv. Its step's inputs are the product's, and then a right operand that varies.
+class ProductKernel final : public CpuKernel {
+ public:
+  ProductKernel(std::shared_ptr<Device> device, Product product)
+      : CpuKernel(std::move(device)), product_(std::move(product)) {}
+
+  const Product& product() const { return product_; }
+  /// Takes effect with the next `pack`.
+  void choose(Algorithm algorithm) { algorithm_ = algorithm; }
+
+  std::string name() const override;
+  std::size_t weight_bytes() const override;
+  void pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) override;
+  Runner plan(const Arguments& shapes, const Bindings& symbols) const override;
+
+  std::span<const std::byte> packed() const { return {packed_.get(), weight_bytes()}; }
+
+ private:
+  int tile() const { return algorithm_ == Algorithm::kWinograd2 ? 2 : 4; }
+
+  Product product_;
+  Algorithm algorithm_ = Algorithm::kDirect;
+  std::shared_ptr<std::byte> packed_;
+};
+
+Step product_step(const std::shared_ptr<Device>& device, Product product, const Operand& output);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,3 @@
+#include "backends/cpu/simd/table.hpp"
+
+constinit const kiln::cpu::Routines kiln::cpu::portable_routines = routines_named("portable");

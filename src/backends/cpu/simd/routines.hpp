@@ -1,0 +1,140 @@
+// The single-threaded inner loops, as one table for each instruction set.
+//
+// Only plain data crosses this header. An inline function here would be compiled once for each instruction set, and
+// the linker could keep the AVX-512 copy for everyone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kiln::cpu {
+
+using Index = std::int64_t;
+
+constexpr int kMaxLanes = 16;
+constexpr int kMaxStripRows = 8;
+constexpr int kMaxDepthwiseRows = 32;
+
+/// A block of elements. `stride` and `step` are the bytes between its rows and between its columns.
+struct Slot {
+  std::byte* data;
+  Index stride, step;
+};
+
+/// One instruction over a block. Arithmetic works on whole vectors of 32-bit lanes, so it may run past `cols`, and a
+/// step of 0 means that the row is one vector of equal lanes. Moves take any steps and touch nothing past `cols`.
+using Operation = void (*)(const Slot& out, const Slot& a, const Slot& b, const Slot& c, Index rows, Index cols);
+
+// clang-format off
+enum class Micro {
+  kAdd, kSub, kMul, kDiv, kMin, kMax, kMulAdd, kClamp, kEqual, kLess, kLessEqual,
+  kAbs, kNeg, kFloor, kCeil, kRound, kSqrt, kReciprocal, kExp, kErf, kTanh, kSigmoid, kMulSigmoid, kSoftplus, kGelu,
+  kGeluTanh,
+  kIntAdd, kIntSub, kIntMul, kIntMin, kIntMax, kIntEqual, kIntLess, kIntLessEqual, kAnd, kOr, kXor, kWhere,
+  kIntToFloat, kSaturate,
+  kSplat, kMove8, kMove16, kMove32, kMove64, kUInt8To32, kInt8To32, k32To8, kUInt8To16, kInt8To16, kFlipSign8,
+  kHalfToFloat, kBFloatToFloat,
+};
+// clang-format on
+
+/// The start of an epilogue, applied while the sums are still in registers. Null pointers are skipped.
+struct Head {
+  const std::int32_t* offsets;  ///< Added to integer sums, by column.
+  const float* scales;          ///< Multiplies integer sums, by column; without it they stay integers.
+  const float* addends[2];
+  Index strides[2];  ///< Between the addends' rows.
+  float low, high;
+};
+
+/// What one 32-bit word of a product's operands holds.
+enum class Word {
+  kFloat,   ///< One float.
+  kShorts,  ///< Two int16: exact at full 8-bit range, where a byte multiply-add would saturate.
+  kBytes,   ///< Four bytes, unsigned on the left and signed on the right, for VNNI.
+};
+
+/// A few rows times packed panels. A row is `run_count` runs of `run_words` words, at byte offsets `runs` from `a`.
+struct Strip {
+  const std::byte* a[kMaxStripRows];
+  const Index* runs;
+  Index run_count, run_words;
+  const std::byte* b;           ///< [panel, word, 2 * lanes]
+  const std::int32_t* initial;  ///< What integer sums start from, padded to whole panels; may be null.
+  Index cols;
+  float* out;
+  Index out_stride;
+  Head head;
+  /// Weights that are needed next: fetched into the cache on the way, `ahead_step` bytes for every four words.
+  const std::byte* ahead;
+  Index ahead_step;
+};
+using Multiply = void (*)(const Strip& strip);
+
+/// One output row of a depthwise convolution with at least `lanes` channels.
+struct DepthwiseRow {
+  const float* rows[kMaxDepthwiseRows];  ///< The input under each kernel row; null in the padding.
+  /// [channel vector, tap, lane]. The last vector overlaps its neighbour, to end at the last channel.
+  const float* weights;
+  Index kernel_height, kernel_width, stride, dilation, pad;
+  Index width, pixel_stride, out_width, channels;
+  float* out;
+  Index out_stride;
+  Head head;
+};
+
+/// The input of one Winograd tile, with at least `lanes` channels.
+struct WinogradInput {
+  const float* pixels[36];
+  Index channels;
+  float* points;
+  Index point_stride;
+};
+
+/// The output of one Winograd tile, for whole vectors of channels.
+struct WinogradOutput {
+  const float* points;
+  Index point_stride, channels;
+  Index height, width, image_width;  ///< The part of the tile that lies inside the image.
+  float* out;
+  Index out_stride;
+  Head head;
+};
+
+enum class Fold { kSum, kMin, kMax, kUInt8Max, kInt8Max };
+
+/// Combines `count` rows, column by column. They lie at `offsets` from `in`, or else `stride` apart, in elements.
+struct FoldRows {
+  Fold fold;
+  const void* in;
+  const Index* offsets;
+  const float* weights;  ///< Of each row in a sum; may be null.
+  Index stride, count, cols;
+  float scale;  ///< Of a sum.
+  void* out;
+};
+
+enum class SoftmaxKind { kPlain, kLog, kZeroHidden };
+
+struct Routines {
+  const char* name;
+  int lanes, strip_rows;
+  Operation (*operation)(Micro micro);
+  /// Null for a word that this instruction set cannot multiply.
+  Multiply (*multiply)(Word word, int rows);
+  void (*depthwise)(const DepthwiseRow& row);
+  /// `tile` is 2 or 4. Filters go from [9, count] to (tile + 2)^2 runs of `count`, a multiple of `lanes`.
+  void (*winograd_filters)(int tile, const float* taps, Index count, float* points, Index point_stride);
+  void (*winograd_input)(int tile, const WinogradInput& input);
+  void (*winograd_output)(int tile, const WinogradOutput& output);
+  void (*fold_rows)(const FoldRows& rows);
+  float (*fold_run)(Fold fold, const float* in, Index count);
+  /// Of `in * scale + bias`. `bias` may be null, and `out` may be `in`.
+  void (*softmax)(SoftmaxKind kind, const float* in, float scale, const float* bias, float* out, Index count);
+  /// `scale` and `bias` may be null.
+  void (*normalize)(const float* in, const float* scale, const float* bias, float* out, Index count, float epsilon,
+                    bool rms);
+};
+
+extern const Routines portable_routines, avx2_routines, avx512_routines;
+
+}  // namespace kiln::cpu

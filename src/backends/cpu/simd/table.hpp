@@ -1,0 +1,18 @@
+#pragma once
+
+#include "backends/cpu/simd/depthwise.hpp"
+#include "backends/cpu/simd/folds.hpp"
+#include "backends/cpu/simd/multiply.hpp"
+#include "backends/cpu/simd/operations.hpp"
+#include "backends/cpu/simd/winograd.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+constexpr Routines routines_named(const char* name) {
+  return {name,           kLanes,          kStripRows, find_operation, find_multiply, depthwise_row, winograd_filters,
+          winograd_input, winograd_output, fold_rows,  fold_run,       softmax,       normalize};
+}
+
+}  // namespace
+}  // namespace kiln::cpu

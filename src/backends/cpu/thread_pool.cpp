@@ -1,0 +1,173 @@
+#include "backends/cpu/thread_pool.hpp"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <memory>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include "support/format.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+/// Long enough to bridge a single-threaded layer or a caller's loop, and too short to show as load when idle.
+constexpr std::chrono::microseconds kSpinTime{500};
+constexpr int kSpinsBetweenChecks = 128;
+
+/// A denormal can cost a hundred cycles an operation, and no network depends on one.
+class FlushDenormals {
+ public:
+#if defined(__x86_64__)
+  FlushDenormals() : saved_(__builtin_ia32_stmxcsr()) { __builtin_ia32_ldmxcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#endif
+};
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+class ThreadPool::Crew {
+ public:
+  explicit Crew(int threads) : shares_(static_cast<std::size_t>(threads)) {
+    try {
+      for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { serve(thread); });
+    } catch (const std::system_error& error) {
+      stop();
+      fail("cannot start {} threads ({}); lower the `threads` setting", threads, error.what());
+    }
+  }
+  ~Crew() { stop(); }
+
+  bool is_in_this_process() const { return process_ == getpid(); }
+
+  /// False if another caller has the helpers.
+  bool try_run(std::int64_t first, std::int64_t end, const void* work, Invoke invoke) {
+    if (taken_.load(std::memory_order_relaxed) || taken_.exchange(true, std::memory_order_acquire)) return false;
+    work_ = work;
+    invoke_ = invoke;
+    const auto threads = static_cast<std::int64_t>(shares_.size());
+    for (std::int64_t i = 0; i < threads; ++i) {
+      shares_[i].next.store(first + ((end - first) * i + threads - 1) / threads, std::memory_order_relaxed);
+      shares_[i].end = first + ((end - first) * (i + 1) + threads - 1) / threads;
+    }
+    state_.fetch_add(kJob + kOpen);
+    wake();
+    drain(0);
+    // Only helpers that joined are waited for, so one that is asleep or descheduled holds nothing up.
+    state_.fetch_sub(kOpen);
+    for (int spins = 0; (state_.load(std::memory_order_acquire) & kJoined) != 0; ++spins) {
+      spins < 16 * kSpinsBetweenChecks ? relax() : std::this_thread::yield();
+    }
+    taken_.store(false, std::memory_order_release);
+    return true;
+  }
+
+ private:
+  // The state is a job's number, whether helpers may still join it, and how many are at work on it.
+  static constexpr std::uint64_t kOpen = std::uint64_t{1} << 20, kJoined = kOpen - 1, kJob = 2 * kOpen;
+
+  struct alignas(64) Share {
+    std::atomic<std::int64_t> next = 0;
+    std::int64_t end = 0;
+  };
+
+  void drain(int thread) {
+    for (std::size_t i = 0; i < shares_.size(); ++i) {
+      Share& share = shares_[(static_cast<std::size_t>(thread) + i) % shares_.size()];
+      while (share.next.load(std::memory_order_relaxed) < share.end) {
+        const std::int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
+        if (task < share.end) invoke_(work_, task, thread);
+      }
+    }
+  }
+
+  void serve(int thread) {
+    [[maybe_unused]] const FlushDenormals flush;
+    for (std::uint64_t job = 0;;) {
+      std::uint64_t state = await_job_after(job);
+      if (stopping_) return;
+      bool joined = false;
+      while ((state & kOpen) != 0 && !joined) joined = state_.compare_exchange_weak(state, state + 1);
+      job = state / kJob;
+      if (!joined) continue;
+      drain(thread);
+      state_.fetch_sub(1, std::memory_order_release);
+    }
+  }
+
+  std::uint64_t await_job_after(std::uint64_t job) {
+    std::chrono::steady_clock::time_point deadline;
+    for (bool first = true;; first = false) {
+      for (int spins = 0; spins < kSpinsBetweenChecks; ++spins) {
+        const std::uint64_t state = state_.load(std::memory_order_acquire);
+        if (state / kJob != job || stopping_) return state;
+        relax();
+      }
+      const auto now = std::chrono::steady_clock::now();
+      if (first) deadline = now + kSpinTime;
+      if (now < deadline) continue;
+      const int alarm = alarm_;
+      has_sleepers_ = true;
+      if (state_ / kJob == job && !stopping_) alarm_.wait(alarm);
+    }
+  }
+
+  void wake() {
+    if (!has_sleepers_ || !has_sleepers_.exchange(false)) return;
+    ++alarm_;
+    alarm_.notify_all();
+  }
+
+  void stop() {
+    stopping_ = true;
+    wake();
+    for (std::thread& helper : helpers_) helper.join();
+  }
+
+  alignas(64) std::atomic<std::uint64_t> state_ = 0;
+  const void* work_ = nullptr;
+  Invoke invoke_ = nullptr;
+  alignas(64) std::atomic<bool> taken_ = false;
+  alignas(64) std::atomic<bool> has_sleepers_ = false, stopping_ = false;
+  std::atomic<int> alarm_ = 0;
+  const pid_t process_ = getpid();
+  std::vector<Share> shares_;
+  std::vector<std::thread> helpers_;
+};
+
+// A parent's crew is abandoned in a forked child: its threads cannot be joined there.
+ThreadPool::~ThreadPool() {
+  if (const Crew* crew = crew_; crew != nullptr && crew->is_in_this_process()) delete crew;
+}
+
+void ThreadPool::recover_from_fork() {
+  if (Crew* crew = crew_; crew != nullptr && !crew->is_in_this_process()) crew_.compare_exchange_strong(crew, nullptr);
+}
+
+void ThreadPool::dispatch(std::int64_t tasks, const void* work, Invoke invoke) {
+  Crew* crew = crew_;
+  if (crew == nullptr && tasks > 1 && threads_ > 1) {
+    auto fresh = std::make_unique<Crew>(threads_);
+    if (crew_.compare_exchange_strong(crew, fresh.get())) crew = fresh.release();
+  }
+  [[maybe_unused]] const FlushDenormals flush;
+  for (std::int64_t task = 0; task < tasks; ++task) {
+    if (crew != nullptr && task + 1 < tasks && crew->try_run(task, tasks, work, invoke)) return;
+    invoke(work, task, 0);
+  }
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,104 @@
+#include <algorithm>
+
+#include "backends/cpu/prepare.hpp"
+#include "backends/reference/reference.hpp"
+#include "ir/compose.hpp"
+#include "ir/rewrite.hpp"
+#include "support/numeric.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+bool touches_halves(const Node& node) {
+  const auto narrow = [](Value value) { return is_half(value.dtype()); };
+  const std::vector<Value> outputs = node.outputs();
+  return std::any_of(node.inputs.begin(), node.inputs.end(), narrow) ||
+         std::any_of(outputs.begin(), outputs.end(), narrow);
+}
+
+bool only_moves_elements(const Op& op) {
+  return op.is<op::Reshape>() || op.is<op::Transpose>() || op.is<op::Slice>() || op.is<op::Expand>() ||
+         op.is<op::Concat>() || op.is<op::Pad>() || op.is<op::Gather>();
+}
+
+/// Every 16-bit value gets a float32 twin, which is what later nodes read. The narrow value is a Cast of its twin, and
+/// so is dropped unless it is an output.
+class Widener {
+ public:
+  Widener(const Graph& graph, bool strict) : twins_(graph.value_count()), strict_(strict) {}
+
+  std::vector<Value> operator()(Rewriter& rewriter, const Node& node) {
+    const Op& op = node.op;
+    if (!touches_halves(node) || node.inputs.empty() || op.is<op::Opaque>() || !subgraphs_of(op).empty()) return {};
+    // Rows are picked from a narrow table before they are widened.
+    if (op.is<op::Gather>() && node.inputs[0].constant() != nullptr) return {};
+    Builder& b = rewriter.builder();
+    std::vector<Value> operands;
+    std::vector<DType> dtypes;
+    for (const Value input : node.inputs) {
+      operands.push_back(twin(rewriter, input, is_product(op) && operands.size() == 1));
+      dtypes.push_back(input.dtype());
+    }
+
+    const Program* epilogue = epilogue_of(op);
+    const bool has_program = is_elementwise(op) || (epilogue != nullptr && !epilogue->empty());
+    std::vector<Value> results;
+    if (const auto* conversion = op.as<op::Cast>(); conversion != nullptr && !strict_) {
+      results = {cast(b, operands[0], is_half(conversion->to) ? DType::kFloat32 : conversion->to)};
+    } else if (has_program) {
+      const Program program = widened(epilogue != nullptr ? *epilogue : to_program(op, dtypes));
+      results = b.add_multi(epilogue != nullptr ? with_epilogue(op, program) : Op(op::Map{program}), operands);
+    } else {
+      results = b.add_multi(op, operands);
+    }
+    for (int i = 0; Value & result : results) {
+      const Value old = node.output(i++);
+      if (!is_half(old.dtype())) continue;
+      if (strict_ && !has_program && !only_moves_elements(op)) {
+        result = b.add(op::Map{widened(Program::cast(DType::kFloat32, old.dtype()))}, {result});
+      }
+      twins_[old.id()] = result;
+      result = cast(b, result, old.dtype());
+    }
+    return results;
+  }
+
+ private:
+  /// A product's kernel widens its weights itself, as it packs them.
+  Value twin(Rewriter& rewriter, Value old, bool is_packed) {
+    const Value value = rewriter[old];
+    if (!is_half(old.dtype())) return value;
+    Builder& b = rewriter.builder();
+    if (old.constant() != nullptr && is_packed) return b.add(op::Cast{DType::kFloat32}, {value});
+    Value& wide = twins_[old.id()];
+    if (!wide)
+      wide =
+          old.constant() != nullptr ? b.fold(op::Cast{DType::kFloat32}, {value})[0] : cast(b, value, DType::kFloat32);
+    return wide;
+  }
+
+  Program widened(Program program) const {
+    for (Instruction& step : program.code) {
+      if (!strict_ && is_half(step.type)) step.type = DType::kFloat32;
+    }
+    if (is_half(program.result_type())) {
+      program.code.push_back({.code = Opcode::kCast, .a = static_cast<int>(program.code.size()) - 1});
+    }
+    return program;
+  }
+
+  std::vector<Value> twins_;
+  bool strict_;
+};
+
+}  // namespace
+
+std::optional<Graph> widen_halves(const Graph& graph, bool strict) {
+  if (std::none_of(graph.nodes().begin(), graph.nodes().end(),
+                   [](const Node* node) { return touches_halves(*node); })) {
+    return std::nullopt;
+  }
+  return rewrite(graph, reference::evaluate, Widener(graph, strict));
+}
+
+}  // namespace kiln::cpu
