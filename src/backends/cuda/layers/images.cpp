@@ -1,0 +1,92 @@
+// Readers of Pool and Resize.
+#include <bit>
+
+#include "backends/cuda/codegen.hpp"
+#include "backends/cuda/layers/families.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+std::string double_source(double value) {
+  return format("__longlong_as_double({}ull)", std::bit_cast<std::uint64_t>(value));
+}
+
+}  // namespace
+
+std::string window_axes(Generator& g, const Window& window, const Shape& kernel, const Operand& x, const Shape& out) {
+  std::vector<std::string> axes;
+  for (std::size_t axis = 0; axis < kernel.size(); ++axis) {
+    std::vector<std::string> fields;
+    for (const Dim& field :
+         Shape{x.shape[axis + 1], out[axis], kernel[axis], window.strides[axis], window.dilations[axis],
+               window.pads_begin[axis], window.pads_end[axis], x.strides[axis + 1]}) {
+      fields.push_back(g.size(field));
+    }
+    axes.push_back("{" + join(fields) + "}");
+  }
+  return "{" + join(axes) + "}";
+}
+
+bool is_global_pool(const Node& node) {
+  const auto* pool = node.op.as<op::Pool>();
+  if (pool == nullptr) return false;
+  for (std::size_t axis = 0; axis < pool->kernel.size(); ++axis) {
+    if (node.inputs[0].shape()[axis + 1] != pool->kernel[axis] || node.output().shape()[axis + 1] != 1 ||
+        pool->window.pads_begin[axis] != 0 || pool->window.dilations[axis] != 1) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Reader pool_reader(Generator& g, const Node& node, int limit) {
+  const op::Pool& pool = *node.op.as<op::Pool>();
+  const Value x = node.inputs[0];
+  const Shape& out = node.output().shape();
+  const int width = width_dividing(x.dim(-1), limit);
+  bool overlaps = false;
+  for (std::size_t axis = 0; axis < pool.kernel.size(); ++axis)
+    overlaps |= pool.kernel[axis] > pool.window.strides[axis];
+  const std::string read = g.read(strided(x), width, overlaps);
+  const std::string axes =
+      window_axes(g, pool.window, to_shape(pool.kernel), whole(x), Shape(out.begin() + 1, out.end()));
+  const std::string body =
+      format("  const Axis axes[] = {};\n  pool<{}, {}, {}, {}>(axes, {}, i, y, READER({}));\n", axes, width,
+             element_count(pool.kernel), pool.fn == PoolFn::kMax, pool.count_padding, g.size(x.dim(-1)), read);
+  return {g.reader(x.dtype(), body), width};
+}
+
+// One reader for each axis that changes, each calling the one before.
+Reader resize_reader(Generator& g, const Node& node, int limit) {
+  const op::Resize& resize = *node.op.as<op::Resize>();
+  const Value x = node.inputs[0];
+  const Shape &in = x.shape(), &out = node.output().shape();
+  const auto scale = [&](std::size_t axis) { return resize.scales.empty() ? 0 : resize.scales[axis]; };
+  const auto start = [&](std::size_t axis) { return resize.roi.empty() ? 0 : resize.roi[axis]; };
+  const auto end = [&](std::size_t axis) { return resize.roi.empty() ? 1 : resize.roi[in.size() + axis]; };
+  std::vector<std::size_t> changed;
+  for (std::size_t axis = 0; axis < in.size(); ++axis) {
+    if (in[axis] != out[axis] || (scale(axis) != 0 && scale(axis) != 1) || start(axis) != 0 || end(axis) != 1) {
+      changed.push_back(axis);
+    }
+  }
+  const int width = width_dividing(product_of(in, changed.empty() ? 0 : changed.back() + 1), limit);
+  std::string read = g.read(strided(x), width, true);
+  for (const std::size_t axis : changed) {
+    const std::string from = g.size(in[axis]), to = g.size(out[axis]);
+    const std::string ratio =
+        scale(axis) != 0 ? double_source(scale(axis)) + ", 1" : format("f64({}), f64({})", to, from);
+    const std::string geometry =
+        format("{{{}, {}, {}, {}, {}}}", from, to, ratio, double_source(start(axis)), double_source(end(axis)));
+    const std::string method = format("{{Interpolation::k{}, Coordinates::k{}, Rounding::k{}, {}, {}, {}, {}}}",
+                                      to_string(resize.interpolation), to_string(resize.coordinates),
+                                      to_string(resize.rounding), resize.exclude_outside, resize.antialias,
+                                      double_source(resize.cubic_a), double_source(resize.extrapolation));
+    read = g.reader(x.dtype(), format("  resize<{}>({}, {}, {}, i, y, READER({}));\n", width, geometry, method,
+                                      g.size(product_of(in, axis + 1)), read));
+  }
+  return {read, width};
+}
+
+}  // namespace kiln::cuda

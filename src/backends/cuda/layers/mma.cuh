@@ -1,0 +1,73 @@
+// Asynchronous copies and warp-wide matrix instructions, as every GPU from sm_80 on has them.
+#pragma once
+
+extern __shared__ __align__(128) char shared_memory[];
+
+DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+/// Copies 4, 8 or 16 bytes to shared memory, or if not `present` zeros.
+template <int kBytes>
+DEV void copy_async(void* to, const void* from, bool present) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(present ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(kBytes),
+                 "r"(present ? kBytes : 0)
+                 : "memory");
+  }
+}
+DEV void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+DEV void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Four blocks of 8 rows of 16 bytes. Lane l names row l % 8 of block l / 8.
+template <bool kTransposed = false>
+DEV void load_matrices(u32 (&r)[4], const char* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+// Where a lane points load_matrices, in 16 rows of 32 bytes. The first order gives an A operand, or when transposed
+// two B operands from rows along K; the second gives two B operands from rows along N.
+DEV int a_lane_offset(int pitch) { return threadIdx.x % 16 * pitch + threadIdx.x / 16 % 2 * 16; }
+DEV int b_lane_offset(int pitch) {
+  return (threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8) * pitch + threadIdx.x / 8 % 2 * 16;
+}
+
+/// Adds the product of 16 rows and 8 columns over 32 bytes of K. Lane l holds columns l % 4 * 2 and the next, of rows
+/// l / 4 and 8 further. 32-bit floats are multiplied as TF32.
+template <class A, class B, class Sum>
+DEV void mma(Sum (&d)[4], const u32 (&a)[4], const u32* b) {
+#define MMA(form, sum)                                                                            \
+  asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kSame<A, f16>)
+    MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (kSame<A, bf16>)
+    MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (kSame<A, f32>)
+    MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else if constexpr (kSame<A, i8> && kSame<B, i8>)
+    MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  else if constexpr (kSame<A, i8>)
+    MMA("m16n8k32.row.col.s32.s8.u8.s32", "+r");
+  else if constexpr (kSame<B, i8>)
+    MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+  else
+    MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r");
+#undef MMA
+}
