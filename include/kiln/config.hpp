@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +14,8 @@
 #include "kiln/tensor.hpp"
 
 namespace kiln {
+
+struct CustomOp;
 
 enum class Precision { kFp32, kTf32, kFp16, kBf16, kInt8 };
 
@@ -79,6 +82,12 @@ struct Config {
   std::map<std::string, Tensor> param_arrays;
   std::string signature;          ///< Of a SavedModel; empty finds it.
   std::vector<std::string> tags;  ///< Of a SavedModel's graph.
+
+  std::vector<std::string> exclude;
+  int min_segment_size = 3;
+  std::string fallback = "cpu";
+  std::vector<std::string> plugins;  ///< Libraries of custom ops.
+  std::vector<std::shared_ptr<const CustomOp>> custom_ops;
 
   std::vector<std::string> disable_passes;
   std::string dump_ir;

@@ -101,8 +101,23 @@ class Engine {
   Outputs run(std::span<const TensorView> inputs, Stream stream = {}) const;
   Context context(Stream stream = {}) const;
 
+  /// Puts new weights in, from a model or parameter file, an .npz or a .safetensors file, or by their names in the
+  /// source. All or nothing: a run in flight sees the old weights or the new.
+  void refit(const std::string& weights);
+  void refit(const std::map<std::string, Tensor>& weights);
+  /// The weights that `refit` takes.
+  std::vector<TensorSpec> weights() const;
+
+  /// Under `calibration="live"`: whether the engine still answers in FP32 and observes its inputs.
+  bool calibrating() const;
+  /// Switches to INT8 with what has been observed. Does nothing if that has happened.
+  void finish_calibration();
+  PrecisionReport precision_report() const;
+
   /// Replaces `path` atomically.
   void save(const std::string& path) const;
+  /// The bytes that `save` writes.
+  std::vector<std::byte> serialize() const;
 
   const std::vector<TensorSpec>& inputs() const;
   const std::vector<TensorSpec>& outputs() const;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "kiln/config.hpp"
+#include "kiln/custom_op.hpp"
 #include "kiln/engine.hpp"
 #include "kiln/error.hpp"
+#include "kiln/info.hpp"
 #include "kiln/log.hpp"
 #include "kiln/tensor.hpp"

@@ -95,6 +95,8 @@ class Queue {
   /// Orders later work after what was enqueued so far, and puts it on the caller's `stream`, or with none on the
   /// queue's own. Recorded sequences stay valid.
   virtual void use_stream(std::optional<void*> /*stream*/) {}
+  /// The `cudaStream_t` that work now goes to, for a custom kernel. Its context is current while `work` runs.
+  virtual void with_stream(const std::function<void(void*)>& work) { work(nullptr); }
 };
 
 /// Kernel choices and compiled code, by key. It is saved in the engine, and only ever a cache.

@@ -87,6 +87,7 @@ struct Builder::State {
   std::shared_ptr<int> symbol_count = std::make_shared<int>(0);
   std::unordered_multimap<std::uint64_t, std::size_t> guard_index;
   std::set<std::string> pinned;
+  std::optional<std::pair<std::int64_t, Dim>> replaced_batch;
   /// By node: whether it follows from constants alone, and its results once someone has asked for them.
   std::vector<bool> computable;
   std::unordered_map<const Node*, std::vector<Tensor>> computed;
@@ -210,6 +211,10 @@ void Builder::output(std::string name, Value value, std::string layout) {
   this->name(value, name);
   state_->graph.outputs_.push_back({std::move(name), value, std::move(layout)});
 }
+
+void Builder::replace_fixed_batch(std::int64_t fixed, Dim batch) { state_->replaced_batch = {fixed, std::move(batch)}; }
+
+const std::optional<std::pair<std::int64_t, Dim>>& Builder::replaced_batch() const { return state_->replaced_batch; }
 
 Dim Builder::fresh_symbol(const std::string& hint, std::int64_t min, std::int64_t max) {
   return Dim::symbol(format("{}#{}", hint, (*state_->symbol_count)++), min, max);

@@ -45,6 +45,11 @@ class Builder {
   void name(Value value, const std::string& name);
   void output(std::string name, Value value, std::string format = {});
 
+  /// Says that the model was exported at the batch size `fixed`, and is being read for `batch` instead.
+  void replace_fixed_batch(std::int64_t fixed, Dim batch);
+  /// That batch size and its replacement, if there is one.
+  const std::optional<std::pair<std::int64_t, Dim>>& replaced_batch() const;
+
   /// A new symbol, for a size that the inputs' shapes do not decide.
   Dim fresh_symbol(const std::string& hint, std::int64_t min = 0, std::int64_t max = Dim::kUnbounded);
   /// Refuses the model now if the relation cannot hold, and otherwise any input shape for which it does not.

@@ -19,6 +19,13 @@ Dim clamped_position(const Dim& bound, const Dim& size, const Dim& low, const Di
   return max(min(near + size * max(min(-near, 1), 0), high), low);
 }
 
+/// An exporter writes a fixed batch size into each reshape. One that leads with it keeps the samples apart.
+void restore_batch(const Builder& b, Value x, Shape& shape) {
+  const auto& replaced = b.replaced_batch();
+  if (!replaced || shape.empty() || shape[0] != replaced->first || !is_static(shape)) return;
+  if (x.rank() > 0 && x.dim(0) == replaced->second) shape[0] = replaced->second;
+}
+
 op::Slice whole_slice(Value x) { return {Shape(x.shape().size()), x.shape(), Ints(x.shape().size(), 1)}; }
 
 }  // namespace
@@ -49,9 +56,13 @@ Ints inverse_permutation(const Ints& perm) {
   return inverse;
 }
 
-Value reshape(Builder& b, Value x, Shape shape) { return b.add(op::Reshape{std::move(shape)}, {x}); }
+Value reshape(Builder& b, Value x, Shape shape) {
+  restore_batch(b, x, shape);
+  return b.add(op::Reshape{std::move(shape)}, {x});
+}
 
 Value reshape_inferred(Builder& b, Value x, Shape shape) {
+  restore_batch(b, x, shape);
   const auto open = std::find(shape.begin(), shape.end(), -1);
   if (open != shape.end()) {
     *open = 1;

@@ -15,13 +15,13 @@ std::vector<Value> Rewriter::operands(const Node& old) const {
   return values;
 }
 
-Graph Rewriter::run(const Rule& rule) && {
+Graph Rewriter::run(const Rule& rule, const std::vector<const Node*>& order) && {
   builder_.inherit(*old_);
   for (const Port& port : old_->inputs())
     mapped_[port.value.id()] = builder_.input(port.name, port.value.type(), port.format);
 
   std::vector<Value> dead_before;  // Dropping these is the job of one named pass.
-  for (const Node* node : old_->nodes()) {
+  for (const Node* node : order) {
     builder_.set_sources(node->sources);
     const std::vector<Value> results = with_context([&] { return node->describe(); },
                                                     [&] {
@@ -47,7 +47,7 @@ Graph Rewriter::run(const Rule& rule) && {
 }
 
 Graph rewrite(const Graph& graph, Evaluator evaluator, const Rewriter::Rule& rule) {
-  return Rewriter(graph, evaluator).run(rule);
+  return Rewriter(graph, evaluator).run(rule, graph.nodes());
 }
 
 Graph transform_with_subgraphs(const Graph& graph, Evaluator evaluator,

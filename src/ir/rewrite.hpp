@@ -23,7 +23,8 @@ class Rewriter {
   void absorb(const Node& old) { builder_.add_sources(old.sources); }
 
   using Rule = std::function<std::vector<Value>(Rewriter& rewriter, const Node& old)>;
-  Graph run(const Rule& rule) &&;
+  /// Visits the nodes in `order`, in which they must be able to run.
+  Graph run(const Rule& rule, const std::vector<const Node*>& order) &&;
 
  private:
   const Graph* old_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@
 #include "support/reporter.hpp"
 
 namespace kiln {
+
+struct CustomNode;
 
 /// A model as the user named it.
 struct ModelSource {
@@ -42,6 +45,12 @@ struct ReadContext {
   std::function<std::vector<Value>(const std::vector<DeclaredInput>&)> declare_inputs;
   /// Set by a reader whose inputs have no order of their own, so that several cannot be fed by position.
   bool inputs_by_name_only = false;
+  /// Set by a reader whose parameter files hold no names: those of their arrays, in order. The engine keeps them.
+  std::vector<std::string> stored_weights = {};
+  /// Whether a custom op, or the fallback, takes an op that the reader does not know: "type" or "domain::type".
+  std::function<bool(const std::string& op)> is_custom = {};
+  /// Adds such a node, and returns its results.
+  std::function<std::vector<Value>(const CustomNode& node, const std::vector<Value>& operands)> add_custom = {};
 };
 
 /// One source format. `read` builds the whole graph, outputs included, and honours `config.outputs`.
@@ -52,6 +61,9 @@ struct Reader {
   bool (*recognises)(const ModelSource& source);
   void (*read)(const ModelSource& source, ReadContext& context);
   std::vector<std::string> (*supported_ops)();
+  /// The arrays of a bare parameter file of this format, under their names in the model; nothing for any other file.
+  std::optional<std::map<std::string, Tensor>> (*read_weights)(const ModelSource& source,
+                                                               const std::vector<std::string>& stored_weights) = nullptr;
 };
 
 /// Collects the ops that a reader does not know, so that one message lists them all.
