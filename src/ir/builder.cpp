@@ -300,11 +300,21 @@ Shape Builder::dims(Value value, std::int64_t min) {
     refuse("a tensor of shape {} is used as a list of sizes, whose length must be small and fixed",
            to_string(value.shape()));
   }
-  Shape symbols;
-  while (std::ssize(symbols) < count.value()) symbols.push_back(fresh_symbol("size", min));
-  if (!symbols.empty())
-    add_multi(op::ReadDims{symbols}, {is_float(value.dtype()) ? add(op::Cast{DType::kInt64}, {value}) : value});
-  return state_->read_dims[value] = symbols;
+  // A list that joins known sizes with data keeps the known ones, and shares the others with their other users.
+  const bool joined = value.as<op::Concat>() && value.rank() == 1;
+  Shape sizes;
+  for (Value part : joined ? value.node().inputs : std::vector{value}) {
+    while (part.as<op::Reshape>() && is_static(part.input(0).shape())) part = part.input(0);
+    std::optional<Shape> known = known_dims(part);
+    if (!known) {
+      known.emplace();
+      while (std::ssize(*known) < product(part.shape()).value()) known->push_back(fresh_symbol("size", min));
+      if (!known->empty()) add_multi(op::ReadDims{*known}, {add(op::Cast{DType::kInt64}, {part})});
+      state_->read_dims[part] = *known;
+    }
+    sizes.insert(sizes.end(), known->begin(), known->end());
+  }
+  return state_->read_dims[value] = sizes;
 }
 
 void Builder::pin(Value constant) {

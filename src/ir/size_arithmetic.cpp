@@ -136,6 +136,9 @@ std::optional<Shape> tracked_elements(Value value) {
 std::optional<Shape> compute_on_sizes(const Op& op, const std::vector<Value>& operands, const TensorType& result,
                                       Evaluator evaluator) {
   if (operands.empty() || decides_sizes(op) || !is_trackable(result)) return std::nullopt;
+  if (op.is<op::Cast>() && is_float(operands[0].dtype()) && is_integer(result.dtype)) {
+    return truncated_float_sizes(operands[0]);
+  }
   std::vector<Tensor> literals;
   for (const Value operand : operands) {
     if (!tracked_elements(operand)) return std::nullopt;

@@ -14,6 +14,10 @@ constexpr std::int64_t kMostTrackedElements = 64;
 /// The elements of a Dims node or of a small integer or bool literal.
 std::optional<Shape> tracked_elements(Value value);
 
+/// The whole parts of a small float tensor that an exporter computed from sizes, as in ceil(height / 2), where Dims
+/// give the very same result.
+std::optional<Shape> truncated_float_sizes(Value value);
+
 /// The elements of `op`'s result, if they follow from tracked operands.
 std::optional<Shape> compute_on_sizes(const Op& op, const std::vector<Value>& operands, const TensorType& result,
                                       Evaluator evaluator);

@@ -58,8 +58,6 @@ constexpr std::array<std::string_view, 29> kTypeNames = {"undefined",
                                                          "float6_e2m3fn",
                                                          "float6_e3m2fn"};
 
-bool is_packed(DType dtype) { return dtype == DType::kInt4 || dtype == DType::kUInt4 || dtype == DType::kFloat4E2M1FN; }
-
 Ints checked_shape(Ints shape, std::int64_t limit) {
   if (std::ssize(shape) > kMaxRank) refuse("its rank is {}; the limit is {}", shape.size(), kMaxRank);
   if (element_count(shape) > limit) refuse("its shape {} has more than {} elements", to_string(shape), limit);
@@ -113,6 +111,8 @@ DType element_type(std::int64_t code) {
 std::int64_t element_type_code(DType dtype) {
   return std::find(kTypeNames.begin(), kTypeNames.end(), to_string(dtype)) - kTypeNames.begin();
 }
+
+bool is_packed(DType dtype) { return dtype == DType::kInt4 || dtype == DType::kUInt4 || dtype == DType::kFloat4E2M1FN; }
 
 DeclaredInput parse_type(std::string_view name, const Message& type) {
   constexpr int kTensor = 1, kSequence = 4, kMap = 5, kOptional = 9;

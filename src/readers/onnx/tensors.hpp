@@ -11,6 +11,8 @@ namespace kiln::onnx {
 /// Refuses a TensorProto.DataType that has no DType, by name.
 DType element_type(std::int64_t code);
 std::int64_t element_type_code(DType dtype);
+/// Whether a file holds two elements in each byte.
+bool is_packed(DType dtype);
 
 /// What a TypeProto says of a tensor. Refuses sequences and maps.
 DeclaredInput parse_type(std::string_view name, const Message& type);
