@@ -23,3 +23,6 @@ kiln_header_library(highway hwy/highway.h . ${github}/google/highway/archive/ref
 kiln_header_library(cli11 CLI/CLI.hpp include ${github}/CLIUtils/CLI11/archive/refs/tags/v2.1.2.tar.gz)
 
 find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(JPEG REQUIRED)
+find_package(PNG REQUIRED)
