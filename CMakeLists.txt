@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(tensorkiln VERSION 0.1.0 LANGUAGES CXX)
 
 option(KILN_TESTS "Build the C++ tests" OFF)
+option(KILN_PYTHON "Build the Python package" OFF)
 option(KILN_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -17,6 +18,9 @@ include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
 
 add_subdirectory(src)
+if(KILN_PYTHON)
+  add_subdirectory(python)
+endif()
 if(KILN_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,222 @@
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._arrays import PLAIN_TYPES, Exchange, host_array, numpy_dtype, stream_address
+from ._config import Config
+from ._context import Context
+from ._errors import InvalidError
+
+Bounds = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A dynamic dimension is a string; `min`, `opt` and `max` have None where nothing is known."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+    format: str | None = None
+    min: Bounds = field(default=(), compare=False)
+    opt: Bounds = field(default=(), compare=False)
+    max: Bounds = field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", numpy_dtype(self.dtype))
+        object.__setattr__(self, "shape", tuple(self.shape))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One kernel launch of a run, and the model's nodes that it stands for."""
+
+    name: str
+    op: str
+    device: str
+    precision: str
+    kernel: str
+    source_nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of layers on one device. `reason` says why the run is cut before it."""
+
+    device: str
+    first_layer: int
+    layer_count: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Bytes on the engine's device; activations and workspace are for each context, at the `opt` shapes."""
+
+    weights: int
+    activations: int
+    workspace: int
+
+
+@dataclass(frozen=True)
+class LayerEffect:
+    """`error` is the outputs' relative L2 error when this layer alone is narrow."""
+
+    name: str
+    precision: str
+    error: float
+
+
+@dataclass(frozen=True)
+class PrecisionReport:
+    """What a build measured against FP32: `errors` by output and, under `tolerance`, the effect of each layer."""
+
+    method: str
+    metric: str
+    samples: int
+    held_out: bool
+    errors: dict[str, float]
+    layers: list[LayerEffect]
+
+
+def specs_of(rows: Sequence[tuple[Any, ...]]) -> list[TensorSpec]:
+    return [
+        TensorSpec(name, dtype, shape, layout or None, *(tuple(None if n < 0 else n for n in b) for b in bounds))
+        for name, dtype, shape, layout, *bounds in rows
+    ]
+
+
+class Engine:
+    """A compiled model, made by `build` or `load`. Every method is safe to call from many threads."""
+
+    def __init__(self, native: _native.Engine) -> None:
+        self._native = native
+        self._output_names = [row[0] for row in native.outputs()]
+
+    def run(self, inputs: Mapping[str, Any] | Sequence[Any], *, stream: Any = None) -> dict[str, Any]:
+        """Runs on arrays given by name or in the model's order. The results, in the model's order, are the caller's.
+
+        NumPy in, NumPy out; PyTorch in, PyTorch out. A GPU tensor is used in place, in `stream` or else its
+        framework's current one, and the results stay on the GPU.
+        """
+        if isinstance(inputs, list | tuple):
+            names, arrays = None, list(inputs)
+        elif isinstance(inputs, dict | Mapping):
+            names, arrays = list(inputs), list(inputs.values())
+        else:
+            raise InvalidError(f"inputs must be a mapping by name or a list of arrays, not a {type(inputs).__name__}.")
+        exchange = Exchange(None if stream is None else stream_address(stream))
+        for index, array in enumerate(arrays):
+            if not (type(array) is np.ndarray and array.dtype in PLAIN_TYPES and array.flags.aligned):
+                arrays[index] = exchange.take(array, names[index] if names else f"input {index}")
+        results = self._native.run(names, arrays, exchange.stream, exchange.wrapper)
+        return dict(zip(self._output_names, map(exchange.unwrap, results)))  # noqa: B905 (a keyword slows zip down)
+
+    def context(self, stream: Any = None) -> Context:
+        """For one thread's hot loop on its own buffers. `stream` is an address, or a PyTorch or CuPy stream."""
+        address, inputs = stream_address(stream), [row[0] for row in self._native.inputs()]
+        return Context(self._native.context(address), address, inputs, self._output_names)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Replaces `path` atomically."""
+        self._native.save(os.fsdecode(path))
+
+    def serialize(self) -> bytes:
+        """The bytes that `save` writes and `load` takes."""
+        return self._native.serialize()
+
+    def refit(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+        """Puts new weights in: a model, parameter, .npz or .safetensors file, or arrays by their names in the source.
+
+        All or nothing: a run in flight sees the old weights or the new.
+        """
+        if isinstance(weights, Mapping):
+            self._native.refit({name: host_array(array, name) for name, array in weights.items()})
+        elif isinstance(weights, str | os.PathLike):
+            self._native.refit(os.fsdecode(weights))
+        else:
+            raise InvalidError(f"weights must be a path or a mapping by name, not a {type(weights).__name__}.")
+
+    def finish_calibration(self) -> None:
+        """Under `calibration="live"`, switches to INT8 with what has been observed so far."""
+        self._native.finish_calibration()
+
+    def summary(self) -> str:
+        """The table that `kiln inspect` prints."""
+        return self._native.summary()
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        """In the model's order."""
+        return specs_of(self._native.inputs())
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        """In the model's order."""
+        return specs_of(self._native.outputs())
+
+    @property
+    def weights(self) -> list[TensorSpec]:
+        """The weights that `refit` takes."""
+        return specs_of(self._native.weights())
+
+    @property
+    def calibrating(self) -> bool:
+        """Under `calibration="live"`, whether the engine still answers in FP32 and observes its inputs."""
+        return self._native.calibrating()
+
+    @property
+    def precision_report(self) -> PrecisionReport | None:
+        """What the build measured against FP32, if it had data."""
+        method, metric, samples, held_out, errors, layers = self._native.precision_report()
+        if not (method or errors):
+            return None
+        return PrecisionReport(method, metric, samples, held_out, errors, [LayerEffect(*row) for row in layers])
+
+    @property
+    def layers(self) -> list[Layer]:
+        """What really runs, in order."""
+        return [Layer(*row) for row in self._native.layers()]
+
+    @property
+    def segments(self) -> list[Segment]:
+        """Most models are one segment; a change of device, or a size known only at run time, starts another."""
+        return [Segment(*row) for row in self._native.segments()]
+
+    @property
+    def memory_use(self) -> MemoryUse:
+        """What the engine needs on its device."""
+        return MemoryUse(*self._native.memory_use())
+
+    @property
+    def device(self) -> str:
+        """One of "cpu", "cuda:N" and "reference"."""
+        return self._native.device()
+
+    @property
+    def replanned(self) -> bool:
+        """Whether loading had to choose kernels again."""
+        return self._native.replanned()
+
+    @property
+    def max_batch_size(self) -> int | None:
+        """The largest batch that the inputs take, if there is one."""
+        return self._native.max_batch_size() or None
+
+    @property
+    def config(self) -> Config:
+        """The settings of the build, without its data."""
+        return Config._of(self._native.config())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ._build import load
+
+        return load, (self.serialize(),)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(row[0] for row in self._native.inputs())
+        return f"<tensorkiln.Engine on {self.device}: ({inputs}) -> ({', '.join(self._output_names)})>"
