@@ -5,22 +5,48 @@
 namespace kiln {
 namespace {
 
+Value behind_views(Value value) {
+  while (is_view(value.node().op)) value = value.input(0);
+  return value;
+}
+
+/// A weight that happens to be 0 or 1 is no identity.
+std::optional<double> literal_number(Value value) {
+  return behind_views(value).is_weight() ? std::nullopt : Facts().number(value);
+}
+
+/// 0 <= position, with which exporters give a mask its shape.
+Value always_true(Rewriter& rewriter, Value result) {
+  if (!behind_views(result.input(1)).as<op::Iota>() || literal_number(result.input(0)) != 0.0) return {};
+  return full(rewriter.builder(), DType::kBool, result.shape(), 1);
+}
+
+/// Element-wise work is done before an Expand, on fewer elements, and Attention broadcasts its bias itself.
+Value without_expanded_operands(Rewriter& rewriter, const Node& node) {
+  const std::vector<Value> given = rewriter.operands(node);
+  std::vector<Value> operands = given;
+  for (std::size_t i = node.op.is<op::Attention>() ? 3 : 0; i < operands.size(); ++i) {
+    while (operands[i].as<op::Expand>()) operands[i] = operands[i].input(0);
+  }
+  if (operands == given) return {};
+  Builder& b = rewriter.builder();
+  return b.add(op::Expand{node.output().shape()}, {b.add(node.op, operands)});
+}
+
 Value without_identity(Rewriter& rewriter, Value result) {
   const BinaryFn fn = result.as<op::Binary>()->fn;
   for (const auto& [x, other] : either_order(result, fn)) {
-    Facts facts;
-    if (x.type() != result.type() || other.is_weight()) continue;
-    const auto number = facts.number(other);
+    if (x.dtype() != result.dtype()) continue;
+    const double number = literal_number(rewriter[other]).value_or(-1);
     const bool second = other == result.input(1);
     Value simpler;
     if (number == 0.0 && (fn == BinaryFn::kAdd || (fn == BinaryFn::kSub && second))) simpler = rewriter[x];
     if (number == 1.0 && (fn == BinaryFn::kMul || (fn == BinaryFn::kDiv && second))) simpler = rewriter[x];
+    if (number == 1.0 && fn == BinaryFn::kAnd && x.dtype() == DType::kBool) simpler = rewriter[x];
     if (number == 0.0 && fn == BinaryFn::kMax && is_float(x.dtype())) {
       simpler = unary(rewriter.builder(), UnaryFn::kRelu, rewriter[x]);
     }
-    if (!simpler) continue;
-    facts.pin(rewriter);
-    return simpler;
+    if (simpler) return rewriter.builder().add(op::Expand{result.shape()}, {simpler});
   }
   return {};
 }
@@ -64,11 +90,14 @@ Value without_round_trip(Rewriter& rewriter, Value result) {
 Graph simplify_algebra(const Graph& graph, const PassContext& context) {
   return rewrite(graph, context.evaluator, [](Rewriter& rewriter, const Node& node) -> Replacement {
     if (node.op.is<op::Gather>()) return replace_with(gather_as_slice(rewriter, node.output()));
-    if (node.op.is<op::Cast>()) return replace_with(without_round_trip(rewriter, node.output()));
-    if (!node.op.is<op::Binary>()) return {};
+    if (!is_elementwise(node.op) && !node.op.is<op::Attention>()) return {};
     const Value result = node.output();
-    return replace_with(is(result, BinaryFn::kPow) ? power_as_product(rewriter, result)
-                                                   : without_identity(rewriter, result));
+    const Value simpler = node.op.is<op::Cast>()             ? without_round_trip(rewriter, result)
+                          : is(result, BinaryFn::kPow)       ? power_as_product(rewriter, result)
+                          : is(result, BinaryFn::kLessEqual) ? always_true(rewriter, result)
+                          : node.op.is<op::Binary>()         ? without_identity(rewriter, result)
+                                                             : Value{};
+    return replace_with(simpler ? simpler : without_expanded_operands(rewriter, node));
   });
 }
 

@@ -64,7 +64,8 @@ class AttentionMatch {
       step->fill = kAbsorbing;
     }
     const Dim keys = result_.input(1).dim(result_.as<op::MatMul>()->transpose_b ? -1 : -2);
-    if (scores_.dim(swapped_ ? -2 : -1) != keys || leading_axes(result_.shape()) != leading_axes(result_.input(0).shape())) {
+    if (scores_.dim(swapped_ ? -2 : -1) != keys ||
+        leading_axes(result_.shape()) != leading_axes(result_.input(0).shape())) {
       return "its keys and values may differ in shape";
     }
     return nullptr;

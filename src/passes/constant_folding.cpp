@@ -26,8 +26,8 @@ bool is_foldable(const Node& node, const std::vector<Value>& operands) {
     written += element_count(static_sizes(result.type.shape));
   }
   if (is_product(op) && written > 0) {
-    const Dim depth = op.is<op::MatMul>() ? operands[0].dim(-1)
-                                          : floor_div(product(operands[1].shape()), operands[1].dim(0));
+    const Dim depth =
+        op.is<op::MatMul>() ? operands[0].dim(-1) : floor_div(product(operands[1].shape()), operands[1].dim(0));
     if (static_cast<double>(written) * static_cast<double>(depth.value()) > kFoldedProducts) return false;
   }
   return written <= std::max(read, kFoldedElements);

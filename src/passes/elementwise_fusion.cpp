@@ -42,7 +42,9 @@ Graph fuse_elementwise(const Graph& graph, const PassContext& context) {
   return rewrite(graph, context.evaluator, [&](Rewriter& rewriter, const Node& node) -> Replacement {
     const std::vector<const Node*>& nodes = ending_at[node.position].nodes;
     if (nodes.empty()) return {};
-    const auto gains = [&](Value input) { return is_widening(input.node()) || (node.op.is<op::Binary>() && input.scalar()); };
+    const auto gains = [&](Value input) {
+      return is_widening(input.node()) || (node.op.is<op::Binary>() && input.scalar());
+    };
     if (nodes.size() == 1 && std::none_of(node.inputs.begin(), node.inputs.end(), gains)) return {};
     Builder& b = rewriter.builder();
     b.set_sources({});

@@ -22,9 +22,8 @@ std::vector<const Node*> epilogue_nodes(const Graph& graph, const Node& product,
     nodes.push_back(&next);
     value = next.output();
     const auto users = graph.users(value);
-    const bool repeated = is_widening(next) && std::any_of(users.begin(), users.end(), [](const Node* user) {
-                            return is_elementwise(user->op);
-                          });
+    const bool repeated = is_widening(next) && std::any_of(users.begin(), users.end(),
+                                                           [](const Node* user) { return is_elementwise(user->op); });
     if (waiting.empty() && !repeated) closed = nodes.size();
   }
   nodes.resize(closed);

@@ -6,9 +6,7 @@ namespace kiln {
 namespace {
 
 /// Scales and zero points stay operands, so that one compiled kernel serves every layer and every calibration.
-bool takes_immediates(const Node& node) {
-  return node.op.is<op::Binary>() || node.op.is<op::Where>();
-}
+bool takes_immediates(const Node& node) { return node.op.is<op::Binary>() || node.op.is<op::Where>(); }
 
 bool is_immediate(Value value) { return value.scalar() && (is_float(value.dtype()) || is_integer(value.dtype())); }
 

@@ -76,7 +76,8 @@ Value as_gelu_of(Rewriter& rewriter, Value result, Value x) {
   if (!expansion.matches(outer, {0, 0, 0.5, 0.5 * sign})) return {};
   const bool exact = is(expansion.curve, UnaryFn::kErf);
   const double slope = sign * (exact ? 1 / std::numbers::sqrt2 : std::sqrt(2 / std::numbers::pi));
-  if (!expansion.matches(expansion.of(expansion.curve.input(0)), {0, 0, slope, 0, 0, 0, exact ? 0 : slope * 0.044715})) {
+  if (!expansion.matches(expansion.of(expansion.curve.input(0)),
+                         {0, 0, slope, 0, 0, 0, exact ? 0 : slope * 0.044715})) {
     return {};
   }
   expansion.facts.pin(rewriter);

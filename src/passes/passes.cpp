@@ -66,10 +66,11 @@ std::vector<std::string> resolve_pass_names(const std::vector<std::string>& name
 
 Graph simplify(const Graph& graph, const PassContext& context) {
   // Cancellation goes before folding, so that a weight that is also read transposed is not stored twice.
-  return run_in_order({kDeadCode, kCancellation, kSubexpressions, kEarlyFolding, kAlgebra, kCancellation,
-                       kSubexpressions, kNorms, kGelus, kAttentions, kLayout, kCancellation, kReshapes, kCancellation,
-                       kSubexpressions, kEarlyFolding, kPads, kScales, kProjections},
-                      graph, context);
+  return run_in_order(
+      {kDeadCode,     kCancellation,   kSubexpressions, kEarlyFolding, kAlgebra, kCancellation, kSubexpressions,
+       kNorms,        kGelus,          kAttentions,     kAlgebra,      kLayout,  kCancellation, kReshapes,
+       kCancellation, kSubexpressions, kEarlyFolding,   kPads,         kScales,  kProjections},
+      graph, context);
 }
 
 Graph fuse(const Graph& graph, const PassContext& context) {

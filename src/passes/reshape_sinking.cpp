@@ -34,7 +34,8 @@ Value ahead_of_reshape(Rewriter& rewriter, const Node& node, Value reshaped) {
   Builder& b = rewriter.builder();
   std::vector<Value> operands = rewriter.operands(node);
   for (Value& operand : operands) {
-    const auto shape = operand == reshaped ? source.shape() : shape_before_reshape(operand, source.shape(), result.shape());
+    const auto shape =
+        operand == reshaped ? source.shape() : shape_before_reshape(operand, source.shape(), result.shape());
     // Reshaping a strided view would copy it.
     const bool strided = is_view(operand.node().op) && !operand.as<op::Reshape>() && !operand.input(0).constant();
     if (!shape || (strided && *shape != operand.shape())) return {};

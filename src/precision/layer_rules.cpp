@@ -46,7 +46,8 @@ void check_layer_precisions(const Graph& graph, const Config& config) {
   collect_sources(graph, sources);
   for (const auto& entry : config.layer_precisions) {
     const std::string& key = entry.first;
-    if (std::any_of(sources.begin(), sources.end(), [&](const SourceNode& s) { return closeness(key, s) > 0; })) continue;
+    if (std::any_of(sources.begin(), sources.end(), [&](const SourceNode& s) { return closeness(key, s) > 0; }))
+      continue;
     std::vector<std::string> known;
     for (const SourceNode& source : sources) known.insert(known.end(), {source.name, source.op});
     refuse("layer_precisions: '{}' matches no node name or op type of the model.{}", printable(key),

@@ -44,7 +44,8 @@ class Narrowing {
     for (const Node* node : graph.nodes()) {
       if (node->results.empty()) continue;
       const Value result = node->output();
-      const auto assigned = assigned_precision(*node, config);
+      auto assigned = assigned_precision(*node, config);
+      if (assigned == Precision::kInt8) assigned.reset();
       const bool widened = assigned ? float_type_of(*assigned) == kWide : kept.layers.contains(source_name(result));
       layer_type_[node->position] = widened ? kWide : assigned ? float_type_of(*assigned) : fallback;
       if (kept.tensors.contains(source_name(result))) hazards_[result.id()] = Hazard::kHuge;
@@ -62,7 +63,8 @@ class Narrowing {
     Builder b(evaluator);
     b.inherit(graph_);
     mapped_.resize(graph_.value_count());
-    for (const Port& port : graph_.inputs()) mapped_[port.value.id()] = b.input(port.name, port.value.type(), port.format);
+    for (const Port& port : graph_.inputs())
+      mapped_[port.value.id()] = b.input(port.name, port.value.type(), port.format);
     for (const Node* node : graph_.nodes()) {
       if (node->op.is<op::Input>()) continue;
       b.set_sources(node->sources);
@@ -72,7 +74,8 @@ class Narrowing {
         if (!old.name().empty()) b.name(results[old.index()], old.name());
       }
     }
-    for (const Port& port : graph_.outputs()) b.output(port.name, stored(b, port.value, port.value.dtype()), port.format);
+    for (const Port& port : graph_.outputs())
+      b.output(port.name, stored(b, port.value, port.value.dtype()), port.format);
     return std::move(b).finish_pruned();
   }
 
@@ -117,7 +120,8 @@ class Narrowing {
           if (type && *type != kWide) narrow = type;
           wide = wide || type == kWide;
           // A wide result cannot be made from an operand that was already rounded without a Cast.
-          only_wide = only_wide || (type == kWide && shares_result_type(*user, i) && must_be_wide_[user->output().id()]);
+          only_wide =
+              only_wide || (type == kWide && shares_result_type(*user, i) && must_be_wide_[user->output().id()]);
         }
       }
       const bool rounded_anyway = narrow && !wide && !others && (only_products || graph_.is_output(value));
@@ -140,8 +144,9 @@ class Narrowing {
 
   std::vector<Value> retyped(Builder& b, const Node& node) {
     const bool floats = !node.results.empty() && is_retypable(node.output().dtype());
-    std::optional<DType> result = floats ? std::optional(storage_[node.output().id()]) : std::nullopt;
-    if (floats && shares_result_type(node, 0)) result = shared_type(node);
+    const DType result = !floats                       ? kWide
+                         : shares_result_type(node, 0) ? shared_type(node)
+                                                       : storage_[node.output().id()];
     std::vector<Value> operands;
     std::vector<DType> old_types;
     bool changed = floats && result != node.output().dtype();
@@ -149,6 +154,7 @@ class Narrowing {
       const Value old = node.inputs[i];
       std::optional<DType> type;
       if (is_retypable(old.dtype())) type = shares_result_type(node, i) ? result : wanted_by(node, i);
+      if (!type && floats && old.constant() && is_half(old.dtype()) && layer_type_[node.position]) type = kWide;
       operands.push_back(type ? stored(b, old, *type) : mapped_[old.id()]);
       old_types.push_back(old.dtype());
       changed = changed || operands.back().dtype() != old.dtype();
@@ -156,13 +162,16 @@ class Narrowing {
     if (changed && is_product(node.op)) {
       Program epilogue = *epilogue_of(node.op);
       if (epilogue.empty() && floats && result != operands[0].dtype()) epilogue.input(0, kWide);
-      if (!epilogue.empty() && floats) epilogue = storing_as(std::move(epilogue), *result);
+      if (!epilogue.empty() && floats) epilogue = storing_as(std::move(epilogue), result);
       return {b.add(with_epilogue(node.op, std::move(epilogue)), operands)};
     }
     if (changed && is_elementwise(node.op)) {
-      if (floats && node.op.is<op::Cast>() && operands[0].dtype() == *result) return {operands[0]};
+      if (floats && node.op.is<op::Cast>() && operands[0].dtype() == result) return {operands[0]};
+      const auto fits = [&](Value v) { return !is_retypable(v.dtype()) || v.dtype() == result; };
+      const bool plain = node.op.is<op::Unary>() || node.op.is<op::Binary>() || node.op.is<op::Where>();
+      if (plain && floats && std::all_of(operands.begin(), operands.end(), fits)) return {b.add(node.op, operands)};
       const Program program = to_program(node.op, old_types);
-      return {b.add(op::Map{floats ? storing_as(program, *result) : program}, operands)};
+      return {b.add(op::Map{floats ? storing_as(program, result) : program}, operands)};
     }
     return b.add_multi(node.op, operands);
   }

@@ -1,0 +1,181 @@
+#include "precision/calibration.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "precision/calibration_cache.hpp"
+#include "precision/explicit_quantization.hpp"
+#include "precision/search.hpp"
+#include "support/files.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// With a tolerance and no validation data, one feed in this many is held out.
+constexpr std::int64_t kHeldOutPeriod = 4;
+
+Config as_fp32() {
+  Config config;
+  config.precision = Precision::kFp32;
+  return config;
+}
+
+Graph prepared(const Graph& model, const Config& config, const PassContext& context) {
+  Graph graph = simplify(narrow_floats(model, as_fp32(), context), context);
+  if (is_quantized(graph)) graph = lower_explicit_quantization(graph, config, context);
+  return with_every_value_named(graph, context.evaluator);
+}
+
+bool is_usable(const Interval& range) { return std::isnormal(static_cast<float>(range.peak())); }
+
+}  // namespace
+
+bool wants_int8(const Config& config) {
+  return config.precision == Precision::kInt8 ||
+         std::any_of(config.layer_precisions.begin(), config.layer_precisions.end(),
+                     [](const auto& entry) { return entry.second == Precision::kInt8; });
+}
+
+bool is_live(const Config& config) { return config.calibration.path == "live"; }
+
+Calibration::Calibration(const Graph& model, const Config& config, const PassContext& context,
+                         const PrecisionHost& host)
+    : config_(config),
+      context_(context),
+      quiet_{context.evaluator, {}, context.disabled, {}},
+      host_(host),
+      meter_(model, config),
+      graph_(prepared(model, config, context)),
+      candidates_(int8_candidates(graph_, config)),
+      calibration_feeds_(graph_, [this](const Feed& feed) { take(feed, true); }),
+      validation_feeds_(graph_, [this](const Feed& feed) { take(feed, false); }) {
+  for (const Node* node : model.nodes()) {
+    for (const Node::Result& result : node->results) source_tensors_.insert(result.name);
+  }
+}
+
+Graph Calibration::fp32_graph() const { return fuse(graph_, quiet_); }
+
+Observer& Calibration::observer() {
+  if (observer_) return *observer_;
+  std::vector<Value> wanted;
+  for (const TensorGroup& group : plan_int8(graph_, config_, candidates_, [](Value) { return true; }).groups) {
+    wanted.insert(wanted.end(), group.members.begin(), group.members.end());
+  }
+  return observer_.emplace(graph_, wanted, quiet_, host_);
+}
+
+void Calibration::take(const Feed& feed, bool calibrates) {
+  if (calibrates && !config_.tolerance.empty() && config_.validation.empty())
+    calibrates = feeds_++ % kHeldOutPeriod != 1;
+  observer().observe(feed, calibrates && !candidates_.empty());
+  (calibrates ? seen_ : held_out_).offer(feed);
+}
+
+void Calibration::observe(const Batch& batch) {
+  calibration_feeds_.push(batch);
+  ++batches_;
+}
+
+void Calibration::read(const DataStream& stream, bool calibrates) {
+  const char* const setting = calibrates ? "calibration" : "validation";
+  const std::int64_t limit = calibrates ? config_.calibration_iters.value_or(Dim::kUnbounded) : Dim::kUnbounded;
+  std::int64_t count = 0;
+  for (; count < limit; ++count) {
+    // A stream of unknown length shows a bar that nears its end and never reaches it.
+    context_.reporter.progress(format("Reading {} data", setting),
+                               stream.fraction ? stream.fraction() : 1 - 32 / (32 + static_cast<double>(count)));
+    const std::optional<Batch> batch = stream.next();
+    if (!batch) break;
+    with_context([&] { return format("{} batch {}", setting, count + 1); },
+                 [&] { calibrates ? observe(*batch) : validation_feeds_.push(*batch); });
+  }
+  validation_feeds_.flush();
+  if (count == 0) refuse("the {} data is empty. A generator or a calibrator object serves only one build", setting);
+  context_.reporter.progress(format("Reading {} data", setting), 1);
+}
+
+void Calibration::read_sources() {
+  if (Calibrator* calibrator = config_.calibrator_object.get()) {
+    const std::optional<std::string> cache = calibrator->read_calibration_cache();
+    if (cache && !cache->empty()) {
+      read_cache(*cache, "the calibrator's cache");
+    } else {
+      read(open_calibrator(*calibrator, graph_, host_), true);
+    }
+  } else if (config_.calibration.empty() && !config_.calibration_cache.empty()) {
+    const std::string& path = config_.calibration_cache;
+    read_cache(Bytes::map(path).text(), format("the calibration cache '{}'", printable(path)));
+  } else if (!config_.calibration.empty() && !is_live(config_)) {
+    read(open_dataset(config_.calibration, graph_, config_, context_.reporter), true);
+  }
+  if (!config_.validation.empty()) read(open_dataset(config_.validation, graph_, config_, context_.reporter), false);
+}
+
+void Calibration::read_cache(std::string_view text, const std::string& origin) {
+  const CachedRanges entries = with_context([&] { return origin; }, [&] { return parse_calibration_cache(text); });
+  const std::vector<bool> non_negative = non_negative_values(graph_);
+  for (const Node* node : graph_.nodes()) {
+    for (const Value value : node->outputs()) {
+      const auto entry = entries.find(source_name(value));
+      if (entry == entries.end() || !(entry->second > 0) || !is_usable({0, entry->second})) continue;
+      cached_[value] = {{non_negative[value.id()] ? 0 : -entry->second, entry->second}};
+    }
+  }
+  const auto unmatched = std::count_if(entries.begin(), entries.end(),
+                                       [&](const auto& entry) { return !source_tensors_.contains(entry.first); });
+  const std::size_t served =
+      plan_int8(graph_, config_, candidates_, [&](Value v) { return cached_.contains(v); }).layers.size();
+  if (served == 0 && !candidates_.empty()) {
+    refuse("{} has a range for the input of no layer: {} of its {} names match no tensor. Was it made for this model?",
+           origin, unmatched, entries.size());
+  }
+  if (unmatched > 0 || served < candidates_.size()) {
+    context_.reporter.warn(
+        format("{}: {} of its {} names match no tensor, and it is missing the input of {} of {} layers, "
+               "which stay wide",
+               origin, unmatched, entries.size(), candidates_.size() - served, candidates_.size()));
+  }
+  context_.reporter.warn(
+      "INT8 ranges come from a cache alone, so bias correction and equalisation, which need data, are skipped");
+}
+
+TensorRanges Calibration::ranges(std::string_view method) const {
+  if (batches_ == 0 || !observer_) return cached_;
+  TensorRanges result;
+  for (const Observer::Record& record : observer_->records()) {
+    const Statistics& seen = record.statistics;
+    if (is_usable(seen.extremes()))
+      result[record.value] = {seen.range(method), seen.channel_extremes(), seen.channel_means()};
+  }
+  return result;
+}
+
+void Calibration::write_cache(std::string_view method) const {
+  if (config_.calibration_cache.empty() && !config_.calibrator_object) return;
+  CachedRanges entries;
+  for (const auto& [value, known] : ranges(method)) {
+    if (is_made_up_name(source_name(value))) continue;
+    double& entry = entries[source_name(value)];
+    entry = std::max(entry, known.range.peak());
+  }
+  const std::string text = format_calibration_cache(entries, method);
+  if (!config_.calibration_cache.empty()) write_file(config_.calibration_cache, text);
+  if (config_.calibrator_object) config_.calibrator_object->write_calibration_cache(text);
+}
+
+DecidedGraph Calibration::finish() {
+  calibration_feeds_.flush();
+  if (!config_.tolerance.empty() && held_out_.feeds().empty()) {
+    refuse(
+        "tolerance needs samples that calibration has not seen: give `validation`, or at least two samples as "
+        "`calibration`");
+  }
+  PrecisionSearch search(*this);
+  DecidedGraph decided = search.run();
+  if (batches_ > 0 && !candidates_.empty()) write_cache(search.method());
+  return decided;
+}
+
+}  // namespace kiln

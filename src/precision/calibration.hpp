@@ -1,0 +1,63 @@
+// Gathers what is known about a model's tensors, from data or from a cache.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+
+#include "precision/feeds.hpp"
+#include "precision/metrics.hpp"
+#include "precision/observer.hpp"
+#include "precision/quantizer.hpp"
+
+namespace kiln {
+
+/// Whether `config` asks for any layer in INT8.
+bool wants_int8(const Config& config);
+bool is_live(const Config& config);
+
+/// Not thread-safe.
+class Calibration {
+ public:
+  Calibration(const Graph& model, const Config& config, const PassContext& context, const PrecisionHost& host);
+  Calibration(const Calibration&) = delete;
+  Calibration& operator=(const Calibration&) = delete;
+
+  /// Reads the data and the cache that the settings name.
+  void read_sources();
+  /// Takes one more batch of calibration data.
+  void observe(const Batch& batch);
+  std::int64_t batches() const { return batches_; }
+  Graph fp32_graph() const;
+  /// Decides every precision, and writes the cache if there was data.
+  DecidedGraph finish();
+
+ private:
+  friend class PrecisionSearch;
+
+  void take(const Feed& feed, bool calibrates);
+  Observer& observer();
+  void read(const DataStream& stream, bool calibrates);
+  void read_cache(std::string_view text, const std::string& origin);
+  void write_cache(std::string_view method) const;
+  TensorRanges ranges(std::string_view method) const;
+
+  Config config_;
+  /// Trial graphs are built with the quiet one.
+  PassContext context_, quiet_;
+  PrecisionHost host_;
+  ErrorMeter meter_;
+  std::set<std::string> source_tensors_;
+  /// Simplified, in float32, and not fused.
+  Graph graph_;
+  std::vector<const Node*> candidates_;
+
+  std::optional<Observer> observer_;
+  TensorRanges cached_;
+  Rebatcher calibration_feeds_, validation_feeds_;
+  /// Choices are made on the first, and judged on the second.
+  FeedSample seen_{24}, held_out_{128};
+  std::int64_t batches_ = 0, feeds_ = 0;
+};
+
+}  // namespace kiln

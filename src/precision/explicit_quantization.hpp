@@ -1,0 +1,14 @@
+#pragma once
+
+#include "precision/precision.hpp"
+
+namespace kiln {
+
+/// Whether the model brings scales of its own.
+bool is_quantized(const Graph& graph);
+
+/// Turns each product between Dequantize nodes into an integer product, and runs pools, concatenations and views
+/// between a Dequantize and a Quantize on the integers. Takes a graph that is simplified but not fused.
+Graph lower_explicit_quantization(const Graph& graph, const Config& config, const PassContext& context);
+
+}  // namespace kiln

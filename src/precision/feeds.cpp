@@ -1,0 +1,146 @@
+#include "precision/feeds.hpp"
+
+#include <algorithm>
+
+#include "support/format.hpp"
+#include "support/numeric.hpp"
+
+namespace kiln {
+namespace {
+
+/// A feed has at most this many rows, and fewer if they hold more than one 3 x 300 x 300 image.
+constexpr std::int64_t kMostFeedRows = 8, kMostFeedElements = 1 << 18;
+constexpr std::size_t kMostSampleBytes = std::size_t{64} << 20;
+
+Tensor as_input(Tensor tensor, const Port& port) {
+  if (!tensor.memory().is_host()) refuse("the input '{}' is not in host memory", printable(port.name));
+  Ints shape = tensor.shape();
+  const int rank = port.value.rank();
+  if (std::ssize(shape) == rank - 1) shape.insert(shape.begin(), 1);
+  if (std::ssize(shape) == rank + 1 && shape[0] == 1) shape.erase(shape.begin());
+  bool fits = std::ssize(shape) == rank;
+  for (int axis = 1; fits && axis < rank; ++axis) {
+    fits = !port.value.dim(axis).is_constant() || port.value.dim(axis) == shape[axis];
+  }
+  if (!fits) {
+    refuse("the input '{}' has the shape {}, but the model takes {}", printable(port.name), to_string(tensor.shape()),
+           to_string(port.value.shape()));
+  }
+  tensor = tensor.reshaped(shape);
+  const DType dtype = port.value.dtype();
+  if (tensor.dtype() == dtype) return tensor;
+  Tensor converted = tensor.cast(dtype);
+  if (!is_float(dtype) && converted.to_doubles() != tensor.to_doubles()) {
+    refuse("the input '{}' holds {} values that the model's {} cannot", printable(port.name), to_string(tensor.dtype()),
+           to_string(dtype));
+  }
+  return converted;
+}
+
+Feed as_feed(const Batch& batch, const Graph& graph) {
+  const std::vector<Port>& ports = graph.inputs();
+  std::vector<std::string> given;
+  for (const NamedTensor& entry : batch) given.push_back(entry.name);
+  // NumPy names the arrays of an .npz file arr_0, arr_1... if the user did not.
+  const bool by_position =
+      batch.size() == ports.size() && (ports.size() == 1 || given[0].empty() || given[0] == "arr_0");
+  Feed feed;
+  for (const Port& port : ports) {
+    auto found = std::find_if(batch.begin(), batch.end(), [&](const NamedTensor& entry) {
+      return entry.name == port.name || entry.name + ":0" == port.name;
+    });
+    if (found == batch.end() && by_position) found = batch.begin() + std::ssize(feed);
+    if (found == batch.end() && !given.empty() && given[0].empty()) {
+      refuse("it has {} arrays, but the model has {} inputs", batch.size(), ports.size());
+    }
+    if (found == batch.end())
+      refuse("it lacks the input '{}'; it has: {}", printable(port.name), printable(join(given)));
+    feed.push_back(as_input(found->tensor, port));
+  }
+  return feed;
+}
+
+std::int64_t rows_in(const Feed& feed) { return feed[0].shape()[0]; }
+
+Feed rows_of(const Feed& feed, std::int64_t first, std::int64_t count) {
+  Feed part;
+  for (const Tensor& tensor : feed) {
+    TensorView view = tensor.view();
+    view.data = tensor.as<char>() + tensor.bytes() / rows_in(feed) * first;
+    view.shape[0] = count;
+    part.push_back(Tensor::copy_of(view));
+  }
+  return part;
+}
+
+Feed joined(Feed feed, const Feed& more) {
+  for (std::size_t i = 0; i < feed.size(); ++i) feed[i] = concatenate_rows({feed[i], more[i]});
+  return feed;
+}
+
+bool have_equal_rows(const Feed& a, const Feed& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), [](const Tensor& p, const Tensor& q) {
+    return std::equal(p.shape().begin() + 1, p.shape().end(), q.shape().begin() + 1);
+  });
+}
+
+}  // namespace
+
+bool has_batch_axis(const Graph& graph) {
+  const std::vector<Port>& ports = graph.inputs();
+  return !ports.empty() && std::all_of(ports.begin(), ports.end(), [&](const Port& port) {
+    return port.value.rank() > 0 && port.value.dim(0) == ports[0].value.dim(0) && port.value.dim(0).max() > 0;
+  });
+}
+
+Rebatcher::Rebatcher(const Graph& graph, std::function<void(const Feed&)> consume)
+    : graph_(graph), consume_(std::move(consume)) {}
+
+void Rebatcher::push(const Batch& batch) {
+  Feed feed = as_feed(batch, graph_);
+  if (!has_batch_axis(graph_)) return consume_(feed);
+  std::int64_t elements = 0;
+  for (const Tensor& tensor : feed) {
+    if (tensor.shape()[0] != rows_in(feed)) refuse("its inputs have {} and {} rows", rows_in(feed), tensor.shape()[0]);
+    elements += tensor.size();
+  }
+  if (elements == 0) return;
+  // Even one small batch gives several feeds, so that some can be held out.
+  const std::int64_t wanted =
+      std::min({kMostFeedRows, kMostFeedElements * rows_in(feed) / elements, rows_in(feed) / 4});
+  const Dim& size = graph_.inputs()[0].value.dim(0);
+  const std::int64_t fewest = std::max<std::int64_t>(size.min(), 1), each = std::clamp(wanted, fewest, size.max());
+  if (!pending_.empty() && !have_equal_rows(pending_, feed)) flush();
+  if (!pending_.empty()) feed = joined(std::exchange(pending_, {}), feed);
+  for (std::int64_t first = 0; first < rows_in(feed); first += each) {
+    const Feed part = rows_of(feed, first, std::min(each, rows_in(feed) - first));
+    if (rows_in(part) < fewest) {
+      pending_ = part;
+    } else {
+      consume_(part);
+    }
+  }
+}
+
+void Rebatcher::flush() {
+  if (pending_.empty()) return;
+  Feed feed = std::exchange(pending_, {});
+  const std::int64_t fewest = graph_.inputs()[0].value.dim(0).min();
+  while (rows_in(feed) < fewest) feed = joined(feed, feed);
+  consume_(rows_of(feed, 0, fewest));
+}
+
+void FeedSample::offer(const Feed& feed) {
+  if (offered_++ % spacing_ != 0) return;
+  feeds_.push_back(feed);
+  std::size_t bytes = 0;
+  for (const Feed& kept : feeds_) {
+    for (const Tensor& tensor : kept) bytes += tensor.bytes();
+  }
+  if (feeds_.size() <= capacity_ && (bytes <= kMostSampleBytes || feeds_.size() <= 2)) return;
+  for (std::size_t i = 1; 2 * i < feeds_.size(); ++i) feeds_[i] = feeds_[2 * i];
+  feeds_.resize((feeds_.size() + 1) / 2);
+  spacing_ *= 2;
+}
+
+}  // namespace kiln

@@ -1,0 +1,38 @@
+// Which tensors are stored in 8 bits, given the layers that are INT8.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ir/graph.hpp"
+#include "kiln/config.hpp"
+
+namespace kiln {
+
+/// Values that share one encoding, because pools, concatenations and views lead from one to another.
+struct TensorGroup {
+  std::vector<Value> members;
+  std::vector<const Node*> layers;  ///< The INT8 layers that read it.
+  bool keeps_channels = true;       ///< All members have the same last axis, so each channel may have its own scale.
+};
+
+struct Int8Plan {
+  std::vector<const Node*> layers;
+  std::vector<TensorGroup> groups;
+  // These go by value.
+  std::vector<int> group_of;        ///< -1 for none.
+  std::vector<bool> from_integers;  ///< Its own op runs on 8-bit operands.
+  std::vector<bool> only_integers;  ///< Float readers, such as a residual Add, read it dequantised.
+};
+
+/// The products that could be INT8 and that the settings want so. A stem of few channels is not worth it.
+std::vector<const Node*> int8_candidates(const Graph& graph, const Config& config);
+
+/// Layers whose input has no range are left out.
+Int8Plan plan_int8(const Graph& graph, const Config& config, const std::vector<const Node*>& layers,
+                   const std::function<bool(Value)>& has_range);
+
+/// By value, whether its op cannot give a negative number.
+std::vector<bool> non_negative_values(const Graph& graph);
+
+}  // namespace kiln

@@ -1,0 +1,54 @@
+#include "precision/precision.hpp"
+
+#include <algorithm>
+
+#include "precision/calibration.hpp"
+#include "precision/explicit_quantization.hpp"
+#include "precision/layer_rules.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+
+void check_precision_settings(const Graph& model, const Config& config) {
+  check_layer_precisions(model, config);
+  const bool has_data = !config.calibration.empty() || config.calibrator_object;
+  const bool has_ranges = has_data || !config.calibration_cache.empty();
+  if (!config.calibrator.empty() &&
+      std::count(kCalibrationMethods.begin(), kCalibrationMethods.end(), config.calibrator) == 0) {
+    refuse("calibrator: '{}' is none of entropy, minmax, percentile and mse", printable(config.calibrator));
+  }
+  if (wants_int8(config) && !has_ranges && !is_quantized(model)) {
+    refuse(
+        "INT8 needs the range of each tensor. Give sample inputs as `calibration` (or \"live\"), a calibrator "
+        "object or a `calibration_cache`, or use a model that is already quantised");
+  }
+  if (!wants_int8(config) && (is_live(config) || !config.calibration_cache.empty() || !config.calibrator.empty())) {
+    refuse("live calibration, `calibrator` and `calibration_cache` serve INT8 alone: set precision to int8");
+  }
+  if (!config.calibration.empty() && config.calibrator_object) {
+    refuse("give either `calibration` or a calibrator object, which brings its own data");
+  }
+  if (!config.tolerance.empty() && !has_data && config.validation.empty()) {
+    refuse("tolerance needs data to measure on: give `validation` or `calibration`");
+  }
+  if (!config.tolerance.empty() && config.precision == Precision::kTf32) {
+    refuse("tolerance cannot be measured for tf32, which only a GPU computes; use fp32, fp16 or bf16");
+  }
+}
+
+DecidedGraph optimize_for_precision(const Graph& model, const Config& config, const PassContext& context,
+                                    const PrecisionHost& host) {
+  check_precision_settings(model, config);
+  const bool has_sources = !config.calibration.empty() || !config.validation.empty() || config.calibrator_object ||
+                           !config.calibration_cache.empty();
+  if (has_sources) {
+    Calibration calibration(model, config, context, host);
+    calibration.read_sources();
+    return calibration.finish();
+  }
+  Graph graph = simplify(model, context);
+  if (is_quantized(graph)) graph = lower_explicit_quantization(graph, config, context);
+  return {narrow_floats(fuse(graph, context), config, context), {}};
+}
+
+}  // namespace kiln

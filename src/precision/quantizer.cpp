@@ -1,0 +1,190 @@
+#include "precision/quantizer.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace kiln {
+namespace {
+
+/// A channel that calibration saw as quiet may yet speak, so none is taken as smaller than this share of the largest.
+constexpr double kQuietestChannel = 1.0 / 32;
+/// A zero point costs work in every epilogue, so it must make the steps this much finer.
+constexpr double kZeroPointGain = 1.15;
+
+struct GroupEncoding {
+  Encoding encoding;
+  double step = 1;
+  std::vector<double> factors;  ///< Each channel's scale is its factor times the step.
+};
+
+bool is_depthwise(const Node* layer) { return layer->op.is<op::Conv>() && layer->inputs[1].dim(-1) == 1; }
+
+GroupEncoding encode_group(const TensorGroup& group, const TensorRanges& ranges, double equalization) {
+  Interval range;
+  std::vector<Interval> channels;
+  bool by_channel = group.keeps_channels && equalization > 0;
+  for (const Value member : group.members) {
+    const auto found = ranges.find(member);
+    if (found == ranges.end()) continue;
+    const TensorRange& own = found->second;
+    range.include(own.range);
+    by_channel = by_channel && member.dim(-1) == std::ssize(own.channels);
+    if (by_channel) channels.resize(own.channels.size());
+    for (std::size_t c = 0; by_channel && c < channels.size(); ++c) channels[c].include(own.channels[c]);
+  }
+  GroupEncoding result;
+  if (by_channel) {
+    const double power = std::all_of(group.layers.begin(), group.layers.end(), is_depthwise) ? 1 : equalization;
+    Interval all, scaled;
+    for (const Interval& channel : channels) all.include(channel);
+    for (const Interval& channel : channels) {
+      const double factor = std::pow(std::max(channel.peak() / all.peak(), kQuietestChannel), power);
+      result.factors.push_back(factor);
+      scaled.include({std::max(channel.low, range.low) / factor, std::min(channel.high, range.high) / factor});
+    }
+    range = scaled;
+  }
+  // Padding with anything but zeros is slow.
+  const bool padded =
+      std::any_of(group.layers.begin(), group.layers.end(), [](const Node* n) { return pads_input(*n); });
+  const double unsigned_step = (range.high - range.low) / 255, signed_step = range.peak() / 127;
+  const bool is_unsigned = range.low == 0 || (!padded && signed_step > kZeroPointGain * unsigned_step);
+  result.step = std::max(is_unsigned ? unsigned_step : signed_step, 1e-30);
+  result.encoding = {is_unsigned ? DType::kUInt8 : DType::kInt8, by_channel ? result.factors : std::vector{1.0},
+                     is_unsigned ? std::llround(-range.low / result.step) : 0};
+  for (double& scale : result.encoding.scales) scale *= result.step;
+  return result;
+}
+
+/// One number for each input channel, shaped to broadcast over the layer's weights.
+Value along_input_channels(Builder& b, const Node& layer, const std::vector<double>& numbers) {
+  const Value weights = layer.inputs[1];
+  Ints shape(weights.shape().size(), 1);
+  const auto* conv = layer.op.as<op::Conv>();
+  if (!conv || conv->groups == 1) {
+    shape[output_axis(layer) == 0 ? shape.size() - 1 : 0] = std::ssize(numbers);
+    return b.literal(Tensor::from_doubles(DType::kFloat32, shape, numbers));
+  }
+  shape.front() = weights.dim(0).value();
+  shape.back() = weights.dim(-1).value();
+  std::vector<double> spread;
+  for (std::int64_t output = 0; output < shape.front(); ++output) {
+    const auto first = numbers.begin() + output / (shape.front() / conv->groups) * shape.back();
+    spread.insert(spread.end(), first, first + shape.back());
+  }
+  return b.literal(Tensor::from_doubles(DType::kFloat32, shape, spread));
+}
+
+class Int8Rewrite {
+ public:
+  Int8Rewrite(Quantizer& quantizer, const Int8Plan& plan, const TensorRanges& ranges, const QuantizerOptions& options)
+      : quantizer_(quantizer), plan_(plan), ranges_(ranges), corrects_(options.bias_correction) {
+    for (const TensorGroup& group : plan.groups)
+      encodings_.push_back(encode_group(group, ranges, options.equalization));
+    for (const Node* layer : plan.layers) layers_[layer] = {};
+  }
+
+  Replacement operator()(Rewriter& rewriter, const Node& node) {
+    if (node.results.empty()) return {};
+    Builder& b = rewriter.builder();
+    Replacement results;
+    if (const auto found = layers_.find(&node); found == layers_.end()) {
+      results = node.op.is<op::Input>() ? Replacement{rewriter[node.output()]}
+                                        : b.add_multi(node.op, rewriter.operands(node));
+    } else if (found->second) {
+      results = {found->second};
+    } else if (const Value result = integer_layer(rewriter, node); bias_of(rewriter.graph(), node)) {
+      layers_[rewriter.graph().only_user(node.output())] = result;
+      return {};
+    } else {
+      results = {result};
+    }
+    for (const Value old : node.outputs()) {
+      if (plan_.group_of[old.id()] >= 0) store(b, old, results[old.index()]);
+    }
+    return results;
+  }
+
+ private:
+  const GroupEncoding& encoding_for(Value old) const { return encodings_[plan_.group_of[old.id()]]; }
+
+  /// Makes the 8-bit form of `old`, and sets `floats` to what its float readers are to see.
+  void store(Builder& b, Value old, Value& floats) {
+    const Encoding& encoding = encoding_for(old).encoding;
+    b.set_sources({});
+    if (plan_.from_integers[old.id()]) {
+      std::vector<Value> operands;
+      for (const Value input : old.node().inputs) operands.push_back(stored_.at(input));
+      b.set_sources(old.node().sources);
+      stored_[old] = b.add(old.node().op, operands);
+      b.set_sources({});
+    } else {
+      stored_[old] = quantized(b, floats, encoding);
+    }
+    if (plan_.only_integers[old.id()]) floats = dequantized(b, stored_[old], encoding);
+  }
+
+  Value integer_layer(Rewriter& rewriter, const Node& node) {
+    Builder& b = rewriter.builder();
+    const auto fold = [&](BinaryFn fn, Value p, Value q) { return b.fold(op::Binary{fn}, {p, q})[0]; };
+    const GroupEncoding& input = encoding_for(node.inputs[0]);
+    const auto known = ranges_.find(node.inputs[0]);
+    const Quantizer::Weights& weights =
+        quantizer_.weights(node, input.factors, known == ranges_.end() ? std::vector<double>{} : known->second.means);
+    const Value values = b.add(weights.values);
+    const Value scale = fold(BinaryFn::kMul, b.add(weights.scales), float_literal(b, {input.step}));
+    Value offset = bias_of(rewriter.graph(), node);
+    if (offset) {
+      offset = fold_reshape(b, copy_constant(b, offset), {product(offset.shape())});
+      rewriter.absorb(*rewriter.graph().only_user(node.output()));
+    }
+    if (corrects_ && weights.mean_error) {
+      offset = offset ? fold(BinaryFn::kAdd, offset, b.add(*weights.mean_error)) : b.add(*weights.mean_error);
+    }
+    offset = without_zero_point(b, node, values, input.encoding.zero, scale, offset);
+    return rescaled(b, integer_sums(b, node, stored_.at(node.inputs[0]), input.encoding.zero, values), scale, offset);
+  }
+
+  Quantizer& quantizer_;
+  const Int8Plan& plan_;
+  const TensorRanges& ranges_;
+  bool corrects_;
+  std::vector<GroupEncoding> encodings_;
+  std::unordered_map<Value, Value> stored_;
+  /// The layers to be made, and the results of the bias Adds that they took over.
+  std::unordered_map<const Node*, Value> layers_;
+};
+
+}  // namespace
+
+const Quantizer::Weights& Quantizer::weights(const Node& layer, const std::vector<double>& factors,
+                                             const std::vector<double>& means) {
+  if (const auto known = weights_.find({layer.position, factors}); known != weights_.end()) return known->second;
+  Builder b(evaluator_);
+  const auto fold = [&](const Op& op, const std::vector<Value>& operands) { return b.fold(op, operands)[0]; };
+  const op::Binary times{BinaryFn::kMul};
+  Value real = copy_constant(b, layer.inputs[1]);
+  if (!factors.empty()) real = fold(times, {real, along_input_channels(b, layer, factors)});
+  Value scales = per_output_channel(b, ReduceFn::kMax, layer, fold(op::Unary{UnaryFn::kAbs}, {real}));
+  scales = fold(op::Binary{BinaryFn::kMax},
+                {fold(times, {scales, float_literal(b, {1.0 / 127})}), float_literal(b, {1e-20})});
+  Shape along(real.shape().size(), 1);
+  along[output_axis(layer)] = scales.dim(0);
+  const Value step = fold_reshape(b, scales, along), zero = scalar(b, DType::kInt8, 0);
+  const Value values = fold(op::Quantize{}, {real, step, zero});
+  Weights result{*values.as<op::Constant>(), *scales.as<op::Constant>(), std::nullopt};
+  if (!means.empty()) {
+    std::vector<double> scaled = means;
+    for (std::size_t c = 0; c < factors.size(); ++c) scaled[c] /= factors[c];
+    const Value lost = fold(op::Binary{BinaryFn::kSub}, {real, fold(op::Dequantize{}, {values, step, zero})});
+    const Value error = fold(times, {lost, along_input_channels(b, layer, scaled)});
+    result.mean_error = *per_output_channel(b, ReduceFn::kSum, layer, error).as<op::Constant>();
+  }
+  return weights_[{layer.position, factors}] = std::move(result);
+}
+
+Graph Quantizer::run(const Int8Plan& plan, const TensorRanges& ranges, const QuantizerOptions& options) {
+  return rewrite(graph_, evaluator_, Int8Rewrite(*this, plan, ranges, options));
+}
+
+}  // namespace kiln

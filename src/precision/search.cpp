@@ -1,0 +1,258 @@
+#include "precision/search.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "precision/hazards.hpp"
+#include "precision/layer_rules.hpp"
+#include "support/format.hpp"
+#include "support/numeric.hpp"
+
+namespace kiln {
+namespace {
+
+/// Later data may be larger than the samples.
+constexpr double kOverflowMargin = 2;
+/// Equalisation fits the channels' ranges to the samples, so it must earn its place.
+constexpr double kEqualizationGain = 0.95;
+/// Ranking layers takes a build for each, and needs few feeds.
+constexpr std::size_t kRankingFeeds = 6;
+/// Up to this many wide layers are each tried narrow again.
+constexpr std::size_t kMostRetriedLayers = 12;
+
+std::string listed(std::vector<std::string> names) {
+  constexpr std::size_t kShown = 8;
+  const std::size_t count = names.size();
+  names.resize(std::min(count, kShown));
+  return printable(join(names)) + (count > kShown ? format(" and {} more", count - kShown) : "");
+}
+
+}  // namespace
+
+PrecisionSearch::PrecisionSearch(Calibration& calibration)
+    : known_(calibration),
+      config_(calibration.config_),
+      reporter_(calibration.context_.reporter),
+      quantizer_(calibration.graph_, calibration.context_.evaluator),
+      seen_((known_.seen_.feeds().empty() ? known_.held_out_ : known_.seen_).feeds()),
+      judged_((known_.held_out_.feeds().empty() ? known_.seen_ : known_.held_out_).feeds()) {
+  best_ = {config_.calibrator.empty() ? "minmax" : config_.calibrator, {0, true}, known_.candidates_, {}};
+}
+
+Int8Plan PrecisionSearch::plan(const Choice& choice) {
+  if (!ranges_.contains(choice.method)) ranges_[choice.method] = known_.ranges(choice.method);
+  const TensorRanges& ranges = ranges_[choice.method];
+  return plan_int8(known_.graph_, config_, choice.int8_layers, [&](Value value) { return ranges.contains(value); });
+}
+
+Graph PrecisionSearch::build(const Choice& choice, bool narrow, const PassContext& context) {
+  const Int8Plan int8 = plan(choice);
+  Graph graph = fuse(quantizer_.run(int8, ranges_[choice.method], choice.options), context);
+  return narrow ? narrow_floats(graph, config_, context, choice.kept) : std::move(graph);
+}
+
+RunResults PrecisionSearch::results(Graph graph, const std::vector<Feed>& feeds) const {
+  const Runner run = known_.host_.compile(std::move(graph));
+  RunResults all;
+  for (const Feed& feed : feeds) all.push_back(run(feed));
+  return all;
+}
+
+double PrecisionSearch::seen_error(const Choice& choice, bool narrow, std::size_t count) {
+  const auto end = static_cast<std::ptrdiff_t>(std::min(count, seen_.size()));
+  return known_.meter_.worst_l2({seen_expected_.begin(), seen_expected_.begin() + end},
+                                results(build(choice, narrow, known_.quiet_), {seen_.begin(), seen_.begin() + end}));
+}
+
+std::vector<double> PrecisionSearch::judged_errors(const Choice& choice) {
+  return known_.meter_.errors(judged_expected_, results(build(choice, true, known_.quiet_), judged_));
+}
+
+void PrecisionSearch::keep_overflowing_wide() {
+  if (!known_.observer_ || default_float_type(config_) == DType::kBFloat16) return;
+  if (default_float_type(config_) != DType::kFloat16 && config_.layer_precisions.empty()) return;
+  const std::vector<Hazard> hazards = find_hazards(known_.graph_, DType::kFloat16);
+  std::vector<std::string> names;
+  for (const Observer::Record& record : known_.observer_->records()) {
+    if (record.peak * kOverflowMargin <= highest_of(DType::kFloat16)) continue;
+    const std::string name = source_name(record.value);
+    if (best_.kept.tensors.insert(name).second && hazards[record.value.id()] == Hazard::kNone) {
+      names.push_back(
+          format("'{}' ({:.3g})", is_made_up_name(name) ? layer_name(record.value.node()) : name, record.peak));
+    }
+  }
+  if (!names.empty()) reporter_.warn(format("these tensors would overflow FP16, and stay FP32: {}", listed(names)));
+}
+
+void PrecisionSearch::drop_layers_without_range() {
+  const std::vector<const Node*> served = plan(best_).layers;
+  std::vector<std::string> names;
+  for (const Node* layer : best_.int8_layers) {
+    if (std::find(served.begin(), served.end(), layer) == served.end()) names.push_back(layer_name(*layer));
+  }
+  best_.int8_layers = served;
+  if (known_.batches_ == 0 || !wants_int8(config_)) return;
+  if (!names.empty()) {
+    reporter_.warn(
+        format("calibration saw only zeros or NaN at the input of these layers, which stay wide: {}", listed(names)));
+  } else if (served.empty()) {
+    reporter_.warn(
+        "no layer of this model has an INT8 form, which takes a Conv or MatMul with constant weights; all "
+        "its tensors stay wide");
+  }
+}
+
+void PrecisionSearch::choose_method() {
+  double lowest = HUGE_VAL, tried = 0;
+  const auto consider = [&](const Choice& choice, double gain) {
+    reporter_.progress("Choosing INT8 ranges", tried++ / (kCalibrationMethods.size() + 3));
+    const double error = seen_error(choice, false, seen_.size());
+    reporter_.debug(format("{}, equalisation {}, bias correction {}: error {:.4g}", choice.method,
+                           choice.options.equalization, choice.options.bias_correction, error));
+    if (!(error < lowest * gain)) return;
+    lowest = error;
+    best_ = choice;
+  };
+  for (const std::string_view method : kCalibrationMethods) {
+    Choice choice = best_;
+    choice.method = method;
+    if (config_.calibrator.empty() || config_.calibrator == method) consider(choice, 1);
+  }
+  for (const double equalization : {0.5, 0.8}) {
+    Choice choice = best_;
+    choice.options.equalization = equalization;
+    consider(choice, kEqualizationGain);
+    if (best_.options.equalization != equalization) break;
+  }
+  Choice uncorrected = best_;
+  uncorrected.options.bias_correction = false;
+  consider(uncorrected, 1);
+  reporter_.progress("Choosing INT8 ranges", 1);
+}
+
+PrecisionSearch::Layers PrecisionSearch::int8_layers() {
+  std::vector<const Node*> free, forced;
+  Layers layers{.narrow = "int8", .wide = default_float_type(config_) == DType::kFloat16 ? "fp16" : "fp32"};
+  for (const Node* layer : best_.int8_layers) (assigned_precision(*layer, config_) ? forced : free).push_back(layer);
+  for (const Node* layer : free) layers.names.push_back(layer_name(*layer));
+  layers.with_wide = [free, forced, base = best_](const std::vector<bool>& wide) {
+    Choice choice = base;
+    choice.int8_layers = forced;
+    for (std::size_t i = 0; i < free.size(); ++i) {
+      if (!wide[i]) choice.int8_layers.push_back(free[i]);
+    }
+    return choice;
+  };
+  return layers;
+}
+
+PrecisionSearch::Layers PrecisionSearch::half_layers() {
+  const std::optional<DType> type = default_float_type(config_);
+  Layers layers{.narrow = type == DType::kBFloat16 ? "bf16" : "fp16", .wide = "fp32", .narrow_floats = true};
+  std::vector<std::string> keys;
+  for (const Graph graph = build(best_, false, known_.quiet_); const Node* node : graph.nodes()) {
+    if (!type || !is_half(*type) || node->inputs.empty() || node->results.empty() || is_view(node->op)) continue;
+    if (node->output().dtype() != DType::kFloat32 || assigned_precision(*node, config_)) continue;
+    layers.names.push_back(layer_name(*node));
+    keys.push_back(source_name(node->output()));
+  }
+  layers.with_wide = [keys, base = best_](const std::vector<bool>& wide) {
+    Choice choice = base;
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      if (wide[i]) choice.kept.layers.insert(keys[i]);
+    }
+    return choice;
+  };
+  return layers;
+}
+
+bool PrecisionSearch::widen_fewest(const Layers& layers) {
+  const std::size_t count = layers.names.size();
+  const auto passes = [&](const std::vector<bool>& wide) {
+    reporter_.progress("Meeting the tolerance", 0.5);
+    return known_.meter_.tolerates(judged_errors(layers.with_wide(wide)));
+  };
+  if (const std::vector<bool> all(count, true); !passes(all)) {
+    best_ = layers.with_wide(all);
+    return false;
+  }
+  std::vector<double> effects;
+  for (std::size_t i = 0; i < count; ++i) {
+    reporter_.progress("Measuring each layer's error", static_cast<double>(i) / static_cast<double>(count));
+    std::vector<bool> others(count, true);
+    others[i] = false;
+    effects.push_back(seen_error(layers.with_wide(others), layers.narrow_floats, kRankingFeeds));
+  }
+  std::vector<std::size_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return effects[a] > effects[b]; });
+  const auto worst = [&](std::size_t n) {
+    std::vector<bool> wide(count);
+    for (std::size_t i = 0; i < n; ++i) wide[order[i]] = true;
+    return wide;
+  };
+  // `enough` is always a count that was seen to pass.
+  std::size_t enough = count;
+  for (std::size_t low = 0, next = 0; low < enough; next = (low + enough) / 2) {
+    if (passes(worst(next))) {
+      enough = next;
+    } else {
+      low = next + 1;
+    }
+  }
+  std::vector<bool> wide = worst(enough);
+  for (std::size_t i = enough; i-- > 1 && enough <= kMostRetriedLayers;) {
+    wide[order[i - 1]] = false;
+    wide[order[i - 1]] = !passes(wide);
+  }
+  best_ = layers.with_wide(wide);
+  std::vector<std::string> widened;
+  for (const std::size_t i : order) {
+    report_.layers.push_back({layers.names[i], wide[i] ? layers.wide : layers.narrow, effects[i]});
+    if (wide[i]) widened.push_back(layers.names[i]);
+  }
+  if (!widened.empty()) {
+    reporter_.warn(format("to meet the tolerance, {} of {} layers are {} instead of {}: {}", widened.size(), count,
+                          layers.wide, layers.narrow, listed(widened)));
+  }
+  return true;
+}
+
+void PrecisionSearch::meet_tolerance() {
+  const Layers int8 = int8_layers();
+  const bool met = (!int8.names.empty() && widen_fewest(int8)) || widen_fewest(half_layers());
+  reporter_.progress("Meeting the tolerance", 1);
+  if (!met) {
+    refuse(
+        "the tolerance cannot be met: with every layer that layer_precisions leaves free in FP32, the {} error is {}",
+        report_.metric, known_.meter_.describe(judged_errors(best_)));
+  }
+  if (!int8.names.empty() && best_.int8_layers.empty()) reporter_.warn("the tolerance leaves no layer in INT8");
+}
+
+DecidedGraph PrecisionSearch::run() {
+  keep_overflowing_wide();
+  drop_layers_without_range();
+  if (!judged_.empty()) {
+    report_.metric = config_.metric_function ? "custom" : config_.metric;
+    report_.held_out = !known_.held_out_.feeds().empty();
+    for (const Feed& feed : judged_) report_.samples += has_batch_axis(known_.graph_) ? feed[0].shape()[0] : 1;
+    judged_expected_ = results(known_.fp32_graph(), judged_);
+    seen_expected_ = &seen_ == &judged_ ? judged_expected_ : results(known_.fp32_graph(), seen_);
+    if (known_.batches_ > 0 && !best_.int8_layers.empty()) choose_method();
+    if (!config_.tolerance.empty()) meet_tolerance();
+    const std::vector<double> errors = judged_errors(best_);
+    for (std::size_t i = 0; i < errors.size(); ++i) report_.errors[known_.graph_.outputs()[i].name] = errors[i];
+    reporter_.info(format("{} error against FP32 on {} {} samples: {}", report_.metric, report_.samples,
+                          report_.held_out ? "held-out" : "calibration", known_.meter_.describe(errors)));
+  }
+  if (!best_.int8_layers.empty()) {
+    report_.method = known_.batches_ == 0 ? "cache" : best_.method;
+    if (best_.options.equalization > 0) report_.method += ", equalisation";
+    if (best_.options.bias_correction && known_.batches_ > 0) report_.method += ", bias correction";
+  }
+  return {build(best_, true, known_.context_), report_};
+}
+
+}  // namespace kiln

@@ -1,0 +1,61 @@
+// Chooses among precisions by building them and measuring their error.
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "precision/calibration.hpp"
+#include "precision/narrowing.hpp"
+
+namespace kiln {
+
+class PrecisionSearch {
+ public:
+  explicit PrecisionSearch(Calibration& calibration);
+  DecidedGraph run();
+  const std::string& method() const { return best_.method; }
+
+ private:
+  struct Choice {
+    std::string method;
+    QuantizerOptions options;
+    std::vector<const Node*> int8_layers;
+    KeptWide kept;
+  };
+  /// Layers that may be narrow or wide. `with_wide` builds the graph in which the flagged ones are wide.
+  struct Layers {
+    std::vector<std::string> names;
+    std::string narrow, wide;
+    std::function<Choice(const std::vector<bool>& wide)> with_wide;
+    /// Whether each one's effect is measured with the other floats narrow.
+    bool narrow_floats = false;
+  };
+
+  Int8Plan plan(const Choice& choice);
+  Graph build(const Choice& choice, bool narrow, const PassContext& context);
+  RunResults results(Graph graph, const std::vector<Feed>& feeds) const;
+  /// On data that calibration saw, or on the first `count` feeds of it.
+  double seen_error(const Choice& choice, bool narrow, std::size_t count);
+  std::vector<double> judged_errors(const Choice& choice);
+
+  void keep_overflowing_wide();
+  void drop_layers_without_range();
+  void choose_method();
+  void meet_tolerance();
+  /// Makes the fewest layers wide that meet the tolerance. Returns false, with all of them wide, if none do.
+  bool widen_fewest(const Layers& layers);
+  Layers int8_layers();
+  Layers half_layers();
+
+  Calibration& known_;
+  const Config& config_;
+  const Reporter& reporter_;
+  Quantizer quantizer_;
+  std::map<std::string, TensorRanges> ranges_;
+  const std::vector<Feed>&seen_, &judged_;
+  RunResults seen_expected_, judged_expected_;
+  Choice best_;
+  PrecisionReport report_;
+};
+
+}  // namespace kiln
