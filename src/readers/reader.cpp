@@ -5,6 +5,7 @@
 
 #include "readers/foreign.hpp"
 #include "readers/onnx/onnx.hpp"
+#include "readers/tensorflow/tensorflow.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -41,6 +42,7 @@ void UnsupportedOps::refuse_if_any(const std::string& model_format) const {
 std::vector<Reader> all_readers() {
   return {
       onnx_reader(),
+      tensorflow_reader(),
   };
 }
 

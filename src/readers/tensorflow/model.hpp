@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "readers/tensorflow/bundle.hpp"
+#include "readers/tensorflow/locate.hpp"
+#include "readers/tensorflow/messages.hpp"
+
+namespace kiln::tensorflow {
+
+/// One way to call a SavedModel. Both lists are sorted by key.
+struct Signature {
+  struct Entry {
+    std::string key, tensor;
+    std::int64_t type_code = 0;
+    std::optional<Ints> shape;
+  };
+  std::vector<Entry> inputs, outputs;
+};
+
+/// A graph with its variables, and the signature that the settings choose.
+class Model {
+ public:
+  Model(ModelFiles files, const Config& config);
+
+  const Bytes& file() const { return files_.graph; }
+  const GraphDef& graph() const { return graph_; }
+  const std::optional<Signature>& signature() const { return signature_; }
+
+  /// A variable's saved value, and the name that its author gave it.
+  std::pair<std::string, Tensor> variable(const NodeDef& node);
+
+ private:
+  void map_variables();
+
+  ModelFiles files_;
+  Message meta_graph_;
+  GraphDef graph_;
+  std::optional<Signature> signature_;
+  std::optional<Bundle> bundle_;
+  struct Saved {
+    std::string key, name;
+  };
+  std::map<const NodeDef*, Saved> saved_;
+};
+
+}  // namespace kiln::tensorflow

@@ -1,0 +1,155 @@
+#include "readers/tensorflow/prune.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "readers/tensorflow/converter.hpp"
+
+namespace kiln::tensorflow {
+namespace {
+
+bool is_switch(const FlatNode& node) {
+  return (node.op == "Switch" || node.op == "RefSwitch") && node.inputs.size() == 2;
+}
+
+bool writes_variable(std::string_view op) {
+  for (const std::string_view start : {"Assign", "Apply", "ResourceApply", "ResourceScatter", "ResourceSparseApply",
+                                       "ResourceStridedSliceAssign", "StridedSliceAssign", "Scatter", "CountUpTo"}) {
+    if (op.starts_with(start)) return op != "ScatterNd";
+  }
+  return false;
+}
+
+/// Follows TensorFlow's rule: a Switch kills one of its outputs, a node with a dead input is dead, and a Merge passes
+/// on its one live input. Switches and Merges that are decided become forwarding nodes.
+class BranchFolder {
+ public:
+  BranchFolder(Model& model, FlatGraph& graph, const std::map<Edge, Tensor>& pinned, const Builder& builder)
+      : graph_(graph), pinned_(pinned), scratch_(builder.nested()), converter_(model, graph, scratch_) {
+    for (const auto& [edge, value] : pinned) converter_.feed(edge, scratch_.literal(value));
+  }
+
+  void visit(int id) {
+    FlatNode& node = graph_.node(id);
+    std::vector<Edge> live = node.inputs;
+    std::erase_if(live, [&](Edge edge) { return is_dead(edge); });
+    const bool merge = node.op == "Merge" || node.op == "RefMerge";
+    const bool dead_control = std::any_of(node.controls.begin(), node.controls.end(),
+                                          [&](int control) { return dead_nodes_.contains(control); });
+    if (merge ? live.empty() : dead_control || live.size() < node.inputs.size()) {
+      dead_nodes_.insert(id);
+      return;
+    }
+    if (merge && live.size() == 1) {
+      node.op = kForward;
+      node.inputs = live;
+    } else if (is_switch(node) && is_constant(node.inputs[1])) {
+      const auto condition = scratch_.known_value(converter_.value(node.inputs[1]));
+      if (!condition || condition->size() != 1) return;
+      dead_edges_.insert({id, condition->to_doubles()[0] != 0 ? 0 : 1});
+      node.op = kForward;
+      node.inputs[1] = node.inputs[0];
+    }
+    if (find_rule(node.op) != nullptr && !is_placeholder(node.op) &&
+        std::all_of(node.inputs.begin(), node.inputs.end(), [&](Edge edge) { return is_constant(edge); })) {
+      constant_nodes_.insert(id);
+    }
+  }
+
+  bool is_dead(Edge edge) const {
+    return !graph_.is_cut(edge) && (dead_nodes_.contains(edge.node) || dead_edges_.contains(edge));
+  }
+
+ private:
+  bool is_constant(Edge edge) const {
+    return graph_.is_cut(edge) ? pinned_.contains(edge) : constant_nodes_.contains(edge.node);
+  }
+
+  FlatGraph& graph_;
+  const std::map<Edge, Tensor>& pinned_;
+  Builder scratch_;
+  Converter converter_;
+  std::set<int> dead_nodes_, constant_nodes_;
+  std::set<Edge> dead_edges_;
+};
+
+[[noreturn]] void refuse_open_switch(FlatGraph& graph, const FlatNode& node) {
+  std::set<std::string> names;
+  const auto note = [&](Edge edge) {
+    edge = graph.source(edge);
+    if (graph.is_cut(edge) || is_placeholder(graph.node(edge.node).op)) names.insert(graph.name_of(edge));
+  };
+  note(node.inputs[1]);
+  for (const int id : graph.needed({node.inputs[1]})) {
+    for (const Edge input : graph.node(id).inputs) note(input);
+  }
+  refuse("node '{}' (Switch) branches on a value that is known only at run time, from {}; pin it with 'constants'",
+         printable(node.name), printable(join(std::vector(names.begin(), names.end()))));
+}
+
+void refuse_unsupported(const GraphDef& library, FlatGraph& graph, const std::vector<int>& order) {
+  UnsupportedOps unsupported;
+  bool any = false;
+  std::vector<const Body*> bodies;
+  const auto note_functions = [&](const NodeDef& def) {
+    for (const auto& attribute : def.attributes) {
+      const auto callee = library.functions.find(attribute.second.message(10).text(1));
+      if (callee == library.functions.end()) continue;
+      if (std::find(bodies.begin(), bodies.end(), &callee->second) == bodies.end()) bodies.push_back(&callee->second);
+    }
+  };
+  for (const int id : order) {
+    const FlatNode& node = graph.node(id);
+    if (find_rule(node.op) == nullptr) {
+      unsupported.add(std::string(node.op), node.name);
+      any = true;
+    }
+  }
+  // Branches and loop bodies are judged when they are built, since a branch may be dead. But a model that is refused
+  // anyway gets the whole list now.
+  if (!any) return;
+  for (const int id : order) {
+    if (find_rule(graph.node(id).op) != nullptr) note_functions(*graph.node(id).def);
+  }
+  for (std::size_t i = 0; i < bodies.size(); ++i) {
+    for (const NodeDef& def : bodies[i]->nodes) {
+      note_functions(def);
+      if (find_rule(def.op) == nullptr && !library.functions.contains(def.op) && def.op != "Assert") {
+        unsupported.add(std::string(def.op), std::string(def.name));
+      }
+    }
+  }
+  unsupported.refuse_if_any("TensorFlow");
+}
+
+}  // namespace
+
+std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& outputs,
+                       const std::map<Edge, Tensor>& pinned, const Builder& builder) {
+  const std::vector<int> everything = graph.needed(outputs, FlatGraph::Follow::kDataAndControl);
+  BranchFolder folder(model, graph, pinned, builder);
+  for (const int id : everything) folder.visit(id);
+  for (const Edge output : outputs) {
+    if (folder.is_dead(output)) refuse("'{}' lies in a branch that is not taken", printable(graph.name_of(output)));
+  }
+
+  const std::vector<int> order = graph.needed(outputs);
+  const bool has_loop = std::any_of(order.begin(), order.end(), [&](int id) { return graph.node(id).op == "Exit"; });
+  for (const int id : order) {
+    if (!has_loop && is_switch(graph.node(id))) refuse_open_switch(graph, graph.node(id));
+  }
+  const std::set<int> read(order.begin(), order.end());
+  for (const int id : everything) {
+    const FlatNode& node = graph.node(id);
+    if (!writes_variable(node.op) || node.inputs.empty() || folder.is_dead({id, 0})) continue;
+    const Edge variable = graph.source(node.inputs[0], true);
+    if (read.contains(variable.node) || graph.is_cut(variable)) {
+      refuse("node '{}' ({}) changes the variable '{}', but an engine keeps no state between runs",
+             printable(node.name), printable(node.op), printable(graph.node(variable.node).name));
+    }
+  }
+  refuse_unsupported(model.graph(), graph, order);
+  return order;
+}
+
+}  // namespace kiln::tensorflow

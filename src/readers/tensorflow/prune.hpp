@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "ir/builder.hpp"
+#include "readers/tensorflow/flat_graph.hpp"
+#include "readers/tensorflow/model.hpp"
+
+namespace kiln::tensorflow {
+
+/// Folds each Switch and Merge whose condition is constant or `pinned`, and returns the nodes that `outputs` still
+/// need, in order. Refuses all unsupported ops among them at once, and a graph that changes a variable which it reads.
+/// Nothing is added to `builder`.
+std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& outputs,
+                       const std::map<Edge, Tensor>& pinned, const Builder& builder);
+
+inline bool is_placeholder(std::string_view op) { return op == "Placeholder" || op == "PlaceholderV2"; }
+
+}  // namespace kiln::tensorflow
