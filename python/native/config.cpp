@@ -52,12 +52,9 @@ void bind_config(nb::module_& module) {
                            nb::handle value) { config.param_arrays[text_of(name)] = copy_of(value); })
       .def("set_callbacks", set_callbacks);
 
-  module.def("config_from_json", [](nb::handle path) { return Config::from_json_file(text_of(path)); });
-  module.def("config_from_env", [](const nb::dict& variables) {
-    std::map<std::string, std::string> parsed;
-    for (const auto [name, value] : variables) parsed[text_of(name)] = text_of(value);
-    return Config::from_env(parsed);
-  });
+  module.def("config_from_json", [](nb::handle json) { return Config::from_json(text_of(json)); });
+  module.def("config_from_file", [](nb::handle path) { return Config::from_json_file(text_of(path)); });
+  module.def("config_from_env", [](const nb::dict& variables) { return Config::from_env(variables_of(variables)); });
   module.def("settings", [] {
     return list_of(Config::settings(), [](const Setting& setting) { return to_python(setting.name); });
   });

@@ -83,6 +83,12 @@ nb::tuple to_python(const Ints& values) {
   return nb::tuple(list_of(values, [](std::int64_t value) { return value; }));
 }
 
+std::map<std::string, std::string> variables_of(const nb::dict& variables) {
+  std::map<std::string, std::string> texts;
+  for (const auto [name, value] : variables) texts[text_of(name)] = text_of(value);
+  return texts;
+}
+
 Ints ints_of(nb::handle values) {
   Ints result;
   for (const nb::handle value : values) {

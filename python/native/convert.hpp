@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -18,6 +19,7 @@ namespace nb = nanobind;
 nb::str to_python(std::string_view text);
 std::string text_of(nb::handle text);
 nb::tuple to_python(const Ints& values);
+std::map<std::string, std::string> variables_of(const nb::dict& variables);
 Ints ints_of(nb::handle values);
 Stream stream_of(nb::handle address);
 
@@ -60,5 +62,6 @@ auto unlocked(const Work& work) {
 void bind_calibration(nb::class_<Config>& type);
 void bind_config(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_repository(nb::module_& module);
 
 }  // namespace kiln::python

@@ -28,5 +28,6 @@ NB_MODULE(_native, module) {           // NOLINT(cppcoreguidelines-avoid-non-con
   nanobind::register_exception_translator(kiln::python::translate);
   kiln::python::bind_config(module);
   kiln::python::bind_engine(module);
+  kiln::python::bind_repository(module);
   module.attr("version") = kiln::python::to_python(kiln::version());
 }

@@ -12,10 +12,12 @@ from ._context import Context
 from ._engine import Engine, Layer, LayerEffect, MemoryUse, PrecisionReport, Segment, TensorSpec
 from ._errors import Error, InvalidError
 from ._input import Input
+from ._repository import BuildRequest, Published, publish
 
 __version__: str = _native.version
 
 __all__ = [
+    "BuildRequest",
     "Config",
     "Context",
     "Engine",
@@ -27,8 +29,10 @@ __all__ = [
     "MemoryUse",
     "Precision",
     "PrecisionReport",
+    "Published",
     "Segment",
     "TensorSpec",
     "build",
     "load",
+    "publish",
 ]

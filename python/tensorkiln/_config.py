@@ -80,6 +80,28 @@ def set_object(native: _native.Config, name: str, value: Any) -> None:
             native.set_metric(metric_function(value))
 
 
+def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """The settings that JSON cannot carry, under our names for them, and the others as JSON."""
+    objects, as_json = {}, {}
+    for key, value in settings.items():
+        name = {"int8_calibrator": "calibrator", "calibration_dataset": "calibration"}.get(key, key)
+        if not holds_objects(name, value):
+            as_json[key] = value
+        elif name != key and settings.get(name) is not None:
+            raise InvalidError(f"Give {name} or {key}, not both.")
+        else:
+            set_object(_native.Config(), name, value)
+            objects[name] = value
+    try:
+        return objects, json.dumps(as_json, default=plain, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidError(f"A value given for {' or '.join(as_json)} cannot be a setting: {error}") from None
+
+
+def environment(mapping: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in mapping.items() if value is not None}
+
+
 # These compare by value; the other objects, by identity.
 ARRAY_SETTINGS = ("inputs", "constants", "params")
 DEFAULTS: dict[str, Any] = {
@@ -105,20 +127,8 @@ class Config:
     _values: dict[str, Any]
 
     def __init__(self, **settings: Any) -> None:
-        self._objects, as_json = {}, {}
-        for name, value in settings.items():
-            if holds_objects(name, value):
-                set_object(_native.Config(), name, value)
-                self._objects[name] = value
-            else:
-                as_json[name] = value
-        native = _native.Config()
-        try:
-            text = json.dumps(as_json, default=plain, allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise InvalidError(f"A value given for {' or '.join(as_json)} cannot be a setting: {error}") from None
-        native.update(text)
-        self._values = json.loads(native.to_json())
+        self._objects, text = split_objects(settings)
+        self._values = json.loads(_native.config_from_json(text).to_json())
 
     @classmethod
     def from_json(cls, source: Mapping[str, Any] | str | os.PathLike[str]) -> "Config":
@@ -127,12 +137,12 @@ class Config:
             return cls(**source)
         if not isinstance(source, str | os.PathLike):
             raise InvalidError(f"from_json takes a mapping or a path, not a {type(source).__name__}.")
-        return cls._of(_native.config_from_json(os.fsdecode(source)))
+        return cls._of(_native.config_from_file(os.fsdecode(source)))
 
     @classmethod
     def from_env(cls, mapping: Mapping[str, str] = os.environ) -> "Config":
         """From `KILN_` variables, and Adlik's bare ones. Other variables are ignored."""
-        return cls._of(_native.config_from_env({name: str(value) for name, value in mapping.items()}))
+        return cls._of(_native.config_from_env(environment(mapping)))
 
     @classmethod
     def _of(cls, native: _native.Config) -> "Config":

@@ -1,0 +1,171 @@
+#include "repository/entries.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <set>
+
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf", kBlanks = " \t\r\n";
+constexpr int kMaxJsonDepth = 32;
+
+/// Without the blanks and quotes that an environment file leaves around a value.
+std::string_view bare(std::string_view text) {
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kBlanks)));
+  text = text.substr(0, text.find_last_not_of(kBlanks) + 1);
+  const bool quoted =
+      text.size() > 1 && (text[0] == '"' || text[0] == '\'') && text.find(text[0], 1) == text.size() - 1;
+  return quoted ? text.substr(1, text.size() - 2) : text;
+}
+
+std::optional<std::int64_t> whole_number(std::string_view text) {
+  if (text.ends_with(".0")) text.remove_suffix(2);
+  std::int64_t value = 0;
+  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), value);
+  return parsed.ec == std::errc() && parsed.ptr == text.data() + text.size() ? std::optional(value) : std::nullopt;
+}
+
+/// Blanks out comments and trailing commas, so that a syntax error is still reported at its line and column.
+std::string strict_json(std::string_view json) {
+  std::string text(json);
+  std::size_t comma = std::string::npos;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const bool block = text.compare(at, 2, "/*") == 0;
+    if (block || text[at] == '#' || text.compare(at, 2, "//") == 0) {
+      const std::size_t end = block ? text.find("*/", at + 2) : std::min(text.find('\n', at), text.size());
+      if (end == std::string::npos) break;
+      for (; at < end + (block ? 2 : 0); ++at) text[at] = text[at] == '\n' ? '\n' : ' ';
+      --at;
+    } else if (kBlanks.find(text[at]) == std::string_view::npos) {
+      if (comma != std::string::npos && (text[at] == '}' || text[at] == ']')) text[comma] = ' ';
+      comma = text[at] == ',' ? at : std::string::npos;
+      if (text[at] != '"') continue;
+      for (++at; at < text.size() && text[at] != '"'; ++at) at += text[at] == '\\' ? 1 : 0;
+    }
+  }
+  return text;
+}
+
+Json parse_object(std::string_view json) {
+  if (json.starts_with("\xff\xfe") || json.starts_with("\xfe\xff")) refuse("the JSON is in UTF-16; save it as UTF-8");
+  std::set<std::string> keys;
+  const auto check = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (depth > kMaxJsonDepth) refuse("the JSON nests deeper than {}", kMaxJsonDepth);
+    if (depth == 1 && event == Json::parse_event_t::key && !keys.insert(lowercase(parsed.get<std::string>())).second) {
+      refuse("'{}' is given twice", printable(parsed.get<std::string>()));
+    }
+    return true;
+  };
+  try {
+    Json object = Json::parse(strict_json(json), check);
+    if (!object.is_object()) refuse("the JSON must be an object, such as {{\"max_batch_size\": 8}}");
+    return object;
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    refuse("the JSON is not valid: {}", printable(message.substr(message.find("] ") + 2)));
+  }
+}
+
+}  // namespace
+
+bool Entry::as_flag() const {
+  const std::string word = lowercase(bare(text));
+  if (word == "1" || word == "true" || word == "yes" || word == "on") return true;
+  if (word == "0" || word == "false" || word == "no" || word == "off") return false;
+  refuse("'{}' must be 0 or 1, true or false, yes or no, not '{}'", spelled, printable(text));
+}
+
+std::int64_t Entry::as_integer() const {
+  if (const auto value = whole_number(bare(text))) return *value;
+  refuse("'{}' must be a whole number, not '{}'", spelled, printable(text));
+}
+
+std::vector<std::string> Entry::as_words() const {
+  std::vector<std::string> words;
+  if (!is_json && !text.starts_with('[')) {
+    for (std::size_t at = 0; at <= text.size();) {
+      const std::size_t end = std::min(text.find(',', at), text.size());
+      words.emplace_back(bare(std::string_view(text).substr(at, end - at)));
+      at = end + 1;
+    }
+    return words;
+  }
+  const Json list = Json::parse(text, nullptr, false);
+  const auto is_word = [](const Json& item) { return item.is_string() || item.is_null(); };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_word)) {
+    refuse("'{}' must be a list of names, not {}", spelled, printable(text));
+  }
+  for (const Json& item : list) words.push_back(item.is_null() ? "" : item.get<std::string>());
+  return words;
+}
+
+std::vector<Ints> Entry::as_shapes() const {
+  std::vector<Ints> shapes;
+  if (text == "[]") return shapes;
+  bool open = false;
+  for (std::size_t at = 0; at < text.size();) {
+    const std::size_t end = std::min(text.find_first_of("[](), \t\"'", at), text.size());
+    if (end == at) {
+      const char mark = text[at++];
+      if (mark == '[' || mark == '(') {
+        if (!open || !shapes.back().empty()) shapes.emplace_back();
+        open = true;
+      }
+      if (mark == ']' || mark == ')') open = false;
+      continue;
+    }
+    const std::string word = lowercase(text.substr(at, end - at));
+    const auto size = word == "null" || word == "none" || word == "?" ? -1 : whole_number(word);
+    if (!open || !size || *size < -1) {
+      refuse("'{}' is written like [[3, 224, 224], [10]], not {}", spelled, printable(text));
+    }
+    shapes.back().push_back(*size);
+    at = end;
+  }
+  return shapes;
+}
+
+Entries read_json_entries(std::string_view json) {
+  Entries entries;
+  const Json object = parse_object(json);
+  for (auto item = object.begin(); item != object.end(); ++item) {
+    const std::string text = item->is_string() ? item->get<std::string>() : item->is_null() ? "" : item->dump();
+    entries[lowercase(item.key())] = {printable(item.key()), text, !item->is_string()};
+  }
+  return entries;
+}
+
+Entries read_variables(const Variables& variables, std::string_view prefix, const std::vector<std::string>& keys) {
+  Entries entries;
+  for (const auto& [name, value] : variables) {
+    const std::string lower = lowercase(bare(name));
+    if (!lower.starts_with(prefix) || bare(value).empty()) continue;
+    const std::string key = lower.substr(prefix.size());
+    if (std::find(keys.begin(), keys.end(), key) == keys.end()) continue;
+    const auto [entry, is_new] = entries.emplace(key, Entry{std::string(bare(name)), std::string(bare(value))});
+    if (!is_new && entry->second.text != bare(value)) refuse("'{}' and '{}' differ", entry->second.spelled, name);
+  }
+  return entries;
+}
+
+Variables process_variables() {
+  Variables variables;
+  for (char** each = environ; *each != nullptr; ++each) {
+    const std::string_view line = *each;
+    const std::size_t equals = line.find('=');
+    if (equals != std::string_view::npos) variables.emplace(line.substr(0, equals), line.substr(equals + 1));
+  }
+  return variables;
+}
+
+}  // namespace kiln

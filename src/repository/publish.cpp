@@ -1,0 +1,133 @@
+#include "repository/publish.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+
+#include "data/zip.hpp"
+#include "repository/triton.hpp"
+#include "support/folders.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// A version being written, under a name that servers ignore. Only one exists for a model at a time.
+class StagedVersion {
+ public:
+  explicit StagedVersion(const std::string& model_folder)
+      : path_(model_folder + "/.staging"), lock_(open(model_folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
+    if (lock_ < 0) fail("cannot open '{}': {}", model_folder, std::strerror(errno));
+    // Some network file systems have no locks. The final rename still cannot replace a version there.
+    while (flock(lock_, LOCK_EX) != 0 && errno == EINTR) continue;
+    discard();  // what a killed export left
+  }
+  StagedVersion(const StagedVersion&) = delete;
+  StagedVersion& operator=(const StagedVersion&) = delete;
+  ~StagedVersion() {
+    if (!committed_) discard();
+    close(lock_);
+  }
+
+  const std::string& path() const { return path_; }
+  void commit(const std::string& folder) {
+    if (std::rename(path_.c_str(), folder.c_str()) != 0) fail("cannot write '{}': {}", folder, std::strerror(errno));
+    committed_ = true;
+  }
+
+ private:
+  void discard() const {
+    if (unlink(path_.c_str()) == 0) return;  // a link is never followed
+    for (const std::string& name : list_folder(path_)) unlink((path_ + "/" + name).c_str());
+    rmdir(path_.c_str());
+  }
+
+  std::string path_;
+  int lock_;
+  bool committed_ = false;
+};
+
+std::vector<std::int64_t> served_versions(const Destination& destination) {
+  std::vector<std::int64_t> versions;
+  for (const std::string& name : list_folder(destination.export_path + "/" + destination.model_name)) {
+    if (const auto version = version_number(name)) versions.push_back(*version);
+  }
+  return versions;
+}
+
+}  // namespace
+
+std::int64_t check_destination(const Destination& destination) {
+  const std::string& name = destination.model_name;
+  if (destination.export_path.empty()) refuse("'export_path' is missing");
+  if (name.empty() || name == "." || name == ".." || name.find_first_of("/\\") != std::string::npos ||
+      printable(name) != name) {
+    refuse("'model_name' must be the plain name of a folder, not '{}'", printable(name));
+  }
+  if (is_folder(destination.export_path)) path_inside(destination.export_path, name);
+  for (const std::string& label : destination.input_formats) {
+    if (!label.empty() && label != "channels_first" && label != "channels_last") {
+      refuse("each of 'input_formats' is channels_first, channels_last or null, not '{}'", printable(label));
+    }
+  }
+  // An archive keeps its number taken after the version's folder is retired.
+  std::vector<std::int64_t> taken = served_versions(destination);
+  for (const std::string& file : list_folder(destination.export_path)) {
+    if (!file.starts_with(name + "_") || !file.ends_with(".zip")) continue;
+    const auto version = version_number(file.substr(name.size() + 1, file.size() - name.size() - 5));
+    if (version) taken.push_back(*version);
+  }
+  if (!destination.version) return taken.empty() ? 1 : *std::max_element(taken.begin(), taken.end()) + 1;
+  const std::int64_t version = *destination.version;
+  if (!version_number(std::to_string(version))) refuse("'version' cannot be {}", version);
+  if (std::count(taken.begin(), taken.end(), version) > 0) {
+    refuse("version {} of '{}' already exists in '{}', and a version is never overwritten", version, name,
+           destination.export_path);
+  }
+  return version;
+}
+
+Published publish(const Engine& engine, const Destination& destination, const LogCallback& log) {
+  check_destination(destination);
+  const Reporter reporter{log, {}};
+  const std::string config = triton_config(engine, destination, reporter);
+  const std::string& name = destination.model_name;
+  const std::string model_folder = destination.export_path + "/" + name;
+  create_folders(model_folder);
+
+  StagedVersion staged(model_folder);
+  const std::int64_t version = check_destination(destination);  // again, now that no one else can take it
+  const Published published{version, format("{}/{}", model_folder, version),
+                            format("{}_{}.zip", model_folder, version)};
+  create_folders(staged.path());
+  engine.save(staged.path() + "/model.kiln");
+  write_file(staged.path() + "/model.py", triton_model_script());
+  ZipWriter archive(published.archive);
+  archive.add(name + "/config.pbtxt", {config});
+  for (const std::string& file : list_folder(staged.path())) {
+    archive.add(format("{}/{}/{}", name, version, file), {Bytes::map(staged.path() + "/" + file).text()});
+  }
+
+  // Versions share one config, and the server loads the highest, so an older one must not replace it.
+  const std::vector<std::int64_t> versions = served_versions(destination);
+  const std::string config_path = model_folder + "/config.pbtxt";
+  const bool newest =
+      std::all_of(versions.begin(), versions.end(), [&](std::int64_t other) { return other < version; });
+  std::optional<AtomicFile> new_config;
+  if (newest || !is_file(config_path)) {
+    new_config.emplace(config_path).write(config);
+  } else if (Bytes::map(config_path).text() != config) {
+    reporter.warn(format("'{}' still describes a later version; this version's is in its archive", config_path));
+  }
+  archive.commit();
+  if (new_config) new_config->commit();
+  staged.commit(published.folder);
+  return published;
+}
+
+}  // namespace kiln
