@@ -1,0 +1,135 @@
+#include "cli/feeds.hpp"
+
+#include <algorithm>
+
+#include "cli/settings.hpp"
+#include "support/files.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cli {
+namespace {
+
+const TensorSpec* find_input(const Engine& engine, const std::string& name) {
+  for (const TensorSpec& spec : engine.inputs()) {
+    if (spec.name == name || spec.name == name + ":0") return &spec;
+  }
+  return nullptr;
+}
+
+/// By name, or by position if there is none. An engine's only input takes whatever is unnamed.
+const TensorSpec& input_for(const Engine& engine, const std::string& name, std::size_t& position) {
+  const std::vector<TensorSpec>& inputs = engine.inputs();
+  if (name.empty()) {
+    if (inputs.size() == 1) return inputs[0];
+    if (position == inputs.size()) refuse("the engine has only {} inputs", inputs.size());
+    return inputs[position++];
+  }
+  if (const TensorSpec* spec = find_input(engine, name)) return *spec;
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : inputs) names.push_back(spec.name);
+  refuse("there is no input '{}'; the engine takes {}.{}", printable(name), printable(join(names)),
+         suggestion(name, names));
+}
+
+Preprocess preprocess_for(const Engine& engine, const Arguments& arguments) {
+  return config_of(arguments).preprocess.value_or(engine.config().preprocess.value_or(Preprocess()));
+}
+
+Tensor random_input(const Engine& engine, const TensorSpec& spec, const Ints& shape, std::uint64_t seed) {
+  Input input{.name = spec.name, .shape = shape, .dtype = spec.dtype};
+  // Small integers are valid as indices and as masks alike; bytes are pixels.
+  if (!is_float(spec.dtype)) input.value_range = {0, spec.dtype == DType::kUInt8 ? 255 : 1};
+  for (const Input& given : engine.config().inputs) {
+    if (given.value_range && (given.name == spec.name || engine.inputs().size() == 1)) {
+      input.value_range = given.value_range;
+    }
+  }
+  return input.generate(seed).at(0);
+}
+
+/// The shape that the engine is tuned for, but with the sizes that it shares with other inputs as those have them.
+Ints default_shape(const Engine& engine, const TensorSpec& spec, const Feeds& others) {
+  Ints shape = spec.opt;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] < 0) shape[axis] = 1;
+    for (const auto& [name, tensor] : others) {
+      const std::vector<std::string>& names = find_input(engine, name)->dim_names;
+      const std::size_t shared = std::ranges::find(names, spec.dim_names[axis]) - names.begin();
+      if (spec.shape[axis] < 0 && shared < std::min(names.size(), tensor.shape().size())) {
+        shape[axis] = tensor.shape()[shared];
+      }
+    }
+  }
+  return shape;
+}
+
+}  // namespace
+
+Option input_option() {
+  return {"-i,--input", "[NAME=]FILE", "An .npy, .npz, JPEG or PNG file; repeat it for other inputs, or for a batch"};
+}
+
+Option shapes_option() { return {"--shapes", "NAME:AxB,...", "The shapes of random inputs (default: as tuned)"}; }
+
+Feeds read_feeds(const Engine& engine, const Arguments& arguments) {
+  std::map<std::string, std::vector<Tensor>> parts;
+  std::size_t position = 0;
+  for (const std::string& word : arguments.all("--input")) {
+    const std::size_t equals = is_file(word) ? std::string::npos : word.find('=');
+    const std::string name = equals == std::string::npos ? "" : word.substr(0, equals), path = word.substr(equals + 1);
+    const DataFormat kind = data_format(path);
+    if (kind == DataFormat::kUnknown) refuse("'{}' is not an .npy, .npz, JPEG or PNG file", printable(path));
+    if (kind == DataFormat::kJpeg || kind == DataFormat::kPng) {
+      const TensorSpec& spec = input_for(engine, name, position);
+      parts[spec.name].push_back(load_image(path, preprocess_for(engine, arguments), spec));
+      continue;
+    }
+    std::vector<NamedTensor> arrays = read_arrays(path);
+    if (!name.empty() && arrays.size() > 1) {
+      std::erase_if(arrays, [&](const NamedTensor& array) { return array.name != name; });
+      if (arrays.empty()) refuse("'{}' holds several arrays, and none is named '{}'", printable(path), printable(name));
+    }
+    for (const NamedTensor& array : arrays) {
+      const bool stands_alone = arrays.size() == 1 && engine.inputs().size() == 1;
+      const bool by_position = stands_alone || (array.name.starts_with("arr_") && !find_input(engine, array.name));
+      const std::string wanted = !name.empty() || by_position ? name : array.name;
+      parts[input_for(engine, wanted, position).name].push_back(array.tensor);
+    }
+  }
+  Feeds feeds;
+  for (const auto& [name, tensors] : parts) feeds[name] = concatenate_rows(tensors);
+  return feeds;
+}
+
+Feeds read_or_generate_feeds(const Engine& engine, const Arguments& arguments) {
+  Feeds feeds = read_feeds(engine, arguments);
+  std::size_t position = 0;
+  for (const NamedShape& given : shapes_of(arguments, "--shapes")) {
+    const TensorSpec& spec = input_for(engine, given.name, position);
+    if (std::ranges::count(given.shape, -1) > 0) throw UsageError("--shapes must give every size of a shape to run");
+    if (!feeds.contains(spec.name)) feeds[spec.name] = random_input(engine, spec, given.shape, feeds.size());
+    if (feeds[spec.name].shape() != given.shape) {
+      refuse("input '{}' has the shape {}, but --shapes asks for {}", printable(spec.name),
+             to_string(feeds[spec.name].shape()), to_string(given.shape));
+    }
+  }
+  for (const TensorSpec& spec : engine.inputs()) {
+    if (feeds.contains(spec.name)) continue;
+    feeds.emplace(spec.name, random_input(engine, spec, default_shape(engine, spec, feeds), feeds.size()));
+  }
+  return feeds;
+}
+
+InputViews views_of(const Feeds& feeds) {
+  InputViews views;
+  for (const auto& [name, tensor] : feeds) views[name] = tensor.view();
+  return views;
+}
+
+std::string describe(const Feeds& feeds) {
+  std::vector<std::string> parts;
+  for (const auto& [name, tensor] : feeds) parts.push_back(format("{} {}", printable(name), to_string(tensor.shape())));
+  return join(parts);
+}
+
+}  // namespace kiln::cli

@@ -1,0 +1,28 @@
+// An engine's inputs, from files or made up.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "cli/command.hpp"
+#include "kiln/engine.hpp"
+
+namespace kiln::cli {
+
+using Feeds = std::map<std::string, Tensor>;
+
+/// `--input`, and `--shapes` for a command that makes up the inputs that it is not given.
+Option input_option();
+Option shapes_option();
+
+/// What `--input` names. Several files for one input are joined into a batch.
+Feeds read_feeds(const Engine& engine, const Arguments& arguments);
+/// The same, and random values for the other inputs, at `--shapes` or else the shapes that the engine is tuned for.
+Feeds read_or_generate_feeds(const Engine& engine, const Arguments& arguments);
+
+InputViews views_of(const Feeds& feeds);
+/// "x [1, 3, 224, 224], y [1]"
+std::string describe(const Feeds& feeds);
+
+}  // namespace kiln::cli

@@ -1,0 +1,34 @@
+#include <algorithm>
+
+#include "cli/command.hpp"
+#include "cli/table.hpp"
+#include "kiln/info.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cli {
+namespace {
+
+Result list_ops(const Arguments& arguments) {
+  const std::string wanted = lowercase(arguments.text("--format"));
+  std::vector<std::string> formats;
+  Table table;
+  Json by_format = Json::object();
+  for (const SupportedOp& op : supported_ops()) {
+    const std::string name = lowercase(op.format);
+    if (std::ranges::count(formats, name) == 0) formats.push_back(name);
+    if (!wanted.empty() && name != wanted) continue;
+    table.add({name, op.op});
+    by_format[name].push_back(op.op);
+  }
+  if (by_format.empty()) throw UsageError(format("--format is one of {}", join(formats)));
+  return {table.text(), by_format};
+}
+
+}  // namespace
+
+Command ops_command() {
+  return {"ops",           "List the ops that each model format may use", "kiln ops --format onnx",
+          Settings::kNone, {{"--format", "NAME", "Only this format's"}},  list_ops};
+}
+
+}  // namespace kiln::cli

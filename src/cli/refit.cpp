@@ -1,0 +1,33 @@
+#include "cli/command.hpp"
+#include "cli/console.hpp"
+#include "cli/settings.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cli {
+namespace {
+
+Result refit_engine(const Arguments& arguments) {
+  const std::string weights = arguments.text("WEIGHTS"), path = arguments.text("--output");
+  check_writable(path, {weights});
+  const ProgressScope progress;
+  Engine engine = load(arguments.text("ENGINE"), config_of(arguments));
+  engine.refit(weights);
+  engine.save(path);
+  return {format("Wrote {} with the weights of {}\n", printable(path), printable(weights)),
+          {{"engine", path}, {"weights", weights}}};
+}
+
+}  // namespace
+
+Command refit_command() {
+  return {"refit",
+          "Put new weights into an engine, without tuning it again",
+          "kiln refit resnet50.kiln retrained.onnx -o resnet50.kiln",
+          Settings::kLoad,
+          {{"ENGINE", "", "An engine file", true},
+           {"WEIGHTS", "", "A model or parameter file, or an .npz or .safetensors file", true},
+           {"-o,--output", "ENGINE", "The file to write, which may be the same", true}},
+          refit_engine};
+}
+
+}  // namespace kiln::cli

@@ -1,0 +1,35 @@
+// From flags to a Config, and on to an engine.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/command.hpp"
+#include "kiln/engine.hpp"
+
+namespace kiln::cli {
+
+struct NamedShape {
+  std::string name;  ///< Empty: by position.
+  Ints shape;
+};
+
+/// Every use of a flag that is written like "x:1x3x224x224,'y:0':1x4".
+std::vector<NamedShape> shapes_of(const Arguments& arguments, const std::string& flag);
+
+/// A flag for each row of the library's table of settings, and those for shapes and messages.
+std::vector<Option> setting_options(Settings settings);
+/// Overrides `config` with the flags that were given, and sends its messages to the console.
+void apply_settings(const Arguments& arguments, Config& config);
+/// The same, on top of `--config` or `--config-from-env`.
+Config config_of(const Arguments& arguments);
+
+/// Makes `--shapes` the inputs' only shapes, or else the ones to tune for.
+void set_run_shapes(const Arguments& arguments, bool fixed, Config& config);
+
+/// Loads the engine that the argument ENGINE names, or builds it if it is a model.
+Engine open_engine(const Arguments& arguments);
+/// Before a long job, refuses an output that cannot be written or that is one of the job's own `sources`.
+void check_writable(const std::string& path, const std::vector<std::string>& sources);
+
+}  // namespace kiln::cli
