@@ -1,0 +1,146 @@
+// Every way in which a product reaches the Hopper kernel: compiled where there is NVRTC, and run where there is a GPU.
+#include "backends/cuda/cuda.hpp"
+#include "backends/cuda/offline.hpp"
+#include "harness/harness.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+using namespace harness;
+
+// activation(sums * scale + bias + extra), stored as `out`. Only integer sums are scaled.
+Value with_tail(Model& m, const Op& op, Value x, Value w, std::int64_t channels, DType out, Value extra = {},
+                std::optional<UnaryFn> activation = UnaryFn::kRelu) {
+  Program p;
+  std::vector<Value> operands = {x, w};
+  const auto operand = [&](Value value) {
+    operands.push_back(value);
+    const int read = p.input(static_cast<int>(operands.size()) - 2, value.dtype());
+    return is_float(value.dtype()) ? read : p.cast(read, kF32);
+  };
+  int y = p.input(0, accumulator_type(x.dtype()));
+  if (!is_float(x.dtype())) y = p.binary(BinaryFn::kMul, p.cast(y, kF32), operand(m.weight(kF32, {channels}, {2e-4, 4e-4})));
+  y = p.binary(BinaryFn::kAdd, y, operand(m.weight(kF32, {channels})));
+  if (extra) y = p.binary(BinaryFn::kAdd, y, operand(extra));
+  if (activation) y = p.unary(*activation, y);
+  if (!is_float(out)) {
+    p.saturate(p.binary(BinaryFn::kMul, y, operand(m.weight(kF32, {1}, {0.7, 0.9}))), out);
+    m.integer_slack = 1;
+  } else if (out != kF32) {
+    p.cast(y, out);
+  }
+  return m.add(with_epilogue(op, p), operands);
+}
+
+struct Filter {
+  std::int64_t outputs, size = 1, stride = 1, pad = 0, dilation = 1, groups = 1, pad_value = 0;
+};
+
+Value convolve(Model& m, Value x, const Filter& f, std::optional<DType> out = {}, Value extra = {},
+               std::optional<UnaryFn> activation = UnaryFn::kRelu) {
+  const auto axes = static_cast<std::size_t>(x.rank() - 2);
+  Ints shape(axes + 2, f.size);
+  shape.front() = f.outputs;
+  shape.back() = x.dim(-1).value() / f.groups;
+  const Window window{Ints(axes, f.stride), Ints(axes, f.dilation), Shape(axes, f.pad), Shape(axes, f.pad)};
+  return with_tail(m, op::Conv{window, f.groups, f.pad_value}, x, m.weight(is_float(x.dtype()) ? x.dtype() : kI8, shape),
+                   f.outputs, out.value_or(x.dtype()), extra, activation);
+}
+
+Value project(Model& m, Value x, std::int64_t outputs, DType out, Value extra = {}, UnaryFn activation = UnaryFn::kGelu) {
+  const Value w = m.weight(is_float(x.dtype()) ? x.dtype() : kI8, {x.dim(-1).value(), outputs});
+  return with_tail(m, op::MatMul{}, x, w, outputs, out, extra, activation);
+}
+
+// Batches that take, in turn, persistent and one-shot tiles.
+Dim batch(Model& m) { return m.dynamic("n", {67, 1, 2}); }
+
+struct HopperCase {
+  const char *name, *family;
+  Value (*define)(Model&);
+};
+
+// clang-format off
+const HopperCase kHopperCases[] = {
+    {"OddChannels", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {batch(m), 13, 11, 24}), {40, 3, 1, 1}); }},
+    {"StrideAndDilation", "wgmma", [](Model& m) { return convolve(m, m.input(kBF16, {3, 19, 23, 72}), {96, 3, 2, 3, 2}); }},
+    {"OneAxis", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {2, m.dynamic("t", {301, 5}), 80}), {64, 5, 3, 2}); }},
+    {"Residual", "wgmma", [](Model& m) {
+       const Dim n = batch(m);
+       return convolve(m, m.input(kF16, {n, 13, 11, 16}), {120}, kF16, m.input(kF16, {n, 13, 11, 120}));
+     }},
+    {"RaggedRows", "wgmma", [](Model& m) {
+       return convolve(m, m.input(kF16, {2, 9, 9, 136}), {37}, kF16, m.input(kF16, {2, 9, 9, 37}));
+     }},
+    {"Stem", "repack+wgmma", [](Model& m) {
+       const Value image = m.input(kF32, {m.dynamic("n", {3, 1}), 3, 45, m.dynamic("w", {38, 7})});
+       return convolve(m, cast(m, to_channels_last(m, image), kF16), {64, 7, 2, 3});
+     }},
+    {"Patches", "repack+wgmma", [](Model& m) { return convolve(m, m.input(kF16, {2, 30, 45, 3}), {48, 14, 14}); }},
+    {"DilatedOddInput", "repack+wgmma", [](Model& m) { return convolve(m, m.input(kF16, {2, 12, 9, 37}), {8, 3, 2, 1, 2}); }},
+    {"Shortcut", "wgmma+shortcut", [](Model& m) {
+       const Value skip = convolve(m, m.input(kF16, {3, 14, 9, 200}), {72, 1, 2}, kF16, {}, {});
+       return convolve(m, m.input(kF16, {3, 7, 5, 48}), {72, 3, 1, 1}, kF16, skip);
+     }},
+    {"NarrowGroups", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {2, 9, 8, 192}), {192, 3, 1, 1, 1, 48}); }},
+    {"ChannelSlices", "wgmma", [](Model& m) {
+       const Value x = m.input(kF16, {batch(m), 13, 11, 48});
+       return concat(m, {convolve(m, narrow(m, x, 3, 8, 16), {24, 3, 1, 1}), x, convolve(m, narrow(m, x, 3, 24, 24), {40})}, 3);
+     }},
+    {"BroadcastOperand", "wgmma", [](Model& m) {
+       return project(m, m.input(kF16, {batch(m), 101, 40}), 72, kF32, m.input(kF16, {1, 101, 72}));
+     }},
+    {"OddDepth", "repack+wgmma", [](Model& m) { return project(m, m.input(kF16, {m.dynamic("n", {5, 1, 0}), 333}), 10, kF16); }},
+    {"Tf32", "wgmma", [](Model& m) {
+       m.config.precision = Precision::kTf32;
+       m.tolerance = 2e-3;
+       const Dim n = batch(m);
+       return convolve(m, m.input(kF32, {n, 13, 11, 12}), {40, 3, 1, 1}, kF32, m.input(kF32, {n, 13, 11, 40}));
+     }},
+    {"Int8Residual", "wgmma", [](Model& m) {
+       const Dim n = batch(m);
+       return convolve(m, m.input(kU8, {n, 13, 11, 32}), {48, 3, 1, 1}, kU8, m.input(kI8, {n, 13, 11, 48}));
+     }},
+    {"Int8ZeroPoint", "repack+wgmma", [](Model& m) {
+       return convolve(m, m.input(kI8, {2, 9, 8, 64}), {35, 3, 2, 1, 1, 1, -77}, kI8, {}, {});
+     }},
+    {"Int8Sums", "wgmma", [](Model& m) { return m.add(op::MatMul{true}, {m.input(kU8, {70, 2064}), m.weight(kI8, {24, 2064})}); }},
+};
+// clang-format on
+
+class HopperProduct : public testing::TestWithParam<HopperCase> {};
+
+TEST_P(HopperProduct, CompilesWithoutAGpu) {
+  if (const std::string problem = probe(0).compile_problem; !problem.empty()) GTEST_SKIP() << problem;
+  Model m;
+  const Value result = GetParam().define(m);
+  m.output(result);
+  KernelCache cache;
+  const auto backend = make_offline_backend({"H100", 90, 132, 232448, 233472}, {m.config, {}, &cache});
+  const Graph graph = std::move(m).finish();
+  std::vector<Bindings> shapes(1);
+  for (const char* symbol : {"n", "t", "w"}) shapes[0].set(symbol, 67);
+  const Lowering lowering{graph, shapes, [](Value) { return true; }, [](const Node&) { return true; }, [](const Tensor&) {}};
+  std::vector<Step> steps = backend->lower(result.node(), lowering);
+  std::vector<Step*> pointers;
+  for (Step& step : steps) pointers.push_back(&step);
+  backend->finish(pointers, lowering, nullptr);
+  const std::string name = steps.at(0).kernel->name();
+  EXPECT_EQ(name.substr(0, name.find(' ')), GetParam().family);
+  EXPECT_TRUE(cache.lower_bound("cubin/") != cache.end() && cache.lower_bound("cubin/")->second.starts_with("\177ELF"));
+}
+
+// At level 5 the build itself checks every candidate tile.
+TEST_P(HopperProduct, MatchesTheReference) {
+  SKIP_WITHOUT("cuda");
+  check("cuda", [](Model& m) {
+    m.config.optimization_level = 5;
+    m.output(GetParam().define(m));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Cuda, HopperProduct, testing::ValuesIn(kHopperCases),
+                         [](const auto& named) { return std::string(named.param.name); });
+
+}  // namespace
+}  // namespace kiln::cuda

@@ -1,0 +1,119 @@
+"""Streams, graphs, caches and staging on a real GPU. PyTorch supplies the tensors and the expected values."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+import tensorkiln
+
+torch = pytest.importorskip("torch", reason="the GPU tests need PyTorch") if os.path.exists("/dev/nvidiactl") else None
+pytestmark = pytest.mark.skipif(torch is None or not torch.cuda.is_available(), reason="no NVIDIA GPU")
+
+WEIGHTS = (np.random.default_rng(0).standard_normal((3, 64, 64)) / 8).astype(np.float32)
+
+
+def model():
+    graph = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 17]> layers (float[n, 64] x) => (float[n, 64] y) {
+            a = MatMul(x, w0)  b = Relu(a)  c = MatMul(b, w1)  d = Tanh(c)  y = MatMul(d, w2)
+        }"""
+    )
+    graph.graph.initializer.extend(onnx.numpy_helper.from_array(w, f"w{i}") for i, w in enumerate(WEIGHTS))
+    return graph
+
+
+def assert_right(y, x):
+    x, y = (t if isinstance(t, np.ndarray) else t.cpu().numpy() for t in (x, y))
+    np.testing.assert_allclose(y, np.tanh(np.maximum(x @ WEIGHTS[0], 0) @ WEIGHTS[1]) @ WEIGHTS[2], atol=1e-2)
+
+
+def build(cache, **settings):
+    return tensorkiln.build(model(), device="cuda", precision="fp16", timing_cache=str(cache), **settings)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def engine(cache):
+    return build(cache)
+
+
+@pytest.mark.parametrize("cuda_graph", [True, False])
+def test_new_addresses_are_followed_and_earlier_results_stay(cache, cuda_graph):
+    engine = build(cache, cuda_graph=cuda_graph)
+    inputs = [torch.randn(33, 64, device="cuda") for _ in range(40)]
+    results = [engine.run([x])["y"] for x in inputs]
+    for x, y in zip(inputs, results, strict=True):
+        assert_right(y, x)
+
+
+def test_host_arrays_larger_than_the_staging_ring(engine):
+    x = np.random.default_rng(1).standard_normal((30_001, 64), np.float32)
+    for _ in range(3):
+        assert_right(engine.run([x])["y"], x)
+
+
+def test_a_run_follows_the_callers_stream(engine):
+    for stream in [torch.cuda.Stream() for _ in range(3)] * 2:
+        with torch.cuda.stream(stream):
+            x = torch.zeros(9, 64, device="cuda")
+            torch.cuda._sleep(5_000_000)
+            x.normal_()
+            assert_right(engine.run([x])["y"], x)
+
+
+@pytest.mark.parametrize("warm_runs", [0, 3])
+def test_a_run_inside_the_callers_capture(engine, warm_runs):
+    x, graph = torch.randn(17 + warm_runs, 64, device="cuda"), torch.cuda.CUDAGraph()
+    for _ in range(warm_runs):
+        engine.run([x])
+    with torch.cuda.graph(graph):
+        y = engine.run([x])["y"]
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert_right(y, x)
+
+
+def test_contexts_run_side_by_side(engine):
+    def work(rows):
+        context, x, y = engine.context(), torch.randn(rows, 64, device="cuda"), torch.empty(rows, 64, device="cuda")
+        context.bind("x", x)
+        context.bind("y", y)
+        for _ in range(50):
+            context.enqueue()
+        context.synchronize()
+        assert_right(y, x)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [1, 7, 64, 1000] * 2))
+
+
+def test_an_engine_loads_without_nvrtc_but_a_build_says_what_is_missing(engine, tmp_path):
+    engine.save(tmp_path / "engine.kiln")
+    onnx.save(model(), tmp_path / "model.onnx")
+    script = """
+import numpy, tensorkiln
+engine = tensorkiln.load("engine.kiln", replan=False)
+numpy.save("y.npy", engine.run([numpy.ones((5, 64), "f")])["y"])
+tensorkiln.build("model.onnx", device="cuda", timing_cache="")
+"""
+    environment = os.environ | {"KILN_NVRTC": str(tmp_path / "none"), "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "NVRTC" in done.stderr
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), engine.run([np.ones((5, 64), "f")])["y"])
+
+
+def test_a_warm_cache_repeats_the_choices_and_a_damaged_one_is_rebuilt(engine, cache):
+    assert build(cache).layers == engine.layers
+    for entry in (cache / "cuda").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-3])
+    x = np.ones((2, 64), np.float32)
+    assert_right(build(cache, optimization_level=1).run([x])["y"], x)

@@ -1,0 +1,52 @@
+#include "backends/cuda/hopper/tiles.hpp"
+
+#include <gtest/gtest.h>
+
+#include "kiln/error.hpp"
+
+namespace kiln::cuda::hopper {
+namespace {
+
+DeviceProperties hopper_with(int sm_count) { return {"H100", 90, sm_count, 232448, 233472}; }
+
+TEST(HopperTiles, EveryProblemHasCandidatesThatFitTheDevice) {
+  for (const int sms : {16, 114, 132}) {
+    for (const std::int64_t rows : {1, 49, 3136, 6000, 1605632}) {
+      for (const int columns : {32, 96, 192, 1024, 50304}) {
+        for (const int kind : {0, 1, 2, 3, 4, 5}) {
+          const Problem problem{.rows = rows,
+                                .columns = columns,
+                                .steps = kind % 2 ? 1 : 72,
+                                .out_bytes = 1 << kind % 3,
+                                .constants = kind + 1,
+                                .group = kind == 1 && columns % 64 == 0 ? 64 : 32,
+                                .group_outputs = kind == 3 ? 32 : 0,
+                                .ragged = kind == 4};
+          const std::vector<Tile> tiles = candidate_tiles(problem, hopper_with(sms));
+          ASSERT_FALSE(tiles.empty()) << rows << " x " << columns << ", kind " << kind;
+          for (const Tile& tile : tiles) {
+            ASSERT_LE(tile.shared_bytes(problem), 232448);
+            ASSERT_LE(tile.split, problem.steps);
+            ASSERT_EQ(problem.group_outputs % tile.columns, 0);
+            ASSERT_FALSE(tile.staged && (problem.ragged || tile.output_buffers < tile.teams || tile.stages < 2));
+            ASSERT_EQ(parse_tile(to_string(tile)), tile);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(HopperTiles, AFewDeepRowsSplitKAndALargeProductIsPersistent) {
+  EXPECT_GT(candidate_tiles({.rows = 49, .columns = 512, .steps = 72}, hopper_with(132))[0].split, 1);
+  const Tile large = candidate_tiles({.rows = 8192, .columns = 8192, .steps = 128}, hopper_with(132))[0];
+  EXPECT_TRUE(large.staged);
+  EXPECT_GE(large.rows() * large.columns, 128 * 192);
+}
+
+TEST(HopperTiles, RefusesANameThatIsNoTile) {
+  for (const char* name : {"", "64x32", "64x32w0k1s2", "64x32w1k1s2 "}) EXPECT_THROW(parse_tile(name), Error) << name;
+}
+
+}  // namespace
+}  // namespace kiln::cuda::hopper
