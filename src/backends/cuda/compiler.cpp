@@ -39,6 +39,7 @@ void collect_includes(std::string_view text, std::vector<const EmbeddedFile*>& f
 
 struct Nvrtc {
   CompilerInfo info;
+  bool has_minimal_mode;
   int (*version)(int*, int*);
   int (*create)(Handle*, const char*, const char*, int, const char* const*, const char* const*);
   int (*destroy)(Handle*);
@@ -114,6 +115,7 @@ Nvrtc open_nvrtc() {
     int major = 0, minor = 0;
     api.version(&major, &minor);
     api.info.version = format("{}.{}", major, minor);
+    api.has_minimal_mode = major * 100 + minor >= 1204;
   } else {
     api.info.problem = format(
         "NVRTC (libnvrtc.so.{}), which compiles GPU kernels, was not found; run 'pip install nvidia-cuda-nvrtc{}' or "
@@ -148,8 +150,10 @@ std::string compile(const KernelSource& source, const std::string& architecture)
     fail("NVRTC could not start on the kernel {}", source.entry);
   }
   const std::string target = "--gpu-architecture=" + architecture;
-  const char* options[] = {target.c_str(), "-std=c++17", "-default-device"};
-  const bool failed = api.compile(program, std::size(options), options) != 0;
+  std::vector<const char*> options = {target.c_str(), "-std=c++17", "-default-device"};
+  // It shortens NVRTC's front end, which only one thread at a time can be in.
+  if (api.has_minimal_mode) options.push_back("-minimal");
+  const bool failed = api.compile(program, static_cast<int>(options.size()), options.data()) != 0;
   std::size_t size = 0;
   (failed ? api.log_size : api.cubin_size)(program, &size);
   std::string result(size, '\0');

@@ -77,7 +77,11 @@ std::vector<double> expected_elements(const Plan& plan, const Arguments& shapes,
       const std::int64_t row = index / plan.channels(), channel = index % plan.channels();
       double value = 0;
       if (input.kind == EpilogueInput::kSum) {
-        for (const Term& term : plan.terms) value += term_sum(plan, term, shapes, symbols, read, row, channel);
+        for (const Term& term : std::span(plan.terms).first(plan.terms.size() + 1 - plan.problem.sum_sets)) {
+          value += term_sum(plan, term, shapes, symbols, read, row, channel);
+        }
+      } else if (input.kind == EpilogueInput::kSecondSum) {
+        value = term_sum(plan, plan.terms[1], shapes, symbols, read, row, channel);
       } else if (input.kind == EpilogueInput::kConstant || input.kind == EpilogueInput::kScalar) {
         value = element_of(*input.values, channel % input.values->size());
       } else {

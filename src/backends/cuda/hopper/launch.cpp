@@ -86,6 +86,7 @@ class ProductLaunch final : public Launch {
     p_.group_inputs = problem.group_outputs ? narrow_size(plan_.terms[0].tap_channels()) : 0;
     p_.stages = tile.stages;
     p_.output_buffers = tile.output_buffers;
+    p_.keeps_weights = tile.keeps_weights;
     p_.reverse = layer_->reverse;
     std::copy(layer_->scalars.begin(), layer_->scalars.end(), p_.scalars);
     for (std::size_t i = 0; i < plan_.terms.size(); ++i) bind_term(i, shapes, symbols);

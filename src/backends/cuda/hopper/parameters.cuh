@@ -42,6 +42,7 @@ struct ProductParameters {
   int height, width;                // Of the output.
   int group_inputs, group_outputs;  // A column reads the input channels of its own group.
   int stages, output_buffers;
+  int keeps_weights;  // A persistent block stays on one column of tiles, and loads its weights once.
   int reverse;  // Walks the tiles backwards, to start on what the layer before left in L2.
   Walk walks[2];
   unsigned scalars[kMaxScalars];

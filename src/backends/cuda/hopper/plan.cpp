@@ -53,22 +53,30 @@ int enclosing_sum(const Program& program, int index) {
   return at;
 }
 
-// If epilogue input `index` is another product plus constants, and is only added to the sums, makes that product a
-// second term. Its constants take the input's place.
-bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lowering& lowering) {
-  const Value value = operands[index];
-  const Node& node = value.node();
-  if (node.op.kind() != plan.nodes[0]->op.kind() || !is_float(plan.input_type) || value.shape() != plan.output.shape ||
-      !lowering.graph.only_user(value) || !lowering.owns(node) || value.dtype() != plan.input_type) {
-    return false;
-  }
-  const int sum = enclosing_sum(plan.epilogue, 0);
-  Program inner = full_epilogue(node);
+// Whether the result of `inner`, as input `index` of `outer`, is its sums plus something, and only added to the outer
+// sums. Takes the last rounding off `inner`.
+bool joins_sums(const Program& outer, int index, Program& inner) {
   if (inner.code.back().code == Opcode::kCast && inner.code.back().a + 2 == static_cast<int>(inner.code.size())) {
     inner.code.pop_back();
   }
-  if (sum < 0 || enclosing_sum(plan.epilogue, index) != sum ||
-      enclosing_sum(inner, 0) + 1 != static_cast<int>(inner.code.size()) ||
+  const int sum = enclosing_sum(outer, 0);
+  return sum >= 0 && enclosing_sum(outer, index) == sum &&
+         enclosing_sum(inner, 0) + 1 == static_cast<int>(inner.code.size());
+}
+
+// If epilogue input `index` is another product with an epilogue over constants, makes that product a second term, and
+// its constants take the input's place. Floats go on in the same sums; integers have a scale, and so sums, of their own.
+bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lowering& lowering) {
+  const Value value = operands[index];
+  const Node& node = value.node();
+  if (node.op.kind() != plan.nodes[0]->op.kind() || value.shape() != plan.output.shape ||
+      !lowering.graph.only_user(value) || !lowering.owns(node)) {
+    return false;
+  }
+  const bool shares_sums = is_float(plan.input_type);
+  Program inner = full_epilogue(node);
+  if ((shares_sums && (value.dtype() != plan.input_type || !joins_sums(plan.epilogue, index, inner))) ||
+      !has_device_types(inner) ||
       !std::all_of(node.inputs.begin() + 2, node.inputs.end(), [](Value input) { return input.constant(); })) {
     return false;
   }
@@ -79,10 +87,17 @@ bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lo
   std::vector<Value> kept = operands;
   kept.erase(kept.begin() + index);
   Program program;
-  std::vector<int> outer_inputs = {program.input(0, DType::kFloat32)};
+  std::vector<int> outer_inputs = {program.input(0, accumulator_type(plan.input_type))};
   for (std::size_t i = 1; i < kept.size(); ++i)
     outer_inputs.push_back(program.input(static_cast<int>(i), kept[i].dtype()));
-  std::vector<int> inner_inputs = {program.literal(DType::kFloat32, -0.0)};  // Adding -0 compiles to nothing.
+  std::vector<int> inner_inputs;
+  if (shares_sums) {
+    inner_inputs.push_back(program.literal(DType::kFloat32, -0.0));  // Adding -0 compiles to nothing.
+  } else {
+    inner_inputs.push_back(program.input(static_cast<int>(kept.size()), DType::kInt32));
+    kept.emplace_back();
+    folded.problem.sum_sets = 2;
+  }
   for (const Value constant : std::span(node.inputs).subspan(2)) {
     inner_inputs.push_back(program.input(static_cast<int>(kept.size()), constant.dtype()));
     kept.push_back(constant);
@@ -95,11 +110,16 @@ bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lo
   return true;
 }
 
+// An operand that is none stands for the second term's sums.
 bool place_epilogue_inputs(Plan& plan, const std::vector<Value>& operands) {
   using enum EpilogueInput::Kind;
-  int counts[5] = {};
+  int counts[kStrided + 1] = {};
   plan.epilogue_inputs = {{kSum, accumulator_type(plan.input_type)}};
   for (const Value value : std::span(operands).subspan(1)) {
+    if (!value) {
+      plan.epilogue_inputs.push_back({kSecondSum, DType::kInt32});
+      continue;
+    }
     if (!has_device_type(value.dtype())) return false;
     EpilogueInput input{kStrided, value.dtype(), 0, value.constant(), plan.inputs.size()};
     const bool tabled = input.values && size_of(input.dtype) <= 4 && input.dtype != DType::kUInt32;
@@ -189,7 +209,8 @@ std::optional<Plan> make_plan(const Node& node, const Operand& output, const Low
   plan.problem.ragged = !suits_bulk_copies(*rows) || plan.channels() % 8 != 0;
 
   std::vector<Value> operands(node.inputs.begin() + 1, node.inputs.end());  // The first stands for the sums.
-  for (int i = 1; i < static_cast<int>(operands.size()) && !config.strict_types; ++i) {
+  const bool may_fold = !config.strict_types || !is_float(plan.input_type);  // Shared sums skip a rounding.
+  for (int i = 1; i < static_cast<int>(operands.size()) && may_fold; ++i) {
     if (fold_shortcut(plan, operands, i, lowering)) break;
   }
   if (!place_epilogue_inputs(plan, operands) || !fits_workspace(plan, lowering, config)) return {};

@@ -45,7 +45,7 @@ struct Term {
 
 /// Where the epilogue finds one of its inputs.
 struct EpilogueInput {
-  enum Kind { kSum, kConstant, kScalar, kResidual, kStrided } kind = kSum;
+  enum Kind { kSum, kSecondSum, kConstant, kScalar, kResidual, kStrided } kind = kSum;
   DType dtype = DType::kFloat32;
   int slot = 0;                    ///< Among those of its kind.
   const Tensor* values = nullptr;  ///< Of a constant, which varies by channel, or a scalar.

@@ -12,13 +12,14 @@
 //   kTeams                 if staged: with 2, two sets of warpgroups take turns, so that epilogue and product overlap
 //   kSplit                 if not staged: a cluster of this many blocks shares one tile's K range
 //   kRagged                if not staged: rows are not aligned for vectors
+//   kSumSets               with 2, the second term has sums of its own, as integers with another scale need
 //   kInBytes, kGroup, kBoxBytes, kTerms, kHasResidual, kBlocksPerSm
 #pragma once
 
 #include "hopper/epilogue.cuh"
 
 constexpr int kRows = 64 * kWarpgroups * kSlabs, kWarps = 4 * kWarpgroups, kThreads = 32 * (kWarps * kTeams + 2);
-constexpr int kInputBytes = kRows * kStepBytes, kStageBytes = kInputBytes + kColumns * kStepBytes;
+constexpr int kInputBytes = kRows * kStepBytes, kWeightBytes = kColumns * kStepBytes;
 constexpr int kStepChannels = kStepBytes / kInBytes, kPieces = kColumns / 32;
 constexpr int kTableBytes = kColumns * 4 * kConstants, kTileBytes = kStaged ? kRows * kColumns * kOutBytes : 0;
 constexpr int kBoxColumns = kBoxBytes / kOutBytes;
@@ -28,16 +29,18 @@ constexpr int kSlots = (kUnits + kSplit - 1) / kSplit, kInboxBytes = kSplit > 1 
 // The units that a warp stores from registers: its own, or those that split-K dealt it.
 constexpr int kOwnUnits = kStaged ? 1 : (kSlots + kWarps - 1) / kWarps;
 
-using Sums = Sum[kSlabs][kColumns / 2];
+using Sums = Sum[kSumSets * kSlabs][kColumns / 2];
 
-// Operand ring | output ring or split-K inbox | table ring | barriers.
+// Input ring | weight ring | output ring or split-K inbox | table ring | barriers.
 extern __shared__ __align__(1024) char shared[];
 
 // A block's share of the work and of its memory.
 struct Block {
   const ProductParameters& p;
   u32 base = __cvta_generic_to_shared(shared);
-  int output_at = p.stages * kStageBytes, table_at = output_at + p.output_buffers * kTileBytes + kInboxBytes;
+  bool keeps_weights = kStaged && p.keeps_weights;
+  int weights_at = p.stages * kInputBytes, output_at = weights_at + (keeps_weights ? p.steps : p.stages) * kWeightBytes;
+  int table_at = output_at + p.output_buffers * kTileBytes + kInboxBytes;
   u32 full = base + table_at + p.output_buffers * kTableBytes, empty = full + 8 * kMaxStages;
   u32 ready = empty + 8 * kMaxStages, done = ready + 8 * kMaxOutputBuffers;
   u32 turn = done + 8 * kMaxOutputBuffers, inbox = turn + 16;
@@ -53,6 +56,9 @@ struct Block {
   }
   DEV const char* weights(int step, int column) const {
     return p.weights + (u64(step) * p.packed_columns + column) * kStepBytes;
+  }
+  DEV u32 weight_slot(int stage, int step) const {
+    return base + weights_at + (keeps_weights ? step : stage) * kWeightBytes;
   }
   DEV int weight_bytes(int column) const { return min(kColumns, p.packed_columns - column) * kStepBytes; }
 };
@@ -94,15 +100,16 @@ DEV void load_operands(const Block& b) {
   for (int round = 0; round < b.tiles; ++round) {
     const int2 at = b.origin(round);
     const char* weights = b.weights(b.first_step, at.x);
-    const int weight_bytes = b.weight_bytes(at.x);
-    const auto load_weights = [&](int slot) {
+    const bool has_weights = b.keeps_weights && round > 0;
+    const int weight_bytes = has_weights ? 0 : b.weight_bytes(at.x);
+    const auto load_weights = [&](int slot, int step) {
       barrier_expect(b.full + 8 * slot, kInputBytes + weight_bytes);
-      load_bytes(b.base + slot * kStageBytes + kInputBytes, weights, weight_bytes, b.full + 8 * slot);
+      if (!has_weights) load_bytes(b.weight_slot(slot, step), weights, weight_bytes, b.full + 8 * slot);
       weights += p.packed_columns * kStepBytes;
     };
     const int ahead = round == 0 ? min(b.steps, p.stages) : 0;
     NO_UNROLL
-    for (int slot = 0; slot < ahead; ++slot) load_weights(slot);  // They do not depend on the previous kernel.
+    for (int slot = 0; slot < ahead; ++slot) load_weights(slot, slot);  // They do not depend on the previous kernel.
 
     const u32 line = u32(at.y) / p.width, out_x = at.y - line * p.width;
     const u32 image = line / p.height, out_y = line - image * p.height;
@@ -112,7 +119,7 @@ DEV void load_operands(const Block& b) {
     c.enter(p, starts_second, out_x, out_y);
     if (kSplit > 1) c.skip(b.first_step - (starts_second ? p.first_term_steps : 0));
     const auto load_input = [&](int step) {
-      const u32 to = b.base + stage * kStageBytes, barrier = b.full + 8 * stage;
+      const u32 to = b.base + stage * kInputBytes, barrier = b.full + 8 * stage;
       if (c.walk.im2col) {
         load_im2col(to, *c.map, c.channel, c.x, c.y, image, c.dx, c.dy, barrier);
       } else {
@@ -133,7 +140,7 @@ DEV void load_operands(const Block& b) {
     NO_UNROLL
     for (; step < b.first_step + b.steps; ++step) {
       barrier_wait(b.empty + 8 * stage, parity);
-      load_weights(stage);
+      load_weights(stage, step);
       load_input(step);
     }
   }
@@ -183,8 +190,8 @@ DEV int unit_row(int warp, int unit) {
   return (warp / 4 * kSlabs + unit / 2 / kPieces) * 64 + warp % 4 * 16 + unit % 2 * 8 + threadIdx.x % 32 / 4;
 }
 
-DEV FourSums gather(const Sums& sums, int unit, int half) {
-  const Sum* d = sums[unit / 2 / kPieces] + unit / 2 % kPieces * 16 + 8 * half + unit % 2 * 2;
+DEV FourSums gather(const Sums& sums, int unit, int half, int set = 0) {
+  const Sum* d = sums[set * kSlabs + unit / 2 / kPieces] + unit / 2 % kPieces * 16 + 8 * half + unit % 2 * 2;
   return {d[0], d[1], d[4], d[5]};
 }
 
@@ -193,32 +200,38 @@ DEV void multiply(const Block& b, Sums& sums, int round, int team, int warp) {
   const u32 before = kStaged ? round * b.steps : 0;  // K steps that earlier tiles put through the ring.
   int stage = kStaged ? before % b.p.stages : 0, parity = kStaged ? before / b.p.stages & 1 : 0, previous = 0;
   UNROLL
-  for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
+  for (int slab = 0; slab < kSumSets * kSlabs; ++slab) pin(sums[slab]);
   // A parity cannot tell phases two apart, so a team may not look at the ring before its turn.
   if (kTeams > 1) barrier_wait(b.turn + 8 * team, (round / 2 + team + 1) & 1);
-  NO_UNROLL
-  for (int step = 0; step < b.steps; ++step) {
-    const u32 at = b.base + stage * kStageBytes;
-    const u64 input = operand_descriptor<kStepBytes>(at + warp / 4 * kSlabs * 64 * kStepBytes);
-    const u64 weights = operand_descriptor<kStepBytes>(at + kInputBytes);
+  int step = 0;
+  const auto multiply_step = [&](int set) {
+    const u64 input = operand_descriptor<kStepBytes>(b.base + stage * kInputBytes + warp / 4 * kSlabs * 64 * kStepBytes);
+    const u64 weights = operand_descriptor<kStepBytes>(b.weight_slot(stage, step));
     barrier_wait(b.full + 8 * stage, parity);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     UNROLL
     for (int i = 0; i < kStepBytes / 32; ++i) {
       UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        multiply_add(sums[slab], input + slab * 4 * kStepBytes + 2 * i, weights + 2 * i);
+        multiply_add(sums[set * kSlabs + slab], input + slab * 4 * kStepBytes + 2 * i, weights + 2 * i);
       }
     }
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
     if (step && first_lane) barrier_arrive(b.empty + 8 * previous);
     previous = stage;
     if (++stage == b.p.stages) stage = 0, parity ^= 1;
+  };
+  UNROLL
+  for (int set = 0; set < kSumSets; ++set) {
+    NO_UNROLL
+    do {
+      multiply_step(set);
+    } while (++step < (set + 1 < kSumSets ? b.p.first_term_steps : b.steps));
   }
   if (kTeams > 1 && first_lane) barrier_arrive(b.turn + 8 * (1 - team));
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   UNROLL
-  for (int slab = 0; slab < kSlabs; ++slab) pin(sums[slab]);
+  for (int slab = 0; slab < kSumSets * kSlabs; ++slab) pin(sums[slab]);
   if (kStaged && first_lane) barrier_arrive(b.empty + 8 * previous);
 }
 
@@ -250,8 +263,8 @@ DEV void finish_staged(const Block& b, const Sums& sums, int round, int warp) {
       const Constants constants = load_constants(shared + b.table_at + buffer * kTableBytes, piece, half, quarter);
       UNROLL
       for (int j = 0; j < 2 * kSlabs; ++j) {
-        finish(b.p, io[j], half, gather(sums, unit(j), half), constants, at.y + unit_row(warp, unit(j)),
-               at.x + channel);
+        finish(b.p, io[j], half, gather(sums, unit(j), half), gather(sums, unit(j), half, kSumSets - 1), constants,
+               at.y + unit_row(warp, unit(j)), at.x + channel);
       }
     }
     UNROLL
@@ -317,7 +330,7 @@ DEV void finish_direct(const Block& b, const Sums& sums, Piece (&io)[kOwnUnits],
         for (int v = 0; v < 4; ++v) total.at[v] += more.at[v];
       }
       const Constants constants = load_constants(shared + b.table_at, unit.piece, half, lane % 4);
-      finish(b.p, io[i], half, total, constants, unit.row, unit.channel);
+      finish(b.p, io[i], half, total, kSumSets > 1 ? gather(sums, i, half, kSumSets - 1) : total, constants, unit.row, unit.channel);
     }
     unit.copy(b.p, b.p.output + unit.row * b.p.output_pitch + unit.channel * kOutBytes, &io[i]);
   }

@@ -15,8 +15,35 @@ struct TrimmedEpilogue {
   bool relu = false, saturate = false;
 };
 
-TrimmedEpilogue trim(const Program& epilogue) {
-  TrimmedEpilogue trimmed{epilogue};
+// Rounds in floats wherever a float is saturated to 8 bits only to be converted back: conversions are eight times slower.
+Program without_round_trips(const Program& program) {
+  constexpr double kRounder = 0x1.8p23;  // Floats of this size are whole numbers.
+  Program result;
+  std::vector<int> moved;
+  for (Instruction step : program.code) {
+    int* const operands[] = {&step.a, &step.b, &step.c};
+    for (int i = 0; i < step.operand_count(); ++i) *operands[i] = moved[*operands[i]];
+    const bool widens = step.code == Opcode::kCast && step.type == DType::kFloat32;
+    const Instruction from = widens ? result.code[step.a] : Instruction{};
+    if (from.code == Opcode::kSaturate && size_of(from.type) == 1 && result.code[from.a].type == DType::kFloat32) {
+      const auto with = [&](BinaryFn fn, int x, double y) {
+        return result.binary(fn, x, result.literal(DType::kFloat32, kRounder + y));
+      };
+      const double lowest = is_signed(from.type) ? -128 : 0;
+      const int raised = with(BinaryFn::kMax, with(BinaryFn::kAdd, from.a, 0), lowest);
+      moved.push_back(with(BinaryFn::kSub, with(BinaryFn::kMin, raised, lowest + 255), 0));
+    } else {
+      moved.push_back(static_cast<int>(result.code.size()));
+      result.code.push_back(step);
+    }
+  }
+  return result;
+}
+
+TrimmedEpilogue trim(const Plan& plan) {
+  // Only integer sums and constants are sure to hold no NaN, which saturates to zero.
+  const bool finite = !is_float(plan.input_type) && plan.inputs.size() == plan.terms.size();
+  TrimmedEpilogue trimmed{finite ? without_round_trips(plan.epilogue) : plan.epilogue};
   std::vector<Instruction>& code = trimmed.program.code;
   Instruction& last = code.back();
   if (last.operand_count() != 1 || code[last.a].type != DType::kFloat32) return trimmed;
@@ -53,6 +80,7 @@ bool keep_unpacked(Program& program, int input) {
 
 std::string argument_source(const EpilogueInput& input) {
   if (input.kind == EpilogueInput::kSum) return "sum";
+  if (input.kind == EpilogueInput::kSecondSum) return "second_sum";
   if (input.kind == EpilogueInput::kResidual) return "residual";
   if (input.kind == EpilogueInput::kStrided) return format("STRIDED({}, {})", device_type(input.dtype), input.slot);
   return format("{}({}({}))", is_float(input.dtype) ? "__uint_as_float" : "i32",
@@ -78,7 +106,7 @@ std::string mma_text(const Plan& plan, int columns) {
 
 std::string plan_source(const Plan& plan) {
   const Problem& problem = plan.problem;
-  TrimmedEpilogue epilogue = trim(plan.epilogue);
+  TrimmedEpilogue epilogue = trim(plan);
   std::vector<DType> types;
   std::vector<std::string> arguments;
   DType residual = plan.output.dtype();
@@ -95,11 +123,12 @@ std::string plan_source(const Plan& plan) {
   return format(
       "#include \"kernels/scalar.cuh\"\n"
       "using Sum = {}; using Out = {}; using Residual = {};\n"
-      "constexpr int kInBytes = {}, kStepBytes = {}, kGroup = {}, kTerms = {}, kConstants = {}, kRowAxes = {};\n"
+      "constexpr int kInBytes = {}, kStepBytes = {}, kGroup = {}, kTerms = {}, kSumSets = {};\n"
+      "constexpr int kConstants = {}, kRowAxes = {};\n"
       "constexpr bool kHasResidual = {}, kRagged = {}, kRelu = {}, kSaturate = {};\n"
       "{}#define EPILOGUE epilogue({})\n#define SUM_CONSTRAINT \"+{}\"\n",
       device_type(types[0]), device_type(plan.output.dtype()), device_type(residual), plan.element_bytes(),
-      problem.step_bytes, problem.group, plan.terms.size(), problem.constants, row_axes, problem.has_residual,
+      problem.step_bytes, problem.group, plan.terms.size(), problem.sum_sets, problem.constants, row_axes, problem.has_residual,
       problem.ragged, epilogue.relu, epilogue.saturate, device_function("epilogue", epilogue.program, types),
       join(arguments), is_float(plan.input_type) ? 'f' : 'r');
 }

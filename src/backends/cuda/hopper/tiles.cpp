@@ -27,6 +27,7 @@ class TileList {
     const std::int64_t blocks = tile.blocks(problem_, device_), sms = device_.sm_count;
     const bool smallest = tile.columns * tile.warpgroups == 32;
     if (tile.split > 1 && (blocks > 2 * sms || 2 * tile.split > problem_.steps || tile.columns > 128)) return;
+    if (tile.split > 1 && problem_.sum_sets > 1) return;
     if (!smallest && (blocks < sms / 3 || (blocks > 4 * sms && !problem_.ragged))) return;
     for (int share = blocks <= sms ? 1 : 2; share <= 3; ++share) {
       add(tile, share, ceil_div(problem_.steps, tile.split));
@@ -44,7 +45,12 @@ class TileList {
       if (tile.output_buffers < tile.teams) continue;
       for (tile.per_sm = 1; tile.per_sm <= std::min<std::int64_t>({rounds, tile.blocks_per_sm(problem_), 2});
            ++tile.per_sm) {
-        add(tile, tile.per_sm, std::clamp<std::int64_t>(problem_.steps * ceil_div(rounds, tile.per_sm), 2, 12));
+        const std::int64_t own_rounds = ceil_div(rounds, tile.per_sm);
+        for (const bool keeps : {false, true}) {
+          tile.keeps_weights = keeps;
+          if (keeps && (own_rounds < 2 || device_.sm_count % ceil_div(problem_.columns, tile.columns) > device_.sm_count / 16)) continue;
+          add(tile, tile.per_sm, std::clamp<std::int64_t>(problem_.steps * own_rounds, 2, 12));
+        }
       }
     }
   }
@@ -54,12 +60,13 @@ class TileList {
  private:
   // With the deepest ring, up to `wanted` stages, that lets `share` blocks sit on one SM.
   void add(Tile tile, int share, std::int64_t wanted) {
-    if (problem_.group_outputs % tile.columns) return;
+    if (problem_.group_outputs % tile.columns || tile.slabs * tile.columns * problem_.sum_sets > 256) return;
+    if (tile.warpgroups > 2 && tile.columns * problem_.sum_sets > 192) return;
     const std::int64_t covered = round_up(problem_.columns, tile.columns);
     if (covered > problem_.columns * 3 / 2 || (tile.columns % 64 && covered != problem_.columns)) return;
     const int room = std::min(device_.shared_per_sm / share - 1024, device_.shared_per_block);
-    const std::int64_t fit =
-        (room - tile.shared_bytes(problem_)) / ((tile.rows() + tile.columns) * problem_.step_bytes);
+    const int stage_bytes = (tile.rows() + (tile.keeps_weights ? 0 : tile.columns)) * problem_.step_bytes;
+    const std::int64_t fit = (room - tile.shared_bytes(problem_)) / stage_bytes;
     if (fit < std::min<std::int64_t>(3, wanted)) return;
     tile.stages = static_cast<int>(std::min<std::int64_t>({fit, wanted, kMaxStages}));
     if (std::find(tiles.begin(), tiles.end(), tile) == tiles.end()) tiles.push_back(tile);
@@ -76,13 +83,16 @@ std::int64_t Tile::count(const Problem& problem) const {
 }
 
 std::int64_t Tile::blocks(const Problem& problem, const DeviceProperties& device) const {
-  return staged ? std::min<std::int64_t>(count(problem), device.sm_count * per_sm) : count(problem) * split;
+  if (!staged) return count(problem) * split;
+  const std::int64_t multiple = keeps_weights ? ceil_div(problem.columns, columns) : 1;
+  return std::min(count(problem), device.sm_count * per_sm / multiple * multiple);
 }
 
 int Tile::shared_bytes(const Problem& problem) const {
   const int inbox = split > 1 ? static_cast<int>(round_up(rows() * columns / 256, split)) * 1024 : 0;
   const int buffer = (staged ? rows() * columns * problem.out_bytes : 0) + columns * 4 * problem.constants;
-  return stages * (rows() + columns) * problem.step_bytes + output_buffers * buffer + inbox + kBarrierBytes;
+  const int operand_rows = stages * rows() + (keeps_weights ? problem.steps : stages) * columns;
+  return operand_rows * problem.step_bytes + output_buffers * buffer + inbox + kBarrierBytes;
 }
 
 int Tile::box_bytes(const Problem& problem) const {
@@ -92,15 +102,15 @@ int Tile::box_bytes(const Problem& problem) const {
 
 int Tile::blocks_per_sm(const Problem& problem) const {
   const int held_residual = !staged && problem.has_residual ? columns * problem.out_bytes / 8 : 0;
-  const int registers = slabs * columns / 2 + held_residual;
+  const int registers = problem.sum_sets * slabs * columns / 2 + held_residual;
   if (warpgroups * teams > 2 || registers > (warpgroups * teams == 1 ? 96 : 64)) return 1;
-  return warpgroups * teams == 1 && columns <= 64 ? 3 : 2;
+  return warpgroups * teams == 1 && columns * problem.sum_sets <= 64 ? 3 : 2;
 }
 
 std::string to_string(const Tile& tile) {
   const std::string kind =
       tile.staged ? format("t{}p{}o{}", tile.teams, tile.per_sm, tile.output_buffers) : format("k{}", tile.split);
-  return format("{}x{}w{}{}s{}", tile.rows(), tile.columns, tile.warpgroups, kind, tile.stages);
+  return format("{}x{}w{}{}s{}{}", tile.rows(), tile.columns, tile.warpgroups, kind, tile.stages, tile.keeps_weights ? "r" : "");
 }
 
 Tile parse_tile(const std::string& name) {
@@ -109,6 +119,7 @@ Tile parse_tile(const std::string& name) {
   tile.staged = std::sscanf(name.c_str(), "%3dx%3dw%1dt%1dp%1do%1ds%2d", &rows, &tile.columns, &tile.warpgroups,
                             &tile.teams, &tile.per_sm, &tile.output_buffers, &tile.stages) == 7;
   if (!tile.staged) std::sscanf(name.c_str(), "%*dx%*dw%*dk%1ds%2d", &tile.split, &tile.stages);
+  tile.keeps_weights = tile.staged && name.back() == 'r';
   tile.slabs = rows / 64 / std::max(tile.warpgroups, 1);
   if (tile.slabs < 1 || tile.stages < 1 || to_string(tile) != name) fail("'{}' names no tile", printable(name));
   return tile;
@@ -128,7 +139,8 @@ double estimate_microseconds(const Tile& tile, const Problem& problem, const Dev
        static_cast<double>(device.shared_per_sm / (tile.shared_bytes(problem) + 1024))});
   // Below 64 columns, reading the operands from shared memory takes longer than multiplying them.
   const double multiply = rows / 64 * problem.step_bytes / 32 * std::max(columns / 2, (64 + columns) / 4) / kCycles;
-  const double step = std::max({multiply, (rows + columns) * problem.step_bytes / kIntake, 2 * kIssue / resident,
+  const double fetched = (tile.keeps_weights ? rows + columns / rounds : rows + columns) * problem.step_bytes;
+  const double step = std::max({multiply, fetched / kIntake, (tile.keeps_weights ? 1 : 2) * kIssue / resident,
                                 steps * rounds > tile.stages ? kLatency / (tile.stages * resident) : 0});
   const double elements = rows * columns / tile.split;
   const double epilogue = elements * (problem.epilogue_length + 2) / (tile.warpgroups > 1 ? 96 : 64) / kCycles;

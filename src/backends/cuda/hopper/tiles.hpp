@@ -17,15 +17,17 @@ struct Problem {
   int out_bytes = 2, constants = 1, group = 32;
   int group_outputs = 0;  ///< If not 0, no tile may straddle a multiple of this.
   int epilogue_length = 1;
+  int sum_sets = 1;  ///< With 2, the second term has accumulators of its own.
   bool has_residual = false;
   bool ragged = false;  ///< The output's rows are not aligned for bulk stores.
 };
 
-/// See product.cuh. The last three fields are set at launch, and need no code of their own.
+/// See product.cuh. The fields from `stages` on are set at launch, and need no code of their own.
 struct Tile {
   int columns = 64, warpgroups = 1, slabs = 1, teams = 1, split = 1;
   bool staged = false;
   int stages = 0, output_buffers = 1, per_sm = 1;
+  bool keeps_weights = false;
 
   int rows() const { return 64 * warpgroups * slabs; }
   int threads() const { return 128 * warpgroups * teams + 64; }
@@ -39,7 +41,8 @@ struct Tile {
   bool operator==(const Tile&) const = default;
 };
 
-/// "64x32w1k4s6" is split four ways with six stages; "128x256w2t1p1o2s3" is persistent.
+/// "64x32w1k4s6" is split four ways with six stages; "128x256w2t1p1o2s3" is persistent, and with a last "r" its
+/// weights stay resident.
 std::string to_string(const Tile& tile);
 Tile parse_tile(const std::string& name);
 
