@@ -19,7 +19,8 @@ Value with_tail(Model& m, const Op& op, Value x, Value w, std::int64_t channels,
     return is_float(value.dtype()) ? read : p.cast(read, kF32);
   };
   int y = p.input(0, accumulator_type(x.dtype()));
-  if (!is_float(x.dtype())) y = p.binary(BinaryFn::kMul, p.cast(y, kF32), operand(m.weight(kF32, {channels}, {2e-4, 4e-4})));
+  if (!is_float(x.dtype()))
+    y = p.binary(BinaryFn::kMul, p.cast(y, kF32), operand(m.weight(kF32, {channels}, {2e-4, 4e-4})));
   y = p.binary(BinaryFn::kAdd, y, operand(m.weight(kF32, {channels})));
   if (extra) y = p.binary(BinaryFn::kAdd, y, operand(extra));
   if (activation) y = p.unary(*activation, y);
@@ -43,11 +44,13 @@ Value convolve(Model& m, Value x, const Filter& f, std::optional<DType> out = {}
   shape.front() = f.outputs;
   shape.back() = x.dim(-1).value() / f.groups;
   const Window window{Ints(axes, f.stride), Ints(axes, f.dilation), Shape(axes, f.pad), Shape(axes, f.pad)};
-  return with_tail(m, op::Conv{window, f.groups, f.pad_value}, x, m.weight(is_float(x.dtype()) ? x.dtype() : kI8, shape),
-                   f.outputs, out.value_or(x.dtype()), extra, activation);
+  return with_tail(m, op::Conv{window, f.groups, f.pad_value}, x,
+                   m.weight(is_float(x.dtype()) ? x.dtype() : kI8, shape), f.outputs, out.value_or(x.dtype()), extra,
+                   activation);
 }
 
-Value project(Model& m, Value x, std::int64_t outputs, DType out, Value extra = {}, UnaryFn activation = UnaryFn::kGelu) {
+Value project(Model& m, Value x, std::int64_t outputs, DType out, Value extra = {},
+              UnaryFn activation = UnaryFn::kGelu) {
   const Value w = m.weight(is_float(x.dtype()) ? x.dtype() : kI8, {x.dim(-1).value(), outputs});
   return with_tail(m, op::MatMul{}, x, w, outputs, out, extra, activation);
 }
@@ -104,6 +107,25 @@ const HopperCase kHopperCases[] = {
     {"Int8ZeroPoint", "repack+wgmma", [](Model& m) {
        return convolve(m, m.input(kI8, {2, 9, 8, 64}), {35, 3, 2, 1, 1, 1, -77}, kI8, {}, {});
      }},
+    {"Int8Shortcut", "wgmma+shortcut", [](Model& m) {
+       const Dim n = batch(m);
+       const Value skip = convolve(m, m.input(kU8, {n, 26, 21, 144}), {80, 1, 2}, kI8, {}, {});
+       const Value sum = convolve(m, m.input(kU8, {n, 13, 11, 48}), {80}, kU8, skip);
+       m.integer_slack = 2;  // A tie in each of two roundings.
+       return sum;
+     }},
+    {"ResidentWeights", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {batch(m), 25, 23, 32}), {128, 3, 1, 1}); }},
+    {"Batch", "wgmma_batch", [](Model& m) {
+       const Dim n = m.dynamic("n", {5, 1});
+       return with_tail(m, op::MatMul{}, m.input(kF16, {n, 3, 141, 328}), m.input(kF16, {n, 1, 328, 200}), 200, kF16, m.input(kF16, {n, 3, 141, 200}));
+     }},
+    {"BatchOfHeads", "wgmma_batch", [](Model& m) {
+       const auto heads = [&](std::int64_t length) { return transpose(m, m.input(kBF16, {2, length, 5, 40}), {0, 2, 1, 3}); };
+       return m.add(op::MatMul{true}, {heads(70), heads(45)});
+     }},
+    {"TransposedLeft", "wgmma_batch", [](Model& m) {
+       return m.add(op::MatMul{}, {transpose(m, m.input(kF16, {20, 77, 264}), {0, 2, 1}), m.input(kF16, {77, 136})});
+     }},
     {"Int8Sums", "wgmma", [](Model& m) { return m.add(op::MatMul{true}, {m.input(kU8, {70, 2064}), m.weight(kI8, {24, 2064})}); }},
 };
 // clang-format on
@@ -120,7 +142,8 @@ TEST_P(HopperProduct, CompilesWithoutAGpu) {
   const Graph graph = std::move(m).finish();
   std::vector<Bindings> shapes(1);
   for (const char* symbol : {"n", "t", "w"}) shapes[0].set(symbol, 67);
-  const Lowering lowering{graph, shapes, [](Value) { return true; }, [](const Node&) { return true; }, [](const Tensor&) {}};
+  const Lowering lowering{graph, shapes, [](Value) { return true; }, [](const Node&) { return true; },
+                          [](const Tensor&) {}};
   std::vector<Step> steps = backend->lower(result.node(), lowering);
   std::vector<Step*> pointers;
   for (Step& step : steps) pointers.push_back(&step);

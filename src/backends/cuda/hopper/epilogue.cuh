@@ -3,7 +3,8 @@
 //   kConstants            values for each channel in the table; at least 1
 //   kRowAxes              output axes before the channels, for strided operands
 //   kRelu, kSaturate      last steps that are left to the packing instruction
-//   EPILOGUE              an expression over `sum`, `second_sum`, `residual`, CONSTANT(i), SCALAR(i) and STRIDED(type, i)
+//   EPILOGUE              an expression over `sum`, `second_sum`, `residual`, CONSTANT(i), SCALAR(i) and STRIDED(type,
+//   i)
 #pragma once
 
 #include "hopper/instructions.cuh"
@@ -97,8 +98,8 @@ DEV Wide<T> load_strided(const ProductParameters& p, const Strided& operand, int
 #define STRIDED(type, k) load_strided<type>(p, p.strided[k], row, channel + 4 * half + i)
 
 // `io` holds the residual on entry and the result on return. `channel` is its first.
-DEV void finish(const ProductParameters& p, Piece& io, int half, const FourSums& sums, const FourSums& second_sums, const Constants& constants,
-                int row, int channel) {
+DEV void finish(const ProductParameters& p, Piece& io, int half, const FourSums& sums, const FourSums& second_sums,
+                const Constants& constants, int row, int channel) {
   u32* words = io.words + half * kOutBytes;
   const auto element = [&](int i) {
     const Sum sum = sums.at[i], second_sum = second_sums.at[i];

@@ -37,6 +37,16 @@ double term_sum(const Plan& plan, const Term& term, const Arguments& shapes, con
     types.push_back(shapes.inputs[term.first_input + i].dtype);
     strides.push_back(broadcast_strides(shapes.inputs[term.first_input + i], input));
   }
+  const Ints right =
+      term.weights ? Ints{} : broadcast_strides(shapes.inputs[1], {input[0], input[1], plan.channels(), depth});
+  const auto weight_at = [&](std::int64_t tap, std::int64_t c) {
+    if (!term.weights) {
+      return read(
+          1, row / width / height * right[0] + row / width % height * right[1] + channel * right[2] + c * right[3]);
+    }
+    return element_of(*term.weights, term.weights_transposed ? c * plan.channels() + channel
+                                                             : (channel * ay.taps * ax.taps + tap) * depth + c);
+  };
   Columns values(term.input_count);
   std::vector<double> weights;
   double sum = 0;
@@ -45,8 +55,7 @@ double term_sum(const Plan& plan, const Term& term, const Arguments& shapes, con
         row / width % height * ay.stride + tap / ax.taps * ay.dilation - ay.pad_begin.evaluate(symbols);
     const std::int64_t x = row % width * ax.stride + tap % ax.taps * ax.dilation - ax.pad_begin.evaluate(symbols);
     for (std::int64_t c = 0; c < depth; ++c) {
-      const double weight = element_of(
-          *term.weights, term.weights_transposed ? c * plan.channels() + channel : (channel * taps + tap) * depth + c);
+      const double weight = weight_at(tap, c);
       if (y < 0 || y >= input[1] || x < 0 || x >= input[2]) {
         sum += weight * static_cast<double>(term.pad_value);
         continue;

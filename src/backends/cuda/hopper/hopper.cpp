@@ -20,6 +20,7 @@ class ProductKernel final : public TunableKernel {
   std::size_t weight_bytes() const override { return bytes_; }
 
   std::string family() const override {
+    if (plan_.problem.batched) return "wgmma_batch";
     return format("{}wgmma{}", plan_.terms[0].repack.empty() ? "" : "repack+",
                   plan_.terms.size() > 1 ? "+shortcut" : "");
   }
@@ -95,7 +96,9 @@ std::vector<Step> Products::lower_concat(const Node& node, const Lowering& lower
 
 Step Products::make_step(Plan plan, const Lowering& lowering) {
   const Tensor packed = pack_weights(plan);
-  for (const Term& term : plan.terms) lowering.release(*term.weights);
+  for (const Term& term : plan.terms) {
+    if (term.weights) lowering.release(*term.weights);
+  }
   Layer layer{plan, device_.properties(), device_.upload(packed.data(), packed.bytes())};
   for (const EpilogueInput& input : plan.epilogue_inputs) {
     if (input.kind == EpilogueInput::kScalar) layer.scalars.push_back(constant_words(*input.values)[0]);

@@ -1,4 +1,4 @@
-// Convolutions and matrix products with constant weights on Hopper's tensor cores.
+// Convolutions and matrix products on Hopper's tensor cores.
 #pragma once
 
 #include <optional>

@@ -40,6 +40,11 @@ DEV void load_tile(u32 to, const TensorMap& map, int column, int row, u32 barrie
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                ::"r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row) : "memory");
 }
+DEV void load_batch_tile(u32 to, const TensorMap& map, int column, int row, int inner, int outer, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row), "r"(inner), "r"(outer) : "memory");
+}
 // Wraps over rows and images, fills with zeros, and always counts the whole box on the barrier.
 DEV void load_im2col(u32 to, const TensorMap& map, int channel, int x, int y, int image, int dx, int dy, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
@@ -75,11 +80,19 @@ DEV void send_to_block(u32 block, u32 address, u32 barrier, const u32* words) {
 #define SUMS_OF_256(i) SUMS_OF_128(i), SUMS_OF_128(i + 64)
 // clang-format on
 
-// A K-major operand with rows of kRowBytes: its address, the pitch of eight rows, and the swizzle mode.
-template <int kRowBytes>
+// A transposed operand lies in squares of 64 by 64 16-bit elements, each of whose rows is one position of K.
+constexpr int kSquareBytes = 64 * 128;
+
+// An operand with rows of kRowBytes: its address, the pitches of squares and of eight rows, and the swizzle mode.
+template <int kRowBytes, bool kTransposed>
 DEV u64 operand_descriptor(u32 address) {
-  return (address & 0x3ffff) >> 4 | u64(8 * kRowBytes >> 4) << 32 | u64(kRowBytes == 128 ? 1 : 2) << 62;
+  return (address & 0x3ffff) >> 4 | u64(kTransposed ? kSquareBytes >> 4 : 0) << 16 | u64(8 * kRowBytes >> 4) << 32 |
+         u64(kRowBytes == 128 ? 1 : 2) << 62;
 }
+
+// What one product, over 32 bytes of K, adds to a descriptor.
+template <bool kTransposed>
+constexpr int kDescriptorStep = (kTransposed ? 16 * 128 : 32) >> 4;
 
 // Adds the product of 64 rows and all the tile's columns, over 32 bytes of K.
 template <class T, int N>

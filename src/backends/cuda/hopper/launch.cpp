@@ -15,7 +15,8 @@ namespace {
 // All of a tensor map but its address. Axes go from the channels outwards.
 struct MapLayout {
   int type = 0, swizzle_bytes = 0;
-  unsigned rank = 2, box[2] = {}, steps[4] = {1, 1, 1, 1};
+  bool im2col = false;
+  unsigned rank = 2, box[4] = {1, 1, 1, 1}, steps[4] = {1, 1, 1, 1};
   std::uint64_t sizes[4] = {}, pitches[3] = {};
   int lower[2] = {}, upper[2] = {};  ///< For im2col: how far the filter's first tap goes beyond each edge.
 
@@ -34,13 +35,24 @@ struct MapLayout {
   void encode(TensorMap& map, void* data) const {
     constexpr int kPromoteTo128Bytes = 2;
     const int swizzle = swizzle_bytes == 128 ? 3 : swizzle_bytes == 64 ? 2 : 0;
-    check(rank == 2 ? driver().encode_tiled_map(&map, type, rank, data, sizes, pitches, box, steps, 0, swizzle,
-                                                kPromoteTo128Bytes, 0)
-                    : driver().encode_im2col_map(&map, type, rank, data, sizes, pitches, lower, upper, box[0], box[1],
-                                                 steps, 0, swizzle, kPromoteTo128Bytes, 0),
+    check(!im2col ? driver().encode_tiled_map(&map, type, rank, data, sizes, pitches, box, steps, 0, swizzle,
+                                              kPromoteTo128Bytes, 0)
+                  : driver().encode_im2col_map(&map, type, rank, data, sizes, pitches, lower, upper, box[0], box[1],
+                                               steps, 0, swizzle, kPromoteTo128Bytes, 0),
           "describe a tensor for bulk copies");
   }
 };
+
+MapLayout operand_map(const Plan& plan, std::span<const std::int64_t> shape, std::span<const std::int64_t> strides,
+                      int rows) {
+  constexpr int kRoundedToTf32 = 11;
+  MapLayout map(plan.element_bytes(), shape, strides);
+  if (plan.input_type == DType::kFloat32) map.type = kRoundedToTf32;
+  map.swizzle_bytes = plan.problem.step_bytes;
+  map.box[0] = map.swizzle_bytes / plan.element_bytes();
+  map.box[1] = rows;
+  return map;
+}
 
 // The distance between the rows of a view that can be seen as a matrix.
 std::int64_t row_pitch(const TensorView& view) {
@@ -69,11 +81,11 @@ class ProductLaunch final : public Launch {
                 const Arguments& shapes, const Bindings& symbols)
       : layer_(std::move(layer)), plan_(layer_->plan), tile_(tile), functions_(std::move(functions)) {
     const Problem problem = layer_->problem_at(shapes);
-    if (problem.rows == 0) return;
+    if (shapes.outputs[0].size() == 0) return;
     const Ints& output = shapes.outputs[0].shape;
     p_.weights = static_cast<const char*>(layer_->weights.get());
     p_.table = p_.weights + table_offset(problem);
-    p_.rows = narrow_size(problem.rows);
+    p_.rows = narrow_size(problem.batches * problem.rows);
     p_.channels = narrow_size(plan_.channels());
     p_.packed_columns = problem.columns;
     p_.tiles = narrow_size(tile.count(problem));
@@ -89,7 +101,12 @@ class ProductLaunch final : public Launch {
     p_.keeps_weights = tile.keeps_weights;
     p_.reverse = layer_->reverse;
     std::copy(layer_->scalars.begin(), layer_->scalars.end(), p_.scalars);
-    for (std::size_t i = 0; i < plan_.terms.size(); ++i) bind_term(i, shapes, symbols);
+    if (problem.batched) {
+      bind_batch_operand(0, shapes.inputs[0], plan_.terms[0].input_transposed, tile.rows());
+      bind_batch_operand(1, shapes.inputs[1], plan_.terms[0].weights_transposed, tile.columns);
+    } else {
+      for (std::size_t i = 0; i < plan_.terms.size(); ++i) bind_term(i, shapes, symbols);
+    }
     bind_epilogue(problem, shapes);
     shape_ = {{static_cast<unsigned>(narrow_size(tile.blocks(problem, layer_->device))), 1, 1},
               {static_cast<unsigned>(tile.threads()), 1, 1},
@@ -104,6 +121,7 @@ class ProductLaunch final : public Launch {
       void* data = repack_.chunks ? arguments.workspace : arguments.inputs[plan_.terms[i].first_input].data;
       inputs_[i].encode(p_.input_maps[i], data);
     }
+    if (plan_.problem.batched) inputs_[1].encode(p_.input_maps[1], arguments.inputs[1].data);
     if (repack_.chunks) {
       for (std::size_t i = 0; i < plan_.terms[0].input_count; ++i) repack_.inputs[i].data = arguments.inputs[i].data;
       repack_.output = arguments.workspace;
@@ -142,19 +160,24 @@ class ProductLaunch final : public Launch {
     shape[3] *= term.axes[1].folded_taps();
   }
 
+  void bind_batch_operand(std::size_t side, TensorView view, bool transposed, int rows) {
+    if (transposed) {
+      std::swap(view.shape[2], view.shape[3]);
+      std::swap(view.strides[2], view.strides[3]);
+    }
+    inputs_[side] = operand_map(plan_, view.shape, view.strides, transposed ? 64 : rows);
+    for (const int axis : {0, 1}) p_.batch_steps[side][axis] = view.shape[axis] > 1;
+  }
+
   void bind_term(std::size_t index, const Arguments& shapes, const Bindings& symbols) {
-    constexpr int kRoundedToTf32 = 11;
     const Term& term = plan_.terms[index];
     const bool repacked = !term.repack.empty();
     Ints shape = evaluate(term.input_shape, symbols), strides = shapes.inputs[term.first_input].strides;
     if (repacked) bind_repack(term, shapes, symbols, shape, strides);
     const std::size_t skipped = term.is_matrix ? 2 : 0;
     MapLayout& map = inputs_[index];
-    map = {plan_.element_bytes(), std::span(shape).subspan(skipped), std::span(strides).subspan(skipped)};
-    if (plan_.input_type == DType::kFloat32) map.type = kRoundedToTf32;
-    map.swizzle_bytes = plan_.problem.step_bytes;
-    map.box[0] = map.swizzle_bytes / plan_.element_bytes();
-    map.box[1] = tile_.rows();
+    map = operand_map(plan_, std::span(shape).subspan(skipped), std::span(strides).subspan(skipped), tile_.rows());
+    map.im2col = !term.is_matrix;
     for (int i = 0; i < 2 && !term.is_matrix; ++i) {
       const Axis& axis = term.axes[1 - i];
       const std::int64_t reach = ((i == 0 ? term.taps_x() : axis.folded_taps()) - 1) * axis.dilation;
@@ -208,6 +231,11 @@ class ProductLaunch final : public Launch {
 Problem Layer::problem_at(const Arguments& shapes) const {
   Problem problem = plan.problem;
   problem.rows = shapes.outputs[0].size() / plan.channels();
+  if (problem.batched && problem.rows > 0) {
+    const Ints& output = shapes.outputs[0].shape;
+    problem.batches = problem.rows / output[output.size() - 2];
+    problem.rows = output[output.size() - 2];
+  }
   return problem;
 }
 

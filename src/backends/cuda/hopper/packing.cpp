@@ -82,7 +82,7 @@ void pack_table(const Plan& plan, std::uint32_t* table) {
 }  // namespace
 
 std::size_t table_offset(const Problem& problem) {
-  return static_cast<std::size_t>(problem.steps) * problem.columns * problem.step_bytes;
+  return problem.batched ? 0 : static_cast<std::size_t>(problem.steps) * problem.columns * problem.step_bytes;
 }
 
 std::vector<std::uint32_t> constant_words(const Tensor& values) {
@@ -99,7 +99,7 @@ Tensor pack_weights(const Plan& plan) {
   Tensor packed(DType::kUInt8, {static_cast<std::int64_t>(table_offset(problem)) + table_bytes});
   std::vector<std::uint32_t> scratch(problem.group * row_bytes / 4);
   auto* rows = reinterpret_cast<std::byte*>(scratch.data());
-  for (int first = 0; first < problem.columns; first += problem.group) {
+  for (int first = 0; first < problem.columns && !problem.batched; first += problem.group) {
     std::fill(scratch.begin(), scratch.end(), 0);
     std::size_t at = 0;
     for (const Term& term : plan.terms) {

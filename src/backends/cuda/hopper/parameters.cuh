@@ -31,7 +31,8 @@ struct Strided {
 };
 
 struct ProductParameters {
-  TensorMap input_maps[2], output_map, residual_map;
+  TensorMap input_maps[2];  // Of two terms, or of both operands of a batch of products.
+  TensorMap output_map, residual_map;
   const char* weights;  // [K step][packed column][K bytes], swizzled ahead of time.
   const char* table;    // The epilogue's constants for each channel: [piece][half][constant][quarter][4].
   const char* residual;
@@ -43,8 +44,9 @@ struct ProductParameters {
   int group_inputs, group_outputs;  // A column reads the input channels of its own group.
   int stages, output_buffers;
   int keeps_weights;  // A persistent block stays on one column of tiles, and loads its weights once.
-  int reverse;  // Walks the tiles backwards, to start on what the layer before left in L2.
+  int reverse;        // Walks the tiles backwards, to start on what the layer before left in L2.
   Walk walks[2];
+  int batch_steps[2][2];  // For each operand of a batch of products, and each batch axis: 0 if it broadcasts, else 1.
   unsigned scalars[kMaxScalars];
   unsigned row_sizes[kMaxRowAxes];
   Strided strided[kMaxStrided];

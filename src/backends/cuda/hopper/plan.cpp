@@ -65,7 +65,8 @@ bool joins_sums(const Program& outer, int index, Program& inner) {
 }
 
 // If epilogue input `index` is another product with an epilogue over constants, makes that product a second term, and
-// its constants take the input's place. Floats go on in the same sums; integers have a scale, and so sums, of their own.
+// its constants take the input's place. Floats go on in the same sums; integers have a scale, and so sums, of their
+// own.
 bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lowering& lowering) {
   const Value value = operands[index];
   const Node& node = value.node();
@@ -81,7 +82,7 @@ bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lo
     return false;
   }
   Plan folded = plan;
-  const auto simple = [](const Term& term) { return term.groups == 1 && term.repack.empty(); };
+  const auto simple = [](const Term& term) { return term.weights && term.groups == 1 && term.repack.empty(); };
   if (!add_term(folded, node, lowering) || !std::all_of(folded.terms.begin(), folded.terms.end(), simple)) return false;
 
   std::vector<Value> kept = operands;
@@ -167,9 +168,11 @@ void describe_problem(Plan& plan, const Lowering& lowering) {
   };
   // Narrow steps are twice as many, so they must save much padding.
   const std::int64_t narrow = total_bytes(64);
-  if (total_bytes(128) * 2 > narrow * 3) total_bytes(64);
-
   const Term& term = plan.terms[0];
+  problem.batched = !term.weights;
+  if (total_bytes(128) * 2 > narrow * 3 && !problem.batched) total_bytes(64);
+
+  if (problem.batched && term.weights_transposed) problem.column_multiple = 64;
   if (term.merged_groups != term.groups) {
     problem.group_outputs = static_cast<int>(plan.channels() / term.groups * term.merged_groups);
   }
@@ -179,8 +182,8 @@ void describe_problem(Plan& plan, const Lowering& lowering) {
     return product(plan.output.shape).evaluate(symbols) >= kLargeOutput;
   });
   const bool pairs = round_up(plan.channels(), 32) % 64 == 0 && problem.group_outputs % 64 == 0;
-  problem.group = large && pairs && problem.out_bytes == 2 ? 64 : 32;
-  problem.columns = static_cast<int>(round_up(plan.channels(), problem.group));
+  problem.group = large && pairs && !problem.batched && problem.out_bytes == 2 ? 64 : 32;
+  problem.columns = static_cast<int>(round_up(plan.channels(), std::max(problem.group, problem.column_multiple)));
 }
 
 bool fits_workspace(const Plan& plan, const Lowering& lowering, const Config& config) {
@@ -208,7 +211,7 @@ std::optional<Plan> make_plan(const Node& node, const Operand& output, const Low
   if (!rows || !has_device_types(plan.epilogue) || !add_term(plan, node, lowering)) return {};
   plan.problem.ragged = !suits_bulk_copies(*rows) || plan.channels() % 8 != 0;
 
-  std::vector<Value> operands(node.inputs.begin() + 1, node.inputs.end());  // The first stands for the sums.
+  std::vector<Value> operands(node.inputs.begin() + 1, node.inputs.end());   // The first stands for the sums.
   const bool may_fold = !config.strict_types || !is_float(plan.input_type);  // Shared sums skip a rounding.
   for (int i = 1; i < static_cast<int>(operands.size()) && may_fold; ++i) {
     if (fold_shortcut(plan, operands, i, lowering)) break;

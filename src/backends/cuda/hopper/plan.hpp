@@ -25,8 +25,10 @@ struct Term {
   std::size_t first_input = 0, input_count = 1;
   Shape input_shape;
   std::array<Axis, 2> axes;  ///< y, x
+  /// Null for a batch of products, whose inputs are [batch, batch, M, K] and [batch, batch, N, K].
   const Tensor* weights = nullptr;
-  bool weights_transposed = false;  ///< [K, N]
+  bool weights_transposed = false;  ///< They lie in memory as [K, N].
+  bool input_transposed = false;    ///< Only in a batch: it lies in memory as [K, M].
   std::int64_t groups = 1, pad_value = 0;
   /// Narrow groups run this many at a time, as one group whose weights are block-diagonal.
   std::int64_t merged_groups = 1;

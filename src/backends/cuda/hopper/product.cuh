@@ -13,6 +13,8 @@
 //   kSplit                 if not staged: a cluster of this many blocks shares one tile's K range
 //   kRagged                if not staged: rows are not aligned for vectors
 //   kSumSets               with 2, the second term has sums of its own, as integers with another scale need
+//   kBatched               if not staged: the weights are a second input, and each matrix of the batch has its own
+//   kLeftTransposed, kRightTransposed    if batched: K is not that operand's contiguous axis
 //   kInBytes, kGroup, kBoxBytes, kTerms, kHasResidual, kBlocksPerSm
 #pragma once
 
@@ -52,8 +54,12 @@ struct Block {
   DEV int2 origin(int round) const {
     u32 tile = first_tile + round * gridDim.x;
     if (p.reverse) tile = p.tiles - 1 - tile;
-    return make_int2(tile % p.tiles_across * kColumns, tile / p.tiles_across * kRows);
+    const u32 down = tile / p.tiles_across, matrix_tiles = (p.width + kRows - 1) / kRows;
+    const int row = kBatched ? down / matrix_tiles * p.width + down % matrix_tiles * kRows : down * kRows;
+    return make_int2(tile % p.tiles_across * kColumns, row);
   }
+  // Rows of a tile from here on are not its to store.
+  DEV int end_row(int2 at) const { return kBatched ? (u32(at.y) / p.width + 1) * p.width : p.rows; }
   DEV const char* weights(int step, int column) const {
     return p.weights + (u64(step) * p.packed_columns + column) * kStepBytes;
   }
@@ -146,6 +152,33 @@ DEV void load_operands(const Block& b) {
   }
 }
 
+// `load_operands` for a batch of products.
+DEV void load_matrices(const Block& b) {
+  const ProductParameters& p = b.p;
+  const int2 at = b.origin(0);
+  const u32 matrix = u32(at.y) / p.width, outer = matrix / p.height, inner = matrix % p.height;
+  prefetch_map(p.input_maps[0]);
+  prefetch_map(p.input_maps[1]);
+  wait_for_previous_kernel();
+  NO_UNROLL
+  for (int step = 0, stage = 0, parity = 1; step < b.steps; ++step) {
+    const int depth = (b.first_step + step) * kStepChannels;
+    const auto load = [&](int side, bool transposed, u32 to, int first, int count) {
+      UNROLL
+      for (int i = 0; i < (transposed ? count : 1); i += 64) {
+        load_batch_tile(to + i * kStepBytes, p.input_maps[side], transposed ? first + i : depth,
+                        transposed ? depth : first, inner * p.batch_steps[side][1], outer * p.batch_steps[side][0],
+                        b.full + 8 * stage);
+      }
+    };
+    barrier_wait(b.empty + 8 * stage, parity);
+    barrier_expect(b.full + 8 * stage, kInputBytes + kWeightBytes);
+    load(0, kLeftTransposed, b.base + stage * kInputBytes, at.y - matrix * p.width, kRows);
+    load(1, kRightTransposed, b.weight_slot(stage, step), at.x, kColumns);
+    if (++stage == p.stages) stage = 0, parity ^= 1;
+  }
+}
+
 // One thread brings the table and the residual in, and sends finished tiles out.
 DEV void move_tiles(const Block& b) {
   const ProductParameters& p = b.p;
@@ -163,6 +196,7 @@ DEV void move_tiles(const Block& b) {
   };
   if (!kStaged) {
     fill(0, 0);
+    if (kBatched) return;
     // Weights that overflow the ring go to L2; the tiles of one column share that job.
     const int2 at = b.origin(0);
     for (int step = p.stages + at.y / kRows; step < b.steps; step += (p.rows + kRows - 1) / kRows) {
@@ -205,15 +239,17 @@ DEV void multiply(const Block& b, Sums& sums, int round, int team, int warp) {
   if (kTeams > 1) barrier_wait(b.turn + 8 * team, (round / 2 + team + 1) & 1);
   int step = 0;
   const auto multiply_step = [&](int set) {
-    const u64 input = operand_descriptor<kStepBytes>(b.base + stage * kInputBytes + warp / 4 * kSlabs * 64 * kStepBytes);
-    const u64 weights = operand_descriptor<kStepBytes>(b.weight_slot(stage, step));
+    const u64 input = operand_descriptor<kStepBytes, kLeftTransposed>(b.base + stage * kInputBytes +
+                                                                      warp / 4 * kSlabs * 64 * kStepBytes);
+    const u64 weights = operand_descriptor<kStepBytes, kRightTransposed>(b.weight_slot(stage, step));
     barrier_wait(b.full + 8 * stage, parity);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     UNROLL
     for (int i = 0; i < kStepBytes / 32; ++i) {
       UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
-        multiply_add(sums[set * kSlabs + slab], input + slab * 4 * kStepBytes + 2 * i, weights + 2 * i);
+        multiply_add(sums[set * kSlabs + slab], input + slab * 4 * kStepBytes + i * kDescriptorStep<kLeftTransposed>,
+                     weights + i * kDescriptorStep<kRightTransposed>);
       }
     }
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
@@ -233,6 +269,23 @@ DEV void multiply(const Block& b, Sums& sums, int round, int team, int warp) {
   UNROLL
   for (int slab = 0; slab < kSumSets * kSlabs; ++slab) pin(sums[slab]);
   if (kStaged && first_lane) barrier_arrive(b.empty + 8 * previous);
+}
+
+// Does for a batch what the order of packed weights does: the four threads of a row trade pairs of sums, until each
+// has eight neighbouring channels of every piece.
+DEV void trade_sums(Sums& sums) {
+  UNROLL
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+    UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) {
+      if (i / 4 & bit) continue;
+      Sum &low = sums[0][i], &high = sums[0][i + 4 * bit];
+      const Sum received = __shfl_xor_sync(~0u, upper ? low : high, bit);
+      low = upper ? received : low;
+      high = upper ? high : received;
+    }
+  }
 }
 
 // Turns the residual tile in shared memory into the output tile, which `move_tiles` stores.
@@ -285,7 +338,7 @@ struct OwnUnit {
     piece = (kSplit > 1 ? id : i) / 2 % kPieces;
     row = at.y + (kSplit > 1 ? unit_row(id / kWarpUnits, id % kWarpUnits) : unit_row(warp, i));
     channel = first_channel(u32(at.x) / 32 + piece, threadIdx.x % 4, kGroup);
-    inside = row < b.p.rows && channel < b.p.channels && (kSplit == 1 || id < kUnits);
+    inside = row < b.end_row(at) && channel < b.p.channels && (kSplit == 1 || id < kUnits);
   }
 
   DEV void copy(const ProductParameters& p, void* to, const void* from) const {
@@ -330,7 +383,8 @@ DEV void finish_direct(const Block& b, const Sums& sums, Piece (&io)[kOwnUnits],
         for (int v = 0; v < 4; ++v) total.at[v] += more.at[v];
       }
       const Constants constants = load_constants(shared + b.table_at, unit.piece, half, lane % 4);
-      finish(b.p, io[i], half, total, kSumSets > 1 ? gather(sums, i, half, kSumSets - 1) : total, constants, unit.row, unit.channel);
+      finish(b.p, io[i], half, total, kSumSets > 1 ? gather(sums, i, half, kSumSets - 1) : total, constants, unit.row,
+             unit.channel);
     }
     unit.copy(b.p, b.p.output + unit.row * b.p.output_pitch + unit.channel * kOutBytes, &io[i]);
   }
@@ -354,6 +408,7 @@ DEV void compute_tiles(const Block& b, int team, int warp) {
   for (int round = team; round < b.tiles; round += kTeams) {
     Sums sums = {};  // Left undefined, they would stay live through the epilogue and spill.
     multiply(b, sums, round, team, warp);
+    if constexpr (kBatched) trade_sums(sums);
     if constexpr (kStaged) {
       finish_staged(b, sums, round, warp);
     } else {
@@ -382,7 +437,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (warp < kWarps * kTeams) {
     compute_tiles(b, kTeams > 1 ? warp / kWarps : 0, u32(warp) % kWarps);
   } else if (warp == kWarps * kTeams) {
-    if (elect()) load_operands(b);
+    if (elect()) kBatched ? load_matrices(b) : load_operands(b);
   } else {
     if (elect()) move_tiles(b);
   }

@@ -15,7 +15,8 @@ struct TrimmedEpilogue {
   bool relu = false, saturate = false;
 };
 
-// Rounds in floats wherever a float is saturated to 8 bits only to be converted back: conversions are eight times slower.
+// Rounds in floats wherever a float is saturated to 8 bits only to be converted back: conversions are eight times
+// slower.
 Program without_round_trips(const Program& program) {
   constexpr double kRounder = 0x1.8p23;  // Floats of this size are whole numbers.
   Program result;
@@ -87,12 +88,15 @@ std::string argument_source(const EpilogueInput& input) {
                 input.kind == EpilogueInput::kScalar ? "SCALAR" : "CONSTANT", input.slot);
 }
 
+// Packed weights always have K last.
+bool is_right_transposed(const Plan& plan) { return plan.problem.batched && plan.terms[0].weights_transposed; }
+
 std::string mma_text(const Plan& plan, int columns) {
   const auto byte = [](DType dtype) { return is_signed(dtype) ? "s8" : "u8"; };
   std::string kind = format("k32.s32.{}.{}", byte(plan.input_type), byte(plan.weight_type)), flags;
   if (is_half(plan.input_type)) {
     kind = format("k16.f32.{0}.{0}", device_type(plan.input_type));
-    flags = ", 1, 1, 0, 0";
+    flags = format(", 1, 1, {:d}, {:d}", plan.terms[0].input_transposed, is_right_transposed(plan));
   } else if (is_float(plan.input_type)) {
     kind = "k8.f32.tf32.tf32";
     flags = ", 1, 1";
@@ -126,10 +130,12 @@ std::string plan_source(const Plan& plan) {
       "constexpr int kInBytes = {}, kStepBytes = {}, kGroup = {}, kTerms = {}, kSumSets = {};\n"
       "constexpr int kConstants = {}, kRowAxes = {};\n"
       "constexpr bool kHasResidual = {}, kRagged = {}, kRelu = {}, kSaturate = {};\n"
+      "constexpr bool kBatched = {}, kLeftTransposed = {}, kRightTransposed = {};\n"
       "{}#define EPILOGUE epilogue({})\n#define SUM_CONSTRAINT \"+{}\"\n",
       device_type(types[0]), device_type(plan.output.dtype()), device_type(residual), plan.element_bytes(),
-      problem.step_bytes, problem.group, plan.terms.size(), problem.sum_sets, problem.constants, row_axes, problem.has_residual,
-      problem.ragged, epilogue.relu, epilogue.saturate, device_function("epilogue", epilogue.program, types),
+      problem.step_bytes, problem.group, plan.terms.size(), problem.sum_sets, problem.constants, row_axes,
+      problem.has_residual, problem.ragged, epilogue.relu, epilogue.saturate, problem.batched,
+      plan.terms[0].input_transposed, is_right_transposed(plan), device_function("epilogue", epilogue.program, types),
       join(arguments), is_float(plan.input_type) ? 'f' : 'r');
 }
 

@@ -126,7 +126,6 @@ bool add_convolution(Plan& plan, Term& term, const Node& node, const Lowering& l
 
 bool add_matrix_product(Plan& plan, Term& term, const Node& node) {
   const Value a = node.inputs[0];
-  if (term.weights->size() != a.dim(-1).value() * plan.channels()) return false;  // A batch of matrices.
   term.weights_transposed = !node.op.as<op::MatMul>()->transpose_b;
   std::optional<Operand> matrix = as_matrix(strided(a));
   if (!matrix || !suits_bulk_copies(*matrix)) matrix = as_matrix(dense(a));
@@ -137,6 +136,44 @@ bool add_matrix_product(Plan& plan, Term& term, const Node& node) {
   if (term.channels() * plan.element_bytes() % 16 == 0) return true;
   term.repack = Program::cast(a.dtype(), a.dtype());
   return plan_repack_layout(term, plan.element_bytes());
+}
+
+// Adds one operand of a batch as [batch, batch, rows, K]. Says whether its rows, rather than K, are contiguous.
+std::optional<bool> add_batch_operand(Plan& plan, Value value, bool has_k_last) {
+  const Ints swap = {0, 1, 3, 2};
+  for (const Operand& stored : {strided(value), dense(value)}) {
+    Operand operand = as_image(stored, plan.output.shape.size());
+    if (!has_k_last) operand = operand.transposed(swap);
+    const bool transposed = !suits_bulk_copies(operand);
+    // Tensor cores transpose only 16-bit elements.
+    if (transposed && (plan.element_bytes() != 2 || !suits_bulk_copies(operand.transposed(swap)))) continue;
+    plan.inputs.push_back(operand);
+    return transposed;
+  }
+  return std::nullopt;
+}
+
+bool add_batch_product(Plan& plan, Term& term, const Node& node) {
+  constexpr std::int64_t kSmallest = 32;  // Below this, most of a tile would be padding.
+  const Value a = node.inputs[0];
+  if (plan.output.shape.size() > 4 || std::min({a.dim(-2).max(), a.dim(-1).value(), plan.channels()}) < kSmallest) {
+    return false;
+  }
+  const std::optional<bool> left = add_batch_operand(plan, a, true);
+  const std::optional<bool> right = add_batch_operand(plan, node.inputs[1], node.op.as<op::MatMul>()->transpose_b);
+  if (!left || !right) return false;
+  term.weights = nullptr;
+  term.input_transposed = *left;
+  term.weights_transposed = *right;
+  term.input_shape = as_image(plan.output, plan.output.shape.size()).shape;
+  term.input_shape[3] = a.dim(-1);
+  return true;
+}
+
+bool add_operands(Plan& plan, Term& term, const Node& node, const Lowering& lowering) {
+  if (node.op.is<op::Conv>()) return term.weights && add_convolution(plan, term, node, lowering);
+  const bool shared = term.weights && term.weights->size() == node.inputs[0].dim(-1).value() * plan.channels();
+  return shared ? add_matrix_product(plan, term, node) : add_batch_product(plan, term, node);
 }
 
 }  // namespace
@@ -173,14 +210,12 @@ bool suits_bulk_copies(const Operand& operand) {
 bool add_term(Plan& plan, const Node& node, const Lowering& lowering) {
   const Value x = node.inputs[0];
   Term term{.first_input = plan.inputs.size(), .weights = node.inputs[1].constant()};
-  if (!term.weights || term.weights->size() == 0 || !x.dim(-1).is_constant() || x.dtype() != plan.input_type ||
-      term.weights->dtype() != plan.weight_type) {
+  if (product(node.inputs[1].shape()) == 0 || !x.dim(-1).is_constant() || x.dtype() != plan.input_type ||
+      node.inputs[1].dtype() != plan.weight_type) {
     return false;
   }
   plan.nodes.push_back(&node);
-  if (!(node.op.is<op::Conv>() ? add_convolution(plan, term, node, lowering) : add_matrix_product(plan, term, node))) {
-    return false;
-  }
+  if (!add_operands(plan, term, node, lowering)) return false;
   plan.terms.push_back(std::move(term));
   return true;
 }

@@ -25,10 +25,10 @@ class TileList {
 
   void add_one_shot(Tile tile) {
     const std::int64_t blocks = tile.blocks(problem_, device_), sms = device_.sm_count;
-    const bool smallest = tile.columns * tile.warpgroups == 32;
+    const bool smallest = tile.columns == problem_.column_multiple && tile.warpgroups == 1;
     if (tile.split > 1 && (blocks > 2 * sms || 2 * tile.split > problem_.steps || tile.columns > 128)) return;
     if (tile.split > 1 && problem_.sum_sets > 1) return;
-    if (!smallest && (blocks < sms / 3 || (blocks > 4 * sms && !problem_.ragged))) return;
+    if (!smallest && (blocks < sms / 3 || (blocks > 4 * sms && can_be_persistent()))) return;
     for (int share = blocks <= sms ? 1 : 2; share <= 3; ++share) {
       add(tile, share, ceil_div(problem_.steps, tile.split));
     }
@@ -37,7 +37,8 @@ class TileList {
   void add_persistent(Tile tile) {
     tile.staged = true;
     const std::int64_t count = tile.count(problem_), rounds = ceil_div(count, device_.sm_count);
-    if (problem_.ragged || tile.columns % problem_.group || count < device_.sm_count * 2 / 3 || rounds < tile.teams) {
+    if (!can_be_persistent() || tile.columns % problem_.group || count < device_.sm_count * 2 / 3 ||
+        rounds < tile.teams) {
       return;
     }
     for (const int buffers : {1, 2, kMaxOutputBuffers}) {
@@ -48,7 +49,9 @@ class TileList {
         const std::int64_t own_rounds = ceil_div(rounds, tile.per_sm);
         for (const bool keeps : {false, true}) {
           tile.keeps_weights = keeps;
-          if (keeps && (own_rounds < 2 || device_.sm_count % ceil_div(problem_.columns, tile.columns) > device_.sm_count / 16)) continue;
+          if (keeps &&
+              (own_rounds < 2 || device_.sm_count % ceil_div(problem_.columns, tile.columns) > device_.sm_count / 16))
+            continue;
           add(tile, tile.per_sm, std::clamp<std::int64_t>(problem_.steps * own_rounds, 2, 12));
         }
       }
@@ -58,9 +61,12 @@ class TileList {
   std::vector<Tile> tiles;
 
  private:
+  bool can_be_persistent() const { return !problem_.ragged && !problem_.batched; }
+
   // With the deepest ring, up to `wanted` stages, that lets `share` blocks sit on one SM.
   void add(Tile tile, int share, std::int64_t wanted) {
     if (problem_.group_outputs % tile.columns || tile.slabs * tile.columns * problem_.sum_sets > 256) return;
+    if (tile.columns % problem_.column_multiple) return;
     if (tile.warpgroups > 2 && tile.columns * problem_.sum_sets > 192) return;
     const std::int64_t covered = round_up(problem_.columns, tile.columns);
     if (covered > problem_.columns * 3 / 2 || (tile.columns % 64 && covered != problem_.columns)) return;
@@ -79,7 +85,7 @@ class TileList {
 }  // namespace
 
 std::int64_t Tile::count(const Problem& problem) const {
-  return ceil_div(problem.rows, rows()) * ceil_div(problem.columns, columns);
+  return problem.batches * ceil_div(problem.rows, rows()) * ceil_div(problem.columns, columns);
 }
 
 std::int64_t Tile::blocks(const Problem& problem, const DeviceProperties& device) const {
@@ -110,7 +116,8 @@ int Tile::blocks_per_sm(const Problem& problem) const {
 std::string to_string(const Tile& tile) {
   const std::string kind =
       tile.staged ? format("t{}p{}o{}", tile.teams, tile.per_sm, tile.output_buffers) : format("k{}", tile.split);
-  return format("{}x{}w{}{}s{}{}", tile.rows(), tile.columns, tile.warpgroups, kind, tile.stages, tile.keeps_weights ? "r" : "");
+  return format("{}x{}w{}{}s{}{}", tile.rows(), tile.columns, tile.warpgroups, kind, tile.stages,
+                tile.keeps_weights ? "r" : "");
 }
 
 Tile parse_tile(const std::string& name) {

@@ -9,16 +9,17 @@
 
 namespace kiln::cuda::hopper {
 
-/// What the choice of a tile depends on. Only `rows` changes with the input's shape.
+/// What the choice of a tile depends on. Only `rows` and `batches` change with the input's shape.
 struct Problem {
-  std::int64_t rows = 0;
-  int columns = 0;  ///< Padded to `group`.
+  std::int64_t rows = 0, batches = 1;  ///< The rows are those of one matrix of the batch.
+  int columns = 0;                     ///< Padded to `group`.
   int steps = 0, step_bytes = 128;
   int out_bytes = 2, constants = 1, group = 32;
   int group_outputs = 0;  ///< If not 0, no tile may straddle a multiple of this.
   int epilogue_length = 1;
-  int sum_sets = 1;  ///< With 2, the second term has accumulators of its own.
-  bool has_residual = false;
+  int sum_sets = 1;          ///< With 2, the second term has accumulators of its own.
+  int column_multiple = 32;  ///< Of a tile.
+  bool has_residual = false, batched = false;
   bool ragged = false;  ///< The output's rows are not aligned for bulk stores.
 };
 
