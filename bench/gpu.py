@@ -1,164 +1,151 @@
 """GPU latency of the benchmark networks, each engine checked against ONNX Runtime in FP32.
 
-python bench/gpu.py resnet50_random:1,8,128 bert_base:1,32 --peer compile
+python bench/gpu.py resnet50_random:1,8,128 bert_base:1,32 resnet50_random:1:int8 --peer compile
 
-A figure is the median device time of single runs, each a CUDA graph, with the inputs already on the GPU. Run it alone
-on the card: other work misleads both tuners.
+A figure is the median device time of single runs, each a CUDA graph, with the inputs already on the GPU. Every case
+has a process of its own. They all compile at once, and then take turns alone on the GPU to tune and to be timed.
 """
 
 import argparse
 import json
 import logging
-import statistics
+import multiprocessing
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Lock
 
-import numpy as np
-import onnxruntime
-import tensorkiln
 import torch
-from models import MODELS, model_path, sample_inputs
+from gpu_measure import LIMITS, BoundEngine, build, expected_ends
+from gpu_peer import MODES, Peer
+from models import MODELS
 
-WARM_RUNS, TIMED_RUNS = 40, 60
-# Relative L2 error. Random weights amplify rounding, and INT8's far more than trained ones do.
-LIMITS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "int8": 5e-1}
+import tensorkiln
+
+TURN_SECONDS = 30
 
 
 @dataclass
-class Result:
+class Case:
     model: str
     batch: int
     precision: str
+
+
+@dataclass
+class Result(Case):
     milliseconds: float
     error: float
-    kernels: int
-    build_seconds: float
-    peer_milliseconds: float | None = None
+    layers: int
+    peer_milliseconds: float | None
+
+    def __str__(self) -> str:
+        line = f"{self.model:16} batch {self.batch:<4}{self.precision} {self.milliseconds:7.3f} ms"
+        line += f"  error {self.error:.1e}  {self.layers:3} layers"
+        if peer := self.peer_milliseconds:
+            line += f"  PyTorch {peer:.3f} ms ({peer / self.milliseconds:.2f}x)"
+        return line
 
 
-def median_of(timed_run: Callable[[], float]) -> float:
-    return statistics.median([timed_run() for _ in range(WARM_RUNS + TIMED_RUNS)][WARM_RUNS:])
+def cases_of(text: str) -> list[Case]:
+    name, batches, precision = (*text.split(":"), "", "")[:3]
+    if name not in MODELS or (precision or "fp16") not in LIMITS:
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(MODELS)}, and from {', '.join(LIMITS)}")
+    return [Case(name, int(batch), precision or "fp16") for batch in (batches or "1").split(",")]
 
 
-def build(name: str, batches: list[int], arguments: argparse.Namespace) -> tensorkiln.Engine:
-    """For every batch from the first to the last of `batches`, tuned above all for the middle one."""
-    feeds = sample_inputs(name)
-    sizes = {"min": batches[0], "opt": batches[len(batches) // 2], "max": batches[-1]}
-    inputs = []
-    for key, array in feeds.items():
-        shapes: dict[str, Any] = {bound: (size, *array.shape[1:]) for bound, size in sizes.items()}
-        inputs.append(tensorkiln.Input(key, **shapes))
-    settings: dict[str, Any] = {"precision": arguments.precision, "optimization_level": arguments.level}
-    if arguments.precision == "int8":
-        settings |= {"calibration": [sample_inputs(name, batches[0], seed=1)], "calibrator": "minmax"}
-    return tensorkiln.build(model_path(name), device="cuda", inputs=inputs, **settings)
-
-
-def measure(engine: tensorkiln.Engine, name: str, batch: int, profile: bool) -> tuple[float, float]:
-    """Milliseconds, and the error of the first and last samples as the timed runs left them."""
-    feeds, context = sample_inputs(name, batch), engine.context()
-    rows = sorted({0, batch - 1})
-    oracle = onnxruntime.InferenceSession(model_path(name), providers=["CPUExecutionProvider"])
-    expected = oracle.run(None, {key: array[rows] for key, array in feeds.items()})[0]
-    output = torch.full((batch, *expected.shape[1:]), torch.nan, device="cuda")
-    for key, array in feeds.items():
-        context.bind(key, torch.from_numpy(array).cuda())
-    context.bind(engine.outputs[0].name, output)
-    milliseconds = median_of(context.timed_run)
-    error = np.linalg.norm(output[rows].cpu().numpy() - expected) / np.linalg.norm(expected)
-    if profile:
-        times = np.median([context.profile() for _ in range(5)], axis=0)
-        for layer, spent in zip(engine.layers, times, strict=True):
-            print(f"  {1000 * spent:8.1f} us  {layer.op:14} {layer.kernel:44} {layer.name}")
-    return milliseconds, float(error)
-
-
-def peer_run(name: str, batch: int, precision: str, mode: str) -> Callable[[], float]:
-    """Times one replay of PyTorch's CUDA graph, channels last, with inputs already in the network's type."""
-    import networks
-
-    dtype = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16}.get(precision, torch.float16)
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
-    torch.backends.cudnn.benchmark = True
-    network: Any = networks.create(name).to("cuda", dtype)
-    inputs: list[Any] = [torch.from_numpy(array).cuda() for array in sample_inputs(name, batch).values()]
-    if MODELS[name].kind == "image":
-        network.to(memory_format=torch.channels_last)
-        inputs = [inputs[0].to(dtype, memory_format=torch.channels_last)]
-    elif MODELS[name].kind == "text":
-        inputs[1] = None  # With no mask, PyTorch can use its fastest attention.
-    if mode != "eager":
-        torch.compiler.reset()
-        options: dict[str, Any] = {"freezing": True, "max_autotune": mode == "max-autotune"}
-        network = torch.compile(network, dynamic=False, options=options)
-    graph, cuda = torch.cuda.CUDAGraph(), vars(torch.cuda)
-    with torch.no_grad():
+def print_timeline(engine: tensorkiln.Engine, context: tensorkiln.Context) -> None:
+    """Kernels overlap, so each one's share of a graph's run is the time from the end of the one before to its own."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(3):
-            network(*inputs)
-        with torch.cuda.graph(graph):
-            network(*inputs)
-
-    def timed_run(_held: object = (network, inputs)) -> float:
-        start, end = cuda["Event"](enable_timing=True), cuda["Event"](enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end))
-
-    return timed_run
-
-
-def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="+", metavar="MODEL:BATCH[,BATCH...]")
-    parser.add_argument("--precision", choices=LIMITS, default="fp16")
-    parser.add_argument("--level", type=int, default=3, help="the optimization level")
-    parser.add_argument("--peer", choices=["eager", "compile", "max-autotune"], help="time PyTorch too")
-    parser.add_argument("--one-engine", action="store_true", help="one engine for all of a model's batches")
-    parser.add_argument("--profile", action="store_true", help="print each layer's time, and the tuner's timings")
-    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
-    return parser.parse_args(words)
+            context.timed_run()
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = sorted(kernels, key=lambda event: event.time_range.end)[-(len(kernels) // 3) :]
+    # The names go astray after a layer of the portable kernels that takes two launches.
+    names = [
+        f"{layer.op:10} {part:44} {layer.name}"
+        for layer in engine.layers
+        for part in (["repack"] if layer.kernel.startswith("repack") else []) + [layer.kernel]
+    ]
+    end = kernels[0].time_range.start
+    for kernel, name in zip(kernels, names + [""] * len(kernels), strict=False):
+        print(f"  {kernel.time_range.end - end:7.1f} us  {kernel.name:16} {name}", file=sys.stderr)
+        end = kernel.time_range.end
 
 
-def run_case(case: str, arguments: argparse.Namespace) -> list[Result]:
-    name, _, listed = case.partition(":")
-    batches, results = sorted(map(int, (listed or "1").split(","))), []
-    model_path(name)
-    for group in [batches] if arguments.one_engine else [[batch] for batch in batches]:
-        start = time.perf_counter()
-        engine = build(name, group, arguments)
-        seconds = time.perf_counter() - start
-        for batch in group:
-            milliseconds, error = measure(engine, name, batch, arguments.profile)
-            result = Result(name, batch, arguments.precision, milliseconds, error, len(engine.layers), seconds)
-            if arguments.peer:
-                result.peer_milliseconds = median_of(peer_run(name, batch, arguments.precision, arguments.peer))
-            print(json.dumps(asdict(result)) if arguments.json else describe(result), flush=True)
-            results.append(result)
-    return results
+def run_case(case: Case, arguments: argparse.Namespace, parent: Connection, gpu: Lock) -> None:
+    torch.set_num_threads(2)
+    expected_ends(case.model, case.batch)
+    has_peer = arguments.peer and case.precision != "int8"
+    peer = Peer(case.model, case.batch, case.precision, arguments.peer, gpu) if has_peer else None
+    has_turn = False
+
+    def wait_for_turn(step: str = "timing kernels", _fraction: float = 0) -> None:
+        nonlocal has_turn
+        if step == "timing kernels" and not has_turn:
+            parent.send("ready")
+            has_turn = parent.recv()
+
+    engine = build(case.model, [case.batch], case.precision, optimization_level=arguments.level, progress=wait_for_turn)
+    wait_for_turn()
+    bound = BoundEngine(engine, case.model, case.batch)
+    figures = bound.milliseconds(), bound.error(), len(engine.layers), peer.milliseconds() if peer else None
+    if arguments.profile:
+        print_timeline(engine, bound.context)
+    parent.send(Result(case.model, case.batch, case.precision, *figures))
 
 
-def describe(result: Result) -> str:
-    line = (
-        f"{result.model:16} batch {result.batch:<4}{result.precision} {result.milliseconds:7.3f} ms  "
-        f"error {result.error:.1e}  {result.kernels:3} layers  built in {result.build_seconds:4.1f} s"
-    )
-    if peer := result.peer_milliseconds:
-        line += f"  PyTorch {peer:.3f} ms ({peer / result.milliseconds:.2f}x)"
-    return line
+def receive(child: Connection, seconds: float) -> object:
+    """None from a child that has died or hangs."""
+    try:
+        return child.recv() if child.poll(seconds) else None
+    except EOFError:
+        return None
+
+
+def run_cases(cases: list[Case], arguments: argparse.Namespace) -> Iterator[tuple[Case, object]]:
+    forks = multiprocessing.get_context("fork")
+    gpu, workers = forks.Lock(), []
+    for case in cases:
+        ours, theirs = forks.Pipe()
+        process = forks.Process(target=run_case, args=(case, arguments, theirs, gpu))
+        process.start()
+        theirs.close()
+        workers.append((case, process, ours))
+    deadline = time.monotonic() + arguments.patience
+    ready = [receive(child, max(deadline - time.monotonic(), 0)) for _, _, child in workers]
+    for (_, process, _), is_ready in zip(workers, ready, strict=True):
+        if not is_ready:
+            process.kill()
+    for (case, process, child), is_ready in zip(workers, ready, strict=True):
+        if is_ready:
+            child.send(True)
+        yield case, is_ready and receive(child, TURN_SECONDS)
+        process.kill()
 
 
 def main() -> None:
-    arguments = parse_arguments()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="+", type=cases_of, metavar="MODEL[:BATCH,...[:PRECISION]]")
+    parser.add_argument("--level", type=int, default=3, help="the optimization level")
+    parser.add_argument("--peer", choices=MODES, help="time PyTorch too")
+    parser.add_argument("--patience", type=float, default=1800, help="seconds for all cases to export and compile")
+    parser.add_argument("--profile", action="store_true", help="print each kernel's time, and the tuner's timings")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line")
+    arguments = parser.parse_args()
     if arguments.profile:
-        logging.basicConfig(format="%(message)s")
+        logging.basicConfig(format="%(relativeCreated)6d ms %(process)d: %(message)s")
         logging.getLogger("tensorkiln").setLevel(logging.DEBUG)
-    results = [result for case in arguments.cases for result in run_case(case, arguments)]
-    if wrong := [f"{r.model}:{r.batch}" for r in results if not r.error < LIMITS[r.precision]]:
-        raise SystemExit(f"error above {LIMITS[arguments.precision]}: {', '.join(wrong)}")
+    failed = []
+    for case, result in run_cases([case for cases in arguments.cases for case in cases], arguments):
+        if isinstance(result, Result):
+            print(json.dumps(asdict(result)) if arguments.json else result, flush=True)
+        if not (isinstance(result, Result) and result.error < LIMITS[case.precision]):
+            failed.append(f"{case.model}:{case.batch}:{case.precision}")
+    if failed:
+        raise SystemExit(f"no result, or too large an error: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "backends/cuda/graph_sequence.hpp"
 #include "backends/cuda/library.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -14,80 +15,6 @@ namespace {
 
 // Small enough that the host's copy of one chunk hides behind the transfer of the one before.
 constexpr std::size_t kStagingBytes = std::size_t{1} << 20;
-
-// Launches its calls one by one the first time, so that a shape seen once costs no capture, and then as a graph.
-class GraphSequence final : public Sequence {
- public:
-  GraphSequence(StreamQueue& queue, std::span<Call> calls, bool use_graph) : queue_(queue), use_graph_(use_graph) {
-    for (Call& call : calls) {
-      if (has_output_elements(call.arguments)) entries_.push_back({&call});
-    }
-  }
-
-  void run() override {
-    const Gpu::Scope scope(queue_.gpu());
-    if (use_graph_ && has_run_ && entries_.size() > 1 && !queue_.is_captured()) {
-      graph_ ? patch() : capture();
-      graph_->launch(queue_.stream());
-    } else {
-      for (const Entry& entry : entries_) entry.call->launch->run(entry.call->arguments, queue_);
-    }
-    has_run_ = true;
-    queue_.mark_progress();
-  }
-
- private:
-  struct Entry {
-    Call* call;
-    std::size_t first_node = 0;
-    std::vector<void*> addresses = {};
-
-    // Whether any address differs from the last time that this was asked.
-    bool moved() {
-      const Arguments& arguments = call->arguments;
-      addresses.resize(arguments.inputs.size() + arguments.outputs.size() + 1);
-      bool changed = false;
-      auto known = addresses.begin();
-      const auto note = [&](void* address) { changed |= std::exchange(*known++, address) != address; };
-      for (const TensorView& view : arguments.inputs) note(view.data);
-      for (const TensorView& view : arguments.outputs) note(view.data);
-      note(arguments.workspace);
-      return changed;
-    }
-  };
-
-  void capture() {
-    std::vector<KernelCall> all;
-    for (Entry& entry : entries_) {
-      entry.moved();
-      entry.first_node = all.size();
-      for (KernelCall& call : queue_.launches_of(*entry.call->launch, entry.call->arguments)) {
-        all.push_back(std::move(call));
-      }
-    }
-    graph_ = queue_.make_graph(all);
-  }
-
-  void patch() {
-    try {
-      for (Entry& entry : entries_) {
-        if (!entry.moved()) continue;
-        std::size_t node = entry.first_node;
-        for (const KernelCall& call : queue_.launches_of(*entry.call->launch, entry.call->arguments)) {
-          graph_->update(node++, call);
-        }
-      }
-    } catch (...) {
-      graph_.reset();  // It no longer matches the noted addresses.
-      throw;
-    }
-  }
-
-  StreamQueue& queue_;
-  bool use_graph_, has_run_ = false;
-  std::vector<Entry> entries_;
-  std::optional<KernelGraph> graph_;
-};
 
 }  // namespace
 
@@ -127,7 +54,7 @@ StreamQueue::StreamQueue(const Gpu& gpu, const DeviceProperties& properties, boo
       results_(std::make_shared<ResultPool>()) {}
 
 std::unique_ptr<Sequence> StreamQueue::record(std::span<Call> calls) {
-  return std::make_unique<GraphSequence>(*this, calls, use_graphs_);
+  return make_graph_sequence(*this, calls, use_graphs_);
 }
 
 void StreamQueue::launch(const Function& function, const LaunchShape& shape, const void* parameters, std::size_t size) {
@@ -173,6 +100,13 @@ void StreamQueue::use_stream(std::optional<void*> stream) {
   check(is_captured() ? driver().synchronize_event(progress_.get())
                       : driver().wait_for_event(stream_, progress_.get(), 0),
         "change streams");
+}
+
+void StreamQueue::with_stream(const std::function<void(void*)>& work) {
+  if (listing_) return;  // Only the tuner lists a custom kernel, and it needs no results.
+  const Gpu::Scope scope(gpu_);
+  ++custom_launches_;
+  work(stream_);
 }
 
 void StreamQueue::synchronize() {

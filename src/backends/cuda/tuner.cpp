@@ -70,6 +70,7 @@ class Tuner {
   void run(const std::function<Trial(const Bindings&)>& trial) {
     publish();
     if (std::any_of(contests_.begin(), contests_.end(), [](const Contest& contest) { return contest.open; })) {
+      options_.reporter.progress("timing kernels", 0);
       const Gpu::Scope scope(library_.gpu());
       StreamQueue queue(library_.gpu(), library_.properties(), true);
       for (std::size_t shape = 0; shape < shapes_.size(); ++shape) time_shape(shape, queue, trial);

@@ -90,6 +90,10 @@ const HopperCase kHopperCases[] = {
        const Value x = m.input(kF16, {batch(m), 13, 11, 48});
        return concat(m, {convolve(m, narrow(m, x, 3, 8, 16), {24, 3, 1, 1}), x, convolve(m, narrow(m, x, 3, 24, 24), {40})}, 3);
      }},
+    {"JoinedInput", "wgmma+concat", [](Model& m) {
+       const Dim n = batch(m);
+       return convolve(m, concat(m, {m.input(kF16, {n, 13, 11, 96}), m.input(kF16, {n, 13, 11, 32})}, 3), {24, 3, 1, 1});
+     }},
     {"BroadcastOperand", "wgmma", [](Model& m) {
        return project(m, m.input(kF16, {batch(m), 101, 40}), 72, kF32, m.input(kF16, {1, 101, 72}));
      }},

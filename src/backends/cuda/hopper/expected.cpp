@@ -44,8 +44,10 @@ double term_sum(const Plan& plan, const Term& term, const Arguments& shapes, con
       return read(
           1, row / width / height * right[0] + row / width % height * right[1] + channel * right[2] + c * right[3]);
     }
-    return element_of(*term.weights, term.weights_transposed ? c * plan.channels() + channel
-                                                             : (channel * ay.taps * ax.taps + tap) * depth + c);
+    return element_of(*term.weights,
+                      term.weights_transposed
+                          ? c * plan.channels() + channel
+                          : (channel * ay.taps * ax.taps + tap) * term.weights->shape().back() + term.first_weight + c);
   };
   Columns values(term.input_count);
   std::vector<double> weights;

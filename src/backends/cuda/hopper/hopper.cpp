@@ -22,7 +22,9 @@ class ProductKernel final : public TunableKernel {
   std::string family() const override {
     if (plan_.problem.batched) return "wgmma_batch";
     return format("{}wgmma{}", plan_.terms[0].repack.empty() ? "" : "repack+",
-                  plan_.terms.size() > 1 ? "+shortcut" : "");
+                  plan_.reads_concat()     ? "+concat"
+                  : plan_.terms.size() > 1 ? "+shortcut"
+                                           : "");
   }
 
   std::string signature() const override {

@@ -83,7 +83,9 @@ bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lo
   }
   Plan folded = plan;
   const auto simple = [](const Term& term) { return term.weights && term.groups == 1 && term.repack.empty(); };
-  if (!add_term(folded, node, lowering) || !std::all_of(folded.terms.begin(), folded.terms.end(), simple)) return false;
+  if (!add_term(folded, node, lowering) || folded.terms.size() > 2 ||
+      !std::all_of(folded.terms.begin(), folded.terms.end(), simple))
+    return false;
 
   std::vector<Value> kept = operands;
   kept.erase(kept.begin() + index);

@@ -29,6 +29,7 @@ struct Term {
   const Tensor* weights = nullptr;
   bool weights_transposed = false;  ///< They lie in memory as [K, N].
   bool input_transposed = false;    ///< Only in a batch: it lies in memory as [K, M].
+  std::int64_t first_weight = 0;    ///< The first of the filter's input channels that are this term's.
   std::int64_t groups = 1, pad_value = 0;
   /// Narrow groups run this many at a time, as one group whose weights are block-diagonal.
   std::int64_t merged_groups = 1;
@@ -65,6 +66,8 @@ struct Plan {
   std::vector<EpilogueInput> epilogue_inputs;
   Problem problem;  ///< With no rows yet.
 
+  /// Whether the two terms are the parts of one convolution's input.
+  bool reads_concat() const { return terms.back().first_weight > 0; }
   int element_bytes() const { return static_cast<int>(size_of(input_type)); }
   std::int64_t channels() const { return output.shape.back().value(); }
   /// K steps for one tap, and in all.

@@ -88,9 +88,7 @@ bool merge_groups(Term& term, std::int64_t outputs, std::int64_t element_bytes) 
   return term.merged_groups > 0;
 }
 
-bool add_convolution(Plan& plan, Term& term, const Node& node, const Lowering& lowering) {
-  const op::Conv& conv = *node.op.as<op::Conv>();
-  const Value x = node.inputs[0];
+bool add_convolution(Plan& plan, Term& term, const op::Conv& conv, Value x, const Lowering& lowering) {
   const auto rank = static_cast<std::size_t>(x.rank());
   if (rank != 3 && rank != 4) return false;
   bool pointwise = true, direct = true, padded = false;
@@ -170,8 +168,34 @@ bool add_batch_product(Plan& plan, Term& term, const Node& node) {
   return true;
 }
 
+// A convolution of two tensors that are joined by channel is the sum of a term for each, which saves joining them.
+bool add_concat_parts(Plan& plan, const Node& node, const Lowering& lowering) {
+  const auto* conv = node.op.as<op::Conv>();
+  const Value x = node.inputs[0];
+  const Node& concat = x.node();
+  if (!conv || conv->groups != 1 || !node.inputs[1].constant() || !x.as<op::Concat>() ||
+      x.as<op::Concat>()->axis != x.rank() - 1 || concat.inputs.size() != 2 || !lowering.graph.only_user(x) ||
+      !lowering.owns(concat) || !plan.terms.empty()) {
+    return false;
+  }
+  Plan split = plan;
+  std::int64_t first_weight = 0;
+  for (const Value part : concat.inputs) {
+    if (!part.dim(-1).is_constant() || part.dim(-1) == 0 || part.dim(-1).value() * plan.element_bytes() % 64)
+      return false;
+    Term term{.first_input = split.inputs.size(), .weights = node.inputs[1].constant(), .first_weight = first_weight};
+    if (!add_convolution(split, term, *conv, part, lowering) || !term.repack.empty()) return false;
+    first_weight += term.channels();
+    split.terms.push_back(std::move(term));
+  }
+  split.nodes.push_back(&concat);
+  plan = std::move(split);
+  return true;
+}
+
 bool add_operands(Plan& plan, Term& term, const Node& node, const Lowering& lowering) {
-  if (node.op.is<op::Conv>()) return term.weights && add_convolution(plan, term, node, lowering);
+  if (node.op.is<op::Conv>())
+    return term.weights && add_convolution(plan, term, *node.op.as<op::Conv>(), node.inputs[0], lowering);
   const bool shared = term.weights && term.weights->size() == node.inputs[0].dim(-1).value() * plan.channels();
   return shared ? add_matrix_product(plan, term, node) : add_batch_product(plan, term, node);
 }
@@ -215,6 +239,7 @@ bool add_term(Plan& plan, const Node& node, const Lowering& lowering) {
     return false;
   }
   plan.nodes.push_back(&node);
+  if (add_concat_parts(plan, node, lowering)) return true;
   if (!add_operands(plan, term, node, lowering)) return false;
   plan.terms.push_back(std::move(term));
   return true;

@@ -1,0 +1,63 @@
+"""What the GPU benchmarks share: building a network's engine, timing it and checking its answers."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from models import model_path, sample_inputs
+from numpy.typing import NDArray
+
+import tensorkiln
+
+WARM_RUNS, TIMED_RUNS = 40, 60
+# Relative L2 error. Random weights amplify rounding, and INT8's far more than trained ones do.
+LIMITS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "int8": 5e-1}
+
+
+def median_of(timed_run: Callable[[], float]) -> float:
+    return statistics.median([timed_run() for _ in range(WARM_RUNS + TIMED_RUNS)][WARM_RUNS:])
+
+
+def build(name: str, batches: list[int], precision: str = "fp16", **settings: Any) -> tensorkiln.Engine:
+    """For every batch from the first to the last of `batches`, tuned above all for the middle one."""
+    sizes = {"min": batches[0], "opt": batches[len(batches) // 2], "max": batches[-1]}
+    inputs = []
+    for key, array in sample_inputs(name).items():
+        shapes: dict[str, Any] = {bound: (size, *array.shape[1:]) for bound, size in sizes.items()}
+        inputs.append(tensorkiln.Input(key, **shapes))
+    if precision == "int8":
+        settings |= {"calibration": [sample_inputs(name, batches[0], seed=1)], "calibrator": "minmax"}
+    return tensorkiln.build(model_path(name), device="cuda", inputs=inputs, precision=precision, **settings)
+
+
+@functools.cache
+def expected_ends(name: str, batch: int) -> NDArray[np.float32]:
+    """ONNX Runtime's FP32 output for the first and the last sample."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    oracle = onnxruntime.InferenceSession(model_path(name), options, providers=["CPUExecutionProvider"])
+    feeds = {key: array[[0, batch - 1]] for key, array in sample_inputs(name, batch).items()}
+    return np.asarray(oracle.run(None, feeds)[0])
+
+
+class BoundEngine:
+    """A context whose inputs and output are on the GPU."""
+
+    def __init__(self, engine: tensorkiln.Engine, name: str, batch: int) -> None:
+        self.context, self._expected = engine.context(), expected_ends(name, batch)
+        self._output = torch.full((batch, *self._expected.shape[1:]), torch.nan, device="cuda")
+        for key, array in sample_inputs(name, batch).items():
+            self.context.bind(key, torch.from_numpy(array).cuda())
+        self.context.bind(engine.outputs[0].name, self._output)
+
+    def milliseconds(self) -> float:
+        return median_of(self.context.timed_run)
+
+    def error(self) -> float:
+        """Of the output as the last run left it."""
+        difference = self._output[[0, -1]].cpu().numpy() - self._expected
+        return float(np.linalg.norm(difference) / np.linalg.norm(self._expected))
