@@ -18,6 +18,7 @@ include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
 
 add_subdirectory(src)
+include(cmake/install.cmake)
 if(KILN_PYTHON)
   add_subdirectory(python)
 endif()

@@ -1,5 +1,5 @@
 # Builds the package into <build>/python. Configured by itself, it builds only the binding, for any Python, against a
-# library that is already built: see `make binding`.
+# library that is already built: cmake -S python -B build/binding -DKILN_LIBRARY=/path/to/libkiln.so
 cmake_minimum_required(VERSION 3.25)
 if(NOT TARGET kiln)
   project(tensorkiln_binding LANGUAGES CXX)

@@ -50,7 +50,8 @@ def train(images: Tensor, labels: Tensor, epochs: int, batch: int = 100) -> LeNe
             torch.autograd.backward(nn.functional.cross_entropy(model(images[rows].float()), labels[rows].long()))
             optimizer.step()
             schedule.step()
-    return model.eval()
+    model.eval()
+    return model
 
 
 def main() -> None:

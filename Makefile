@@ -1,0 +1,69 @@
+# A thin front for the CMake presets. Each target first installs what it needs and this machine lacks.
+
+BUILD := build/default
+KILN := $(BUILD)/bin/kiln
+VENV ?= .venv
+PREFIX ?= /usr/local
+PYTHON := PYTHONPATH=$(abspath $(BUILD)/python) $(abspath $(VENV))/bin/python
+CONFIGURE := cmake --preset default --log-level=NOTICE -DKILN_WERROR=$(if $(CI),ON,OFF)
+
+.NOTPARALLEL:
+.PHONY: build demo install test test-packages test-integrations lint format bench clean help configure-all build-all
+
+build: ## Build the library and the kiln command, in build/default
+	@scripts/install-packages.sh build
+	@$(CONFIGURE) -DKILN_PYTHON=OFF -DKILN_TESTS=OFF >/dev/null
+	@cmake --build $(BUILD)
+
+demo: build ## Compile the shipped model in FP32, FP16 and INT8; check and time each
+	@scripts/demo.sh $(KILN) build/demo
+
+install: build ## Install the command, the library and its CMake package under PREFIX
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+test: build-all ## Run every test that this machine can
+	XDG_CACHE_HOME=$(abspath $(BUILD)/cache) $(PYTHON) -m pytest -n auto
+	XDG_CACHE_HOME=$(abspath $(BUILD)/cache) $(BUILD)/bin/kiln_tests --gtest_brief=1
+
+test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in clean environments, and use them
+	@scripts/install-packages.sh build
+	scripts/test-packages.sh $(abspath $(VENV))/bin/python
+
+test-integrations: build-all $(VENV)/.integrations ## Test with PyTorch, Ray and Chromium (several GB)
+	@scripts/install-packages.sh browser
+	$(PYTHON) -m pytest -m integration
+
+lint: configure-all ## Run the linters; ONLY="src/cli tests/cli" narrows them
+	@scripts/install-packages.sh lint
+	@$(PYTHON) scripts/lint.py --build $(BUILD) $(ONLY)
+
+format: $(VENV)/.test ## Format the C++ and Python sources
+	@scripts/install-packages.sh lint
+	git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format-19 -i
+	$(VENV)/bin/ruff format
+
+bench: build-all $(VENV)/.bench ## Measure accuracy and speed beside other runtimes (downloads several GB)
+	$(PYTHON) bench/accuracy.py
+	$(PYTHON) bench/cpu.py
+	@if [ -e /dev/nvidiactl ]; then $(PYTHON) bench/gpu.py; else echo "No GPU: bench/gpu.py is left out."; fi
+
+clean: ## Remove what was built
+	rm -rf build dist
+
+help: ## List these targets
+	@awk -F ':.*## ' 'NF == 2 && /^[a-z]/ { printf "%-20s %s\n", $$1, $$2 }' Makefile
+
+configure-all: $(VENV)/.test
+	@scripts/install-packages.sh build test
+	@$(CONFIGURE) -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python >/dev/null
+
+build-all: configure-all
+	@cmake --build $(BUILD)
+
+# A stamp for each file in requirements/.
+$(VENV)/.%: requirements/%.txt
+	@scripts/install-packages.sh test
+	@echo "Installing $< into $(VENV)"
+	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	@$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@

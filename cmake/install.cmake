@@ -1,0 +1,25 @@
+# What `cmake --install` and the wheel hold. Both can be moved: every path between their parts is relative.
+if(SKBUILD)
+  set(CMAKE_INSTALL_BINDIR bin)
+  set(CMAKE_INSTALL_LIBDIR lib)
+endif()
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+file(RELATIVE_PATH library_from_command ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(kiln_cli PROPERTIES INSTALL_RPATH $ORIGIN/${library_from_command})
+set_target_properties(kiln PROPERTIES INSTALL_RPATH $ORIGIN)
+
+install(TARGETS kiln_cli)
+install(TARGETS kiln EXPORT tensorkiln INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/kiln TYPE INCLUDE)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tensorkiln)
+install(EXPORT tensorkiln NAMESPACE tensorkiln:: FILE tensorkiln-config.cmake DESTINATION ${package_folder})
+write_basic_package_version_file(tensorkiln-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/tensorkiln-config-version.cmake DESTINATION ${package_folder})
+
+if(SKBUILD)
+  install(CODE "set(library \"$<TARGET_FILE:kiln>\")")
+  install(SCRIPT cmake/bundle.cmake)
+endif()
