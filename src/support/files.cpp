@@ -28,6 +28,16 @@ struct OpenFile {
   }
 };
 
+/// A fresh temporary name in the folder of `path`, for which the system call `claim` has succeeded.
+template <class Claim>
+std::string claim_name_beside(const std::string& path, const Claim& claim) {
+  for (auto tag = std::chrono::steady_clock::now().time_since_epoch().count();; ++tag) {
+    std::string name = format("{}/.kiln-{}-{:x}.tmp", parent_folder(path), ::getpid(), tag);
+    if (claim(name.c_str()) >= 0) return name;
+    if (errno != EEXIST) fail("cannot write '{}': {}", path, last_system_error());
+  }
+}
+
 }  // namespace
 
 Bytes Bytes::map(const std::string& path) {
@@ -101,18 +111,20 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
     if (!is_file(target)) refuse("cannot write '{}': it is not a regular file", path_);
     path_ = target;
   }
-  auto tag = std::chrono::steady_clock::now().time_since_epoch().count();
-  do {
-    temporary_ = format("{}/.kiln-{}-{:x}.tmp", parent_folder(path_), ::getpid(), tag++);
-    descriptor_ = ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  } while (descriptor_ < 0 && errno == EEXIST);
-  if (descriptor_ < 0) fail("cannot write '{}': {}", path_, last_system_error());
+  // A file with no name leaves nothing behind when the process is killed. Not every file system offers one.
+  if (is_folder("/proc/self/fd")) {
+    descriptor_ = ::open(parent_folder(path_).c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+  }
+  if (descriptor_ >= 0) return;
+  temporary_ = claim_name_beside(path_, [&](const char* name) {
+    return descriptor_ = ::open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  });
 }
 
 AtomicFile::~AtomicFile() {
   if (descriptor_ < 0) return;
   ::close(descriptor_);
-  ::unlink(temporary_.c_str());
+  if (!temporary_.empty()) ::unlink(temporary_.c_str());
 }
 
 void AtomicFile::write(std::string_view bytes) {
@@ -124,9 +136,14 @@ void AtomicFile::write(std::string_view bytes) {
 }
 
 void AtomicFile::commit() {
-  if (::fdatasync(descriptor_) != 0 || ::rename(temporary_.c_str(), path_.c_str()) != 0) {
-    fail("cannot write '{}': {}", path_, last_system_error());
+  if (::fdatasync(descriptor_) != 0) fail("cannot write '{}': {}", path_, last_system_error());
+  if (temporary_.empty()) {
+    const std::string unnamed = format("/proc/self/fd/{}", descriptor_);
+    temporary_ = claim_name_beside(path_, [&](const char* name) {
+      return ::linkat(AT_FDCWD, unnamed.c_str(), AT_FDCWD, name, AT_SYMLINK_FOLLOW);
+    });
   }
+  if (::rename(temporary_.c_str(), path_.c_str()) != 0) fail("cannot write '{}': {}", path_, last_system_error());
   ::close(descriptor_);
   descriptor_ = -1;
 }
