@@ -4,7 +4,9 @@
 #include <filesystem>
 
 #include "readers/foreign.hpp"
+#include "readers/mxnet/mxnet.hpp"
 #include "readers/onnx/onnx.hpp"
+#include "readers/paddle/paddle.hpp"
 #include "readers/tensorflow/tensorflow.hpp"
 #include "support/format.hpp"
 
@@ -43,6 +45,8 @@ std::vector<Reader> all_readers() {
   return {
       onnx_reader(),
       tensorflow_reader(),
+      mxnet_reader(),
+      paddle_reader(),
   };
 }
 

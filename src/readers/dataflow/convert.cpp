@@ -1,0 +1,208 @@
+// From a Network to a Graph.
+#include <algorithm>
+
+#include "kiln/custom_op.hpp"
+#include "readers/dataflow/call.hpp"
+#include "readers/dataflow/json.hpp"
+
+namespace kiln::dataflow {
+namespace {
+
+/// The shape that the user gave for an input, with -1 where it varies.
+std::optional<Ints> shape_from_user(const Input& input) {
+  if (input.shape) return input.shape;
+  std::vector<Ints> shapes;
+  for (const auto& shape : {input.min, input.opt, input.max}) {
+    if (shape) shapes.push_back(*shape);
+  }
+  for (const Tensor& sample : input.samples) shapes.push_back(sample.shape());
+  if (shapes.empty()) return std::nullopt;
+  for (const Ints& other : shapes) {
+    for (std::size_t i = 0; i < std::min(other.size(), shapes[0].size()); ++i) {
+      if (other[i] != shapes[0][i]) shapes[0][i] = -1;
+    }
+  }
+  return shapes[0];
+}
+
+/// Neither framework holds an input to the shape in the file, so that gives way wherever the user's differs.
+DeclaredInput declare(const Variable& variable, const Input* input) {
+  DeclaredInput declared{variable.name, variable.dtype, std::nullopt, variable.format};
+  std::optional<Ints> wanted = input ? shape_from_user(*input) : std::nullopt;
+  if (!variable.shape || (wanted && wanted->size() != variable.shape->size())) {
+    declared.format.clear();
+    return declared;
+  }
+  // A shape in the caller's layout does not line up with the model's.
+  if (input && !input->format.empty() && input->format != variable.format) wanted.reset();
+  declared.shape.emplace();
+  for (std::size_t i = 0; i < variable.shape->size(); ++i) {
+    const std::int64_t size = (*variable.shape)[i];
+    declared.shape->push_back({size < 0 || (wanted && (*wanted)[i] != size) ? -1 : size});
+  }
+  return declared;
+}
+
+class Converter {
+ public:
+  Converter(const Network& network, const RuleTable& rules, ReadContext& context)
+      : network_(network),
+        rules_(rules),
+        context_(context),
+        b_(context.builder),
+        is_cut_(network.variables.size()),
+        is_needed_(network.variables.size()),
+        values_(network.variables.size()) {}
+
+  void run(const char* framework) {
+    const std::vector<std::pair<std::string, int>> outputs = wanted_outputs();
+    for (const Input& input : context_.config.inputs) cut_at(input.name);
+    for (const auto& [name, value] : context_.config.constants) cut_at(name);
+    for (const auto& [name, variable] : outputs) is_needed_[variable] = true;
+    const std::vector<const Operation*> operations = needed_operations(framework);
+    declare_inputs();
+    add_parameters();
+    for (std::size_t i = 0; i < operations.size(); ++i) {
+      const Operation& operation = *operations[i];
+      context_.reporter.progress("reading", static_cast<double>(i) / static_cast<double>(operations.size()));
+      with_context([&] { return format("node '{}' ({})", printable(operation.name), printable(operation.type)); },
+                   [&] { build(operation); });
+    }
+    for (const auto& [name, variable] : outputs) b_.output(name, values_[variable]);
+  }
+
+ private:
+  /// A tensor by its own name, an output's, or its operation's. Of several variables of one name, the last counts.
+  int find_variable(const std::string& name) const {
+    std::vector<std::string> names;
+    for (const auto& [output, variable] : network_.outputs) {
+      if (output == name) return variable;
+    }
+    for (int i = static_cast<int>(network_.variables.size()); i-- > 0;) {
+      if (network_.variables[i].name == name) return i;
+      names.push_back(network_.variables[i].name);
+    }
+    for (const Operation& operation : network_.operations) {
+      if (operation.name == name && !operation.results.empty()) return operation.results[0];
+    }
+    refuse("the model has no tensor named '{}'.{}", printable(name), suggestion(name, names));
+  }
+
+  std::vector<std::pair<std::string, int>> wanted_outputs() const {
+    std::vector<std::pair<std::string, int>> outputs;
+    for (const std::string& name : context_.config.outputs) outputs.emplace_back(name, find_variable(name));
+    if (outputs.empty() && network_.outputs.empty()) refuse("it marks no output: name some with the setting 'outputs'");
+    return outputs.empty() ? network_.outputs : outputs;
+  }
+
+  bool is_model_input(int index) const {
+    return network_.variables[index].producer < 0 && !network_.variables[index].is_parameter;
+  }
+
+  void cut_at(const std::string& name) {
+    if (name.empty()) return;
+    for (int i = 0; i < std::ssize(values_); ++i) {
+      if (is_model_input(i) && network_.variables[i].name == name) return;
+    }
+    const int index = find_variable(name);
+    if (!is_cut_[index]) cuts_.emplace_back(name, index);
+    is_cut_[index] = true;
+  }
+
+  std::vector<const Operation*> needed_operations(const char* framework) {
+    std::vector<const Operation*> needed;
+    for (auto operation = network_.operations.rbegin(); operation != network_.operations.rend(); ++operation) {
+      const auto is_wanted = [&](int result) { return is_needed_[result] && !is_cut_[result]; };
+      if (std::none_of(operation->results.begin(), operation->results.end(), is_wanted)) continue;
+      needed.push_back(&*operation);
+      for (const std::vector<int>& operand : operation->operands) {
+        for (const int variable : operand) is_needed_[variable] = true;
+      }
+    }
+    std::reverse(needed.begin(), needed.end());
+    UnsupportedOps unknown;
+    for (const Operation* operation : needed) {
+      const bool is_custom = context_.is_custom && context_.is_custom(operation->type);
+      if (!rules_.find(operation->type) && !is_custom) unknown.add(operation->type, operation->name);
+    }
+    unknown.refuse_if_any(framework);
+    return needed;
+  }
+
+  void declare_inputs() {
+    std::vector<std::pair<std::string, int>> fed;
+    for (int i = 0; i < std::ssize(values_); ++i) {
+      if (is_needed_[i] && is_model_input(i)) fed.emplace_back(network_.variables[i].name, i);
+    }
+    fed.insert(fed.end(), cuts_.begin(), cuts_.end());
+    const std::vector<Input>& given = context_.config.inputs;
+    std::vector<DeclaredInput> declared;
+    for (const auto& [name, index] : fed) {
+      const Input* input =
+          declared.size() < given.size() && given[declared.size()].name.empty() ? &given[declared.size()] : nullptr;
+      for (const Input& candidate : given) input = candidate.name == name ? &candidate : input;
+      declared.push_back(declare(network_.variables[index], input));
+      declared.back().name = name;
+    }
+    const Values inputs = context_.declare_inputs(declared);
+    for (std::size_t i = 0; i < fed.size(); ++i) values_[fed[i].second] = inputs[i];
+  }
+
+  void add_parameters() {
+    std::vector<std::string> missing;
+    for (std::size_t i = 0; i < values_.size(); ++i) {
+      const Variable& variable = network_.variables[i];
+      if (!is_needed_[i] || is_cut_[i] || !variable.is_parameter) continue;
+      if (variable.data) {
+        values_[i] = b_.weight(variable.name, *variable.data);
+      } else {
+        missing.push_back(format("'{}'", printable(variable.name)));
+      }
+    }
+    if (missing.empty()) return;
+    const std::size_t count = missing.size();
+    missing.resize(std::min<std::size_t>(count, 3));
+    refuse("{} of its parameters, such as {}, are not in {}. The setting 'params' takes their file, or arrays by name",
+           count, join(missing), network_.parameter_source);
+  }
+
+  void build(const Operation& operation) {
+    if (!operation.problem.empty()) refuse("{}", operation.problem);
+    std::vector<Values> operands;
+    for (const std::vector<int>& operand : operation.operands) {
+      operands.emplace_back();
+      for (const int variable : operand) operands.back().push_back(values_[variable]);
+    }
+    b_.set_sources({{operation.name, operation.type}});
+    const Rule* rule = rules_.find(operation.type);
+    const Call call(b_, operation, std::move(operands));
+    const Values results = !rule ? context_.add_custom({operation.type, attributes_as_json(operation), ""}, call.all())
+                           : rule->one ? Values{rule->one(b_, call)}
+                                       : rule->many(b_, call);
+    for (std::size_t i = 0; i < operation.results.size(); ++i) {
+      const int index = operation.results[i];
+      if (!is_needed_[index] || is_cut_[index]) continue;
+      if (i >= results.size() || !results[i]) unsupported(format("reading its result {}", i));
+      const Variable& variable = network_.variables[index];
+      // Programs from before Paddle had scalars declare them as vectors of one.
+      values_[index] = results[i].rank() == 0 && variable.shape == Ints{1} ? reshape(b_, results[i], {1}) : results[i];
+      b_.name(values_[index], variable.name);
+    }
+  }
+
+  const Network& network_;
+  const RuleTable& rules_;
+  ReadContext& context_;
+  Builder& b_;
+  std::vector<std::pair<std::string, int>> cuts_;
+  std::vector<bool> is_cut_, is_needed_;
+  Values values_;
+};
+
+}  // namespace
+
+void convert(const Network& network, const RuleTable& rules, const char* framework, ReadContext& context) {
+  Converter(network, rules, context).run(framework);
+}
+
+}  // namespace kiln::dataflow

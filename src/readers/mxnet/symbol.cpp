@@ -1,0 +1,167 @@
+// The -symbol.json file, from before 0.9 to 1.9.
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "readers/dataflow/json.hpp"
+#include "readers/mxnet/formats.hpp"
+#include "readers/mxnet/rules.hpp"
+
+namespace kiln::mxnet {
+namespace {
+
+/// Adds "3", "3L", "1e-05", "True" or, as NaN, "None".
+bool add_python_number(Attribute& attribute, std::string_view word) {
+  if (word.ends_with('L')) word.remove_suffix(1);
+  const std::string lower = lowercase(word);
+  const auto parses = [&](auto& value) {
+    const auto [end, error] = std::from_chars(lower.data(), lower.data() + lower.size(), value);
+    return error == std::errc() && end == lower.data() + lower.size();
+  };
+  std::int64_t whole = lower == "true";
+  double real = NAN;
+  if (lower == "true" || lower == "false" || parses(whole)) return attribute.add_integer(whole), true;
+  if (lower == "none" || parses(real)) return attribute.add_real(real), true;
+  return false;
+}
+
+/// Every attribute is the text of a Python value.
+Attribute parse_python_value(const std::string& text) {
+  Attribute attribute{text};
+  std::string bare = text;
+  std::erase_if(bare, [](char c) { return std::string_view("()[] ").find(c) != std::string_view::npos; });
+  for (const std::string_view word : words(bare, ',')) {
+    if (!add_python_number(attribute, word)) return {text};
+  }
+  return attribute;
+}
+
+class SymbolReader {
+ public:
+  SymbolReader(const Json& root, const Parameters& parameters) : parameters_(parameters) {
+    const Json* version = root.find("attrs") ? root["attrs"].find("mxnet_version") : nullptr;
+    version_ = version ? version->at(1).whole() : 800;
+    for (const Json& node : root["nodes"].array()) add_node(node);
+    for (const Json& head : root["heads"].array()) add_head(resolve(head));
+  }
+
+  Network network;
+
+ private:
+  void add_node(const Json& node) {
+    Operation operation{node["name"].string(), node["op"].string()};
+    for (const char* key : {"param", "attr", "attrs"}) {
+      const Json* group = node.find(key);
+      for (std::size_t i = 0; group && i < group->keys.size(); ++i) {
+        const std::string& text = group->items[i].string();
+        // None means the default, but for the axis of a sort, where it means all elements.
+        if (text == "None") {
+          operation.attributes[group->keys[i] + "_is_none"].add_integer(1);
+        } else {
+          operation.attributes[group->keys[i]] = parse_python_value(text);
+        }
+      }
+    }
+    if (operation.type == "null") return nodes_.push_back({-1, add_source(operation)});
+    for (const Json& edge : node["inputs"].array()) operation.operands.push_back({resolve(edge)});
+    modernize(operation);
+    for (std::size_t i = 1; i < operation.operands.size() && i <= weight_count(operation.type); ++i) {
+      Variable& variable = network.variables[operation.operands[i][0]];
+      if (variable.producer < 0) variable.is_parameter = true;
+    }
+    nodes_.push_back({static_cast<int>(network.operations.size()), -1});
+    network.operations.push_back(std::move(operation));
+    // These exist even if nothing reads them, so that the user can ask for them.
+    result(nodes_.back().operation,
+           std::max<std::int64_t>(first_integer(network.operations.back(), "num_outputs"), 1) - 1);
+  }
+
+  static std::int64_t first_integer(const Operation& operation, const char* name) {
+    const auto found = operation.attributes.find(name);
+    return found == operation.attributes.end() || found->second.integers.empty() ? 0 : found->second.integers[0];
+  }
+
+  int add_source(const Operation& node) {
+    Variable variable{.name = node.name,
+                      .dtype = dtype_of_code(std::max<std::int64_t>(first_integer(node, "__dtype__"), 0))};
+    if (const auto hint = node.attributes.find("__shape__");
+        hint != node.attributes.end() && !hint->second.integers.empty()) {
+      variable.shape = hint->second.integers;
+      std::replace(variable.shape->begin(), variable.shape->end(), 0, -1);
+    }
+    if (const auto found = parameters_.find(node.name); found != parameters_.end()) {
+      variable.is_parameter = true;
+      variable.data = found->second;
+      variable.dtype = found->second.dtype();
+      variable.shape = found->second.shape();
+    }
+    return network.add_variable(std::move(variable));
+  }
+
+  /// Drops what only training reads, and undoes what older versions wrote differently.
+  void modernize(Operation& operation) {
+    if (is_one_of(operation.type, kLossLayers) && operation.operands.size() > 1) operation.operands.resize(1);
+    if (is_one_of(operation.type, kBatchNorms) && operation.operands.size() == 3) {
+      for (const char* suffix : {"_moving_mean", "_moving_var"})
+        operation.operands.push_back({add_source({operation.name + suffix})});
+    }
+    if (version_ < 905 && is_one_of(operation.type, "argmax|argmin") && first_integer(operation, "axis") == -1) {
+      operation.attributes.erase("axis");
+    }
+  }
+
+  /// How many operands after the first are weights.
+  static std::size_t weight_count(const std::string& type) {
+    if (is_one_of(type, kBatchNorms)) return 4;
+    if (is_one_of(type, "Convolution|Convolution_v1|Deconvolution|FullyConnected|LayerNorm|InstanceNorm|GroupNorm"))
+      return 2;
+    return is_one_of(type, "Embedding|LeakyReLU|RNN") ? 1 : 0;
+  }
+
+  static std::string result_name(const Operation& operation, std::size_t index) {
+    if (is_one_of(operation.type, "SliceChannel|split|_split_v2")) return format("{}_output{}", operation.name, index);
+    if (index == 0) return operation.name + "_output";
+    if (operation.type == "RNN") return operation.name + (index == 1 ? "_state" : "_state_cell");
+    return format("{}_output{}", operation.name, index);
+  }
+
+  int result(int producer, std::int64_t index) {
+    constexpr std::int64_t kMostResults = 1 << 16;
+    Operation& operation = network.operations[producer];
+    if (index < 0 || index >= kMostResults) refuse("node '{}' has no result {}", printable(operation.name), index);
+    while (std::ssize(operation.results) <= index) {
+      operation.results.push_back(network.add_variable({result_name(operation, operation.results.size()), producer}));
+    }
+    return operation.results[index];
+  }
+
+  int resolve(const Json& edge) {
+    const std::int64_t node = edge.at(0).whole();
+    if (node < 0 || node >= std::ssize(nodes_)) refuse("an edge leads to node {}, which does not come before it", node);
+    return nodes_[node].operation < 0 ? nodes_[node].variable : result(nodes_[node].operation, edge.at(1).whole());
+  }
+
+  void add_head(int variable) {
+    const std::string& own = network.variables[variable].name;
+    std::string name = own;
+    const auto is_taken = [&](const auto& output) { return output.first == name; };
+    for (int i = 1; std::any_of(network.outputs.begin(), network.outputs.end(), is_taken); ++i)
+      name = format("{}_{}", own, i);
+    network.outputs.emplace_back(name, variable);
+  }
+
+  struct NodeEntry {
+    int operation, variable;
+  };
+  const Parameters& parameters_;
+  std::int64_t version_ = 0;
+  std::vector<NodeEntry> nodes_;
+};
+
+}  // namespace
+
+Network read_symbol(std::string_view json, const Parameters& parameters) {
+  return SymbolReader(Json::parse(json), parameters).network;
+}
+
+}  // namespace kiln::mxnet

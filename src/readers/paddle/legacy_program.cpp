@@ -1,0 +1,208 @@
+// The ProgramDesc protocol buffer of Paddle 1 and 2.
+#include <algorithm>
+#include <charconv>
+
+#include "readers/paddle/formats.hpp"
+#include "readers/paddle/rules.hpp"
+#include "readers/protobuf.hpp"
+
+namespace kiln::paddle {
+namespace {
+
+// Field numbers, and two kinds of variable.
+constexpr int kProgramBlocks = 1, kBlockVariables = 3, kBlockOps = 4;
+constexpr int kVariableName = 1, kVariableType = 2, kVariablePersistable = 3, kTypeKind = 1, kTypeDense = 3,
+              kDenseTensorKind = 7;
+constexpr int kOpInputs = 1, kOpOutputs = 2, kOpType = 3, kOpAttributes = 4;
+
+using Slots = std::map<std::string, std::vector<std::string>, std::less<>>;
+
+Slots read_slots(const Message& op, int field) {
+  Slots slots;
+  for (const Message& slot : op.messages(field)) {
+    if (slot.has(2)) slots[slot.string(1)] = slot.strings(2);
+  }
+  return slots;
+}
+
+/// Whichever of its value fields is set.
+Attribute read_legacy_attribute(const Message& message) {
+  Attribute attribute{message.string(5)};
+  const auto add_numbers = [&](const Message& from, std::initializer_list<int> integers,
+                               std::initializer_list<int> doubles) {
+    for (const int field : integers) {
+      for (const std::int64_t value : from.integers(field)) attribute.add_integer(value);
+    }
+    for (const int field : doubles) {
+      for (const double value : from.float64s(field)) attribute.add_real(value);
+    }
+  };
+  add_numbers(message, {3, 6, 10, 11, 13, 15}, {16, 19});
+  for (const int field : {4, 7}) {
+    for (const float value : message.float32s(field)) attribute.add_real(value);
+  }
+  for (const int field : {20, 21}) {
+    for (const Message& scalar : message.messages(field)) add_numbers(scalar, {2, 3}, {4});
+  }
+  return attribute;
+}
+
+class LegacyReader {
+ public:
+  LegacyReader(const Message& program, const RuleTable& rules) : rules_(rules) {
+    const std::vector<Message> blocks = program.messages(kProgramBlocks);
+    if (blocks.empty()) refuse("its program is empty");
+    for (const Message& block : blocks) {
+      for (const Message& variable : block.messages(kBlockVariables)) declare(variable);
+    }
+    const std::vector<Message> ops = blocks[0].messages(kBlockOps);
+    for (const auto& [column, name] : ports(ops, "feed", kOpOutputs)) lookup(name);
+    for (const Message& op : ops) {
+      if (op.text(kOpType) != "feed" && op.text(kOpType) != "fetch") add_operation(op);
+    }
+    for (const auto& [column, name] : ports(ops, "fetch", kOpInputs)) network.outputs.emplace_back(name, lookup(name));
+  }
+
+  Network network;
+
+ private:
+  void declare(const Message& message) {
+    const Message type = message.message(kVariableType), tensor = type.message(kTypeDense).message(1);
+    const std::string name = message.string(kVariableName);
+    if (type.integer(kTypeKind) != kDenseTensorKind || declared_.contains(name)) return;
+    const std::optional<DType> dtype = dtype_of_code(tensor.integer(1));
+    if (!dtype) refuse("the type of '{}', number {}, is not supported", printable(name), tensor.integer(1));
+    declared_[name] = {.name = name,
+                       .dtype = *dtype,
+                       .shape = tensor.integers(2),
+                       .is_parameter = message.integer(kVariablePersistable) != 0};
+    // Even one that nothing reads has its record in the parameter file.
+    if (declared_[name].is_parameter) lookup(name);
+  }
+
+  /// The variables of the feeds or fetches, by column.
+  static std::multimap<std::int64_t, std::string> ports(const std::vector<Message>& ops, std::string_view type,
+                                                        int field) {
+    std::multimap<std::int64_t, std::string> names;
+    for (const Message& op : ops) {
+      if (op.text(kOpType) != type) continue;
+      std::int64_t column = 0;
+      for (const Message& attribute : op.messages(kOpAttributes))
+        column = attribute.text(1) == "col" ? attribute.integer(3) : column;
+      names.emplace(column, op.message(field).string(2));
+    }
+    return names;
+  }
+
+  int add_version(const std::string& name, int producer) {
+    const auto found = declared_.find(name);
+    Variable variable = found == declared_.end() ? Variable{name} : found->second;
+    variable.producer = producer;
+    variable.is_parameter &= producer < 0;
+    return network.add_variable(std::move(variable));
+  }
+
+  /// A name may be assigned many times, and means what was assigned last.
+  int lookup(const std::string& name) {
+    const auto found = latest_.find(name);
+    return found != latest_.end() ? found->second : latest_[name] = add_version(name, -1);
+  }
+
+  void add_operation(const Message& op) {
+    Operation operation{.type = op.string(kOpType)};
+    Slots inputs = read_slots(op, kOpInputs), outputs = read_slots(op, kOpOutputs);
+    for (const Message& attribute : op.messages(kOpAttributes)) {
+      // An attribute may be held in variables, which makes it a slot.
+      for (const int field : {17, 18}) {
+        if (attribute.has(field)) inputs[attribute.string(1)] = attribute.strings(field);
+      }
+      operation.attributes[attribute.string(1)] = read_legacy_attribute(attribute);
+    }
+    modernize(operation);
+
+    const Rule* rule = rules_.find(operation.type);
+    const std::string_view signature = rule && !rule->slots.empty() ? rule->slots : "X";
+    const std::size_t arrow = signature.find('>');
+    for (const std::string_view slot : words(signature.substr(0, arrow), ' '))
+      add_operand(operation, take_slot(inputs, slot));
+    for (const auto& [slot, names] : inputs) {
+      operation.problem = format("its input '{}' is not supported", printable(slot));
+      add_operand(operation, names);
+    }
+    for (const std::string_view slot :
+         words(arrow == std::string_view::npos ? "Out" : signature.substr(arrow + 1), ' ')) {
+      const std::vector<std::string> names = take_slot(outputs, slot);
+      add_results(operation, names.empty() ? std::vector<std::string>(1) : names);
+    }
+    // The other results are for training; those that update a parameter leave it as it is at inference.
+    for (auto& [slot, names] : outputs) {
+      std::erase_if(names, [&](const std::string& name) {
+        return rule && declared_.contains(name) && declared_[name].is_parameter;
+      });
+      add_results(operation, names);
+    }
+    operation.name = network.variables[operation.results[0]].name;
+    for (std::size_t i = 1; operation.name.empty() && i < operation.results.size(); ++i)
+      operation.name = network.variables[operation.results[i]].name;
+    network.operations.push_back(std::move(operation));
+  }
+
+  /// Where a name means another op than it does in PIR, or a value is text.
+  static void modernize(Operation& operation) {
+    constexpr std::pair<std::string_view, const char*> kRenamed[] = {
+        {"sum", "add_n"}, {"expand", "tile"}, {"set_value", "set_value_with_tensor"}};
+    for (const auto& [old, current] : kRenamed) operation.type = operation.type == old ? current : operation.type;
+    const auto exact = operation.attributes.find("str_value");
+    if (exact == operation.attributes.end() || exact->second.text.empty()) return;
+    const char *first = exact->second.text.data(), *last = first + exact->second.text.size();
+    std::int64_t whole = 0;
+    double real = 0;
+    if (const auto parsed = std::from_chars(first, last, whole); parsed.ptr == last && parsed.ec == std::errc()) {
+      (operation.attributes["value"] = {}).add_integer(whole);
+    } else if (std::from_chars(first, last, real).ptr == last) {
+      (operation.attributes["value"] = {}).add_real(real);
+    }
+  }
+
+  /// Removes every slot of these names, and returns the first that is filled.
+  static std::vector<std::string> take_slot(Slots& slots, std::string_view alternatives) {
+    std::vector<std::string> names;
+    for (const std::string_view slot : words(alternatives, '|')) {
+      const auto found = slots.find(slot);
+      if (found == slots.end()) continue;
+      if (names.empty()) names = found->second;
+      slots.erase(found);
+    }
+    return names;
+  }
+
+  void add_operand(Operation& operation, const std::vector<std::string>& names) {
+    operation.operands.emplace_back();
+    for (const std::string& name : names) operation.operands.back().push_back(lookup(name));
+  }
+
+  void add_results(Operation& operation, const std::vector<std::string>& names) {
+    for (const std::string& name : names) {
+      operation.results.push_back(latest_[name] = add_version(name, static_cast<int>(network.operations.size())));
+    }
+  }
+
+  const RuleTable& rules_;
+  std::map<std::string, Variable> declared_;
+  std::map<std::string, int> latest_;
+};
+
+}  // namespace
+
+bool is_legacy_program(std::string_view bytes) {
+  // The first block has the index 0, and then its parent's.
+  const std::vector<FieldHead> fields = leading_fields(bytes, 1);
+  return !fields.empty() && fields[0].number == kProgramBlocks && fields[0].delimited &&
+         fields[0].payload.starts_with(std::string_view("\x08\x00\x10", 3));
+}
+
+Network read_legacy_program(std::string_view bytes, const RuleTable& rules) {
+  return LegacyReader(Message(bytes), rules).network;
+}
+
+}  // namespace kiln::paddle

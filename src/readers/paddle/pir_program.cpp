@@ -1,0 +1,163 @@
+// The JSON program of Paddle 3.
+#include <algorithm>
+#include <cmath>
+
+#include "readers/dataflow/json.hpp"
+#include "readers/paddle/formats.hpp"
+#include "readers/paddle/rules.hpp"
+
+namespace kiln::paddle {
+namespace {
+
+/// "conv2d" for "1.conv2d": the number is a dialect.
+std::string without_dialect(const std::string& name) { return name.substr(name.find('.') + 1); }
+
+/// Gathers the numbers and the text of a value, however deeply it is tagged and nested.
+void flatten_attribute(const Json& json, Attribute& attribute) {
+  if (json.kind == Json::Kind::kText) attribute.text = json.text;
+  if (json.kind == Json::Kind::kNumber)
+    attribute.reals.push_back(json.real), attribute.integers.push_back(json.integer);
+  if (const Json* special = json.find("VD")) {
+    attribute.add_real(special->string() == "INF" ? INFINITY : special->string() == "-INF" ? -INFINITY : NAN);
+  } else if (const Json* data = json.find("D")) {
+    flatten_attribute(*data, attribute);
+  } else if (json.kind == Json::Kind::kArray) {
+    for (const Json& item : json.items) flatten_attribute(item, attribute);
+  }
+}
+
+std::optional<DType> pir_element_type(const std::string& tag) {
+  using enum DType;
+  constexpr std::pair<std::string_view, DType> kTypes[] = {
+      {"0.t_f32", kFloat32}, {"0.t_f16", kFloat16}, {"0.t_bf16", kBFloat16}, {"0.t_f64", kFloat64},
+      {"0.t_i8", kInt8},     {"0.t_ui8", kUInt8},   {"0.t_i16", kInt16},     {"0.t_i32", kInt32},
+      {"0.t_i64", kInt64},   {"0.t_bool", kBool}};
+  for (const auto& [name, dtype] : kTypes) {
+    if (name == tag) return dtype;
+  }
+  return std::nullopt;
+}
+
+class PirReader {
+ public:
+  explicit PirReader(const Json& root) {
+    for (const Json& op : root["program"]["regions"].at(0)["blocks"].at(0)["ops"].array()) add_op(op);
+    std::stable_sort(fetches_.begin(), fetches_.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+    for (const auto& [column, output] : fetches_) network.outputs.push_back(output);
+  }
+
+  Network network;
+
+ private:
+  void add_op(const Json& op) {
+    const std::string& tag = op["#"].string();
+    if (tag == "p") return add_source(op["A"].at(3).string(), op["O"], true);
+    Operation operation{.type = without_dialect(tag)};
+    for (const Json& entry : op["A"].array()) flatten_attribute(entry["AT"], operation.attributes[entry["N"].string()]);
+    for (const Json& operand : op["I"].array()) operation.operands.push_back(lookup(operand["%"].whole()));
+    const std::vector<Json>& results = op["O"].array();
+
+    if (tag == "1.data" || tag == "1.feed")
+      return add_source(operation.attributes["name"].text, op["O"].at(0), is_persistable(op));
+    if (tag == "1.fetch") {
+      const Ints& column = operation.attributes["col"].integers;
+      return fetches_.push_back(
+          {column.empty() ? 0 : column[0], {operation.attributes["name"].text, member(operation, 0)}});
+    }
+    // Lists exist only while the program is read.
+    if (tag == "0.combine") {
+      std::vector<int>& list = values_[op["O"].at(0)["%"].whole()];
+      for (const std::vector<int>& part : operation.operands) list.insert(list.end(), part.begin(), part.end());
+    } else if (tag == "0.split" || tag == "0.slice") {
+      const Ints& index = operation.attributes["index"].integers;
+      for (std::size_t i = 0; i < results.size(); ++i)
+        values_[results[i]["%"].whole()] = {member(operation, index.empty() ? i : index[0])};
+    } else {
+      add_operation(std::move(operation), op);
+    }
+  }
+
+  void add_operation(Operation operation, const Json& op) {
+    const bool in_place = operation.type.ends_with('_');
+    if (in_place) operation.type.pop_back();
+    operation.name = format("{}_{}", operation.type, counts_[operation.type]++);
+    for (const Json& result : op["O"].array()) {
+      std::vector<int>& list = values_[result["%"].whole()] = {};
+      const Json& type = result["TT"];
+      for (const Json& each : type["#"].string() == "0.t_vec" ? std::span(type["D"].array()) : std::span(&type, 1)) {
+        Variable variable = typed_variable(each, operation.problem);
+        variable.name =
+            operation.results.empty() ? operation.name : format("{}:{}", operation.name, operation.results.size());
+        variable.producer = static_cast<int>(network.operations.size());
+        list.push_back(operation.results.emplace_back(network.add_variable(std::move(variable))));
+      }
+    }
+    // Whoever reads the operand of an in-place op later sees its result. BatchNorm changes only its statistics.
+    const std::size_t changed = operation.type == "assign_out" ? 1 : 0;
+    if (in_place && !operation.type.ends_with("batch_norm") && !operation.type.ends_with("quantize_linear") &&
+        changed < operation.operands.size() && operation.operands[changed].size() == 1 && !operation.results.empty() &&
+        network.variables[operation.operands[changed][0]].shape == network.variables[operation.results[0]].shape) {
+      values_[op["I"].at(changed)["%"].whole()] = {operation.results[0]};
+    }
+    network.operations.push_back(std::move(operation));
+  }
+
+  static Variable typed_variable(const Json& type, std::string& problem) {
+    Variable variable;
+    if (type["#"].string() != "0.t_dtensor") return variable;
+    const std::string& element = type["D"].at(0)["#"].string();
+    if (!pir_element_type(element)) problem = format("the type '{}' is not supported", printable(element));
+    variable.dtype = pir_element_type(element).value_or(DType::kFloat32);
+    variable.shape.emplace();
+    for (const Json& size : type["D"].at(1).array()) variable.shape->push_back(size.whole());
+    return variable;
+  }
+
+  static bool is_persistable(const Json& op) {
+    const Json* flags = op.find("OA");
+    for (std::size_t i = 0; flags && i < flags->items.size(); ++i) {
+      if (flags->at(i)["N"].string() == "persistable") return flags->at(i)["AT"]["D"].at(0)["D"].whole() != 0;
+    }
+    return false;
+  }
+
+  void add_source(const std::string& name, const Json& result, bool is_parameter) {
+    const auto [known, is_new] = sources_.emplace(name, static_cast<int>(network.variables.size()));
+    values_[result["%"].whole()] = {known->second};
+    if (!is_new) return;
+    std::string problem;
+    Variable variable = typed_variable(result["TT"], problem);
+    if (!problem.empty()) refuse("'{}': {}", printable(name), problem);
+    variable.name = name;
+    variable.is_parameter = is_parameter;
+    network.add_variable(std::move(variable));
+  }
+
+  std::vector<int> lookup(std::int64_t id) const {
+    if (id == 0) return {};
+    const auto found = values_.find(id);
+    if (found == values_.end()) refuse("an op reads value {}, which no op before it makes", id);
+    return found->second;
+  }
+
+  static int member(const Operation& operation, std::size_t index) {
+    if (operation.operands.empty() || index >= operation.operands[0].size())
+      refuse("a '{}' lacks its operand", operation.type);
+    return operation.operands[0][index];
+  }
+
+  std::map<std::int64_t, std::vector<int>> values_;
+  std::map<std::string, int> sources_, counts_;
+  std::vector<std::pair<std::int64_t, std::pair<std::string, int>>> fetches_;
+};
+
+}  // namespace
+
+bool is_pir_program(std::string_view bytes) {
+  return starts_as_json_object(bytes) && bytes.find("\"base_code\"") != std::string_view::npos &&
+         bytes.find("\"pir\"") != std::string_view::npos;
+}
+
+Network read_pir_program(std::string_view json) { return PirReader(Json::parse(json)).network; }
+
+}  // namespace kiln::paddle

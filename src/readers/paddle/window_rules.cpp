@@ -1,0 +1,173 @@
+// Convolutions, pools, padding and resampling.
+#include "readers/paddle/rules.hpp"
+
+namespace kiln::paddle {
+namespace {
+
+/// For channels-last `x`. Paddings are one an axis, or axis by axis before and after.
+Window window_attributes(const Call& c, Value x, const Ints& kernel) {
+  const int axes = x.rank() - 2;
+  Window window{c.per_axis("strides", axes, 1), c.per_axis("dilations", axes, 1), Shape(axes), Shape(axes)};
+  const std::string algorithm = c.text("padding_algorithm");
+  if (algorithm == "SAME") {
+    window.dilations.assign(axes, 1);
+    pad_same(window, x, kernel);
+  } else if (algorithm != "VALID") {
+    const int each = std::ssize(c.integers("paddings")) == 2 * axes ? 2 : 1;
+    const Ints pads = c.per_axis("paddings", axes * each, 0);
+    for (int i = 0; i < axes; ++i) window.pads_begin[i] = pads[i * each], window.pads_end[i] = pads[(i + 1) * each - 1];
+  }
+  return window;
+}
+
+Value conv_rule(Builder& b, const Call& c) {
+  const bool last = is_channels_last(c);
+  const Value x = image_last(b, c[0], last);
+  const op::Conv conv{window_attributes(c, x, kernel_sizes(c[1])), c.integer("groups", 1)};
+  return add_bias(b, image_back(b, b.add(conv, {x, to_channels_last(b, c[1])}), last), c.optional(2), last);
+}
+
+Value conv_transpose_rule(Builder& b, const Call& c) {
+  const bool last = is_channels_last(c);
+  const Value x = image_last(b, c[0], last);
+  expect_rank(c[1], x.rank(), x.rank());
+  const Ints kernel = kernel_sizes(c[1]), extra = c.per_axis("output_padding", x.rank() - 2, 0);
+  const Shape wanted = c.sizes(2, "output_size");
+  Window window = window_attributes(c, x, kernel);
+  for (std::size_t i = 0; i < kernel.size(); ++i) {
+    const Dim unpadded = (x.shape()[i + 1] - 1) * window.strides[i] + Dim(kernel[i] - 1) * window.dilations[i] + 1;
+    window.pads_end[i] =
+        i < wanted.size() ? unpadded - window.pads_begin[i] - wanted[i] : window.pads_end[i] - extra[i];
+  }
+  return add_bias(b, image_back(b, deconvolve(b, x, c[1], window, c.integer("groups", 1)), last), c.optional(3), last);
+}
+
+Value pool_rule(Builder& b, const Call& c) {
+  const bool last = is_channels_last(c);
+  const PoolFn fn = c.text("pooling_type", "max") == "max" ? PoolFn::kMax : PoolFn::kAverage;
+  const std::size_t axes = spatial_axes(c[0], last).size();
+  if (c.flag("global_pooling")) return adaptive_pool(b, c[0], fn, Shape(axes, 1), last);
+  if (c.flag("adaptive")) return adaptive_pool(b, c[0], fn, c.sizes(1, "kernel_size|ksize"), last);
+  const Value x = image_last(b, c[0], last);
+  const Ints kernel = c.fixed(1, "kernel_size|ksize");
+  op::Pool pool{fn, kernel, window_attributes(c, x, kernel), Shape(axes), !c.flag("exclusive", true)};
+  if (c.flag("ceil_mode")) pool.overhang = ceil_overhang(pool.window, x, kernel, false);
+  return image_back(b, b.add(pool, {x}), last);
+}
+
+/// The size of an interpolation's result: from a list, a tensor, scales or attributes, in that order.
+void find_interpolated_size(const Call& c, op::Resize& how) {
+  const Ints axes = spatial_axes(c[0], is_channels_last(c));
+  how.shape = c.sizes(c.optional(2) ? 2 : 1, "");
+  if (!how.shape.empty()) return;
+  const std::vector<double> scales = c.fixed_reals(3, "scale");
+  // The first version of these ops had one scale, and mapped coordinates by the sizes alone.
+  const bool maps_by_scale = c.optional(3) || scales.size() == axes.size();
+  constexpr const char* kSizes[] = {"out_d", "out_h", "out_w"};
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const double scale = scales.empty() ? 0 : scales[std::min(i, scales.size() - 1)];
+    how.shape.push_back(scale > 0 ? scaled_size(c[0].dim(axes[i]), scale) : c.integer(kSizes[3 - axes.size() + i]));
+    how.scales.push_back(scale > 0 && maps_by_scale ? scale : 0);
+  }
+}
+
+Value interpolate_rule(Builder& b, const Call& c) {
+  op::Resize how;
+  find_interpolated_size(c, how);
+  const bool nearest = c.type().starts_with("nearest"), cubic = c.type().starts_with("bicubic"),
+             corners = c.flag("align_corners", true);
+  const bool half_pixel = cubic || (!nearest && c.integer("align_mode", 1) == 0);
+  how.interpolation = nearest ? Interpolation::kNearest : cubic ? Interpolation::kCubic : Interpolation::kLinear;
+  how.coordinates = corners      ? ResizeCoordinates::kAlignCorners
+                    : half_pixel ? ResizeCoordinates::kHalfPixel
+                                 : ResizeCoordinates::kAsymmetric;
+  how.rounding = corners ? NearestRounding::kRoundPreferCeil : NearestRounding::kFloor;
+  return resize_image(b, c[0], how, is_channels_last(c));
+}
+
+Value pad_image_rule(Builder& b, const Call& c) {
+  const std::string mode = c.text("mode", "constant");
+  const PadMode how = mode == "constant"   ? PadMode::kConstant
+                      : mode == "reflect"  ? PadMode::kReflect
+                      : mode == "circular" ? PadMode::kWrap
+                                           : PadMode::kEdge;
+  const Ints axes = spatial_axes(c[0], is_channels_last(c));
+  const Shape given = c.sizes(1, "paddings");
+  if (given.size() != 2 * axes.size())
+    refuse("the paddings {} do not fit {}", to_string(given), to_string(c[0].type()));
+  Shape widths(2 * c[0].shape().size());
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    // pad3d starts at the innermost axis, and pad2d at the outermost.
+    widths[2 * axes[c.type() == "pad3d" ? axes.size() - 1 - i / 2 : i / 2] + i % 2] = given[i];
+  }
+  return pad_axes(b, c[0], widths, how, scalar(b, c[0].dtype(), c.real("pad_value|value", 0)));
+}
+
+Value grid_sample_rule(Builder& b, const Call& c) {
+  const std::string padding = c.text("padding_mode", "zeros");
+  const op::GridSample sample{c.text("mode") == "nearest" ? Interpolation::kNearest : Interpolation::kLinear,
+                              padding == "zeros"    ? GridPadding::kZeros
+                              : padding == "border" ? GridPadding::kBorder
+                                                    : GridPadding::kReflection,
+                              c.flag("align_corners", true)};
+  return to_channels_first(b, b.add(sample, {to_channels_last(b, c[0]), c[1]}));
+}
+
+Value affine_grid_rule(Builder& b, const Call& c) {
+  const Shape sizes = c.sizes(1, "output_shape");
+  if (sizes.size() != 4) unsupported("a grid that is not two-dimensional");
+  const DType dtype = c[0].dtype();
+  const Shape plane = {sizes[2], sizes[3]};
+  const auto coordinate = [&](int axis) {
+    const bool corners = c.flag("align_corners", true);
+    const Value doubled = affine(b, cast(b, counting(b, plane[axis], axis, 2), dtype), 2, corners ? 0 : 1);
+    return expand(
+        b, sub(b, divide(b, doubled, dim_scalar(b, corners ? max(plane[axis] - 1, 1) : plane[axis], dtype)), 1.0),
+        plane);
+  };
+  const Value points = stack(b, {coordinate(1), coordinate(0), full(b, dtype, plane, 1)}, 2);
+  return b.add(op::MatMul{true}, {points, unsqueeze(b, c[0], {1})});
+}
+
+/// [N, C * taps, positions]
+Value unfold_rule(Builder& b, const Call& c) {
+  expect_rank(c[0], 4, 4);
+  const Ints kernel = c.per_axis("kernel_sizes", 2, 1), strides = c.per_axis("strides", 2, 1),
+             dilations = c.per_axis("dilations", 2, 1);
+  const Ints pads = c.per_axis("paddings", 4, 0);
+  Value x = pad_axes(b, c[0], {0, 0, 0, 0, pads[0], pads[2], pads[1], pads[3]}, PadMode::kConstant,
+                     scalar(b, c[0].dtype(), 0));
+  for (const int i : {1, 0}) {
+    const Dim positions = floor_div(x.dim(2 + i) - Dim(kernel[i] - 1) * dilations[i] - 1, strides[i]) + 1;
+    const Value taps = mul(b, counting(b, kernel[i], 0, 2), static_cast<double>(dilations[i]));
+    x = gather(b, x, add(b, taps, mul(b, counting(b, positions), static_cast<double>(strides[i]))), 2 + i);
+  }
+  return reshape(b, transpose(b, x, {0, 1, 2, 4, 3, 5}),
+                 {x.dim(0), x.dim(1) * kernel[0] * kernel[1], x.dim(3) * x.dim(5)});
+}
+
+}  // namespace
+
+std::vector<Rule> window_rules() {
+  return {
+      {"conv2d|conv3d|depthwise_conv2d", conv_rule, "Input Filter Bias > Output"},
+      {"conv2d_transpose|conv3d_transpose|depthwise_conv2d_transpose", conv_transpose_rule,
+       "Input Filter output_size Bias > Output"},
+      {"pool2d|pool3d|max_pool2d_with_index|max_pool3d_with_index", pool_rule, "X ksize"},
+      {"nearest_interp|linear_interp|bilinear_interp|trilinear_interp|bicubic_interp|"
+       "nearest_interp_v2|linear_interp_v2|bilinear_interp_v2|trilinear_interp_v2|bicubic_interp_v2",
+       interpolate_rule, "X OutSize SizeTensor Scale"},
+      {"pad2d|pad3d", pad_image_rule, "X Paddings"},
+      {"pad",
+       [](Builder& b, const Call& c) {
+         return pad_axes(b, c[0], to_shape(c.integers("paddings")), PadMode::kConstant,
+                         c.scalar(1, "pad_value", c[0].dtype(), 0));
+       },
+       "X pad_value"},
+      {"grid_sample|grid_sampler", grid_sample_rule, "X Grid > Output"},
+      {"affine_grid", affine_grid_rule, "Theta OutputShape > Output"},
+      {"unfold", unfold_rule, "X > Y"},
+  };
+}
+
+}  // namespace kiln::paddle
