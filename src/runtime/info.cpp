@@ -16,7 +16,8 @@ Finding check_cache() {
   const std::string folder = user_cache_folder();
   if (folder.empty()) return {"cache", false, "no home folder, so every build tunes again; name one in `timing_cache`"};
   if (is_folder(folder) && ::access(folder.c_str(), W_OK) != 0) {
-    return {"cache", false, format("{} is read-only, so new results are not kept; name another in `timing_cache`", folder)};
+    return {"cache", false,
+            format("{} is read-only, so new results are not kept; name another in `timing_cache`", folder)};
   }
   return {"cache", true, folder};
 }

@@ -1,0 +1,96 @@
+#include "runtime/bound_segment.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+std::shared_ptr<void> allocate_zeros(std::size_t bytes, const Backend& backend, Queue& queue) {
+  std::shared_ptr<void> memory = backend.allocate(aligned_size(bytes + 1));
+  const std::vector<std::byte> zeros(std::min<std::size_t>(bytes, 1 << 16));
+  auto* start = static_cast<std::byte*>(memory.get());
+  queue.copy(start, backend.memory(), zeros.data(), Memory::host(), zeros.size());
+  for (std::size_t done = zeros.size(); done < bytes; done *= 2) {
+    queue.copy(start + done, backend.memory(), start, backend.memory(), std::min(done, bytes - done));
+  }
+  return memory;
+}
+
+}  // namespace
+
+BoundSegment::BoundSegment(const PlanSegment& segment, const Bindings& symbols, Memory memory)
+    : segment_(&segment), layout_(lay_out_arena(segment, symbols)) {
+  for (const Buffer& buffer : segment.buffers) {
+    addresses_.push_back(buffer.constant);
+    if (buffer.kind == Buffer::Kind::kImported || buffer.kind == Buffer::Kind::kExported) {
+      shared_.push_back({&buffer, bytes_of(buffer.value.type(), symbols)});
+    }
+  }
+  for (const Step& step : segment.steps) {
+    Arguments arguments = arguments_of(step, symbols, memory);
+    if (std::ranges::all_of(arguments.outputs, [](const TensorView& view) { return view.size() == 0; })) continue;
+    auto launch =
+        with_context([&] { return step.nodes[0]->describe(); }, [&] { return step.kernel->bind(arguments, symbols); });
+    workspace_bytes_ = std::max(workspace_bytes_, launch->workspace_bytes());
+    calls_.push_back({&step, std::move(launch), std::move(arguments)});
+  }
+}
+
+void BoundSegment::set_address(const Shared& shared, void* address) {
+  moved_ |= std::exchange(addresses_[shared.buffer - segment_->buffers.data()], address) != address;
+}
+
+void BoundSegment::place(std::byte* arena) {
+  if (std::exchange(arena_, arena) == arena && !moved_) return;
+  moved_ = false;
+  for (std::size_t i = 0; i < addresses_.size(); ++i) {
+    if (segment_->buffers[i].kind == Buffer::Kind::kArena) addresses_[i] = arena + layout_.offsets[i];
+  }
+  for (Call& call : calls_) {
+    auto buffer = segment_->step_buffers[call.step - segment_->steps.data()].begin();
+    const auto point = [&](std::vector<TensorView>& views, const Ints& offsets) {
+      for (std::size_t i = 0; i < views.size(); ++i) {
+        const auto element = static_cast<std::int64_t>(size_of(views[i].dtype));
+        views[i].data = static_cast<std::byte*>(addresses_[*buffer++]) + offsets[i] * element;
+      }
+    };
+    point(call.arguments.inputs, call.arguments.input_offsets);
+    point(call.arguments.outputs, call.arguments.output_offsets);
+    call.arguments.workspace = arena + layout_.bytes;
+  }
+}
+
+void BoundSegment::run(Queue& queue) {
+  if (!sequence_) sequence_ = queue.record(calls_);
+  sequence_->run();
+}
+
+void BoundSegment::profile(Queue& queue, std::vector<double>& times) {
+  const std::size_t first = times.size();
+  times.resize(first + segment_->steps.size());
+  for (Call& call : calls_) {
+    const std::unique_ptr<Sequence> alone = queue.record({&call, 1});
+    times[first + (call.step - segment_->steps.data())] = queue.time([&] { alone->run(); });
+  }
+}
+
+Trial make_trial(std::span<const PlanSegment* const> segments, const Bindings& symbols, const Backend& backend) {
+  Trial trial;
+  const std::unique_ptr<Queue> queue = backend.create_queue();
+  const auto zeros = [&](std::size_t bytes) {
+    return static_cast<std::byte*>(trial.memory.emplace_back(allocate_zeros(bytes, backend, *queue)).get());
+  };
+  for (const PlanSegment* segment : segments) {
+    BoundSegment bound(*segment, symbols, backend.memory());
+    for (const BoundSegment::Shared& shared : bound.shared()) bound.set_address(shared, zeros(shared.bytes));
+    bound.place(zeros(bound.activation_bytes() + bound.workspace_bytes()));
+    std::ranges::move(std::move(bound).release_calls(), std::back_inserter(trial.calls));
+  }
+  queue->synchronize();
+  return trial;
+}
+
+}  // namespace kiln

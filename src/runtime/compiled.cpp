@@ -1,0 +1,48 @@
+#include "runtime/compiled.hpp"
+
+#include "runtime/custom_ops.hpp"
+#include "runtime/tuning_shapes.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+void release_if_inside(const Bytes& file, const Tensor& tensor) {
+  const auto offset = reinterpret_cast<std::uintptr_t>(tensor.data()) - reinterpret_cast<std::uintptr_t>(file.data());
+  if (offset < file.size()) file.slice(offset, tensor.bytes()).release_pages();
+}
+
+}  // namespace
+
+Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::move(given)) {
+  const Reporter reporter = reporter_of(model.config);
+  const TuningShapes tuning = choose_tuning_shapes(model);
+  optimal_sizes = tuning.shapes[0];
+  runs_at_optimal_sizes = tuning.runnable;
+
+  BackendOptions options{model.config, reporter, &kernels.cache, saved.has_value()};
+  if (!saved && !tuning.runnable && options.config.optimization_level > 0) {
+    reporter.info("kernels are chosen without timing, because no usual input shape suits the model; give one as `opt`");
+  }
+  if (saved || !tuning.runnable) options.config.optimization_level = 0;
+  const bool stays = saved && model.config.device.empty();
+  kernels.device = stays ? resolve_device(saved->device.substr(0, saved->device.find(':')), reporter)
+                         : resolve_device(model.config.device, reporter);
+  devices = std::make_unique<Devices>(kernels.device, std::move(options));
+  kernels.fingerprint = backend().fingerprint();
+
+  if (saved && saved->fingerprint == kernels.fingerprint) {
+    kernels.cache = std::move(saved->cache);
+  } else if (saved) {
+    const std::string change = format("its kernels were chosen for '{}', and this is '{}'",
+                                      printable(saved->fingerprint), kernels.fingerprint);
+    if (!model.config.replan) refuse("{}, but `replan` is off", change);
+    reporter.warn(format("the engine is planned again, without timing: {}", change));
+    replanned = true;
+  }
+  const std::vector<CustomOp> custom_ops = gather_custom_ops(model.config);
+  const auto release = [&](const Tensor& tensor) { release_if_inside(model.file, tensor); };
+  plan = make_plan(model.graph, {*devices, tuning.shapes, custom_ops, release});
+}
+
+}  // namespace kiln

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "runtime/model.hpp"
+#include "runtime/plan.hpp"
+
+namespace kiln {
+
+/// A model planned for a device. It never changes: a refit makes another.
+struct Compiled {
+  /// Chooses kernels anew, timing them as `model.config` allows; or, given `saved`, takes those without timing.
+  explicit Compiled(Model model, std::optional<SavedKernels> saved = {});
+  Compiled(const Compiled&) = delete;
+  Compiled& operator=(const Compiled&) = delete;
+
+  Model model;
+  SavedKernels kernels;
+  bool replanned = false;
+  Bindings optimal_sizes;
+  bool runs_at_optimal_sizes = true;
+  std::unique_ptr<Devices> devices;
+  std::unique_ptr<Plan> plan;
+
+  const Backend& backend() const { return (*devices)[Place::kDevice]; }
+};
+
+inline Reporter reporter_of(const Config& config) { return {config.log, config.progress}; }
+
+}  // namespace kiln

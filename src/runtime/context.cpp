@@ -1,0 +1,163 @@
+#include <algorithm>
+
+#include "runtime/engine_impl.hpp"
+#include "runtime/feed.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+
+class Context::Impl final : public OutputSink {
+ public:
+  Impl(std::shared_ptr<Engine::Impl> engine, Stream stream)
+      : engine_(std::move(engine)),
+        stream_(stream),
+        inputs_(engine_->inputs.size()),
+        outputs_(engine_->outputs.size()),
+        output_shapes_(outputs_.size()) {
+    session();
+  }
+
+  void bind(std::string_view name, const TensorView& view) {
+    const auto input = find_port(graph().inputs(), name);
+    const auto output = find_port(graph().outputs(), name);
+    if (!input && !output) {
+      std::vector<Port> all = graph().inputs();
+      all.insert(all.end(), graph().outputs().begin(), graph().outputs().end());
+      refuse_port(all, name, "input or output");
+    }
+    const Port& port = input ? graph().inputs()[*input] : graph().outputs()[*output];
+    check_view(view, port, session_->device_memory());
+    if (view.dtype != port.value.dtype()) {
+      refuse("'{}' is {}, but its buffer is {}", printable(port.name), to_string(port.value.dtype()),
+             to_string(view.dtype));
+    }
+    if (!view.is_dense() || !is_aligned(view.data, size_of(view.dtype))) {
+      refuse("the buffer of '{}' must be row-major, with no gaps, and aligned for its type", printable(port.name));
+    }
+    (input ? inputs_[*input] : outputs_[*output]) = view;
+    if (input) has_run_ = false;
+  }
+
+  void run(std::vector<double>* times = nullptr) {
+    Session& session = feed();
+    has_run_ = false;
+    session.run(*this, times);
+    has_run_ = true;
+    if (!engine_->calibrating()) return;
+    std::vector<const TensorView*> views;
+    for (const auto& input : inputs_) views.push_back(&*input);
+    engine_->observe(views, session.queue());
+  }
+
+  void warm_up(const InputShapes& shapes) {
+    Session& session = this->session();
+    std::vector<std::optional<Ints>> ordered(inputs_.size());
+    for (const auto& [name, shape] : shapes) {
+      const auto index = find_port(graph().inputs(), name);
+      if (!index) refuse_port(graph().inputs(), name, "input");
+      ordered[*index] = shape;
+    }
+    std::vector<Tensor> zeros;
+    for (const TensorSpec& spec : engine_->inputs) {
+      const std::size_t i = zeros.size();
+      const Ints& shape = ordered[i] ? *ordered[i] : inputs_[i] ? inputs_[i]->shape : spec.opt;
+      session.set_input(i, shape, {zeros.emplace_back(Tensor::zeros(spec.dtype, shape)).data()});
+    }
+    struct Discard final : OutputSink {
+      Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
+    } discard;
+    // A GPU captures a shape the second time that it runs.
+    for (int i = 0; i < (session.device_memory().is_host() ? 1 : 2); ++i) session.run(discard);
+    session.queue().synchronize();
+  }
+
+  Ints output_shape(std::string_view name) {
+    const Bindings& symbols = feed().symbols();
+    const auto index = find_port(graph().outputs(), name);
+    if (!index) refuse_port(graph().outputs(), name, "output");
+    if (has_run_) return output_shapes_[*index];
+    Ints shape;
+    for (const Dim& dim : graph().outputs()[*index].value.shape()) {
+      const auto size = dim.try_evaluate(symbols);
+      if (!size) refuse("the shape of '{}' depends on the data, so it is known only after enqueue", printable(name));
+      shape.push_back(*size);
+    }
+    return shape;
+  }
+
+  Address reserve(std::size_t index, const Ints& shape, std::size_t bytes) override {
+    output_shapes_[index] = shape;
+    if (!outputs_[index]) return {};
+    const TensorView& buffer = *outputs_[index];
+    const std::string& name = engine_->outputs[index].name;
+    if (buffer.bytes() < bytes) {
+      refuse("the buffer of '{}' holds {} elements, but the result has the shape {}", printable(name), buffer.size(),
+             to_string(shape));
+    }
+    const auto overlaps = [&](const std::optional<TensorView>& other) {
+      return other && &*other != &buffer && other->memory == buffer.memory && bytes > 0 && other->bytes() > 0 &&
+             other->as<char>() < buffer.as<char>() + bytes && buffer.as<char>() < other->as<char>() + other->bytes();
+    };
+    if (std::ranges::any_of(inputs_, overlaps) || std::ranges::any_of(outputs_, overlaps)) {
+      refuse("the buffer of '{}' overlaps that of another input or output", printable(name));
+    }
+    return {buffer.data, buffer.memory};
+  }
+
+  /// A new one once the engine has changed.
+  Session& session() {
+    if (!session_ || !engine_->is_current(session_->compiled())) {
+      auto fresh = std::make_unique<Session>(engine_->compiled());
+      fresh->queue().use_stream(stream_);
+      session_ = std::move(fresh);
+    }
+    return *session_;
+  }
+  Queue& queue() const { return session_->queue(); }
+
+  double timed_run() {
+    Session& session = feed();
+    return session.queue().time([&] { session.run(*this); });
+  }
+
+ private:
+  const Graph& graph() const { return *session_->compiled().model.graph; }
+
+  Session& feed() {
+    Session& session = this->session();
+    for (std::size_t i = 0; i < inputs_.size(); ++i) {
+      if (!inputs_[i]) refuse("the input '{}' is not bound", printable(engine_->inputs[i].name));
+      session.set_input(i, inputs_[i]->shape, {inputs_[i]->data, inputs_[i]->memory});
+    }
+    return session;
+  }
+
+  std::shared_ptr<Engine::Impl> engine_;
+  Stream stream_;
+  std::unique_ptr<Session> session_;
+  std::vector<std::optional<TensorView>> inputs_, outputs_;
+  std::vector<Ints> output_shapes_;
+  bool has_run_ = false;  ///< Whether `output_shapes_` are those of the bound inputs.
+};
+
+Context Engine::context(Stream stream) const { return Context(std::make_unique<Context::Impl>(impl_, stream)); }
+
+Context::Context(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Context::Context(Context&& other) noexcept = default;
+Context& Context::operator=(Context&& other) noexcept = default;
+Context::~Context() = default;
+
+void Context::bind(std::string_view name, const TensorView& buffer) { impl_->bind(name, buffer); }
+void Context::enqueue() { impl_->run(); }
+void Context::synchronize() { impl_->queue().synchronize(); }
+void Context::warmup(const InputShapes& shapes) { impl_->warm_up(shapes); }
+Ints Context::output_shape(std::string_view name) { return impl_->output_shape(name); }
+double Context::timed_run() { return impl_->timed_run(); }
+
+std::vector<double> Context::profile() {
+  std::vector<double> times;
+  impl_->run(&times);
+  return times;
+}
+
+}  // namespace kiln

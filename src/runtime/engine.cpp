@@ -1,0 +1,181 @@
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/describe.hpp"
+#include "runtime/engine_file.hpp"
+#include "runtime/engine_impl.hpp"
+#include "runtime/feed.hpp"
+#include "runtime/refit.hpp"
+#include "runtime/settings.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// A session from the engine's pool, for the length of one call.
+class Loan {
+ public:
+  explicit Loan(Engine::Impl& engine) : engine_(engine), session_(engine.borrow_session()) {}
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan() { engine_.return_session(std::move(session_)); }
+
+  Session& operator*() const { return *session_; }
+  Session* operator->() const { return session_.get(); }
+
+ private:
+  Engine::Impl& engine_;
+  std::unique_ptr<Session> session_;
+};
+
+Outputs run_in_order(Engine::Impl& engine, Session& session, std::span<const TensorView* const> inputs, Stream stream) {
+  Outputs outputs{{}, run_session(session, inputs, stream)};
+  outputs.names.reserve(engine.outputs.size());
+  for (const TensorSpec& spec : engine.outputs) outputs.names.push_back(spec.name);
+  if (engine.calibrating()) engine.observe(inputs, session.queue());
+  return outputs;
+}
+
+std::string names_in(const std::vector<TensorSpec>& specs) {
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : specs) names.push_back(spec.name);
+  return printable(join(names));
+}
+
+std::shared_ptr<const Compiled> settled(const Engine::Impl& engine, std::string_view action) {
+  if (engine.calibrating())
+    refuse("cannot {} an engine that is still calibrating; call finish_calibration first", action);
+  return engine.compiled();
+}
+
+Engine open_engine(const Bytes& file, const Config& config) {
+  check_load_settings(config);
+  EngineContents contents = read_engine(file);
+  take_load_settings(config, contents.model.config);
+  return Engine(std::make_shared<Engine::Impl>(
+      std::make_shared<Compiled>(std::move(contents.model), std::move(contents.kernels))));
+}
+
+}  // namespace
+
+const Tensor& Outputs::operator[](std::string_view name) const {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) refuse("there is no output '{}'; there are: {}", printable(name), printable(join(names)));
+  return tensors[found - names.begin()];
+}
+
+Engine::Engine(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+Outputs Engine::run(const InputViews& inputs, Stream stream) const {
+  const Loan session(*impl_);
+  const std::vector<Port>& ports = session->compiled().model.graph->inputs();
+  std::vector<const TensorView*> ordered(ports.size());
+  for (const auto& [name, view] : inputs) {
+    const auto index = find_port(ports, name);
+    if (!index) refuse_port(ports, name, "input");
+    if (ordered[*index]) refuse("the input '{}' is given twice", printable(ports[*index].name));
+    ordered[*index] = &view;
+  }
+  if (const auto missing = std::ranges::find(ordered, nullptr); missing != ordered.end()) {
+    refuse("the input '{}' is missing; the engine takes: {}", printable(ports[missing - ordered.begin()].name),
+           names_in(impl_->inputs));
+  }
+  return run_in_order(*impl_, *session, ordered, stream);
+}
+
+Outputs Engine::run(std::span<const TensorView> inputs, Stream stream) const {
+  const Loan session(*impl_);
+  if (inputs.size() != impl_->inputs.size()) {
+    refuse("the engine takes {} input(s), not {}: {}", impl_->inputs.size(), inputs.size(), names_in(impl_->inputs));
+  }
+  if (inputs.size() > 1 && session->compiled().model.inputs_by_name_only) {
+    refuse("this model's inputs have no order, so give them by name: {}", names_in(impl_->inputs));
+  }
+  std::vector<const TensorView*> ordered;
+  for (const TensorView& view : inputs) ordered.push_back(&view);
+  return run_in_order(*impl_, *session, ordered, stream);
+}
+
+void Engine::refit(const std::string& weights) {
+  const auto compiled = settled(*impl_, "refit");
+  const NamedWeights found = read_weights(weights, compiled->model);
+  impl_->update([&](const Compiled& old) { return refitted(old, found); });
+}
+
+void Engine::refit(const std::map<std::string, Tensor>& weights) {
+  settled(*impl_, "refit");
+  impl_->update([&](const Compiled& old) { return refitted(old, {weights}); });
+}
+
+std::vector<TensorSpec> Engine::weights() const { return refittable_weights(*impl_->compiled()->model.graph); }
+
+bool Engine::calibrating() const { return impl_->calibrating(); }
+void Engine::finish_calibration() { impl_->finish_calibration(); }
+PrecisionReport Engine::precision_report() const { return impl_->compiled()->model.report; }
+
+void Engine::save(const std::string& path) const {
+  const auto compiled = settled(*impl_, "save");
+  AtomicFile file(path);
+  EngineImage(compiled->model, compiled->kernels).write([&](std::string_view bytes) { file.write(bytes); });
+  file.commit();
+}
+
+std::vector<std::byte> Engine::serialize() const {
+  const auto compiled = settled(*impl_, "save");
+  const EngineImage image(compiled->model, compiled->kernels);
+  std::vector<std::byte> bytes;
+  bytes.reserve(image.size());
+  image.write([&](std::string_view more) {
+    const auto* start = reinterpret_cast<const std::byte*>(more.data());
+    bytes.insert(bytes.end(), start, start + more.size());
+  });
+  return bytes;
+}
+
+const std::vector<TensorSpec>& Engine::inputs() const { return impl_->inputs; }
+const std::vector<TensorSpec>& Engine::outputs() const { return impl_->outputs; }
+std::vector<Layer> Engine::layers() const { return layers_of(*impl_->compiled()); }
+std::vector<Segment> Engine::segments() const { return segments_of(*impl_->compiled()); }
+MemoryUse Engine::memory_use() const { return memory_use_of(*impl_->compiled()); }
+std::string Engine::device() const { return impl_->compiled()->kernels.device; }
+bool Engine::replanned() const { return impl_->compiled()->replanned; }
+std::optional<std::int64_t> Engine::max_batch_size() const { return impl_->compiled()->model.config.max_batch_size; }
+std::string Engine::summary() const { return summary_of(*impl_->compiled()); }
+
+Config Engine::config() const {
+  Config config = impl_->compiled()->model.config;
+  config.log = {};
+  config.progress = {};
+  return config;
+}
+
+Tensor Engine::to_device(const Tensor& tensor) const {
+  const Loan session(*impl_);
+  Tensor copy(tensor.dtype(), tensor.shape(), session->compiled().backend().allocate(tensor.bytes()),
+              session->device_memory());
+  session->queue().use_stream({});
+  session->queue().copy(copy.data(), copy.memory(), tensor.data(), tensor.memory(), tensor.bytes());
+  session->queue().synchronize();
+  return copy;
+}
+
+Tensor Engine::to_host(const Tensor& tensor) const {
+  const Loan session(*impl_);
+  // The default stream, in which a run without one leaves its results.
+  session->queue().use_stream(nullptr);
+  return host_copy(tensor.view(), session->queue());
+}
+
+Engine load(const std::string& path, const Config& config) {
+  const Bytes file = Bytes::map(path);
+  return with_context([&] { return format("cannot load '{}'", path); }, [&] { return open_engine(file, config); });
+}
+
+Engine load(std::span<const std::byte> engine, const Config& config) {
+  return with_context([] { return "cannot load the engine"; },
+                      [&] { return open_engine(Bytes::copy(engine), config); });
+}
+
+bool is_engine_file(const std::string& path) { return is_file(path) && starts_as_engine(Bytes::map(path).text()); }
+
+}  // namespace kiln

@@ -1,0 +1,155 @@
+#include "runtime/executor.hpp"
+
+#include "runtime/sizing_node.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// Each holds its launches and a CUDA graph, so memory stays flat however many shapes come.
+constexpr std::size_t kMostBoundShapes = 256;
+
+std::size_t side_of(Memory memory) { return memory.is_host() ? 0 : 1; }
+
+}  // namespace
+
+Queues::Queues(const Devices& devices)
+    : devices_(&devices),
+      device_memory_(devices[Place::kDevice].memory()),
+      device_(devices[Place::kDevice].create_queue()),
+      fallback_(devices.has_fallback() ? devices[Place::kFallback].create_queue() : nullptr) {}
+
+Executor::Executor(const Plan& plan, const Queues& queues)
+    : plan_(plan), queues_(queues), states_(plan.segments.size()), outputs_(plan.graph->outputs().size()) {
+  for (const Port& port : plan.graph->outputs()) {
+    const Value buffer = dense(port.value).buffer;
+    slot_of(buffer).outputs.push_back(output_buffers_.size());
+    output_buffers_.push_back(buffer);
+  }
+  for (std::size_t i = 0; i < states_.size(); ++i) {
+    for (const auto& inner : plan.segments[i].subplans)
+      states_[i].inner.push_back(std::make_unique<Executor>(*inner, queues));
+  }
+}
+
+void Executor::set_symbols(const Bindings& symbols) {
+  for (const Guard* guard : plan_.input_guards) check_guard(*guard, symbols);
+  symbols_ = symbols;
+}
+
+void Executor::run(std::span<const Address> inputs, OutputSink& sink, std::vector<double>* times) {
+  sink_ = &sink;
+  for (Output& output : outputs_) output.reserved = false;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Value input = plan_.graph->inputs()[i].value;
+    const std::size_t bytes = bytes_of(input.type(), symbols_);
+    Slot& slot = slot_of(input);
+    const std::size_t side = side_of(inputs[i].memory);
+    slot.bytes = bytes;
+    slot.data[1 - side] = nullptr;
+    slot.data[side] = inputs[i].data;
+    if (is_usable(inputs[i])) continue;
+    const Address staged = queues_.reserve(slot.storage[side], bytes, inputs[i].memory);
+    queues_.copy(staged, inputs[i], bytes);
+    slot.data[side] = staged.data;
+  }
+
+  for (std::size_t i = 0; i < states_.size(); ++i) {
+    const PlanSegment& segment = plan_.segments[i];
+    in_last_steps_ = !segment.sizing && i + 1 == states_.size();
+    if (!segment.sizing) {
+      run_steps(segment, states_[i], times);
+    } else if (times) {
+      times->push_back(queues_[Place::kDevice].time([&] { SizingNode(*this, segment, states_[i]).run(); }));
+    } else {
+      SizingNode(*this, segment, states_[i]).run();
+    }
+  }
+
+  for (std::size_t i = 0; i < outputs_.size(); ++i) {
+    const Address to = reserve_output(i);
+    const Slot& slot = slot_of(output_buffers_[i]);
+    if (!to.data || slot.bytes == 0) continue;
+    const bool from_host = slot.data[0] && (to.memory.is_host() || !slot.data[1]);
+    const Address from = from_host ? Address{slot.data[0]} : Address{slot.data[1], queues_.device_memory()};
+    if (from.data != to.data) queues_.copy(to, from, slot.bytes);
+  }
+}
+
+BoundSegment& Executor::bound(const PlanSegment& segment, SegmentState& state) {
+  evaluate_into(segment.symbols, symbols_, key_);
+  BoundList& recent = state.recent;
+  if (const auto known = state.by_sizes.find(key_); known != state.by_sizes.end()) {
+    recent.splice(recent.begin(), recent, known->second);
+    return recent.front().second;
+  }
+  recent.emplace_front(key_, BoundSegment(segment, symbols_, queues_.backend(segment.place).memory()));
+  state.by_sizes.emplace(key_, recent.begin());
+  if (recent.size() > kMostBoundShapes) {
+    state.by_sizes.erase(recent.back().first);
+    recent.pop_back();
+  }
+  return recent.front().second;
+}
+
+void Executor::run_steps(const PlanSegment& segment, SegmentState& state, std::vector<double>* times) {
+  BoundSegment& ready = bound(segment, state);
+  const Backend& backend = queues_.backend(segment.place);
+  const Memory memory = backend.memory();
+  for (const BoundSegment::Shared& shared : ready.shared()) {
+    const Value value = shared.buffer->value;
+    const bool imported = shared.buffer->kind == Buffer::Kind::kImported;
+    ready.set_address(shared, (imported ? fetch(value, memory) : make_room(value, shared.bytes, memory)).data);
+  }
+  ready.place(arenas_[side_of(memory)].reserve(ready.activation_bytes() + ready.workspace_bytes(), &backend));
+  times ? ready.profile(queues_[segment.place], *times) : ready.run(queues_[segment.place]);
+}
+
+Executor::Slot& Executor::slot_of(Value value) {
+  const auto [entry, is_new] = slots_.try_emplace(value);
+  if (const Tensor* constant = is_new ? value.constant() : nullptr) {
+    entry->second.bytes = constant->bytes();
+    entry->second.data[0] = constant->data();
+  }
+  return entry->second;
+}
+
+bool Executor::is_usable(Address address) const {
+  const bool on_device = address.memory == queues_.device_memory();
+  return address.data && is_aligned(address.data, on_device ? queues_.backend(Place::kDevice).alignment() : 1);
+}
+
+Address Executor::fetch(Value value, Memory memory) {
+  Slot& slot = slot_of(value);
+  const std::size_t side = side_of(memory);
+  if (!slot.data[side]) {
+    const Address to = queues_.reserve(slot.storage[side], slot.bytes, memory);
+    queues_.copy(to, {slot.data[1 - side], side == 0 ? queues_.device_memory() : Memory::host()}, slot.bytes);
+    slot.data[side] = to.data;
+  }
+  return {slot.data[side], memory};
+}
+
+Address Executor::make_room(Value value, std::size_t bytes, Memory memory) {
+  Slot& slot = slot_of(value);
+  const std::size_t side = side_of(memory);
+  slot.bytes = bytes;
+  slot.data[1 - side] = nullptr;
+  // Until the last segment runs its steps, an output's shape may still be unknown.
+  Address address = in_last_steps_ && !slot.outputs.empty() ? reserve_output(slot.outputs[0]) : Address{};
+  if (address.memory != memory || !is_usable(address)) address = queues_.reserve(slot.storage[side], bytes, memory);
+  slot.data[side] = address.data;
+  return address;
+}
+
+Address Executor::reserve_output(std::size_t index) {
+  Output& output = outputs_[index];
+  if (output.reserved) return output.address;
+  const TensorType& type = plan_.graph->outputs()[index].value.type();
+  evaluate_into(type.shape, symbols_, output.shape);
+  output.address = sink_->reserve(index, output.shape, bytes_of(type, symbols_));
+  output.reserved = true;
+  return output.address;
+}
+
+}  // namespace kiln

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ir/graph.hpp"
+
+namespace kiln {
+
+/// For a model that was exported at one batch size and read for the symbol `batch`: refuses it, naming the node, unless
+/// every node provably treats each sample by itself.
+void require_independent_samples(const Graph& graph, const Dim& batch);
+
+}  // namespace kiln

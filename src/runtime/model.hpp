@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backends/backend.hpp"
+#include "support/files.hpp"
+
+namespace kiln {
+
+/// What an engine is on every device.
+struct Model {
+  std::shared_ptr<const Graph> graph;  ///< Optimised, with its precisions decided.
+  Config config;
+  /// Sizes to tune for: `opt` first, then those of the samples. A symbol may be missing.
+  std::vector<Bindings> preferred_shapes = {};
+  bool inputs_by_name_only = false;
+  std::vector<std::string> stored_weights = {};  ///< See ReadContext.
+  /// The weights that a refit cannot change, each with a checksum, and those that have no effect, sorted.
+  std::map<std::string, std::uint64_t> fixed_weights = {};
+  std::vector<std::string> unused_weights = {};
+  PrecisionReport report = {};
+  Bytes file = {};  ///< Where the constants lie, if the model was read from an engine.
+};
+
+/// The kernels that were chosen for one device.
+struct SavedKernels {
+  std::string device, fingerprint;
+  KernelCache cache;
+};
+
+}  // namespace kiln

@@ -1,0 +1,69 @@
+#include "runtime/optimize_model.hpp"
+
+#include <utility>
+
+#include "backends/reference/reference.hpp"
+#include "runtime/feed.hpp"
+#include "runtime/refit.hpp"
+#include "runtime/session.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+
+PassContext pass_context_for(const Model& model) {
+  const Config& config = model.config;
+  PassContext context{reference::evaluate, reporter_of(config), resolve_pass_names(config.disable_passes)};
+  if (config.dump_ir.empty()) return context;
+  create_folders(config.dump_ir);
+  context.after_pass = [folder = config.dump_ir, count = std::make_shared<int>(0)](std::string_view pass,
+                                                                                   const Graph& graph) {
+    write_file(format("{}/{:02}-{}.txt", folder, (*count)++, pass), to_string(graph));
+  };
+  context.after_pass("read", *model.graph);
+  return context;
+}
+
+PrecisionHost precision_host_for(const Model& model) {
+  Config config;
+  config.device = "cpu";
+  config.strict_types = true;
+  config.optimization_level = 0;
+  config.timing_cache = "";
+  config.threads = model.config.threads;
+  config.plugins = model.config.plugins;
+  config.custom_ops = model.config.custom_ops;
+  const auto compile = [config](Graph graph) -> Runner {
+    const auto session = std::make_shared<Session>(
+        std::make_shared<Compiled>(Model{std::make_shared<const Graph>(std::move(graph)), config}));
+    return [session](const Feed& feed) {
+      std::vector<TensorView> views;
+      std::vector<const TensorView*> inputs;
+      views.reserve(feed.size());
+      for (const Tensor& tensor : feed) inputs.push_back(&views.emplace_back(tensor.view()));
+      return run_session(*session, inputs, {});
+    };
+  };
+  const auto download = [](const TensorView& view) {
+    const Devices devices(view.memory.is_host() ? "reference" : format("cuda:{}", view.memory.cuda_device),
+                          {.loading = true});
+    const std::unique_ptr<Queue> queue = devices[Place::kDevice].create_queue();
+    queue->use_stream(nullptr);
+    return host_copy(view, *queue);
+  };
+  return {compile, download};
+}
+
+Model optimize_model(Model model) {
+  DecidedGraph decided =
+      optimize_for_precision(*model.graph, model.config, pass_context_for(model), precision_host_for(model));
+  return decided_model(std::move(model), std::move(decided));
+}
+
+Model decided_model(Model model, DecidedGraph decided) {
+  const auto source = std::exchange(model.graph, std::make_shared<const Graph>(std::move(decided.graph)));
+  model.report = std::move(decided.report);
+  note_source_weights(*source, model);
+  return model;
+}
+
+}  // namespace kiln

@@ -1,0 +1,31 @@
+// Divides a graph between its device and the fallback.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/devices.hpp"
+#include "runtime/symbols.hpp"
+
+namespace kiln {
+
+/// Nodes that run together, in the graph's order. A node that decides sizes is a group by itself.
+struct NodeGroup {
+  Place place = Place::kDevice;
+  std::vector<const Node*> nodes;
+  std::string reason;  ///< Why it is not part of the group before it.
+};
+
+/// The graph as the device wants it, with the composites that it declines spelled out.
+std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> graph, const Devices& devices);
+
+/// As few groups as the dependencies allow, in running order. Inputs and constants are in none. `known` holds the
+/// symbols that are bound before the graph starts.
+std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const Devices& devices);
+
+/// Whether a pattern of `exclude` names this node of the source model.
+bool is_excluded(const SourceNode& node, const Config& config);
+/// Refuses a pattern of `exclude` that names no node.
+void check_exclusions(const Graph& model, const Config& config);
+
+}  // namespace kiln

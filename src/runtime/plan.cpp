@@ -1,0 +1,191 @@
+#include "runtime/plan.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "runtime/bound_segment.hpp"
+#include "runtime/custom_ops.hpp"
+#include "runtime/partition.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+class Planner {
+ public:
+  Planner(std::shared_ptr<const Graph> graph, const PlanContext& context, SymbolSet known)
+      : context_(context), plan_(std::make_unique<Plan>()), known_(std::move(known)) {
+    plan_->graph = prepare_for_device(std::move(graph), context.devices);
+    known_.merge(input_symbols(this->graph()));
+    needed_.resize(this->graph().value_count());
+    written_ = needed_later_ = needed_;
+  }
+
+  std::unique_ptr<Plan> run() && {
+    const std::vector<NodeGroup> groups = partition(graph(), known_, context_.devices);
+    plan_->segments.resize(groups.size());
+    for (const Port& port : graph().outputs()) need_across(dense(port.value).buffer);
+    for (std::size_t i = groups.size(); i-- > 0;) lower_group(groups[i], plan_->segments[i]);
+    std::erase_if(plan_->segments, [](const PlanSegment& segment) { return !segment.sizing && segment.steps.empty(); });
+
+    for (const Guard& guard : graph().guards()) waiting_guards_.push_back(&guard);
+    plan_->input_guards = take_checkable_guards();
+    for (PlanSegment& segment : plan_->segments) {
+      if (segment.sizing) plan_sizing(segment);
+    }
+    if (!waiting_guards_.empty()) fail("nothing decides the sizes in: {}", waiting_guards_[0]->reason);
+    finish(Place::kDevice);
+    if (context_.devices.has_fallback()) finish(Place::kFallback);
+    return std::move(plan_);
+  }
+
+ private:
+  const Graph& graph() const { return *plan_->graph; }
+  void need_across(Value buffer) { needed_[buffer.id()] = needed_later_[buffer.id()] = true; }
+
+  Lowering lowering(std::function<bool(const Node&)> owns) const {
+    return {graph(), context_.shapes, [this](Value value) -> bool { return needed_[value.id()]; }, std::move(owns),
+            context_.release};
+  }
+
+  void lower_group(const NodeGroup& group, PlanSegment& segment) {
+    segment.place = group.place;
+    segment.reason = group.reason;
+    if (decides_sizes(group.nodes[0]->op)) {
+      segment.sizing = group.nodes[0];
+      for (const Value operand : segment.sizing->inputs) need_across(dense(operand).buffer);
+      return;
+    }
+    if (group.place == Place::kFallback) context_.devices.add_fallback();
+    const Lowering lowering = this->lowering(
+        [&](const Node& node) { return std::ranges::binary_search(group.nodes, node.position, {}, &Node::position); });
+    const auto is_wanted = [&](Value result) { return needed_[result.id()] && !written_[result.id()]; };
+    for (std::size_t i = group.nodes.size(); i-- > 0;) {
+      const Node& node = *group.nodes[i];
+      if (std::ranges::none_of(node.outputs(), is_wanted)) continue;
+      context_.devices.options().reporter.progress(
+          "planning", 1 - static_cast<double>(i) / static_cast<double>(group.nodes.size()));
+      std::vector<Step> steps = with_context([&] { return node.describe(); },
+                                             [&] { return context_.devices[group.place].lower(node, lowering); });
+      for (const Step& step : steps) {
+        for (const Operand& input : step.inputs) needed_[input.buffer.id()] = true;
+        for (const Operand& output : step.outputs) written_[output.buffer.id()] = true;
+      }
+      std::move(steps.rbegin(), steps.rend(), std::back_inserter(segment.steps));
+    }
+    std::ranges::reverse(segment.steps);
+    assign_buffers(segment);
+  }
+
+  void assign_buffers(PlanSegment& segment) {
+    std::unordered_map<Value, std::size_t> indices;
+    SymbolSet symbols;
+    for (const Step& step : segment.steps) {
+      const std::size_t at = segment.step_buffers.size();
+      std::vector<std::size_t>& used = segment.step_buffers.emplace_back();
+      const auto use = [&](const Operand& operand, bool writes) {
+        const auto [entry, is_new] = indices.emplace(operand.buffer, segment.buffers.size());
+        if (is_new) segment.buffers.push_back(make_buffer(operand.buffer, writes, segment.place, at));
+        segment.buffers[entry->second].last_step = at;
+        used.push_back(entry->second);
+        for (const Shape& dims : {operand.buffer.shape(), operand.shape, operand.strides, Shape{operand.offset}}) {
+          add_symbols(dims, symbols);
+        }
+      };
+      for (const Operand& input : step.inputs) use(input, false);
+      for (const Operand& output : step.outputs) use(output, true);
+      for (const Node* node : step.nodes) symbols.merge(symbols_of(*node));
+    }
+    for (const auto& [name, symbol] : symbols) segment.symbols.push_back(symbol);
+  }
+
+  Buffer make_buffer(Value value, bool written_here, Place place, std::size_t step) {
+    if (written_here) return {value, needed_later_[value.id()] ? Buffer::Kind::kExported : Buffer::Kind::kArena, step};
+    if (value.constant()) return {value, Buffer::Kind::kConstant, step, step, address_of_constant(value, place)};
+    need_across(value);
+    return {value, Buffer::Kind::kImported, step};
+  }
+
+  void* address_of_constant(Value value, Place place) {
+    const Tensor& data = *value.constant();
+    const Backend& backend = context_.devices[place];
+    void*& address = constants_[static_cast<std::size_t>(place)][value];
+    if (address) return address;
+    if (place == Place::kDevice) plan_->constant_bytes += data.bytes();
+    if (backend.memory().is_host() && is_aligned(data.data(), backend.alignment())) return address = data.data();
+    address = plan_->uploads.emplace_back(backend.allocate(data.bytes())).get();
+    if (!upload_queue_) upload_queue_ = context_.devices[Place::kDevice].create_queue();
+    upload_queue_->copy(address, backend.memory(), data.data(), Memory::host(), data.bytes());
+    context_.release(data);
+    return address;
+  }
+
+  std::vector<const Guard*> take_checkable_guards() {
+    std::vector<const Guard*> taken;
+    std::erase_if(waiting_guards_, [&](const Guard* guard) {
+      SymbolSet symbols;
+      add_symbols(Shape{guard->a, guard->b}, symbols);
+      const bool checkable =
+          std::ranges::all_of(symbols, [&](const auto& entry) { return known_.contains(entry.first); });
+      if (checkable) taken.push_back(guard);
+      return checkable;
+    });
+    return taken;
+  }
+
+  void plan_sizing(PlanSegment& segment) {
+    const Node& node = *segment.sizing;
+    for (auto& subgraph : subgraphs_of(node.op)) {
+      segment.subplans.push_back(Planner(std::move(subgraph), context_, known_).run());
+    }
+    if (node.op.is<op::Opaque>()) {
+      const bool on_gpu = !context_.devices[Place::kDevice].memory().is_host();
+      const ChosenKernel chosen = make_custom_kernel(node, context_.custom_ops, on_gpu);
+      segment.custom_kernel = chosen.kernel;
+      if (on_gpu && !chosen.is_cuda) {
+        if (context_.devices.options().config.fallback == "none") {
+          refuse("{} has no CUDA kernel, and `fallback` is none", node.describe());
+        }
+        context_.devices.add_fallback();
+        segment.place = Place::kFallback;
+      }
+    }
+    if (const auto* read = node.op.as<op::ReadDims>()) add_symbols(read->symbols, segment.found_symbols);
+    for (const Value result : node.outputs()) add_symbols(result.shape(), segment.found_symbols);
+    std::erase_if(segment.found_symbols, [&](const auto& entry) { return known_.contains(entry.first); });
+    known_.insert(segment.found_symbols.begin(), segment.found_symbols.end());
+    segment.guards = take_checkable_guards();
+  }
+
+  void finish(Place place) {
+    if (upload_queue_) upload_queue_->synchronize();
+    std::vector<const PlanSegment*> segments;
+    std::vector<Step*> steps;
+    for (PlanSegment& segment : plan_->segments) {
+      if (segment.place != place || segment.sizing) continue;
+      segments.push_back(&segment);
+      for (Step& step : segment.steps) steps.push_back(&step);
+    }
+    if (steps.empty()) return;
+    Backend& backend = context_.devices[place];
+    backend.finish(steps, lowering([](const Node&) { return false; }),
+                   [&](const Bindings& symbols) { return make_trial(segments, symbols, backend); });
+  }
+
+  const PlanContext& context_;
+  std::unique_ptr<Plan> plan_;
+  SymbolSet known_;
+  /// By value. A buffer is needed later if anything outside its own segment reads it.
+  std::vector<bool> needed_, needed_later_, written_;
+  std::vector<const Guard*> waiting_guards_;
+  std::unordered_map<Value, void*> constants_[2];
+  std::unique_ptr<Queue> upload_queue_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const PlanContext& context) {
+  return Planner(std::move(graph), context, {}).run();
+}
+
+}  // namespace kiln

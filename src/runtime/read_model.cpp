@@ -1,0 +1,54 @@
+#include "runtime/read_model.hpp"
+
+#include "backends/reference/reference.hpp"
+#include "runtime/compiled.hpp"
+#include "runtime/custom_ops.hpp"
+#include "runtime/declare_inputs.hpp"
+#include "runtime/engine_file.hpp"
+#include "runtime/fixed_batch.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+Model read_with(const Reader& reader, const ModelSource& source, const Config& config) {
+  const Reporter reporter = reporter_of(config);
+  const std::vector<CustomOp> custom_ops = gather_custom_ops(config);
+  Model model{nullptr, config};
+  Builder builder(reference::evaluate);
+  ReadContext context{builder, config, reporter, [&](const std::vector<DeclaredInput>& declared) {
+                        DeclaredValues made = declare_inputs(builder, declared, config);
+                        model.preferred_shapes = std::move(made.preferred_shapes);
+                        return made.values;
+                      }};
+  context.is_custom = [&](const std::string& op) { return find_custom_op(custom_ops, op) != nullptr; };
+  context.add_custom = [&](const CustomNode& node, const std::vector<Value>& operands) {
+    return add_custom_node(builder, custom_ops, node, operands);
+  };
+  reporter.progress("reading", 0);
+  reader.read(source, context);
+  const auto replaced = builder.replaced_batch();
+  model.graph = std::make_shared<const Graph>(std::move(builder).finish());
+  model.inputs_by_name_only = context.inputs_by_name_only;
+  model.stored_weights = std::move(context.stored_weights);
+  if (model.graph->outputs().empty()) refuse("the model has no output");
+  if (replaced && !replaced->second.is_constant()) require_independent_samples(*model.graph, replaced->second);
+  return model;
+}
+
+}  // namespace
+
+Model read_model(const ModelSource& source, const Config& config) {
+  if (starts_as_engine(source.bytes.text()))
+    refuse("'{}' is an engine already; load it instead of building it", source.path);
+  const Reader reader = find_reader(source);
+  try {
+    return read_with(reader, source, config);
+  } catch (const ValueError& error) {
+    if (std::string_view(error.what()).ends_with(kInconsistentBatch)) refuse("{}", kInconsistentBatch);
+    if (source.path.empty()) throw;
+    refuse("{}: {}", source.path, error.what());
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,93 @@
+#include "runtime/session.hpp"
+
+#include <algorithm>
+
+#include "kiln/error.hpp"
+#include "runtime/feed.hpp"
+
+namespace kiln {
+namespace {
+
+class NewTensors final : public OutputSink {
+ public:
+  NewTensors(const Session& session, Memory memory)
+      : session_(session), memory_(memory), tensors_(session.compiled().model.graph->outputs().size()) {}
+
+  Address reserve(std::size_t index, const Ints& shape, std::size_t bytes) override {
+    const DType dtype = session_.compiled().model.graph->outputs()[index].value.dtype();
+    Tensor& tensor = tensors_[index];
+    tensor = memory_.is_host() ? Tensor(dtype, shape)
+                               : Tensor(dtype, shape, session_.queue().allocate_result(bytes), memory_);
+    return {tensor.data(), memory_};
+  }
+
+  std::vector<Tensor> take() && { return std::move(tensors_); }
+
+ private:
+  const Session& session_;
+  Memory memory_;
+  std::vector<Tensor> tensors_;
+};
+
+}  // namespace
+
+Session::Session(std::shared_ptr<const Compiled> compiled)
+    : compiled_(std::move(compiled)),
+      queues_(*compiled_->devices),
+      executor_(*compiled_->plan, queues_),
+      shapes_(compiled_->model.graph->inputs().size()),
+      addresses_(shapes_.size()) {}
+
+Session::~Session() {
+  try {
+    queue().use_stream({});
+    queue().synchronize();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed runs nothing more.
+  }
+}
+
+void Session::set_input(std::size_t index, const Ints& shape, Address address) {
+  addresses_[index] = address;
+  if (shapes_[index] == shape) return;
+  shapes_[index] = shape;
+  matched_ = false;
+}
+
+const Bindings& Session::symbols() {
+  if (!matched_) {
+    match_shapes(compiled_->model.graph->inputs(), shapes_, symbols_);
+    executor_.set_symbols(symbols_);
+    matched_ = true;
+  }
+  return symbols_;
+}
+
+void Session::run(OutputSink& sink, std::vector<double>* times) {
+  symbols();
+  executor_.run(addresses_, sink, times);
+}
+
+std::vector<Tensor> run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream) {
+  const std::vector<Port>& ports = session.compiled().model.graph->inputs();
+  for (std::size_t i = 0; i < inputs.size(); ++i) check_view(*inputs[i], ports[i], session.device_memory());
+  const bool on_gpu = std::ranges::any_of(inputs, [](const TensorView* view) { return !view->memory.is_host(); });
+  // Without a stream, GPU tensors are in the order of CUDA's default one.
+  session.queue().use_stream(on_gpu && !stream ? Stream(nullptr) : stream);
+
+  std::vector<Tensor> copies;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const TensorView& view = *inputs[i];
+    const DType dtype = ports[i].value.dtype();
+    if (view.dtype == dtype && view.is_dense() && is_aligned(view.data, size_of(dtype))) {
+      session.set_input(i, view.shape, {view.data, view.memory});
+    } else {
+      copies.push_back(converted(host_copy(view, session.queue()), dtype, ports[i].name));
+      session.set_input(i, view.shape, {copies.back().data()});
+    }
+  }
+  NewTensors results(session, on_gpu ? session.device_memory() : Memory::host());
+  session.run(results);
+  return std::move(results).take();
+}
+
+}  // namespace kiln

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "kiln/engine.hpp"
+#include "runtime/compiled.hpp"
+#include "runtime/executor.hpp"
+
+namespace kiln {
+
+/// What one thread needs to run a compiled model: queues, activations, and the shapes that it has seen.
+class Session {
+ public:
+  explicit Session(std::shared_ptr<const Compiled> compiled);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  /// Waits for work in flight, which uses its memory.
+  ~Session();
+
+  const Compiled& compiled() const { return *compiled_; }
+  Queue& queue() const { return queues_[Place::kDevice]; }
+  Memory device_memory() const { return queues_.device_memory(); }
+
+  /// The elements must be row-major, of the input's own type.
+  void set_input(std::size_t index, const Ints& shape, Address address);
+  /// The sizes that the inputs decide. Refuses shapes that the model does not take.
+  const Bindings& symbols();
+  void run(OutputSink& sink, std::vector<double>* times = nullptr);
+
+ private:
+  std::shared_ptr<const Compiled> compiled_;
+  Queues queues_;
+  Executor executor_;
+  std::vector<Ints> shapes_;
+  std::vector<Address> addresses_;
+  Bindings symbols_;
+  bool matched_ = false;
+};
+
+/// Runs on any views of the inputs, in the model's order, and gives results that the caller owns.
+std::vector<Tensor> run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream);
+
+}  // namespace kiln
