@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "harness/harness.hpp"
+#include "kiln/error.hpp"
 
 namespace kiln::harness {
 namespace {
