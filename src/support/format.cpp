@@ -8,6 +8,10 @@
 #include <utility>
 #include <vector>
 
+// fmt declares these `extern template`, and leaves them to its own library.
+template auto fmt::detail::thousands_sep_impl<char>(locale_ref) -> thousands_sep_result<char>;
+template char fmt::detail::decimal_point_impl<char>(locale_ref);
+
 namespace kiln {
 namespace {
 
