@@ -15,6 +15,8 @@
 namespace kiln::onnx {
 
 constexpr int kNewestOpset = 29;
+/// Of the files that we write.
+constexpr int kWrittenIrVersion = 10;
 /// How deep subgraphs and function calls may nest.
 constexpr int kMaxNesting = 32;
 /// How many nodes a model may have once its functions are inlined.
@@ -25,6 +27,10 @@ using Names = std::vector<std::string_view>;
 using Opsets = std::map<std::string_view, int>;
 
 struct GraphDef;
+
+/// The field of an AttributeProto that says what it holds, and its values.
+constexpr int kAttributeKind = 20;
+enum AttributeKind { kFloatKind = 1, kIntKind, kTextKind, kTensorKind, kFloatsKind = 6, kIntsKind, kTextsKind };
 
 struct Attribute {
   std::string_view name;

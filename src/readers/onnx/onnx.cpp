@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "readers/onnx/custom.hpp"
 #include "readers/onnx/ops/rules.hpp"
 #include "readers/onnx/scope.hpp"
 #include "support/format.hpp"
@@ -17,7 +18,7 @@ bool listed(const Names& names, std::string_view name) {
 /// Finds the unknown ops, and the size that inlining would reach, before any of that work is done.
 class Survey {
  public:
-  explicit Survey(const Model& model) : model_(model) {}
+  explicit Survey(const Import& import) : model_(import.model), context_(import.context) {}
 
   void check(const std::vector<const NodeDef*>& nodes) {
     count(nodes, 0);
@@ -32,7 +33,7 @@ class Survey {
       ++total;
       if (const FunctionDef* function = model_.function_for(*node)) {
         total += count_function(*function, *node, depth);
-      } else if (find_rule(node->op) == nullptr) {
+      } else if (find_rule(node->op) == nullptr && !is_custom(context_, *node)) {
         unsupported_.add(node->op, std::string(node->name));
       }
       for (const Attribute& each : node->attributes) {
@@ -51,6 +52,7 @@ class Survey {
   }
 
   const Model& model_;
+  const ReadContext& context_;
   UnsupportedOps unsupported_;
   std::map<const FunctionDef*, std::int64_t> sizes_;
 };
@@ -71,7 +73,7 @@ class MainGraph {
   void read() {
     const Names outputs = chosen_outputs();
     const std::vector<const NodeDef*> nodes = schedule(graph_, outputs, fed_);
-    Survey(import_.model).check(nodes);
+    Survey(import_).check(nodes);
 
     const std::vector<DeclaredInput> declared = declare(nodes, outputs);
     const std::vector<Value> values = context_.declare_inputs(declared);
@@ -143,7 +145,7 @@ class MainGraph {
   /// Reads the nodes before `name` on the side, to learn its type.
   DeclaredInput inferred_type(std::string_view name) {
     const std::vector<const NodeDef*> nodes = schedule(graph_, {name});
-    Survey(import_.model).check(nodes);
+    Survey(import_).check(nodes);
     Builder side = context_.builder.nested();
     Scope scope(import_, side);
     for (const std::string_view input : model_inputs_) {

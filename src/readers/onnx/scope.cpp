@@ -1,5 +1,6 @@
 #include "readers/onnx/scope.hpp"
 
+#include "readers/onnx/custom.hpp"
 #include "readers/onnx/ops/rules.hpp"
 #include "support/format.hpp"
 
@@ -31,6 +32,12 @@ Item Scope::find(std::string_view name) {
   const auto stored = graph_->initializers.find(name);
   if (stored == graph_->initializers.end()) refuse("nothing produces the tensor '{}'", printable(name));
   return items_[name] = constant(name, stored->second);
+}
+
+std::optional<DeclaredInput> Scope::declared(std::string_view name) const {
+  const auto type = graph_->types.find(name);
+  if (type == graph_->types.end() || type->second.message(1).integer(1) == 0) return std::nullopt;
+  return parse_type(name, type->second);
 }
 
 Value Scope::constant(std::string_view name, const Initializer& stored) {
@@ -81,14 +88,23 @@ Items Scope::translate(const NodeDef& node) {
   for (const std::string_view name : node.inputs) inputs.push_back(find(name));
   const OpRule* rule = find_rule(node.op);
   const FunctionDef* function = import_->model.function_for(node);
-  if (rule == nullptr || (function != nullptr && !node.domain.empty())) {
+  if (function != nullptr && (rule == nullptr || !node.domain.empty())) {
     return call_function(node, *function, std::move(inputs), resolve_attributes(node));
   }
   const auto opset = opsets_->find(node.domain);
   if (opset == opsets_->end() && node.domain.empty()) refuse("the model imports no opset for this op");
   builder_->set_sources({{prefix_ + std::string(node.name), node.op.substr(node.op.rfind('.') + 1)}});
-  return rule->apply(
-      Call(*this, node, opset == opsets_->end() ? 1 : opset->second, std::move(inputs), resolve_attributes(node)));
+  const Call call(*this, node, opset == opsets_->end() ? 1 : opset->second, std::move(inputs),
+                  resolve_attributes(node));
+  if (rule == nullptr) return add_custom_node(call, *opsets_);
+  try {
+    return rule->apply(call);
+  } catch (const ValueError& error) {
+    if (!is_custom(import_->context, node)) throw;
+    import_->context.reporter.warn(format("node '{}' ({}) is left to a custom op or the fallback: {}",
+                                          printable(node.name), printable(node.op), error.what()));
+    return add_custom_node(call, *opsets_);
+  }
 }
 
 Items Scope::run_body(const Items& arguments) {

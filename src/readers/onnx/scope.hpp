@@ -47,6 +47,8 @@ class Scope {
 
   void bind(std::string_view name, const Item& item) { items_[name] = item; }
   Item find(std::string_view name);
+  /// The type that this graph states for a tensor, if any.
+  std::optional<DeclaredInput> declared(std::string_view name) const;
   /// A stored tensor: a weight, unless it has one element, as the constants of formulas do.
   Value constant(std::string_view name, const Initializer& stored);
   void run(const std::vector<const NodeDef*>& nodes);

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <protozero/pbf_writer.hpp>
 
 #include "support/format.hpp"
 
@@ -135,6 +136,33 @@ DeclaredInput parse_type(std::string_view name, const Message& type) {
   if (std::ssize(*declared.shape) > kMaxRank)
     refuse("its rank is {}; the limit is {}", declared.shape->size(), kMaxRank);
   return declared;
+}
+
+std::string encode_value_info(const std::string& name, std::optional<DType> dtype,
+                              const std::optional<std::vector<DeclaredInput::Axis>>& shape) {
+  using protozero::pbf_writer;
+  std::string axes, tensor, type, info;
+  pbf_writer(info).add_string(1, name);
+  if (!dtype) return info;
+  for (const DeclaredInput::Axis& each : shape.value_or(std::vector<DeclaredInput::Axis>())) {
+    std::string axis;
+    if (each.size >= 0) pbf_writer(axis).add_int64(1, each.size);
+    if (!each.name.empty()) pbf_writer(axis).add_string(2, each.name);
+    pbf_writer(axes).add_message(1, axis);
+  }
+  pbf_writer(tensor).add_int64(1, element_type_code(*dtype));
+  if (shape) pbf_writer(tensor).add_message(2, axes);
+  pbf_writer(type).add_message(1, tensor);
+  pbf_writer(info).add_message(2, type);
+  return info;
+}
+
+std::string encode_value_info(const std::string& name, const TensorType& type) {
+  std::vector<DeclaredInput::Axis> axes;
+  for (const Dim& size : type.shape) {
+    axes.push_back(size.is_constant() ? DeclaredInput::Axis{size.value()} : DeclaredInput::Axis{-1, to_string(size)});
+  }
+  return encode_value_info(name, type.dtype, axes);
 }
 
 Tensor TensorReader::read(const Initializer& stored) {

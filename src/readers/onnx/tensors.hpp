@@ -16,6 +16,10 @@ bool is_packed(DType dtype);
 
 /// What a TypeProto says of a tensor. Refuses sequences and maps.
 DeclaredInput parse_type(std::string_view name, const Message& type);
+/// A ValueInfoProto.
+std::string encode_value_info(const std::string& name, std::optional<DType> dtype,
+                              const std::optional<std::vector<DeclaredInput::Axis>>& shape);
+std::string encode_value_info(const std::string& name, const TensorType& type);
 
 /// Reads TensorProtos, in place where their bytes allow it.
 class TensorReader {

@@ -8,8 +8,7 @@
 namespace kiln::onnx {
 namespace {
 
-enum AttributeKind { kFloatKind = 1, kIntKind, kTextKind, kTensorKind, kFloatsKind = 6, kIntsKind, kTextsKind };
-enum ValueField { kF = 2, kI, kS, kT, kFloats = 7, kInts, kStrings, kKind = 20, kSparseTensor = 22 };
+enum ValueField { kF = 2, kI, kS, kT, kFloats = 7, kInts, kStrings, kSparseTensor = 22 };
 
 /// What the user can do about a value that is not known in time.
 std::string remedy(Value value) {
@@ -98,7 +97,7 @@ const Message* Call::find(std::string_view name, int kind, bool required) const 
     if (required) refuse("the attribute '{}' is missing", name);
     return nullptr;
   }
-  if (attribute->proto.integer(kKind, kind) != kind) refuse("the attribute '{}' has the wrong type", name);
+  if (attribute->proto.integer(kAttributeKind, kind) != kind) refuse("the attribute '{}' has the wrong type", name);
   return &attribute->proto;
 }
 
