@@ -1,4 +1,5 @@
 #include "convert.hpp"
+#include "kiln/export.hpp"
 
 namespace kiln::python {
 namespace {
@@ -124,6 +125,11 @@ void bind_engine(nb::module_& module) {
            [](const Engine& engine, nb::handle file) {
              const std::string path = text_of(file);
              unlocked([&] { engine.save(path); });
+           })
+      .def("export_onnx",
+           [](const Engine& engine, nb::handle file) {
+             const std::string path = text_of(file);
+             unlocked([&] { export_onnx(engine, path); });
            })
       .def("serialize",
            [](const Engine& engine) {

@@ -125,6 +125,10 @@ class Engine:
         """Replaces `path` atomically."""
         self._native.save(os.fsdecode(path))
 
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Writes the graph as a strongly typed ONNX model: precision decisions become casts and Q/DQ nodes."""
+        self._native.export_onnx(os.fsdecode(path))
+
     def serialize(self) -> bytes:
         """The bytes that `save` writes and `load` takes."""
         return self._native.serialize()

@@ -1,6 +1,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/reference/reference.hpp"
+#include "export/onnx_export.hpp"
+#include "kiln/export.hpp"
 #include "runtime/describe.hpp"
 #include "runtime/engine_file.hpp"
 #include "runtime/engine_impl.hpp"
@@ -118,6 +121,10 @@ void Engine::save(const std::string& path) const {
   AtomicFile file(path);
   EngineImage(compiled->model, compiled->kernels).write([&](std::string_view bytes) { file.write(bytes); });
   file.commit();
+}
+
+void export_onnx(const Engine& engine, const std::string& path) {
+  write_file(path, to_onnx(*settled(engine.impl(), "export")->model.graph, reference::evaluate));
 }
 
 std::vector<std::byte> Engine::serialize() const {
