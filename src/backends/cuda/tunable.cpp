@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "support/format.hpp"
 
@@ -22,13 +23,19 @@ std::string TunableKernel::name() const {
 }
 
 std::unique_ptr<Launch> TunableKernel::bind(const Arguments& shapes, const Bindings& symbols) const {
-  const auto distance = [size = static_cast<double>(shapes.outputs[0].size())](const Choice& choice) {
-    return std::abs(std::log((size + 1) / static_cast<double>(choice.size + 1)));
+  const std::int64_t size = shapes.outputs[0].size();
+  const Choice *below = nullptr, *above = nullptr;
+  for (const Choice& choice : choices) {
+    if (choice.size <= size && (!below || choice.size > below->size)) below = &choice;
+    if (choice.size >= size && (!above || choice.size < above->size)) above = &choice;
+  }
+  if (!below && !above) fail("the kernel {} was bound before it was tuned", family());
+  if (!below || !above || below == above) return bind_choice(below ? *below : *above, shapes, symbols);
+  const auto cost = [&](const Choice* choice) {
+    const double ratio = static_cast<double>(size + 1) / static_cast<double>(choice->size + 1);
+    return std::pair(estimate(choice->variant, shapes), std::abs(std::log(ratio)));
   };
-  const auto nearest = std::min_element(choices.begin(), choices.end(),
-                                        [&](const Choice& a, const Choice& b) { return distance(a) < distance(b); });
-  if (nearest == choices.end()) fail("the kernel {} was bound before it was tuned", family());
-  return bind_choice(*nearest, shapes, symbols);
+  return bind_choice(cost(below) < cost(above) ? *below : *above, shapes, symbols);
 }
 
 }  // namespace kiln::cuda

@@ -45,8 +45,11 @@ class TunableKernel : public Kernel {
     return {};
   }
 
+  /// A guess at a variant's time, in any unit; 0 if the kernel has no model of it.
+  virtual double estimate(const std::string& /*variant*/, const Arguments& /*shapes*/) const { return 0; }
+
   std::string name() const final;
-  /// Binds the choice whose size is nearest.
+  /// Between two tuned sizes, binds the choice of the one with the lower estimate, or else of the nearer.
   std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const final;
 
   /// Filled by the tuner; the choice for the `opt` shapes is first.

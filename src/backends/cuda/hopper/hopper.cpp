@@ -44,6 +44,10 @@ class ProductKernel final : public TunableKernel {
     return names;
   }
 
+  double estimate(const std::string& variant, const Arguments& shapes) const override {
+    return estimate_microseconds(parse_tile(variant), layer_->problem_at(shapes), layer_->device);
+  }
+
   std::vector<KernelSource> sources(const std::string& variant) const override {
     std::vector<KernelSource> list = {product_source(plan_, parse_tile(variant))};
     if (!plan_.terms[0].repack.empty()) list.push_back(repack_source(plan_));
