@@ -18,6 +18,7 @@
 
 #include "ir/compose.hpp"
 #include "kiln/engine.hpp"
+#include "kiln/error.hpp"
 
 /// Skips the test, saying why, if the device is missing.
 #define SKIP_WITHOUT(device) \

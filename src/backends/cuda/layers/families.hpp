@@ -16,6 +16,8 @@ Reader gather_reader(Generator& g, const Node& node, int limit);
 Reader pad_reader(Generator& g, const Node& node, int limit);
 Reader pool_reader(Generator& g, const Node& node, int limit);
 Reader resize_reader(Generator& g, const Node& node, int limit);
+Reader grid_sample_reader(Generator& g, const Node& node, int limit);
+Reader roi_align_reader(Generator& g, const Node& node, int limit);
 
 /// An initialiser of `Axis[]` for a window that slides over `x`. `kernel` and `out` have its spatial sizes alone.
 std::string window_axes(Generator& g, const Window& window, const Shape& kernel, const Operand& x, const Shape& out);
@@ -25,6 +27,8 @@ bool is_global_pool(const Node& node);
 /// Whether the fused kernel takes this Attention.
 bool fits_attention(const Node& node);
 bool is_depthwise(const Node& node);
+/// Whether products of this type do.
+bool uses_tensor_cores(DType dtype, const Config& config);
 
 /// Softmax, Norm, Reduce, ArgReduce or a global Pool.
 Step lower_rows(Generator g, const Node& node);

@@ -179,47 +179,58 @@ void Generator::define_write(DType computed, const Operand& result, int width) {
   define_write(computed, std::move(identity), {}, result, width);
 }
 
+std::string Generator::store_results(const Program& program, const std::vector<DType>& inputs, const Operand& target,
+                                     int width) {
+  const std::string statement = call_program(program, inputs), pointer = output(target);
+  return format(R"(  {{
+    {0} y[{1}];
+    UNROLL for (int j = 0; j < {1}; ++j) {2}    UNROLL for (int j = 0; j < {1}; j += {3}) store<{3}>({4} + {5}, y + j);
+  }}
+)",
+                device_type(compute_type(target.dtype())), width, statement, contiguous_width(target, width), pointer,
+                offset("i + j", target.shape, target.strides));
+}
+
 void Generator::define_write(DType computed, Program program, std::vector<Operand> operands, const Operand& result,
                              int width) {
   for (Operand& operand : operands) operand = broadcast_to(operand, result.shape);
-  const Operand& target = follower_ ? follower_->work.output : result;
   const auto convert_to = [&](DType dtype) {
     if (program.result_type() != dtype) program.cast(static_cast<int>(program.code.size()) - 1, dtype);
     return static_cast<int>(program.code.size()) - 1;
   };
+  convert_to(result.dtype());
+  const Program own = program;
   if (follower_) {
     const ElementwiseWork& work = follower_->work;
     std::vector<int> arguments(work.inputs.size(), convert_to(compute_type(result.dtype())));
     for (std::size_t index = 0; index < work.inputs.size(); ++index) {
       if (index == follower_->slot) continue;
-      operands.push_back(broadcast_to(work.inputs[index], target.shape));
+      operands.push_back(broadcast_to(work.inputs[index], work.output.shape));
       arguments[index] = program.input(static_cast<int>(operands.size()), work.inputs[index].dtype());
     }
-    program.call(work.program, arguments);
+    const int last = program.call(work.program, arguments);
+    if (last + 1 != std::ssize(program.code)) program.code.push_back(Instruction(program.code[last]));
+    convert_to(work.output.dtype());
   }
-  convert_to(target.dtype());
 
   std::vector<DType> types = {computed};
-  std::string fields, fetches, names;
+  std::string fields, fetches, body;
   for (const Operand& operand : operands) {
     const std::size_t index = types.size();
     fields += format(" {} x{}[{}];", device_type(compute_type(operand.dtype())), index, width);
     fetches += format("  {}(p, i, extras.x{});\n", read(operand, width), index);
-    names += format("  const auto& x{0} = extras.x{0};\n", index);
+    body += format("  const auto& x{0} = extras.x{0};\n", index);
     types.push_back(operand.dtype());
   }
-  const std::string statement = call_program(program, types);
-  const int part = contiguous_width(target, width);
+  body += store_results(program, types, follower_ ? follower_->work.output : result, width);
+  if (follower_ && follower_->keeps_operand) body += store_results(own, types, result, width);
   text_ += format(R"(template <> struct Extras<{0}> {{{1} }};
 DEV void fetch(const Params& p, u32 i, Extras<{0}>& extras) {{
 {2}}}
 DEV void write(const Params& p, u32 i, const Extras<{0}>& extras, const {3}* x0) {{
-{4}  {5} y[{0}];
-  UNROLL for (int j = 0; j < {0}; ++j) {6}  UNROLL for (int j = 0; j < {0}; j += {7}) store<{7}>({8} + {9}, y + j);
-}}
+{4}}}
 )",
-                  width, fields, fetches, device_type(computed), names, device_type(compute_type(target.dtype())),
-                  statement, part, output(target), offset("i + j", target.shape, target.strides));
+                  width, fields, fetches, device_type(computed), body);
 }
 
 std::string Generator::full_text() const {

@@ -36,6 +36,7 @@ struct KernelFamily {
 struct Follower {
   ElementwiseWork work;
   std::size_t slot = 0;
+  bool keeps_operand = false;  ///< Whether later steps read that input too, so that it is stored as well.
 };
 
 class Generator {
@@ -95,6 +96,7 @@ class Generator {
   std::string read_concat(const Node& node, int width);
   std::string at_width(const std::string& narrow, DType dtype, int from, int to);
   std::string call_program(const Program& program, const std::vector<DType>& inputs);
+  std::string store_results(const Program& program, const std::vector<DType>& inputs, const Operand& target, int width);
   std::string full_text() const;
 
   const Lowering* lowering_;

@@ -1,4 +1,4 @@
-// Readers of Pool and Resize.
+// Readers of Pool, Resize, GridSample and RoiAlign.
 #include <bit>
 
 #include "backends/cuda/codegen.hpp"
@@ -7,6 +7,8 @@
 
 namespace kiln::cuda {
 namespace {
+
+constexpr std::string_view kIncludeCoordinates = "#include \"layers/coordinates.cuh\"\n";
 
 std::string double_source(double value) {
   return format("__longlong_as_double({}ull)", std::bit_cast<std::uint64_t>(value));
@@ -87,6 +89,40 @@ Reader resize_reader(Generator& g, const Node& node, int limit) {
                                       g.size(product_of(in, axis + 1)), read));
   }
   return {read, width};
+}
+
+Reader grid_sample_reader(Generator& g, const Node& node, int limit) {
+  const op::GridSample& sample = *node.op.as<op::GridSample>();
+  const Value x = node.inputs[0], grid = node.inputs[1];
+  const int width = width_dividing(x.dim(-1), limit);
+  std::vector<std::string> sizes;
+  for (int axis = 1; axis + 1 < x.rank(); ++axis) sizes.push_back(g.size(x.dim(axis)));
+  const std::string channels = g.size(x.dim(-1)), points = g.size(product_of(grid.shape(), 1, sizes.size() + 1));
+  const std::string read = g.read(strided(x), width, true), read_grid = g.read(strided(grid), 1, true);
+  g.append(kIncludeCoordinates);
+  const std::string body = format(
+      "  using Line = GridAxis<Interpolation::k{}, GridPadding::k{}, {}>;\n  const int sizes[] = {{{}}};\n"
+      "  grid_sample<{}, Line, {}>(sizes, {}, {}, i, y, READER({}), READER({}));\n",
+      to_string(sample.interpolation), to_string(sample.padding), sample.align_corners, join(sizes), width,
+      device_type(compute_type(grid.dtype())), channels, points, read, read_grid);
+  return {g.reader(x.dtype(), body), width};
+}
+
+Reader roi_align_reader(Generator& g, const Node& node, int limit) {
+  const op::RoiAlign& roi = *node.op.as<op::RoiAlign>();
+  const Value x = node.inputs[0], boxes = node.inputs[1], images = node.inputs[2];
+  const int width = width_dividing(x.dim(-1), limit);
+  std::vector<std::string> sizes;
+  for (const Dim& size : x.shape()) sizes.push_back(g.size(size));
+  const std::vector<std::string> reads = {g.read(strided(x), width, true), g.read(strided(boxes), 4, true),
+                                          g.read(strided(images), 1, true)};
+  g.append(kIncludeCoordinates);
+  const std::string body =
+      format("  roi_align<{}, {}, {}>({{{}, {}, {}, {}, {}, {}}}, {{{}}}, i, y, READER({}), READER({}), READER({}));\n",
+             width, device_type(compute_type(boxes.dtype())), device_type(images.dtype()), roi.fn == PoolFn::kMax,
+             roi.half_pixel, roi.height, roi.width, roi.sampling_ratio, double_source(roi.spatial_scale), join(sizes),
+             reads[0], reads[1], reads[2]);
+  return {g.reader(x.dtype(), body), width};
 }
 
 }  // namespace kiln::cuda

@@ -43,10 +43,11 @@ Step write_elements(Generator& g, const Operand& result, int width, const std::s
   g.define("WIDTH", width);
   g.define_write(compute_type(result.dtype()), result, width);
   return std::move(g).finish({"elementwise",
-                              {"THREADS"},
-                              [](const Bindings&) { return std::vector<Ints>{{128}}; },
+                              {"THREADS", "TURNS"},
+                              [](const Bindings&) { return std::vector<Ints>{{128, 1}}; },
                               [count, width](const Ints& variant, const Bindings& symbols) {
-                                return LaunchPlan{{launch_over(count.evaluate(symbols) / width, variant[0])}};
+                                const std::int64_t threads = ceil_div(count.evaluate(symbols) / width, variant[1]);
+                                return LaunchPlan{{launch_over(threads, variant[0])}};
                               }});
 }
 
@@ -76,28 +77,86 @@ Step lower_work(Generator g, const ElementwiseWork& work) {
   return write_elements(g, work.output, width, g.compute(work, width));
 }
 
+/// Products are left out, as they come with their epilogues.
+bool takes_follower(const Node& node) { return works_on_rows(node) || node.op.is<op::Attention>(); }
+
+/// A product, an op along axes or an Attention.
+Step lower_heavy(Generator g, const Node& node) {
+  if (is_product(node.op)) return is_depthwise(node) ? lower_depthwise(std::move(g)) : lower_product(std::move(g));
+  return node.op.is<op::Attention>() ? lower_attention(std::move(g), node) : lower_rows(std::move(g), node);
+}
+
+Step lower_followed(const Node& node, Follower follower, const Lowering& lowering, Device& device) {
+  const Node& producer = follower.work.inputs[follower.slot].buffer.node();
+  Generator g(producer, &lowering, device);
+  g.follow_with(node, std::move(follower));
+  return lower_heavy(std::move(g), producer);
+}
+
+/// Whether input `slot` is a whole buffer, read once and in its own order.
+bool reads_in_order(const ElementwiseWork& work, std::size_t slot) {
+  const Operand& input = work.inputs[slot];
+  const Dim count = product(work.output.shape);
+  const auto reads_it = [&](const Operand& other) { return other.buffer == input.buffer; };
+  return input.is_dense() && input.offset == 0 && product(input.shape) == count &&
+         product(input.buffer.shape()) == count && std::count_if(work.inputs.begin(), work.inputs.end(), reads_it) == 1;
+}
+
+bool is_only_reader(const Graph& graph, Value value, const Node& node) {
+  const Node* user = graph.only_user(value);
+  while (user != nullptr && user->op.is<op::Reshape>()) user = graph.only_user(user->output());
+  return user == &node;
+}
+
+/// Whether no node before `node` reads `value`, other than to reshape it.
+bool is_first_reader(const Lowering& lowering, Value value, const Node& node) {
+  const auto users = lowering.graph.users(value);
+  return std::all_of(users.begin(), users.end(), [&](const Node* user) {
+    return user->position >= node.position || (user->op.is<op::Reshape>() && !lowering.is_needed(user->output()) &&
+                                               is_first_reader(lowering, user->output(), node));
+  });
+}
+
 /// Lowers element-wise `node` as the end of the kernel that computes one of its operands, if there is one to take it.
 std::optional<Step> lower_as_follower(const Node& node, const Lowering& lowering, Device& device) {
-  ElementwiseWork work = elementwise_work(node)[0];
+  const ElementwiseWork work = elementwise_work(node)[0];
   for (std::size_t slot = 0; slot < work.inputs.size(); ++slot) {
-    const Operand& input = work.inputs[slot];
-    const Node& producer = input.buffer.node();
-    const bool attends = producer.op.is<op::Attention>();
-    if ((!works_on_rows(producer) && !attends) || !lowering.owns(producer) || lowering.is_needed(input.buffer))
-      continue;
-    const Dim count = product(work.output.shape);
-    if (!input.is_dense() || input.offset != 0 || product(input.shape) != count ||
-        product(input.buffer.shape()) != count)
-      continue;
-    const Node* user = lowering.graph.only_user(input.buffer);
-    while (user != nullptr && user->op.is<op::Reshape>()) user = lowering.graph.only_user(user->output());
-    const auto reads_it = [&](const Operand& other) { return other.buffer == input.buffer; };
-    if (user != &node || std::count_if(work.inputs.begin(), work.inputs.end(), reads_it) > 1) continue;
-    Generator g(producer, &lowering, device);
-    g.follow_with(node, {std::move(work), slot});
-    return attends ? lower_attention(std::move(g), producer) : lower_rows(std::move(g), producer);
+    const Value value = work.inputs[slot].buffer;
+    if (!takes_follower(value.node()) || !lowering.owns(value.node()) || !reads_in_order(work, slot)) continue;
+    const bool alone = is_only_reader(lowering.graph, value, node) && !lowering.is_needed(value);
+    if (alone || (lowering.is_needed(value) && is_first_reader(lowering, value, node))) {
+      return lower_followed(node, {work, slot, !alone}, lowering, device);
+    }
   }
   return std::nullopt;
+}
+
+/// Whether the Hopper template may take this product, once it is lowered by itself.
+bool may_have_faster_kernel(const Node& node, const Device& device) {
+  return device.properties().capability == 90 && !node.op.is<op::ConvTranspose>() && !is_depthwise(node) &&
+         uses_tensor_cores(node.inputs[0].dtype(), device.config());
+}
+
+/// Kernels whose results only a Concat reads write straight into its result. That pays unless it breaks one copy into
+/// many; if it would, this gives nothing.
+std::vector<Step> lower_concat_in_place(const Node& node, const Lowering& lowering, Device& device) {
+  const std::vector<ElementwiseWork> copies = elementwise_work(node);
+  const auto goes_in_place = [&](const ElementwiseWork& copy) {
+    const Value value = copy.inputs[0].buffer;
+    const Node& producer = value.node();
+    const auto shares_it = [&](const ElementwiseWork& other) { return other.inputs[0].buffer == value; };
+    return (takes_follower(producer) || (is_product(producer.op) && !may_have_faster_kernel(producer, device))) &&
+           lowering.owns(producer) && !lowering.is_needed(value) && is_only_reader(lowering.graph, value, node) &&
+           reads_in_order(copy, 0) && std::count_if(copies.begin(), copies.end(), shares_it) == 1;
+  };
+  const auto in_place = std::count_if(copies.begin(), copies.end(), goes_in_place);
+  if (in_place == 0 || in_place + 1 < std::ssize(copies)) return {};
+  std::vector<Step> steps;
+  for (const ElementwiseWork& copy : copies) {
+    steps.push_back(goes_in_place(copy) ? lower_followed(node, {copy}, lowering, device)
+                                        : lower_work(Generator(node, &lowering, device), copy));
+  }
+  return steps;
 }
 
 std::optional<std::string> unsuitable_tensor(Value value) {
@@ -140,9 +199,7 @@ Step lower_elementwise(const Node& node, const ElementwiseWork& work, Device& de
 std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device& device) {
   const Op& op = node.op;
   Generator g(node, &lowering, device);
-  if (is_product(op)) return {is_depthwise(node) ? lower_depthwise(std::move(g)) : lower_product(std::move(g))};
-  if (works_on_rows(node)) return {lower_rows(std::move(g), node)};
-  if (op.is<op::Attention>()) return {lower_attention(std::move(g), node)};
+  if (is_product(op) || takes_follower(node)) return {lower_heavy(std::move(g), node)};
   if (op.is<op::Cumulate>()) return {lower_cumulate(std::move(g))};
   if (op.is<op::TopK>()) return {lower_top_k(std::move(g))};
   const Value result = node.output();
@@ -152,6 +209,9 @@ std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device
   }
   if (is_elementwise(op)) {
     if (std::optional<Step> step = lower_as_follower(node, lowering, device)) return {std::move(*step)};
+  }
+  if (op.is<op::Concat>()) {
+    if (std::vector<Step> steps = lower_concat_in_place(node, lowering, device); !steps.empty()) return steps;
   }
   const std::vector<ElementwiseWork> works = elementwise_work(node);
   if (!works.empty() && !op.is<op::Concat>()) return {lower_work(std::move(g), works[0])};

@@ -47,7 +47,7 @@ struct Loader {
     for (int j = 0; j < kRowsA; ++j) rows[j] = geometry.a_row(min(m + int(threadIdx.x / 8) + j * kRowStep, M - 1));
   }
 
-  DEV void load(int slab, char* stage) const {
+  DEV void load_a(int slab, char* stage) const {
     const int row = threadIdx.x / 8, k = slab * kSlab + threadIdx.x % 8 * kChunk;
     char* to = stage + row * kPitch + threadIdx.x % 8 * 16;
     UNROLL
@@ -58,6 +58,11 @@ struct Loader {
         return geometry.inside(rows[j], tap);
       });
     }
+  }
+
+  DEV void load_b(int slab, char* stage) const {
+    const int row = threadIdx.x / 8, k = slab * kSlab + threadIdx.x % 8 * kChunk;
+    char* to = stage + row * kPitch + threadIdx.x % 8 * 16;
     UNROLL
     for (int j = 0; j < kRowsB; ++j) {
       constexpr int kAcross = TILE_N / kChunk;
@@ -213,6 +218,11 @@ KERNEL(product, kThreads) {
   const int slabs = SPLITS > 1 ? all * (blockIdx.y + 1) / SPLITS - first : all;
   const Loader loader(p, geometry, m, n);
   Accumulators accumulators;
+  // Weights set out while the previous kernel still runs.
+  NO_UNROLL
+  for (int slab = 0; B_CONSTANT && slab < min(STAGES - 1, slabs); ++slab) {
+    loader.load_b(first + slab, shared_memory + slab * kStageBytes);
+  }
   begin(p);
   NO_UNROLL
   for (int slab = 1 - STAGES, stage = 0; slab < slabs; ++slab) {
@@ -220,7 +230,10 @@ KERNEL(product, kThreads) {
       wait_for_copies<STAGES - 2>();
       __syncthreads();
     }
-    if (slab + STAGES - 1 < slabs) loader.load(first + slab + STAGES - 1, shared_memory + stage * kStageBytes);
+    if (slab + STAGES - 1 < slabs) {
+      loader.load_a(first + slab + STAGES - 1, shared_memory + stage * kStageBytes);
+      if (!B_CONSTANT || slab >= 0) loader.load_b(first + slab + STAGES - 1, shared_memory + stage * kStageBytes);
+    }
     commit_copies();
     stage = stage + 1 == STAGES ? 0 : stage + 1;
     if (slab < 0) continue;

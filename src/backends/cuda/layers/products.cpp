@@ -65,6 +65,7 @@ Operand define_right_matrix(Generator& g, ProductSizes& sizes) {
     sizes.b_along_n = b.strides.back() != 1 && b.strides[b.strides.size() - 2] == 1 && size_of(b.dtype()) > 1;
     g.define("B_DATA", g.input(b));
   }
+  g.define("B_CONSTANT", b.buffer.constant() != nullptr);
   g.define("B_WIDTH", row_width(sizes.b_along_n ? with_last_axes_swapped(b) : b));
   return b;
 }
@@ -124,6 +125,7 @@ Operand define_convolution(Generator& g, ProductSizes& sizes) {
   g.define("CHANNELS", w.shape.back());
   g.define("IMAGE_STRIDE", x.strides[0]);
   g.define("B_DATA", g.input(w));
+  g.define("B_CONSTANT", w.buffer.constant() != nullptr);
   g.define("B_ROW_STRIDE", product_of(w.shape, 1));
   g.define("B_WIDTH", width_dividing(w.offset, width_dividing(transposed != nullptr ? w.shape.back() : sizes.k,
                                                               elements_in_chunk(w.dtype()))));
@@ -132,6 +134,11 @@ Operand define_convolution(Generator& g, ProductSizes& sizes) {
 }
 
 }  // namespace
+
+bool uses_tensor_cores(DType dtype, const Config& config) {
+  return is_half(dtype) || dtype == DType::kInt8 || dtype == DType::kUInt8 ||
+         (dtype == DType::kFloat32 && config.precision == Precision::kTf32);
+}
 
 void define_epilogue(Generator& g, int width) {
   const Node& node = g.node();
@@ -148,9 +155,8 @@ Step lower_product(Generator g) {
   const DType dtype = node.inputs[0].dtype();
   ProductSizes sizes;
   const Operand a = node.op.is<op::MatMul>() ? define_matmul(g, sizes) : define_convolution(g, sizes);
-  const bool tf32 = dtype == DType::kFloat32 && g.device().config().precision == Precision::kTf32;
   sizes.dtype = dtype;
-  sizes.tensor_cores = tf32 || is_half(dtype) || dtype == DType::kInt8 || dtype == DType::kUInt8;
+  sizes.tensor_cores = uses_tensor_cores(dtype, g.device().config());
   sizes.count = product(node.output().shape());
   sizes.width = width_dividing(sizes.n, vector_limit(node.output().dtype()));
   sizes.a_width = node.op.is<op::MatMul>() ? row_width(a) : width_dividing(sizes.channels, row_width(a));
@@ -173,7 +179,7 @@ Step lower_product(Generator g) {
   g.define("K", sizes.k);
   KernelFamily family = product_family(sizes, g.gpu(), g.device().config().max_workspace_bytes);
   Step step = std::move(g).finish(std::move(family));
-  if (tf32) step.precision = "tf32";
+  if (sizes.tensor_cores && dtype == DType::kFloat32) step.precision = "tf32";
   return step;
 }
 

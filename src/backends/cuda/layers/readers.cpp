@@ -21,6 +21,10 @@ bool is_view_op(const Op& op) {
 
 bool is_gather_op(const Op& op) { return op.is<op::Gather>() || op.is<op::GatherElements>() || op.is<op::GatherND>(); }
 
+bool is_image_op(const Op& op) {
+  return op.is<op::Pool>() || op.is<op::Resize>() || op.is<op::GridSample>() || op.is<op::RoiAlign>();
+}
+
 /// Those that are not empty.
 std::vector<Value> concat_parts(const Node& node) {
   const int axis = node.op.as<op::Concat>()->axis;
@@ -53,7 +57,7 @@ bool can_compute(const Node& node) {
   const Op& op = node.op;
   if (op.is<op::Concat>()) return node.inputs.size() <= kMaxConcatParts;
   return is_elementwise(op) || is_view_op(op) || is_gather_op(op) || op.is<op::Dims>() || op.is<op::Iota>() ||
-         op.is<op::Pad>() || op.is<op::Resize>() || (op.is<op::Pool>() && !is_global_pool(node));
+         op.is<op::Pad>() || (is_image_op(op) && !is_global_pool(node));
 }
 
 bool Generator::would_take_over(const Operand& window, bool repeated) const {
@@ -66,7 +70,7 @@ bool Generator::would_take_over(const Operand& window, bool repeated) const {
   if (op.is<op::Iota>() || op.is<op::Dims>()) return true;
   if (step_.nodes.size() >= kMaxFusedNodes || step_.inputs.size() > kMaxFusedInputs) return false;
   if (repeated || repeated_ || repeats_elements(window)) {
-    if (op.is<op::Pool>() || op.is<op::Resize>() || op.is<op::Concat>()) return false;
+    if (is_image_op(op) || op.is<op::Concat>()) return false;
     if (is_elementwise(op) && elementwise_work(producer)[0].program.code.size() > kCheapProgram) return false;
   }
   const auto is_ours = [&](const Node* node) { return std::count(step_.nodes.begin(), step_.nodes.end(), node) > 0; };
@@ -161,10 +165,12 @@ std::string Generator::compute(const Node& node, int width) {
   } else if (op.is<op::Iota>()) {
     narrow.name = reader(dtype, "  *y = i;\n");
   } else {
-    const auto make = is_gather_op(op)    ? gather_reader
-                      : op.is<op::Pad>()  ? pad_reader
-                      : op.is<op::Pool>() ? pool_reader
-                                          : resize_reader;
+    const auto make = is_gather_op(op)          ? gather_reader
+                      : op.is<op::Pad>()        ? pad_reader
+                      : op.is<op::Pool>()       ? pool_reader
+                      : op.is<op::GridSample>() ? grid_sample_reader
+                      : op.is<op::RoiAlign>()   ? roi_align_reader
+                                                : resize_reader;
     narrow = make(*this, node, width);
   }
   return at_width(narrow.name, dtype, narrow.width, width);

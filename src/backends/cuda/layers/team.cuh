@@ -22,8 +22,8 @@ DEV T shuffle_xor(T value, int mask) {
 }
 
 /// Merges the values of a team's threads, and gives each of them the totals. `merge` must commute.
-template <int N, class T, class Merge>
-DEV void team_merge(T (&values)[N], T identity, Merge merge) {
+template <int kCount, class T, class Merge>
+DEV void team_merge(T (&values)[kCount], T identity, Merge merge) {
   const auto within_warp = [&]() INLINED {
     UNROLL
     for (int mask = ACROSS; mask < smaller(kSpan, 32); mask *= 2) {
@@ -34,15 +34,15 @@ DEV void team_merge(T (&values)[N], T identity, Merge merge) {
   within_warp();
   if constexpr (kSpan > 32) {
     constexpr int kWarps = kSpan / 32;
-    __shared__ T partial[kWarps + 1][N][ACROSS];
+    __shared__ T partial[kWarps + 1][kCount][ACROSS];
     const int lane = threadIdx.x % 32, column = lane % ACROSS;
     const auto publish = [&](int slot) INLINED {
       UNROLL
-      for (int j = 0; j < N; ++j) partial[slot][j][column] = values[j];
+      for (int j = 0; j < kCount; ++j) partial[slot][j][column] = values[j];
     };
     const auto collect = [&](int count, auto slot) INLINED {
       UNROLL
-      for (int j = 0; j < N; ++j) {
+      for (int j = 0; j < kCount; ++j) {
         values[j] = identity;
         for (int part = lane / ACROSS; part < count; part += 32 / ACROSS)
           values[j] = merge(values[j], slot(part)[j * ACROSS + column]);

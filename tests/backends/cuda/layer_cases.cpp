@@ -1,0 +1,130 @@
+#include "backends/cuda/layer_cases.hpp"
+
+#include <array>
+
+#include "support/numeric.hpp"
+
+namespace kiln::harness {
+namespace {
+
+Window padded_window(std::int64_t stride, std::int64_t pad, std::int64_t dilation = 1) {
+  return {{stride, stride}, {dilation, dilation}, {pad, pad}, {pad, pad}};
+}
+
+Value rectified(Model& m, Value x) { return unary(m, UnaryFn::kRelu, x); }
+
+Value quantized(Model& m, Value x, DType to) {
+  m.integer_slack = 1;
+  return m.add(op::Quantize{}, {x, scalar(m, x.dtype(), 0.03), scalar(m, to, 0)});
+}
+
+void define_merged_attention(Model& m, DType type) {
+  const Dim n = m.dynamic("n", {2, 1, 3, 1}), length = m.dynamic("length", {197, 1, 64, 300});
+  for (const std::int64_t depth : {64, 40, 128}) {
+    const auto parts = split(m, m.input(type, {n, length, 9, depth}), 2, {3, 3, 3});
+    m.output(m.add(op::Attention{0.4, depth == 40}, parts));
+    if (depth == 40) continue;
+    const Value mask = m.input(type, {n, 1, depth == 64 ? Dim(1) : length, length}, {-4, 0});
+    m.output(m.add(op::Attention{0.4, depth == 128}, {parts[0], parts[1], parts[2], mask}));
+  }
+}
+
+void define_attention_sizes(Model& m, DType type) {
+  const Value many = m.input(type, {12, 128, 12, 32}), past = m.input(type, {2, 777, 2, 256});
+  m.output(m.add(op::Attention{0.5}, {many, many, many, m.input(type, {12, 1, 1, 128}, {-4, 0})}));
+  m.output(m.add(op::Attention{0.1, true}, {m.input(type, {2, 1, 8, 256}), past, past}));
+  m.output(quantized(m, m.add(op::Attention{0.5, true}, {many, many, many}), kI8));
+}
+
+void define_residual_norms(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 4e-3 : 2e-5;
+  const Dim rows = m.dynamic("rows", {37, 1, 600});
+  for (const std::int64_t length : {768, 100, 9000}) {
+    const Value sum = add(m, m.input(type, {rows, length}), m.input(type, {rows, length}));
+    const Value norm = m.add(op::Norm{{1}}, {sum, m.weight(type, {length}), m.weight(type, {length})});
+    m.output(length == 100 ? rectified(m, norm) : quantized(m, norm, kI8));
+    m.output(concat(m, {sum, length == 100 ? sum : norm}, 0));
+  }
+}
+
+void define_long_rows(Model& m, DType type) {
+  const Dim n = m.dynamic("n", {2, 1});
+  const Value image = m.input(type, {n, 75, 67, 48}, {0, 1}), line = m.input(type, {n, 100003}, {0, 1});
+  m.output(reduce(m, ReduceFn::kMean, image, {1, 2}, true));
+  m.output(m.add(op::Norm{{1, 2}}, {image}));
+  m.output(m.add(op::Norm{{1, 3}}, {reshape(m, image, {n, 75 * 67, 4, 12})}));
+  m.output(softmax(m, line, 1, true));
+  m.output(m.add(op::ArgReduce{1}, {line}));
+  for (const Value result : m.add_multi(op::TopK{1, 300}, {line})) m.output(result);
+}
+
+void define_depthwise(Model& m, DType type) {
+  const Dim n = m.dynamic("n", {5, 1}), height = m.dynamic("height", {29, 4});
+  for (const auto& [channels, taps, stride] :
+       {std::array<std::int64_t, 3>{96, 3, 1}, {40, 5, 2}, {64, 7, 1}, {7, 3, 2}}) {
+    const Value x = m.input(type, {n, height, 23, channels});
+    const Value filters = m.weight(is_float(type) ? type : kI8, {channels, taps, taps, 1});
+    const Value y = m.add(op::Conv{padded_window(stride, taps / 2), channels, is_float(type) ? 0 : 9}, {x, filters});
+    m.output(is_float(type) ? rectified(m, add(m, y, m.weight(type, {channels}))) : y);
+  }
+}
+
+/// With weights that are inputs, so that no GPU has another kernel for them.
+void define_tiled_products(Model& m, DType type) {
+  const Dim rows = m.dynamic("rows", {261, 3});
+  m.output(m.add(op::MatMul{true}, {m.input(type, {rows, 2096}), m.input(type, {72, 2096})}));
+  m.output(m.add(op::MatMul{}, {m.input(type, {6, rows, 200}), m.input(type, {6, 200, 264})}));
+  m.output(m.add(op::MatMul{}, {m.input(type, {3, rows, 77}), m.input(type, {3, 77, 131})}));
+  m.output(m.add(op::Conv{padded_window(1, 1)}, {m.input(type, {3, 17, 19, 80}), m.input(type, {136, 3, 3, 80})}));
+}
+
+void define_concats(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 4e-3 : 2e-5;
+  const Dim n = odd_batch(m);
+  const Value skip = m.input(type, {n, 14, 10, 24}), small = m.input(type, {n, 7, 5, 64});
+  const Value up = m.add(op::ConvTranspose{padded_window(2, 0)}, {small, m.weight(type, {40, 2, 2, 64})});
+  const Value filtered = m.add(op::Conv{padded_window(1, 1), 24}, {skip, m.weight(type, {24, 3, 3, 1})});
+  m.output(concat(m, {up, rectified(m, skip), filtered}, 3));
+  m.output(concat(m, {softmax(m, skip, 3), m.input(type, {n, 14, 10, 3})}, 3));
+  const Value joined = concat(m, {skip, m.input(type, {n, 14, 10, 8}), skip}, 3);
+  m.output(rectified(m, mul(m, joined, m.weight(type, {56}))));
+}
+
+void define_quantized_layers(Model& m) {
+  const Value x = m.input(kU8, {odd_batch(m), 13, 11, 48});
+  const Value real = m.add(op::Dequantize{}, {x, scalar(m, kF32, 0.02), scalar(m, kU8, 3)});
+  m.output(concat(m, {m.add(op::Pool{PoolFn::kMax, {3, 3}, padded_window(1, 1), {0, 0}}, {x}), x}, 3));
+  m.output(quantized(m, m.add(op::Pool{PoolFn::kAverage, {2, 2}, padded_window(2, 0), {0, 0}}, {real}), kU8));
+  m.output(quantized(m, reduce(m, ReduceFn::kMean, real, {1, 2}, false), kU8));
+}
+
+void define_chains(Model& m, DType type) {
+  const Dim n = odd_batch(m);
+  const Value tokens = m.input(kI64, {n, 9}, {-50, 49}), x = m.input(type, {n, 37, 9, 45});
+  m.output(m.add(op::Norm{{2}}, {add(m, gather(m, m.weight(type, {50, 24}), tokens, 0), m.weight(type, {9, 24}))}));
+  m.output(rectified(m, to_channels_last(m, x)));
+  m.output(cast(m, to_channels_first(m, x), kF64));
+}
+
+}  // namespace
+
+OpCases gpu_layer_cases() {
+  OpCases cases;
+  cases.add("MergedAttention", {kF16, kBF16}, define_merged_attention);
+  cases.add("AttentionSizes", {kF16}, define_attention_sizes);
+  cases.add("ResidualNorms", {kF16, kF32}, define_residual_norms);
+  cases.add("LongRows", {kF16, kF32}, define_long_rows);
+  cases.add("Depthwise", {kF16, kF32, kU8, kI8}, define_depthwise);
+  cases.add("TiledProducts", {kF16, kBF16, kF32, kI8, kU8}, define_tiled_products);
+  cases.add("TiledProducts_tf32", [](Model& m) {
+    m.config.precision = Precision::kTf32;
+    m.tolerance = 2e-3;
+    define_tiled_products(m, kF32);
+  });
+  cases.add("Concats", {kF16, kF32}, define_concats);
+  cases.add("QuantizedLayers", define_quantized_layers);
+  cases.add("Chains", {kF16, kF32}, define_chains);
+  return cases;
+}
+
+}  // namespace kiln::harness
