@@ -1,5 +1,8 @@
 #include "backends/cpu/depthwise.hpp"
 
+#include <cmath>
+#include <utility>
+
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/product_kernel.hpp"
 #include "support/format.hpp"
@@ -9,6 +12,9 @@ namespace {
 
 /// Sums of this many products of bytes are exact in float32, which is what integer layers compute in here.
 constexpr Index kMaxExactTaps = (1 << 24) / (255 * 255);
+
+Index group_size(const Product& product) { return product.weights->shape[1]; }
+Index channel_count(const Product& product) { return product.groups * group_size(product); }
 
 class DepthwiseKernel final : public CpuKernel {
  public:
@@ -24,6 +30,10 @@ class DepthwiseKernel final : public CpuKernel {
   std::size_t weight_bytes() const override {
     return own_bytes() + (expand ? expand->weight_bytes() : 0) + (project ? project->weight_bytes() : 0);
   }
+  void allow_pairing(const Bindings& symbols) override {
+    if (expand) expand->allow_pairing(symbols);
+    if (project) project->allow_pairing(symbols);
+  }
   void pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) override;
   Runner plan(const Arguments& shapes, const Bindings& symbols) const override;
 
@@ -35,14 +45,14 @@ class DepthwiseKernel final : public CpuKernel {
 
  private:
   std::size_t own_bytes() const {
-    return static_cast<std::size_t>(4 * round_up(product.groups, device().routines.lanes) *
-                                    element_count(product.kernel));
+    return static_cast<std::size_t>(4 * round_up(channel_count(product), device().routines.lanes) * product.weights->shape[2]);
   }
 };
 
 void DepthwiseKernel::pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) {
   if (expand) expand->pack(arena, release);
-  const Index lanes = device().routines.lanes, channels = product.groups, taps = element_count(product.kernel);
+  const Index lanes = device().routines.lanes, channels = channel_count(product), group = group_size(product);
+  const Index taps = product.weights->shape[2];
   std::vector<float> source(static_cast<std::size_t>(channels * taps));
   convert_elements(product.weights->data, product.weights->dtype, source.data(), DType::kFloat32, channels * taps);
   release(product.weights_owner);
@@ -50,8 +60,14 @@ void DepthwiseKernel::pack(WeightArena& arena, const std::function<void(const Te
   auto* to = reinterpret_cast<float*>(weights.get());
   for (Index next = 0; next < channels; next += lanes) {
     const float* from = source.data() + std::min(next, channels - lanes) * taps;
-    for (Index tap = 0; tap < taps; ++tap) {
-      for (Index lane = 0; lane < lanes; ++lane) *to++ = from[lane * taps + tap];
+    for (Index turn = 0; turn < group; ++turn) {
+      for (Index tap = 0; tap < taps; tap += group) {
+        for (Index lane = 0; lane < lanes; ++lane) {
+          // The rotations that are still to come take this lane's sum to that output.
+          const Index member = lane & (group - 1), output = lane - member + ((member + turn + 1) & (group - 1));
+          *to++ = from[output * taps + tap + member];
+        }
+      }
     }
   }
   if (product.left_type() != DType::kFloat32) {
@@ -62,22 +78,12 @@ void DepthwiseKernel::pack(WeightArena& arena, const std::function<void(const Te
   if (project) project->pack(arena, release);
 }
 
-/// An epilogue over int32 sums, made to take the same sums as floats.
-Program from_float_sums(const Program& epilogue, std::span<const TensorView> inputs) {
-  Program program;
-  std::vector<int> operands = {program.saturate(program.input(0, DType::kFloat32), DType::kInt32)};
-  if (epilogue.empty()) return program;
-  for (int i = 1; i < std::ssize(inputs); ++i) operands.push_back(program.input(i, inputs[i].dtype));
-  program.call(epilogue, operands);
-  return program;
-}
-
 /// The step's inputs are those of each product in turn. A left operand that the chain makes itself is left out, and
 /// the place before that product's other inputs stands for it.
 class DepthwiseRun {
  public:
   DepthwiseRun(const DepthwiseKernel& kernel, const Arguments& shapes, const Bindings& symbols, Workspace& workspace)
-      : kernel_(&kernel), channels_(kernel.product.groups) {
+      : kernel_(&kernel), channels_(channel_count(kernel.product)) {
     Device& device = kernel.device();
     const Product& product = kernel.product;
     const std::span<const TensorView> all = shapes.inputs;
@@ -94,8 +100,8 @@ class DepthwiseRun {
     strides_ = {in.strides[0], in.strides[1], in.strides[slides.size() - 1]};
     const bool integers = in.dtype != DType::kFloat32;
     const auto inputs = all.subspan(own_inputs_, product.inputs.size());
-    epilogue_ = Epilogue(device.routines, integers ? from_float_sums(product.epilogue, inputs) : product.epilogue,
-                         DType::kFloat32, inputs, out);
+    epilogue_ = Epilogue(device.routines, product.epilogue, product.sum_type(), inputs, out,
+                         integers ? Epilogue::Reach::kBytes : Epilogue::Reach::kFloats);
     if (integers) {
       Program widen;
       const int value = widen.cast(widen.input(0, in.dtype), DType::kFloat32);
@@ -108,13 +114,13 @@ class DepthwiseRun {
     }
     if (kernel.expand && in.size() > 0) {
       const Product& first = kernel.expand->product();
-      expand_.emplace(device, first, all.first(own_inputs_ + 1), first.weights->shape, in, symbols, workspace);
+      expand_.emplace(device, first, all.first(own_inputs_ + 1), first.weights->shape, in, symbols, workspace, true);
     }
     if (kernel.project) {
       const Product& last = kernel.project->product();
       std::vector<TensorView> views(all.begin() + static_cast<std::ptrdiff_t>(project_inputs_), all.end());
       views[0] = out;
-      project_.emplace(device, last, views, last.weights->shape, shapes.outputs[0], symbols, workspace);
+      project_.emplace(device, last, views, last.weights->shape, shapes.outputs[0], symbols, workspace, true);
     }
     divide_work(workspace);
   }
@@ -142,7 +148,7 @@ class DepthwiseRun {
   void divide_work(Workspace& workspace) {
     const Device& device = kernel_->device();
     const Index rows = images_ * down_.out, threads = device.pool.threads();
-    Index wanted = device.tasks_for(rows * across_.out * channels_ * (down_.kernel * across_.kernel + 8) / 12);
+    Index wanted = device.tasks_for(rows * across_.out * channels_ * (kernel_->product.weights->shape[2] + 8) / 12);
     if (expand_ || widen_) {
       // Each band makes the rows at its edges again, so bands are tall.
       ring_rows_ = (down_.kernel - 1) * down_.dilation + 1;
@@ -153,7 +159,7 @@ class DepthwiseRun {
     }
     row_parts_ = std::min(rows, wanted);
     const Index row_bytes = 4 * ceil_div(across_.out, col_parts_) * channels_;
-    if (!epilogue_.is_direct()) results_ = workspace.per_thread(row_bytes);
+    if (widen_ || !epilogue_.is_direct()) results_ = workspace.per_thread(row_bytes);
     if (project_) middle_ = workspace.per_thread(row_bytes);
   }
 
@@ -200,11 +206,22 @@ class DepthwiseRun {
     task.pixel_stride = ring_rows_ == 0 ? strides_[2] : channels_;
     task.out_width = width;
     task.channels = channels_;
-    task.out = direct ? epilogue_.output_at(addresses, pixel, 0) : results_.in<float>(arguments.workspace, band.thread);
+    task.group = group_size(kernel_->product);
+    float* const results = results_.in<float>(arguments.workspace, band.thread);
+    task.out = direct ? epilogue_.output_at(addresses, pixel, 0) : results;
     task.out_stride = direct ? epilogue_.output_stride() : channels_;
     task.head = epilogue_.head_at(addresses, pixel, 0);
-    if (widen_) task.head.addends[0] = kernel_->corrections.data();
-    kernel_->device().routines.depthwise(task);
+    const Routines& routines = kernel_->device().routines;
+    if (widen_) {
+      const Sums sums = {Sums::kWholeFloats, results, channels_, width, 0, channels_, task.out, task.out_stride};
+      const Head head = std::exchange(task.head, {.addends = {kernel_->corrections.data()}, .low = -HUGE_VALF, .high = HUGE_VALF});
+      task.out = results;
+      task.out_stride = channels_;
+      routines.depthwise(task);
+      routines.finish(head, sums);
+    } else {
+      routines.depthwise(task);
+    }
     if (!direct) epilogue_.finish(addresses, {pixel, width, 0, channels_}, task.out, channels_);
     if (!project_) return;
     project_->run_rows({out,
@@ -234,9 +251,9 @@ Runner DepthwiseKernel::plan(const Arguments& shapes, const Bindings& symbols) c
 }  // namespace
 
 bool suits_depthwise(const Product& product, const Device& device) {
-  if (!product.conv || !product.weights || product.groups < device.routines.lanes) return false;
-  const Index taps = element_count(product.kernel);
-  return product.weights->size() == product.groups * taps &&
+  if (!product.conv || !product.weights || product.groups == 1) return false;
+  const Index lanes = device.routines.lanes, group = group_size(product), taps = product.weights->shape[2];
+  return taps == group * element_count(product.kernel) && lanes % group == 0 && channel_count(product) >= lanes &&
          (product.kernel.size() == 1 || (product.kernel.size() == 2 && product.kernel[0] <= kMaxDepthwiseRows)) &&
          (product.left_type() == DType::kFloat32 || taps <= kMaxExactTaps);
 }

@@ -4,7 +4,8 @@
 
 namespace kiln::cpu {
 
-/// Whether the depthwise kernel takes this product: one or two spatial axes, and at least a vector of channels.
+/// Whether the depthwise kernel takes this product: one or two spatial axes, at least a vector of channels, and
+/// groups that have as many outputs as inputs and divide a vector.
 bool suits_depthwise(const Product& product, const Device& device);
 
 /// A depthwise convolution, perhaps with the convolution before it and the pointwise one after it. Together they run

@@ -5,16 +5,6 @@
 namespace kiln::cpu {
 namespace {
 
-/// The one instruction that reads `index`, or -1.
-int only_reader(const Program& program, const std::vector<int>& uses, int index) {
-  for (int i = index + 1; uses[index] == 1 && i < std::ssize(program.code); ++i) {
-    const Instruction& step = program.code[i];
-    const int count = step.operand_count();
-    if ((count > 0 && step.a == index) || (count > 1 && step.b == index) || (count > 2 && step.c == index)) return i;
-  }
-  return -1;
-}
-
 /// The one instruction that loads input 0, or -1.
 int sums_instruction(const Program& program) {
   int found = -1;
@@ -28,60 +18,135 @@ int sums_instruction(const Program& program) {
 
 }  // namespace
 
-int Epilogue::take_head(const Program& program, int sums, const Grid& grid, std::span<const DType> inputs) {
-  const std::vector<int> uses = use_counts(program);
-  // The other operand, if the one reader of `at` is `fn`.
-  const auto partner = [&](int at, BinaryFn fn) -> const Instruction* {
-    const int reader = only_reader(program, uses, at);
-    if (reader < 0) return nullptr;
-    const Instruction& step = program.code[reader];
-    return step.code == Opcode::kBinary && step.binary == fn ? &program.code[step.a == at ? step.b : step.a] : nullptr;
-  };
-  // The same, if it is an input with even, dense rows; with `one_row`, the same row everywhere. Else 0.
-  const auto partner_input = [&](int at, BinaryFn fn, bool one_row) {
-    const Instruction* other = partner(at, fn);
-    if (other == nullptr || other->code != Opcode::kInput || inputs[other->a] != other->type) return 0;
-    const auto tensor = static_cast<std::size_t>(other->a) + 1;
-    return grid.step(tensor) == 4 && grid.is_even(tensor) && (!one_row || grid.stride(tensor) == 0) ? other->a : 0;
-  };
-  const auto bound = [&](int at, BinaryFn fn) {
-    const Instruction* other = partner(at, fn);
-    return other != nullptr && other->code == Opcode::kLiteral ? static_cast<float>(other->real) : NAN;
-  };
+/// Follows the sums through a program for as long as each instruction is the next thing that a Head can do.
+class Epilogue::Matcher {
+ public:
+  Matcher(Epilogue& epilogue, const Program& program, int sums, const Grid& grid, std::span<const DType> inputs)
+      : head_(epilogue.head_), sources_(epilogue.sources_), code_(program.code), uses_(use_counts(program)), grid_(grid),
+        inputs_(inputs), at_(sums) {}
 
-  int at = sums;
-  if (inputs[0] == DType::kInt32) {
-    offsets_ = partner_input(at, BinaryFn::kAdd, true);
-    if (offsets_ != 0) at = only_reader(program, uses, at);
-    const int cast = only_reader(program, uses, at);
-    if (cast < 0 || program.code[cast].code != Opcode::kCast || program.code[cast].type != DType::kFloat32) return at;
-    scales_ = partner_input(cast, BinaryFn::kMul, true);
-    if (scales_ == 0) return at;
-    at = only_reader(program, uses, cast);
-  }
-  for (int i = 0; i < 2; ++i) {
-    addends_[i] = partner_input(at, BinaryFn::kAdd, false);
-    if (addends_[i] == 0) break;
-    head_.strides[i] = grid.stride(static_cast<std::size_t>(addends_[i]) + 1) / 4;
-    at = only_reader(program, uses, at);
-  }
-  for (int reader = only_reader(program, uses, at); reader >= 0; reader = only_reader(program, uses, at = reader)) {
-    const Instruction& step = program.code[reader];
-    const float low = step.code == Opcode::kUnary && step.unary == UnaryFn::kRelu ? 0 : bound(at, BinaryFn::kMax);
-    const float high = bound(at, BinaryFn::kMin);
-    if (low <= head_.high) {
-      head_.low = std::max(head_.low, low);
-    } else if (high >= head_.low) {
-      head_.high = std::min(head_.high, high);
-    } else {
-      break;
+  /// Returns the last instruction that the head covers.
+  int run(Reach reach) {
+    if (inputs_[0] == DType::kInt32 && !take_scales()) return at_;
+    for (int i = 0; i < 2 && has_rows(input_of(partner(BinaryFn::kAdd))); ++i) {
+      sources_.addends[i] = take_input(BinaryFn::kAdd);
+      head_.strides[i] = grid_.stride(tensor(sources_.addends[i])) / 4;
     }
+    if (reach == Reach::kBytes) take_residual();
+    while (take_bound()) at_ = reader();
+    if (reach == Reach::kBytes) take_quantization();
+    return at_;
   }
-  return at;
-}
+
+ private:
+  static std::size_t tensor(int input) { return static_cast<std::size_t>(input) + 1; }
+  bool is(int index, Opcode code) const { return index >= 0 && code_[index].code == code; }
+  bool is(int index, BinaryFn fn) const { return is(index, Opcode::kBinary) && code_[index].binary == fn; }
+  bool is(int index, UnaryFn fn) const { return is(index, Opcode::kUnary) && code_[index].unary == fn; }
+
+  /// The one instruction that reads the current value, or -1.
+  int reader() const {
+    for (int i = at_ + 1; uses_[at_] == 1 && i < std::ssize(code_); ++i) {
+      const Instruction& step = code_[i];
+      const int count = step.operand_count();
+      if ((count > 0 && step.a == at_) || (count > 1 && step.b == at_) || (count > 2 && step.c == at_)) return i;
+    }
+    return -1;
+  }
+  /// The reader's other operand if it is `fn`, or -1.
+  int partner(BinaryFn fn) const {
+    const int next = reader();
+    return !is(next, fn) ? -1 : code_[next].a == at_ ? code_[next].b : code_[next].a;
+  }
+  /// The input that an instruction loads unconverted, or 0.
+  int input_of(int index) const {
+    return is(index, Opcode::kInput) && inputs_[code_[index].a] == code_[index].type ? code_[index].a : 0;
+  }
+  int take_input(BinaryFn fn) {
+    const int input = input_of(partner(fn));
+    at_ = reader();
+    return input;
+  }
+
+  bool has_rows(int input) const {
+    return input != 0 && grid_.is_even(tensor(input)) && grid_.step(tensor(input)) == bytes_of(inputs_[input]);
+  }
+  bool is_one_row(int input) const { return has_rows(input) && grid_.stride(tensor(input)) == 0; }
+  bool is_one_number(int input) const {
+    return input != 0 && grid_.is_even(tensor(input)) && grid_.stride(tensor(input)) == 0 && grid_.step(tensor(input)) == 0;
+  }
+  bool is_factors(int input) const { return is_one_row(input) || is_one_number(input); }
+
+  bool take_scales() {
+    if (is_one_row(input_of(partner(BinaryFn::kAdd)))) sources_.offsets = take_input(BinaryFn::kAdd);
+    const int integers = at_, cast = reader();
+    if (!is(cast, Opcode::kCast) || code_[cast].type != DType::kFloat32) return false;
+    at_ = cast;
+    if (!is_factors(input_of(partner(BinaryFn::kMul)))) {
+      at_ = integers;
+      return false;
+    }
+    sources_.scales = take_input(BinaryFn::kMul);
+    head_.scales.varies = is_one_row(sources_.scales);
+    return true;
+  }
+
+  void take_residual() {
+    const int product = partner(BinaryFn::kAdd);
+    if (!is(product, BinaryFn::kMul)) return;
+    const int scales = input_of(code_[product].b), steps = code_[product].a;
+    const bool has_zero = is(steps, BinaryFn::kSub);
+    const int zero = has_zero ? input_of(code_[steps].b) : 0, cast = has_zero ? code_[steps].a : steps;
+    const int bytes = is(cast, Opcode::kCast) ? input_of(code_[cast].a) : 0;
+    if (!has_rows(bytes) || !is_byte(inputs_[bytes]) || !is_factors(scales) || (has_zero && !is_one_number(zero))) return;
+    sources_.residual = bytes;
+    sources_.residual_scales = scales;
+    sources_.residual_zero = zero;
+    head_.residual = {.stride = grid_.stride(tensor(bytes)),
+                      .scales = {.varies = is_one_row(scales)},
+                      .is_signed = inputs_[bytes] == DType::kInt8};
+    at_ = reader();
+  }
+
+  bool take_bound() {
+    const auto literal = [&](int index) { return is(index, Opcode::kLiteral) ? static_cast<float>(code_[index].real) : NAN; };
+    const float low = is(reader(), UnaryFn::kRelu) ? 0 : literal(partner(BinaryFn::kMax));
+    const float high = literal(partner(BinaryFn::kMin));
+    if (low <= head_.high) head_.low = std::max(head_.low, low);
+    if (high >= head_.low) head_.high = std::min(head_.high, high);
+    return low <= head_.high || high >= head_.low;
+  }
+
+  /// Only as the program's end, with an output of even, dense rows.
+  void take_quantization() {
+    if (!is_factors(input_of(partner(BinaryFn::kMul))) || !grid_.is_even(0) || grid_.step(0) != 1) return;
+    const int start = at_, scales = take_input(BinaryFn::kMul);
+    const bool rounds = is(reader(), UnaryFn::kRound);
+    if (rounds) at_ = reader();
+    const int zero = is_one_number(input_of(partner(BinaryFn::kAdd))) ? take_input(BinaryFn::kAdd) : 0;
+    const int last = reader();
+    const bool matches = last + 1 == std::ssize(code_) && is(last, Opcode::kSaturate) && is_byte(code_[last].type);
+    at_ = matches ? last : start;
+    if (!matches) return;
+    sources_.result_scales = scales;
+    sources_.result_zero = zero;
+    head_.rounds_first = rounds;
+    head_.result = {.stride = grid_.stride(0),
+                    .scales = {.varies = is_one_row(scales)},
+                    .is_signed = code_[last].type == DType::kInt8};
+  }
+
+  Head& head_;
+  Sources& sources_;
+  const std::vector<Instruction>& code_;
+  std::vector<int> uses_;
+  const Grid& grid_;
+  std::span<const DType> inputs_;
+  int at_;
+};
 
 Epilogue::Epilogue(const Routines& routines, const Program& program, DType sums, std::span<const TensorView> inputs,
-                   const TensorView& output) {
+                   const TensorView& output, Reach reach) {
   std::vector<TensorView> operands(inputs.begin(), inputs.end());
   operands[0] = dense_view(sums, {});
   std::vector<DType> dtypes;
@@ -94,7 +159,7 @@ Epilogue::Epilogue(const Routines& routines, const Program& program, DType sums,
   Program tail = program.empty() ? Program::cast(sums, output.dtype) : program;
   int covered = sums_instruction(tail);
   if (covered >= 0) {
-    covered = take_head(tail, covered, grid, dtypes);
+    covered = Matcher(*this, tail, covered, grid, dtypes).run(reach);
     dtypes[0] = tail.code[covered].type;
     tail.code[covered] = {.code = Opcode::kInput, .type = dtypes[0]};
   }
@@ -102,14 +167,24 @@ Epilogue::Epilogue(const Routines& routines, const Program& program, DType sums,
   tail_ = Pointwise(routines, tail, dtypes, output.dtype, std::move(grid));
 }
 
-Head Epilogue::head_at(const Addresses& addresses, Index row, Index col) const {
-  Head head = head_;
-  if (offsets_ != 0) head.offsets = addresses.inputs[offsets_].as<std::int32_t>() + col;
-  if (scales_ != 0) head.scales = addresses.inputs[scales_].as<float>() + col;
-  for (int i = 0; i < 2 && addends_[i] != 0; ++i) {
-    head.addends[i] = addresses.inputs[addends_[i]].as<float>() + row * head.strides[i] + col;
+void Epilogue::place_head(Head& head, const Addresses& addresses, Index row, Index col) const {
+  const auto floats = [&](int input) { return input != 0 ? addresses.inputs[input].as<float>() : nullptr; };
+  const auto place = [&](Factors& factors, int input) { factors.values = floats(input) + (factors.varies ? col : 0); };
+  if (sources_.offsets != 0) head.offsets = addresses.inputs[sources_.offsets].as<std::int32_t>() + col;
+  if (sources_.scales != 0) place(head.scales, sources_.scales);
+  for (int i = 0; i < 2 && sources_.addends[i] != 0; ++i) {
+    head.addends[i] = floats(sources_.addends[i]) + row * head.strides[i] + col;
   }
-  return head;
+  if (sources_.residual != 0) {
+    head.residual.data = address(addresses.inputs[sources_.residual]) + row * head.residual.stride + col;
+    head.residual.zero = floats(sources_.residual_zero);
+    place(head.residual.scales, sources_.residual_scales);
+  }
+  if (sources_.result_scales != 0) {
+    head.result.data = addresses.output + row * head.result.stride + col;
+    head.result.zero = floats(sources_.result_zero);
+    place(head.result.scales, sources_.result_scales);
+  }
 }
 
 }  // namespace kiln::cpu

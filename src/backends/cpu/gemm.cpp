@@ -12,10 +12,10 @@ constexpr Index kMaxBlockCols = 512;
 }  // namespace
 
 Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> inputs, const Ints& right_shape,
-           const TensorView& output, const Bindings& symbols, Workspace& workspace)
+           const TensorView& output, const Bindings& symbols, Workspace& workspace, bool by_rows)
     : device_(&device),
       layout_(product.layout(device, right_shape)),
-      epilogue_(device.routines, product.epilogue, product.sum_type(), inputs, output),
+      epilogue_(device.routines, product.epilogue, product.sum_type(), inputs, output, Epilogue::Reach::kBytes),
       is_grouped_(product.conv.has_value()) {
   rows_ = count_of(output.shape, 0, output.shape.size() - 1);
   const Ints right_batch(right_shape.begin(), right_shape.end() - 2);
@@ -34,6 +34,15 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
                                     kMaxBlockCols / layout_.panel_cols());
   locate_left(product, inputs[0], product.slides(inputs[0].shape, output.shape, symbols), workspace);
   divide_work();
+  if (layout_.paired) {
+    // An odd number of cache lines from row to row spreads a strip over the cache's sets.
+    balanced_stride_ = round_up(layout_.words() + kMaxLanes, 2 * kMaxLanes) + kMaxLanes;
+    shares_balanced_ = !by_rows && col_parts_ > 1;
+    const Index strips = by_rows ? 12 : ceil_div(ceil_div(rows_, layout_.strip_rows()), row_parts_);
+    held_rows_ = (layout_.panels() > block_panels_ ? strips : 1) * layout_.strip_rows();
+    balanced_ = shares_balanced_ ? workspace.shared(4 * rows_ * balanced_stride_)
+                                 : workspace.per_thread(4 * held_rows_ * balanced_stride_);
+  }
   if (!epilogue_.is_direct()) results_ = workspace.per_thread(4 * kMaxStripRows * block_panels_ * layout_.panel_cols());
 }
 
@@ -94,7 +103,7 @@ void Gemm::locate_left(const Product& product, const TensorView& left, std::vect
 }
 
 void Gemm::divide_work() {
-  const Index strip_rows = device_->routines.strip_rows, strips = ceil_div(rows_, strip_rows);
+  const Index strip_rows = layout_.strip_rows(), strips = ceil_div(rows_, strip_rows);
   const Index panels = layout_.panels(), blocks = ceil_div(panels, block_panels_), matrices = std::ssize(matrices_);
   const Index tasks = device_->tasks_for(matrices * strips * panels * (layout_.words() + 8) * strip_rows);
   const Index wanted = ceil_div(tasks, matrices), threads = std::min<Index>(device_->pool.threads(), wanted);
@@ -137,6 +146,25 @@ void Gemm::point_at_rows(Strip& strip, const std::byte* left, Index row, Index c
   }
 }
 
+Strip Gemm::empty_strip() const {
+  Strip strip;
+  strip.head = epilogue_.head();
+  strip.runs = runs_.data();
+  strip.run_count = std::ssize(runs_);
+  strip.run_words = run_words_;
+  return strip;
+}
+
+float* Gemm::balanced_row(void* workspace, int thread, Index index) const {
+  return balanced_.in<float>(workspace, shares_balanced_ ? 0 : thread) + index * balanced_stride_ + kMaxLanes;
+}
+
+void Gemm::balance(const Operands& operands, Strip& strip, Index row, Index count, float* to) const {
+  const auto* factors = reinterpret_cast<const float*>(operands.panels + layout_.panels() * layout_.panel_bytes());
+  point_at_rows(strip, operands.left, row, count, nullptr);
+  device_->routines.balance_rows(strip, count, factors, to, balanced_stride_);
+}
+
 void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_panel, Index end_panel, int thread) const {
   const Index width = layout_.panel_cols(), panel_bytes = layout_.panel_bytes();
   const std::byte* matrix = operands.panels + matrices_[rows.matrix] * layout_.matrix_bytes();
@@ -145,13 +173,11 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
   const Index blocks = ceil_div(end_panel - first_panel, block_panels_);
   // The strips that pass over one block share the fetching of the next, a cache line at a time at most.
   const Index sharing = by_columns_ ? rows.strips : rows.end - rows.first;
-  const bool fetches = sharing >= width / 4 && layout_.panels() * panel_bytes > kBlockBytes;
+  const bool fetches = sharing >= layout_.turn_words() * width / 16 && layout_.panels() * panel_bytes > kBlockBytes;
+  const Index top = first_row + rows.rows * rows.first / rows.strips;
 
-  Strip strip;
-  strip.runs = runs_.data();
-  strip.run_count = std::ssize(runs_);
-  strip.run_words = run_words_;
-  strip.ahead_step = fetches ? ceil_div(16 * width, sharing) : 0;
+  Strip strip = empty_strip();
+  strip.ahead_step = fetches ? ceil_div(4 * layout_.turn_words() * width, sharing) : 0;
   for (Index block = 0, panel = first_panel; block < blocks; ++block) {
     const Index end = first_panel + (end_panel - first_panel) * (block + 1) / blocks;
     const Index col = panel * width + (is_grouped_ ? rows.matrix * layout_.cols : 0);
@@ -162,16 +188,22 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
                         ? reinterpret_cast<const std::int32_t*>(matrix + layout_.panels() * panel_bytes) + panel * width
                         : nullptr;
     strip.cols = std::min(layout_.cols, end * width) - panel * width;
-    for (Index s = rows.first, row = first_row + rows.rows * s / rows.strips; s < rows.end; ++s) {
+    for (Index s = rows.first, row = top; s < rows.end; ++s) {
       const Index count = first_row + rows.rows * (s + 1) / rows.strips - row;
-      point_at_rows(strip, left, row, count, widened_.in(operands.workspace, thread));
+      if (layout_.paired) {
+        float* first = balanced_row(operands.workspace, thread, shares_balanced_ ? row : blocks > 1 ? row - top : 0);
+        if (!shares_balanced_ && block == 0) balance(operands, strip, row, count, first);
+        for (Index r = 0; r < count; ++r) strip.a[r] = reinterpret_cast<std::byte*>(first + r * balanced_stride_);
+      } else {
+        point_at_rows(strip, left, row, count, widened_.in(operands.workspace, thread));
+      }
       const bool direct = epilogue_.is_direct();
       strip.out =
           direct ? epilogue_.output_at(operands.addresses, row, col) : results_.in<float>(operands.workspace, thread);
       strip.out_stride = direct ? epilogue_.output_stride() : strip.cols;
-      strip.head = epilogue_.head_at(operands.addresses, row, col);
+      epilogue_.place_head(strip.head, operands.addresses, row, col);
       strip.ahead = fetches ? next + (by_columns_ ? s : s - rows.first) * share : strip.b;
-      device_->routines.multiply(layout_.word, static_cast<int>(count))(strip);
+      device_->routines.multiply(layout_.paired ? Word::kPaired : layout_.word, static_cast<int>(count))(strip);
       if (!direct) epilogue_.finish(operands.addresses, {row, count, col, strip.cols}, strip.out, strip.cols);
       row += count;
     }
@@ -180,16 +212,28 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
 }
 
 void Gemm::run_rows(const Operands& operands, Index row, Index rows, int thread) const {
-  const Index strips = ceil_div(rows, device_->routines.strip_rows);
-  for (Index group = 0; group < std::ssize(matrices_); ++group) {
-    multiply(operands, {group, row, rows, strips, 0, strips}, 0, layout_.panels(), thread);
+  const Index most = held_rows_ > layout_.strip_rows() ? held_rows_ : rows;
+  for (const Index end = row + rows; row < end; row += most) {
+    const Index count = std::min(most, end - row), strips = ceil_div(count, layout_.strip_rows());
+    for (Index group = 0; group < std::ssize(matrices_); ++group) {
+      multiply(operands, {group, row, count, strips, 0, strips}, 0, layout_.panels(), thread);
+    }
   }
 }
 
 void Gemm::run_all(const Operands& operands) const {
-  const Index strips = ceil_div(rows_, device_->routines.strip_rows), panels = layout_.panels();
+  const Index strips = ceil_div(rows_, layout_.strip_rows()), panels = layout_.panels();
   const Index parts = row_parts_ * col_parts_, total = parts * std::ssize(matrices_);
-  const Index cycles = strips * panels * (layout_.words() + 8) * device_->routines.strip_rows / parts;
+  const Index cycles = strips * panels * (layout_.words() + 8) * layout_.strip_rows() / parts;
+  if (shares_balanced_) {
+    device_->for_ranges(rows_, layout_.words() / 2, [&](Index row, Index end, int thread) {
+      Strip strip = empty_strip();
+      for (Index count = 0; row < end; row += count) {
+        count = std::min<Index>(end - row, std::clamp<Index>(2048 / layout_.words(), 1, kMaxStripRows));
+        balance(operands, strip, row, count, balanced_row(operands.workspace, thread, row));
+      }
+    });
+  }
   const auto run_part = [&](Index task, int thread) {
     const Index part = task % parts;
     const Index r = by_columns_ ? part % row_parts_ : part / col_parts_;

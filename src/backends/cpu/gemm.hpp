@@ -9,8 +9,9 @@ namespace kiln::cpu {
 class Gemm {
  public:
   /// `inputs` are the product's; `right_shape` is that of Product::right.
+  /// With `by_rows`, it will be run through `run_rows`.
   Gemm(Device& device, const Product& product, std::span<const TensorView> inputs, const Ints& right_shape,
-       const TensorView& output, const Bindings& symbols, Workspace& workspace);
+       const TensorView& output, const Bindings& symbols, Workspace& workspace, bool by_rows = false);
 
   struct Operands {
     const std::byte* left;  ///< From `stage`.
@@ -33,6 +34,10 @@ class Gemm {
 
   void locate_left(const Product& product, const TensorView& left, std::vector<Slide> slides, Workspace& workspace);
   void divide_work();
+  Strip empty_strip() const;
+  /// Where a paired product keeps the balanced row that is `index` rows into its buffer.
+  float* balanced_row(void* workspace, int thread, Index index) const;
+  void balance(const Operands& operands, Strip& strip, Index row, Index count, float* to) const;
   void multiply(const Operands& operands, const Rows& rows, Index first_panel, Index end_panel, int thread) const;
   void point_at_rows(Strip& strip, const std::byte* left, Index row, Index count, std::byte* widened) const;
 
@@ -49,7 +54,10 @@ class Gemm {
   Ints matrices_;            ///< For each group or batch entry, which packed matrix it uses.
   Index rows_ = 0, block_panels_ = 1, row_parts_ = 1, col_parts_ = 1;
   bool by_columns_ = false;
-  Workspace::Part staged_, results_, widened_;
+  /// Balanced rows are made once for all threads, or else by each for this many rows at a time.
+  bool shares_balanced_ = false;
+  Index held_rows_ = 0, balanced_stride_ = 0;
+  Workspace::Part balanced_, staged_, results_, widened_;
 };
 
 }  // namespace kiln::cpu

@@ -76,6 +76,8 @@ class CpuKernel : public Kernel {
   std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const final;
   /// Never called with an empty output.
   virtual Runner plan(const Arguments& shapes, const Bindings& symbols) const = 0;
+  /// Lets it use paired products where they suit these shapes. Takes effect with `pack`.
+  virtual void allow_pairing(const Bindings& /*symbols*/) {}
   /// Packs its weights, before it is bound.
   virtual void pack(WeightArena& /*arena*/, const std::function<void(const Tensor&)>& /*release*/) {}
   Device& device() const { return *device_; }
@@ -91,6 +93,7 @@ Step make_step(const Node& node, const std::shared_ptr<Device>& device, std::str
                std::vector<Operand> outputs, Planner planner);
 
 inline Index bytes_of(DType dtype) { return static_cast<Index>(size_of(dtype)); }
+inline bool is_byte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
 inline std::byte* address(const TensorView& view) { return view.as<std::byte>(); }
 /// The product of the sizes on axes `first` up to `end`.
 Index count_of(const Ints& shape, std::size_t first, std::size_t end);

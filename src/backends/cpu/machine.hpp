@@ -16,6 +16,8 @@ struct InstructionSet {
   std::string_view name;
   const Routines* routines = nullptr;
   bool vnni = false;
+  /// Whether float additions run beside multiply-adds, on units of their own.
+  bool spare_adders = false;
 };
 
 /// Those that this processor runs, the best last.

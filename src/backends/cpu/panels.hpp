@@ -19,14 +19,22 @@ struct PanelLayout {
   Index cols = 0, taps = 1, depth = 0;
   /// VNNI takes signed activations with 128 added. The sums then start from what cancels that, kept after the panels.
   bool shifted = false;
+  /// Floats for a paired product: each panel has a header, and a factor for each word is kept after the panels.
+  bool paired = false;
 
   Index element_bytes() const { return word == Word::kFloat ? 4 : word == Word::kShorts ? 2 : 1; }
   Index tap_words() const { return ceil_div(depth * element_bytes(), 4); }
   Index words() const { return taps * tap_words(); }
   Index panel_cols() const { return 2 * routines->lanes; }
   Index panels() const { return ceil_div(cols, panel_cols()); }
-  Index panel_bytes() const { return 4 * words() * panel_cols(); }
-  Index matrix_bytes() const { return panels() * (panel_bytes() + (shifted ? 4 * panel_cols() : 0)); }
+  Index header_bytes() const { return paired ? 4 * kPairedHeaderRows * panel_cols() : 0; }
+  Index panel_bytes() const { return header_bytes() + 4 * words() * panel_cols(); }
+  Index matrix_bytes() const {
+    return panels() * (panel_bytes() + (shifted ? 4 * panel_cols() : 0)) + (paired ? 4 * round_up(words(), kMaxLanes) : 0);
+  }
+  Index strip_rows() const { return paired ? routines->paired_rows : routines->strip_rows; }
+  /// What one turn of the register tile's inner loop takes.
+  Index turn_words() const { return paired ? routines->group_words / routines->lanes : 4; }
 
   /// Fills one panel of `matrix`.
   void pack(const MatrixSource& source, Index panel, std::byte* matrix) const;

@@ -3,8 +3,6 @@
 namespace kiln::cpu {
 namespace {
 
-bool is_byte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
-
 /// 16-bit weights are widened as they are packed.
 Value before_widening(Value value) {
   return value.as<op::Cast>() != nullptr && is_half(value.input(0).dtype()) ? value.input(0) : value;
@@ -75,7 +73,8 @@ PanelLayout Product::layout(const Device& device, const Ints& right_shape) const
           .cols = right_shape[right_shape.size() - 2],
           .taps = taps,
           .depth = right_shape.back() / taps,
-          .shifted = vnni && left_type() == DType::kInt8};
+          .shifted = vnni && left_type() == DType::kInt8,
+          .paired = paired};
 }
 
 }  // namespace kiln::cpu

@@ -33,6 +33,8 @@ struct Product {
   /// `right` if it is constant, and the tensor that holds it.
   std::optional<TensorView> weights;
   Tensor weights_owner;
+  /// Whether it is computed as pairing.hpp describes.
+  bool paired = false;
 
   DType left_type() const { return inputs[0].dtype(); }
   DType sum_type() const { return accumulator_type(left_type()); }

@@ -1,6 +1,7 @@
 #include "backends/cpu/product_kernel.hpp"
 
 #include "backends/cpu/gemm.hpp"
+#include "backends/cpu/pairing.hpp"
 #include "backends/cpu/winograd.hpp"
 #include "support/format.hpp"
 
@@ -12,8 +13,14 @@ std::string_view algorithm_name(Algorithm algorithm) {
 }
 
 std::string ProductKernel::name() const {
-  if (!product_.conv) return format("matmul_{}", device().set.name);
-  return format("conv_{}_{}", algorithm_name(algorithm_), device().set.name);
+  if (!product_.conv) return format("matmul_{}{}", product_.paired ? "paired_" : "", device().set.name);
+  return format("conv_{}_{}", product_.paired ? "paired" : algorithm_name(algorithm_), device().set.name);
+}
+
+void ProductKernel::allow_pairing(const Bindings& symbols) {
+  const Ints shape = evaluate(product_.node->output().shape(), symbols);
+  product_.paired =
+      algorithm_ == Algorithm::kDirect && suits_pairing(product_, device(), count_of(shape, 0, shape.size() - 1));
 }
 
 std::size_t ProductKernel::weight_bytes() const {
@@ -29,7 +36,14 @@ void ProductKernel::pack(WeightArena& arena, const std::function<void(const Tens
   const TensorView& weights = *product_.weights;
   packed_ = arena.take(weight_bytes());
   if (algorithm_ == Algorithm::kDirect) {
-    PanelPacker(product_.layout(device(), weights.shape), weights).run(device(), address(weights), packed_.get());
+    const auto pack_panels = [&] {
+      PanelPacker(product_.layout(device(), weights.shape), weights).run(device(), address(weights), packed_.get());
+    };
+    pack_panels();
+    if (product_.paired && !balance_weights(device(), product_.layout(device(), weights.shape), packed_.get())) {
+      product_.paired = false;
+      pack_panels();
+    }
   } else {
     pack_winograd(device(), product_, tile(), packed_.get());
   }

@@ -163,9 +163,7 @@ bool has_quick_epilogue(const Node& node) {
   std::vector<DType> inputs = {accumulator_type(node.inputs[0].dtype())};
   for (std::size_t i = 2; i < node.inputs.size(); ++i) inputs.push_back(node.inputs[i].dtype());
   if (epilogue.empty()) return true;
-  // A depthwise kernel adds a few lines of its own.
-  const std::optional<Microcode> code = translate(portable_routines, epilogue, inputs, node.output().dtype());
-  return code && code->lines.size() < Microcode::kMaxValues / 2;
+  return translate(portable_routines, epilogue, inputs, node.output().dtype()).has_value();
 }
 
 std::optional<Graph> simplify_for_kernels(const Graph& graph) {

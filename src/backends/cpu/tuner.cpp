@@ -106,6 +106,7 @@ struct Candidate {
       : kernel(device, product), output(DType::kFloat32, out_shape) {
     WeightArena arena;
     kernel.choose(algorithm);
+    kernel.allow_pairing(symbols);
     kernel.pack(arena, [](const Tensor&) {});
     arguments = {.inputs = {dense_view(DType::kFloat32, input.shape())},
                  .outputs = {dense_view(DType::kFloat32, out_shape)}};
@@ -214,6 +215,12 @@ void choose_algorithms(const std::shared_ptr<Device>& device, std::span<Step* co
     kernel->choose(*choice);
   }
   if (has_timed) timings->save();
+
+  if (!options.loading && level > 0) choices["pairing"] = "allowed";
+  for (const Step* step : steps) {
+    auto* kernel = dynamic_cast<CpuKernel*>(step->kernel.get());
+    if (kernel != nullptr && choices.contains("pairing")) kernel->allow_pairing(symbols);
+  }
 }
 
 }  // namespace kiln::cpu

@@ -18,7 +18,7 @@ class WinogradConv {
       : device_(&device),
         packed_(packed),
         tile_(tile),
-        epilogue_(device.routines, product.epilogue, DType::kFloat32, shapes.inputs, shapes.outputs[0]),
+        epilogue_(device.routines, product.epilogue, DType::kFloat32, shapes.inputs, shapes.outputs[0], Epilogue::Reach::kFloats),
         slides_(product.slides(shapes.inputs[0].shape, shapes.outputs[0].shape, symbols)),
         strides_(shapes.inputs[0].strides),
         channels_(shapes.inputs[0].shape[3]),

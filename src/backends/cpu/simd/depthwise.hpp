@@ -13,6 +13,8 @@ __attribute__((noinline)) void depthwise_tiles(const DepthwiseRow& row) {
   constexpr int kSpan = (Pixels - 1) * Stride + Width;
   const Head head = row.head;
   const Index pixel = row.pixel_stride, channels = row.channels, out_stride = row.out_stride;
+  const auto within = static_cast<std::int32_t>(row.group - 1);
+  const Words rotation = (lane_numbers() & ~within) | ((lane_numbers() + 1) & within);
   for (Index x = 0; x < row.out_width; x += Pixels) {
     const Index first = x * row.stride - row.pad, count = row.out_width - x;
     unsigned inside = 0;
@@ -22,7 +24,11 @@ __attribute__((noinline)) void depthwise_tiles(const DepthwiseRow& row) {
       const Index channel = smaller(next, channels - kLanes);
       Floats sums[Pixels];
       KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = Floats{};
-      for (Index y = 0; y < row.kernel_height; ++y, weights += row.kernel_width * kLanes) {
+      for (Index y = 0, left = row.group * row.kernel_height; left > 0; --left, ++y, weights += row.kernel_width * kLanes) {
+        if (y == row.kernel_height) {
+          y = 0;
+          KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = permuted(sums[p], rotation);
+        }
         if (row.rows[y] == nullptr) continue;
         const float* in = row.rows[y] + first * pixel + channel;
         if constexpr (Width > 0) {

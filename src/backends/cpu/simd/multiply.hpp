@@ -1,13 +1,15 @@
 // The register tile of every matrix product and dense convolution.
 #pragma once
 
-#include "backends/cpu/simd/vector.hpp"
+#include "backends/cpu/simd/balance.hpp"
+#include "backends/cpu/simd/finish.hpp"
 
 namespace kiln::cpu {
 namespace {
 
 /// With two vectors a row, enough sums to keep two multiply-add units busy while fitting the registers.
 constexpr int kStripRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
+constexpr int kPairedRows = kLanes == 16 ? 8 : 4;
 constexpr int kPanelCols = 2 * kLanes;
 constexpr int kPanelRowBytes = 2 * kVectorBytes;
 
@@ -17,7 +19,7 @@ template <Word Kind>
 KILN_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #ifdef __AVX2__
   if constexpr (Kind == Word::kFloat) {
-    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else if constexpr (Kind == Word::kShorts) {
     Floats pairs;
     asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(a), "v"(b));
@@ -31,29 +33,6 @@ KILN_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   sum = Kind == Word::kFloat ? mul_add(a, b, sum)
                              : from_bits(bits(sum) + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16));
 #endif
-}
-
-/// Finishes a tile that ends inside a vector.
-__attribute__((noinline)) inline void finish_ragged(const Strip& strip, bool integers, const Floats (*sums)[2],
-                                                    int rows, Index first) {
-  const Head& head = strip.head;
-  for (Index col = first; col < strip.cols; col += kLanes) {
-    const Index count = smaller(kLanes, strip.cols - col);
-    for (int r = 0; r < rows; ++r) {
-      Floats x = sums[r][col != first ? 1 : 0];
-      if (head.offsets != nullptr) {
-        x = from_bits(bits(x) + bits(load_first(reinterpret_cast<const float*>(head.offsets + col), count)));
-      }
-      if (head.scales != nullptr) x = to_floats(bits(x)) * load_first(head.scales + col, count);
-      if (!integers || head.scales != nullptr) {
-        for (int i = 0; i < 2; ++i) {
-          if (head.addends[i] != nullptr) x += load_first(head.addends[i] + r * head.strides[i] + col, count);
-        }
-        x = at_most(at_least(x, splat(head.low)), splat(head.high));
-      }
-      store_first(strip.out + r * strip.out_stride + col, x, count);
-    }
-  }
 }
 
 #define KILN_EACH_SUM KILN_UNROLL for (int r = 0; r < Rows; ++r) KILN_UNROLL for (int v = 0; v < Vectors; ++v)
@@ -73,21 +52,18 @@ KILN_INLINE void multiply_word(Floats (&sums)[Rows][Vectors], const std::byte* c
 template <Word Kind, int Rows, int Vectors>
 KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], Index col) {
   const Head& head = strip.head;
-  if constexpr (Kind != Word::kFloat) {
-    if (head.offsets != nullptr) {
-      KILN_EACH_SUM sums[r][v] = from_bits(bits(sums[r][v]) + load<Words>(head.offsets + col + v * kLanes));
-    }
-    if (head.scales != nullptr) {
-      KILN_EACH_SUM sums[r][v] = to_floats(bits(sums[r][v])) * load(head.scales + col + v * kLanes);
-    }
+  if (Kind != Word::kFloat || col + Vectors * kLanes > strip.cols || head.residual.data != nullptr ||
+      head.result.data != nullptr) {
+    Floats spilled[Rows][2];
+    KILN_EACH_SUM spilled[r][v] = sums[r][v];
+    return finish_sums(head, {Sums::kAsTheyAre, reinterpret_cast<float*>(spilled) - col, kPanelCols, Rows, col,
+                              smaller(strip.cols, col + kPanelCols), strip.out, strip.out_stride});
   }
-  if (Kind == Word::kFloat || head.scales != nullptr) {
-    for (int i = 0; i < 2 && head.addends[i] != nullptr; ++i) {
-      KILN_EACH_SUM sums[r][v] += load(head.addends[i] + r * head.strides[i] + col + v * kLanes);
-    }
-    if (head.low != -kInfinity) KILN_EACH_SUM sums[r][v] = at_least(sums[r][v], splat(head.low));
-    if (head.high != kInfinity) KILN_EACH_SUM sums[r][v] = at_most(sums[r][v], splat(head.high));
+  for (int i = 0; i < 2 && head.addends[i] != nullptr; ++i) {
+    KILN_EACH_SUM sums[r][v] += load(head.addends[i] + r * head.strides[i] + col + v * kLanes);
   }
+  if (head.low != -kInfinity) KILN_EACH_SUM sums[r][v] = at_least(sums[r][v], splat(head.low));
+  if (head.high != kInfinity) KILN_EACH_SUM sums[r][v] = at_most(sums[r][v], splat(head.high));
   float* const out = strip.out + col;
   const Index stride = strip.out_stride;
   KILN_EACH_SUM store(out + r * stride + v * kLanes, sums[r][v]);
@@ -120,23 +96,94 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
         multiply_word<Kind>(sums, a, at, b);
       }
     }
-    if (col + Vectors * kLanes <= strip.cols) {
-      finish_tile<Kind>(strip, sums, col);
-    } else {
-      Floats spilled[Rows][2];
-      KILN_EACH_SUM spilled[r][v] = sums[r][v];
-      finish_ragged(strip, Kind != Word::kFloat, spilled, Rows, col);
-    }
+    finish_tile<Kind>(strip, sums, col);
   }
 }
+
+#ifdef __AVX2__
+/// On Zen 4, the float form of a 512-bit broadcast takes an adder's turn, and the integer form does not.
+KILN_INLINE Floats broadcast(const std::byte* from) {
+  Floats x;
+  if constexpr (kLanes == 16) {
+    asm volatile("vpbroadcastd %1, %0" : "=v"(x) : "m"(*reinterpret_cast<const float*>(from)));
+  } else {
+    asm volatile("vbroadcastss %1, %0" : "=v"(x) : "m"(*reinterpret_cast<const float*>(from)));
+  }
+  return x;
+}
+
+/// One lane of a group. With registers enough, pairs and plain words alternate, which keeps all the units busy.
+template <int Rows, int Vectors>
+KILN_INLINE void multiply_group(Floats (&sums)[Rows][Vectors], const std::byte* const (&a)[Rows], Index at,
+                                const std::byte* b) {
+  constexpr int kHeld = kLanes == 16 ? 3 : 2;
+  Floats right[kHeld][Vectors];
+  KILN_UNROLL for (int g = 0; g < kHeld; ++g) {
+    KILN_UNROLL for (int v = 0; v < Vectors; ++v) right[g][v] = load(b + g * kPanelRowBytes + v * kVectorBytes);
+  }
+  KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+    const Floats first = broadcast(a[r] + at), second = broadcast(a[r] + at + kVectorBytes);
+    KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+      accumulate<Word::kFloat>(sums[r][v], first + right[1][v], second + right[0][v]);
+    }
+    if constexpr (kHeld == 3) {
+      const int other = (r + Rows / 2) % Rows;
+      const Floats third = broadcast(a[other] + at + 2 * kVectorBytes);
+      KILN_UNROLL for (int v = 0; v < Vectors; ++v) accumulate<Word::kFloat>(sums[other][v], third, right[2][v]);
+    }
+  }
+  KILN_UNROLL for (int g = kHeld; g < kGroupVectors; ++g) {
+    multiply_word<Word::kFloat>(sums, a, at + g * kVectorBytes, b + g * kPanelRowBytes);
+  }
+}
+
+template <int Rows, int Vectors>
+__attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index col, Index end) {
+  const std::byte* a[Rows];
+  KILN_UNROLL for (int r = 0; r < Rows; ++r) a[r] = strip.a[r];
+  const Index words = strip.run_count * strip.run_words;
+  const std::byte* b = strip.b + col * 4 * (kPairedHeaderRows + words);
+  const std::byte* ahead = strip.ahead;
+  for (; col < end; col += kPanelCols) {
+    Floats sums[Rows][Vectors];
+    KILN_EACH_SUM sums[r][v] = load(b + v * kVectorBytes) + load<float>(a[r] - 8);
+    const std::byte* scales = b + kPanelRowBytes;
+    b += kPairedHeaderRows * kPanelRowBytes;
+    Index at = 0;
+    for (; at + 4 * kGroupWords <= 4 * words; at += (kGroupVectors - 1) * kVectorBytes) {
+      do {
+        asm("" : "+r"(at));
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += strip.ahead_step;
+        multiply_group(sums, a, at, b);
+        b += kGroupVectors * kPanelRowBytes;
+      } while ((at += 4) % kVectorBytes != 0);
+    }
+    for (; at < 4 * words; at += 4, b += kPanelRowBytes) {
+      asm("" : "+r"(at));
+      multiply_word<Word::kFloat>(sums, a, at, b);
+    }
+    KILN_EACH_SUM sums[r][v] = sums[r][v] * load(scales + v * kVectorBytes) * load<float>(a[r] - 4);
+    finish_tile<Word::kFloat>(strip, sums, col);
+  }
+}
+#else
+template <int Rows, int Vectors>
+void multiply_paired_panels(const Strip& strip, Index col, Index end);
+#endif
 
 #undef KILN_EACH_SUM
 
 template <Word Kind, int Rows>
 void multiply_strip(const Strip& strip) {
   const Index wide = (strip.cols + kLanes - 1) / kPanelCols * kPanelCols;
-  if (wide > 0) multiply_panels<Kind, Rows, 2>(strip, 0, wide);
-  if (wide < strip.cols) multiply_panels<Kind, Rows, 1>(strip, wide, strip.cols);
+  if constexpr (Kind == Word::kPaired) {
+    if (wide > 0) multiply_paired_panels<Rows, 2>(strip, 0, wide);
+    if (wide < strip.cols) multiply_paired_panels<Rows, 1>(strip, wide, strip.cols);
+  } else {
+    if (wide > 0) multiply_panels<Kind, Rows, 2>(strip, 0, wide);
+    if (wide < strip.cols) multiply_panels<Kind, Rows, 1>(strip, wide, strip.cols);
+  }
 }
 
 template <Word Kind, int Rows = kStripRows>
@@ -151,6 +198,7 @@ inline Multiply find_multiply(Word word, int rows) {
   if (word == Word::kFloat) return multiply_for<Word::kFloat>(rows);
   if (word == Word::kShorts) return multiply_for<Word::kShorts>(rows);
 #ifdef __AVX2__
+  if (word == Word::kPaired) return multiply_for<Word::kPaired, kPairedRows>(rows);
   return multiply_for<Word::kBytes>(rows);
 #else
   return nullptr;

@@ -37,18 +37,46 @@ enum class Micro {
 };
 // clang-format on
 
-/// The start of an epilogue, applied while the sums are still in registers. Null pointers are skipped.
+/// One number for each column, or one for all.
+struct Factors {
+  const float* values;
+  bool varies;
+};
+
+/// Rows of 8-bit integers.
+struct ByteTensor {
+  std::byte* data;
+  Index stride;
+  Factors scales;
+  const float* zero;
+  bool is_signed;
+};
+
+/// The start of an epilogue, applied in this order while the sums are at hand. Null pointers are skipped.
 struct Head {
   const std::int32_t* offsets;  ///< Added to integer sums, by column.
-  const float* scales;          ///< Multiplies integer sums, by column; without it they stay integers.
+  Factors scales;               ///< Multiplies integer sums; without it they stay integers.
   const float* addends[2];
-  Index strides[2];  ///< Between the addends' rows.
+  Index strides[2];     ///< Between the addends' rows.
+  ByteTensor residual;  ///< Adds (byte - zero) * scale.
   float low, high;
+  ByteTensor result;  ///< Takes x * scale + zero, saturated, in place of the 32-bit output.
+  bool rounds_first;  ///< Before the result's zero is added.
+};
+
+/// A block of sums, and where their 32-bit results go. Every pointer, a Head's too, is that of column 0.
+struct Sums {
+  enum Kind { kAsTheyAre, kWholeFloats } kind;
+  const float* data;
+  Index stride, rows, first_col, end_col;
+  float* out;
+  Index out_stride;
 };
 
 /// What one 32-bit word of a product's operands holds.
 enum class Word {
   kFloat,   ///< One float.
+  kPaired,  ///< One balanced float, for the method of pairing.hpp.
   kShorts,  ///< Two int16: exact at full 8-bit range, where a byte multiply-add would saturate.
   kBytes,   ///< Four bytes, unsigned on the left and signed on the right, for VNNI.
 };
@@ -64,19 +92,35 @@ struct Strip {
   float* out;
   Index out_stride;
   Head head;
-  /// Weights that are needed next: fetched into the cache on the way, `ahead_step` bytes for every four words.
+  /// Weights that are needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner loop.
   const std::byte* ahead;
   Index ahead_step;
 };
 using Multiply = void (*)(const Strip& strip);
 
-/// One output row of a depthwise convolution with at least `lanes` channels.
+/// Before a paired panel's words: minus the sum of each column's pairs, and each column's scale. The two floats before
+/// a balanced row of the left operand are the same for that row.
+constexpr Index kPairedHeaderRows = 2;
+
+struct WeightPanels {
+  float* data;
+  Index count, stride;
+};
+
+/// Of balanced weights: how many lie in words and columns that are not all zero, and how many are not tiny.
+struct Density {
+  Index live, sizeable;
+  bool finite;
+};
+
+/// One output row of a depthwise convolution with at least `lanes` channels. Small groups of channels run as one such
+/// convolution for each member, between which the sums rotate within their group.
 struct DepthwiseRow {
   const float* rows[kMaxDepthwiseRows];  ///< The input under each kernel row; null in the padding.
-  /// [channel vector, tap, lane]. The last vector overlaps its neighbour, to end at the last channel.
+  /// [channel vector, turn, tap, lane]. The last vector overlaps its neighbour, to end at the last channel.
   const float* weights;
   Index kernel_height, kernel_width, stride, dilation, pad;
-  Index width, pixel_stride, out_width, channels;
+  Index width, pixel_stride, out_width, channels, group;
   float* out;
   Index out_stride;
   Head head;
@@ -118,9 +162,17 @@ enum class SoftmaxKind { kPlain, kLog, kZeroHidden };
 struct Routines {
   const char* name;
   int lanes, strip_rows;
+  /// Of a paired product: its strips' rows, and the words in which one vector of pairs is found.
+  int paired_rows, group_words;
   Operation (*operation)(Micro micro);
   /// Null for a word that this instruction set cannot multiply.
   Multiply (*multiply)(Word word, int rows);
+  void (*finish)(const Head& head, const Sums& sums);
+  void (*word_factors)(const WeightPanels& weights, Index first, Index end, float* factors);
+  Density (*balance_panel)(float* panel, Index words, const float* factors);
+  /// Gathers a strip's left operand into rows that have a vector to spare on either side.
+  void (*balance_rows)(const Strip& strip, Index rows, const float* factors, float* out, Index stride);
+  /// This and `winograd_output` take only the addends and the bounds of a Head.
   void (*depthwise)(const DepthwiseRow& row);
   /// `tile` is 2 or 4. Filters go from [9, count] to (tile + 2)^2 runs of `count`, a multiple of `lanes`.
   void (*winograd_filters)(int tile, const float* taps, Index count, float* points, Index point_stride);

@@ -45,9 +45,20 @@ KILN_INLINE Floats from_bits(Words value) { return reinterpret_cast<Floats>(valu
 KILN_INLINE Floats to_floats(Words value) { return __builtin_convertvector(value, Floats); }
 KILN_INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
 
-KILN_INLINE Words first_lanes(Index count) {
+KILN_INLINE Words lane_numbers() {
   static constexpr std::int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load<Words>(kNumbers) < static_cast<std::int32_t>(count);
+  return load<Words>(kNumbers);
+}
+KILN_INLINE Words first_lanes(Index count) { return lane_numbers() < static_cast<std::int32_t>(count); }
+
+KILN_INLINE Floats permuted(Floats x, Words from) {
+#ifdef __clang__
+  Floats result = {};
+  KILN_UNROLL for (int i = 0; i < kLanes; ++i) result[i] = x[from[i]];
+  return result;
+#else
+  return __builtin_shuffle(x, from);
+#endif
 }
 
 // `at_least` and `at_most` pass on a NaN in `x`. `load_first` gives zero in the other lanes.

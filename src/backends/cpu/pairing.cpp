@@ -1,0 +1,37 @@
+#include "backends/cpu/pairing.hpp"
+
+namespace kiln::cpu {
+
+bool suits_pairing(const Product& product, const Device& device, Index rows) {
+  if (!device.set.spare_adders || !product.weights || product.left_type() != DType::kFloat32 || rows < 8) return false;
+  const Ints& shape = product.weights->shape;
+  const Index cols = shape[shape.size() - 2], words = shape.back(), lanes = device.routines.lanes;
+  if (cols * words != product.weights->size()) return false;
+  // In vector multiply-adds for each row: what pairs save, and what balancing the row and its results costs.
+  const Index saved = words / device.routines.group_words * (cols / (2 * lanes) * 2 * lanes) * (lanes == 16 ? 8 : 4) / 10;
+  const Index spent = (element_count(product.kernel) > 1 ? 8 : 5) * words / lanes + 3 * cols / lanes + 40;
+  return 2 * saved > 3 * spent;
+}
+
+bool balance_weights(Device& device, const PanelLayout& layout, std::byte* matrix) {
+  const WeightPanels weights = {reinterpret_cast<float*>(matrix), layout.panels(), layout.panel_bytes() / 4};
+  float* factors = weights.data + weights.count * weights.stride;
+  const Index words = layout.words();
+  std::fill(factors + words, factors + round_up(words, kMaxLanes), 0);
+  device.for_ranges(words, layout.cols, [&](Index first, Index end, int /*thread*/) {
+    device.routines.word_factors(weights, first, end, factors);
+  });
+  std::vector<Density> densities(static_cast<std::size_t>(weights.count));
+  device.pool.run(weights.count, [&](Index panel, int /*thread*/) {
+    densities[panel] = device.routines.balance_panel(weights.data + panel * weights.stride, words, factors);
+  });
+  Index live = 0, sizeable = 0;
+  for (const Density& density : densities) {
+    if (!density.finite) return false;
+    live += density.live;
+    sizeable += density.sizeable;
+  }
+  return 16 * sizeable >= 15 * live;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,132 @@
+// A whole Head on a block of sums in memory: what integer layers, byte results and ragged edges go through.
+#pragma once
+
+#include "backends/cpu/simd/moves.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+/// Up to two vectors of columns. With `Ragged`, it is one vector that holds only `count`.
+template <int Vectors, bool Ragged>
+struct Columns {
+  Index first, count;
+
+  KILN_INLINE Floats floats(const void* row, int v) const {
+    const float* from = static_cast<const float*>(row) + first + v * kLanes;
+    return Ragged ? load_first(from, count) : load(from);
+  }
+  KILN_INLINE Floats factors(const Factors& from, int v) const {
+    return from.varies ? floats(from.values, v) : splat(*from.values);
+  }
+
+  template <class Byte>
+  KILN_INLINE Floats bytes(const std::byte* row, int v) const {
+    std::byte part[kLanes] = {};
+    if (Ragged) __builtin_memcpy(part, row + first, count);
+    Words wide;
+    convert_vector<Byte, std::int32_t>(reinterpret_cast<std::byte*>(&wide), Ragged ? part : row + first + v * kLanes);
+    return to_floats(wide);
+  }
+
+  /// Rounds and stores values that are no larger than a `Byte` holds. A NaN gives the lowest.
+  template <class Byte>
+  KILN_INLINE void store_bytes(std::byte* row, const Floats (&x)[Vectors]) const {
+    std::byte part[2 * kLanes];
+    std::byte* to = Vectors == 2 ? row + first : part;
+    constexpr bool kSigned = Byte(-1) < 0;
+#if defined(__AVX512F__)
+    const __m512i pairs =
+        _mm512_packs_epi32(_mm512_maskz_cvtps_epi32(kAllLanes, x[0]), _mm512_maskz_cvtps_epi32(kAllLanes, x[Vectors - 1]));
+    const __m512i quads = kSigned ? _mm512_packs_epi16(pairs, pairs) : _mm512_packus_epi16(pairs, pairs);
+    const Words order = {0, 4, 8, 12, 1, 5, 9, 13};
+    const __m512i sorted = _mm512_maskz_permutexvar_epi32(kAllLanes, reinterpret_cast<__m512i>(order), quads);
+    store(to, load<__m256i>(&sorted));
+#elif defined(__AVX2__)
+    const __m256i pairs = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[Vectors - 1]));
+    const __m256i quads = kSigned ? _mm256_packs_epi16(pairs, pairs) : _mm256_packus_epi16(pairs, pairs);
+    store(to, _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(quads, _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0))));
+#else
+    const Floats lowest = splat(kSigned ? -128 : 0);
+    for (int v = 0; v < Vectors; ++v) {
+      const Words whole = __builtin_convertvector(nearest(x[v] > lowest ? x[v] : lowest), Words);
+      store(to + v * kLanes, __builtin_convertvector(whole, typename VectorOf<Byte, kLanes>::Type));
+    }
+#endif
+    if (Vectors == 1) __builtin_memcpy(row + first, part, Ragged ? count : kLanes);
+  }
+};
+
+#define KILN_EACH_SUM KILN_UNROLL for (int r = 0; r < Rows; ++r) KILN_UNROLL for (int v = 0; v < Vectors; ++v)
+
+/// Several rows at a time, so that each of the head's options costs one branch for them all.
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors, Ragged> at, Index row) {
+  Floats x[Rows][Vectors];
+  KILN_EACH_SUM x[r][v] = at.floats(sums.data + (row + r) * sums.stride, v);
+  if (sums.kind == Sums::kWholeFloats) KILN_EACH_SUM x[r][v] = from_bits(__builtin_convertvector(x[r][v], Words));
+  if (head.offsets != nullptr) KILN_EACH_SUM x[r][v] = from_bits(bits(x[r][v]) + bits(at.floats(head.offsets, v)));
+  if (head.scales.values != nullptr) {
+    const Floats scales[2] = {at.factors(head.scales, 0), at.factors(head.scales, Vectors - 1)};
+    KILN_EACH_SUM x[r][v] = to_floats(bits(x[r][v])) * scales[v];
+  }
+  for (int i = 0; i < 2 && head.addends[i] != nullptr; ++i) {
+    KILN_EACH_SUM x[r][v] += at.floats(head.addends[i] + (row + r) * head.strides[i], v);
+  }
+  if (const ByteTensor& residual = head.residual; residual.data != nullptr) {
+    const std::byte* first = residual.data + row * residual.stride;
+    const Floats scales[2] = {at.factors(residual.scales, 0), at.factors(residual.scales, Vectors - 1)};
+    Floats y[Rows][Vectors];
+    if (residual.is_signed) {
+      KILN_EACH_SUM y[r][v] = at.template bytes<std::int8_t>(first + r * residual.stride, v);
+    } else {
+      KILN_EACH_SUM y[r][v] = at.template bytes<std::uint8_t>(first + r * residual.stride, v);
+    }
+    if (residual.zero != nullptr) KILN_EACH_SUM y[r][v] -= *residual.zero;
+    KILN_EACH_SUM x[r][v] += y[r][v] * scales[v];
+  }
+  if (head.low != -kInfinity) KILN_EACH_SUM x[r][v] = at_least(x[r][v], splat(head.low));
+  if (head.high != kInfinity) KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(head.high));
+
+  const ByteTensor& result = head.result;
+  if (result.data == nullptr) {
+    const Index stride = sums.out_stride;
+    float* out = sums.out + row * stride + at.first;
+    KILN_EACH_SUM Ragged ? store_first(out + r * stride, x[r][v], at.count) : store(out + r * stride + v * kLanes, x[r][v]);
+    return;
+  }
+  const Floats scales[2] = {at.factors(result.scales, 0), at.factors(result.scales, Vectors - 1)};
+  KILN_EACH_SUM x[r][v] *= scales[v];
+  if (head.rounds_first) KILN_EACH_SUM x[r][v] = nearest(x[r][v]);
+  if (result.zero != nullptr) KILN_EACH_SUM x[r][v] += *result.zero;
+  const Index stride = result.stride;
+  std::byte* out = result.data + row * stride;
+  if (result.is_signed) {
+    KILN_EACH_SUM x[r][v] = from_bits(bits(at_most(x[r][v], splat(127))) & (x[r][v] == x[r][v]));  // NOLINT
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::int8_t>(out + r * stride, x[r]);
+  } else {
+    KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(255));
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::uint8_t>(out + r * stride, x[r]);
+  }
+}
+
+#undef KILN_EACH_SUM
+
+__attribute__((noinline)) inline void finish_sums(const Head& head, const Sums& sums) {
+  constexpr int kRows = kLanes == 16 ? 4 : 3;
+  Index col = sums.first_col;
+  for (; col + 2 * kLanes <= sums.end_col; col += 2 * kLanes) {
+    Index row = 0;
+    for (; row + kRows <= sums.rows; row += kRows) finish_rows<kRows>(head, sums, Columns<2, false>{col}, row);
+    for (; row < sums.rows; ++row) finish_rows<1>(head, sums, Columns<2, false>{col}, row);
+  }
+  if (col + kLanes <= sums.end_col) {
+    for (Index row = 0; row < sums.rows; ++row) finish_rows<1>(head, sums, Columns<1, false>{col}, row);
+    col += kLanes;
+  }
+  for (Index row = 0; col < sums.end_col && row < sums.rows; ++row) {
+    finish_rows<1>(head, sums, Columns<1, true>{col, sums.end_col - col}, row);
+  }
+}
+
+}  // namespace
+}  // namespace kiln::cpu
