@@ -45,7 +45,8 @@ class DepthwiseKernel final : public CpuKernel {
 
  private:
   std::size_t own_bytes() const {
-    return static_cast<std::size_t>(4 * round_up(channel_count(product), device().routines.lanes) * product.weights->shape[2]);
+    return static_cast<std::size_t>(4 * round_up(channel_count(product), device().routines.lanes) *
+                                    product.weights->shape[2]);
   }
 };
 
@@ -214,7 +215,8 @@ class DepthwiseRun {
     const Routines& routines = kernel_->device().routines;
     if (widen_) {
       const Sums sums = {Sums::kWholeFloats, results, channels_, width, 0, channels_, task.out, task.out_stride};
-      const Head head = std::exchange(task.head, {.addends = {kernel_->corrections.data()}, .low = -HUGE_VALF, .high = HUGE_VALF});
+      const Head head =
+          std::exchange(task.head, {.addends = {kernel_->corrections.data()}, .low = -HUGE_VALF, .high = HUGE_VALF});
       task.out = results;
       task.out_stride = channels_;
       routines.depthwise(task);

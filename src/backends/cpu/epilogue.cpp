@@ -22,8 +22,13 @@ int sums_instruction(const Program& program) {
 class Epilogue::Matcher {
  public:
   Matcher(Epilogue& epilogue, const Program& program, int sums, const Grid& grid, std::span<const DType> inputs)
-      : head_(epilogue.head_), sources_(epilogue.sources_), code_(program.code), uses_(use_counts(program)), grid_(grid),
-        inputs_(inputs), at_(sums) {}
+      : head_(epilogue.head_),
+        sources_(epilogue.sources_),
+        code_(program.code),
+        uses_(use_counts(program)),
+        grid_(grid),
+        inputs_(inputs),
+        at_(sums) {}
 
   /// Returns the last instruction that the head covers.
   int run(Reach reach) {
@@ -73,7 +78,8 @@ class Epilogue::Matcher {
   }
   bool is_one_row(int input) const { return has_rows(input) && grid_.stride(tensor(input)) == 0; }
   bool is_one_number(int input) const {
-    return input != 0 && grid_.is_even(tensor(input)) && grid_.stride(tensor(input)) == 0 && grid_.step(tensor(input)) == 0;
+    return input != 0 && grid_.is_even(tensor(input)) && grid_.stride(tensor(input)) == 0 &&
+           grid_.step(tensor(input)) == 0;
   }
   bool is_factors(int input) const { return is_one_row(input) || is_one_number(input); }
 
@@ -98,7 +104,8 @@ class Epilogue::Matcher {
     const bool has_zero = is(steps, BinaryFn::kSub);
     const int zero = has_zero ? input_of(code_[steps].b) : 0, cast = has_zero ? code_[steps].a : steps;
     const int bytes = is(cast, Opcode::kCast) ? input_of(code_[cast].a) : 0;
-    if (!has_rows(bytes) || !is_byte(inputs_[bytes]) || !is_factors(scales) || (has_zero && !is_one_number(zero))) return;
+    if (!has_rows(bytes) || !is_byte(inputs_[bytes]) || !is_factors(scales) || (has_zero && !is_one_number(zero)))
+      return;
     sources_.residual = bytes;
     sources_.residual_scales = scales;
     sources_.residual_zero = zero;
@@ -109,7 +116,9 @@ class Epilogue::Matcher {
   }
 
   bool take_bound() {
-    const auto literal = [&](int index) { return is(index, Opcode::kLiteral) ? static_cast<float>(code_[index].real) : NAN; };
+    const auto literal = [&](int index) {
+      return is(index, Opcode::kLiteral) ? static_cast<float>(code_[index].real) : NAN;
+    };
     const float low = is(reader(), UnaryFn::kRelu) ? 0 : literal(partner(BinaryFn::kMax));
     const float high = literal(partner(BinaryFn::kMin));
     if (low <= head_.high) head_.low = std::max(head_.low, low);

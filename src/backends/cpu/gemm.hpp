@@ -27,25 +27,25 @@ class Gemm {
   void run_rows(const Operands& operands, Index row, Index rows, int thread) const;
 
  private:
-  /// One matrix's strips `first` up to `end`, of the `strips` that `rows` rows from `row` are evenly cut into.
+  /// Rows of one matrix, which are cut evenly into strips.
   struct Rows {
-    Index matrix, row, rows, strips, first, end;
+    Index matrix, first, count;
+    bool are_prepared;  ///< In this thread's memory, by its last call.
   };
 
   void locate_left(const Product& product, const TensorView& left, std::vector<Slide> slides, Workspace& workspace);
   void divide_work();
-  Strip empty_strip() const;
-  /// Where a paired product keeps the balanced row that is `index` rows into its buffer.
-  float* balanced_row(void* workspace, int thread, Index index) const;
-  void balance(const Operands& operands, Strip& strip, Index row, Index count, float* to) const;
   void multiply(const Operands& operands, const Rows& rows, Index first_panel, Index end_panel, int thread) const;
-  void point_at_rows(Strip& strip, const std::byte* left, Index row, Index count, std::byte* widened) const;
+  void point_at_rows(Strip& strip, const std::byte* left, Index row, Index count) const;
+  /// Copies a strip's rows into the form that the register tile reads: balanced floats, or whole words of integers.
+  void prepare(Strip& strip, const std::byte* left, const std::byte* matrix, Index row, Index count,
+               std::byte* to) const;
 
   Device* device_;
   PanelLayout layout_;
   Epilogue epilogue_;
   std::optional<Staging> staging_;
-  Operation widen_ = nullptr;  ///< Converts each strip just before it is multiplied.
+  Operation widen_ = nullptr;  ///< What `prepare` does to integers.
   Grid left_rows_;
   Ints runs_;
   Index left_offset_ = 0, group_stride_ = 0, run_words_ = 0;
@@ -53,11 +53,9 @@ class Gemm {
   bool is_grouped_ = false;  ///< Matrices lie side by side in the output, rather than one below the other.
   Ints matrices_;            ///< For each group or batch entry, which packed matrix it uses.
   Index rows_ = 0, block_panels_ = 1, row_parts_ = 1, col_parts_ = 1;
-  bool by_columns_ = false;
-  /// Balanced rows are made once for all threads, or else by each for this many rows at a time.
-  bool shares_balanced_ = false;
-  Index held_rows_ = 0, balanced_stride_ = 0;
-  Workspace::Part balanced_, staged_, results_, widened_;
+  /// A thread keeps this many prepared rows while the blocks of weights pass over them; 0 if rows are read in place.
+  Index held_rows_ = 0, prepared_stride_ = 0;
+  Workspace::Part staged_, results_, prepared_, held_part_;
 };
 
 }  // namespace kiln::cpu

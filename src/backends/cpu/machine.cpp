@@ -55,7 +55,8 @@ std::vector<InstructionSet> available_instruction_sets() {
   }
   // AMD's cores have them from Zen 3 on, which is family 15 + 10.
   __get_cpuid(1, &a, &b, &c, &d);
-  for (std::size_t i = 1; i < sets.size(); ++i) sets[i].spare_adders = __builtin_cpu_is("amd") && (a >> 20 & 0xff) >= 10;
+  for (std::size_t i = 1; i < sets.size(); ++i)
+    sets[i].spare_adders = __builtin_cpu_is("amd") && (a >> 20 & 0xff) >= 10;
 #endif
   return sets;
 }

@@ -30,7 +30,8 @@ struct PanelLayout {
   Index header_bytes() const { return paired ? 4 * kPairedHeaderRows * panel_cols() : 0; }
   Index panel_bytes() const { return header_bytes() + 4 * words() * panel_cols(); }
   Index matrix_bytes() const {
-    return panels() * (panel_bytes() + (shifted ? 4 * panel_cols() : 0)) + (paired ? 4 * round_up(words(), kMaxLanes) : 0);
+    return panels() * (panel_bytes() + (shifted ? 4 * panel_cols() : 0)) +
+           (paired ? 4 * round_up(words(), kMaxLanes) : 0);
   }
   Index strip_rows() const { return paired ? routines->paired_rows : routines->strip_rows; }
   /// What one turn of the register tile's inner loop takes.

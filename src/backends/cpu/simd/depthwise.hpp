@@ -24,7 +24,8 @@ __attribute__((noinline)) void depthwise_tiles(const DepthwiseRow& row) {
       const Index channel = smaller(next, channels - kLanes);
       Floats sums[Pixels];
       KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = Floats{};
-      for (Index y = 0, left = row.group * row.kernel_height; left > 0; --left, ++y, weights += row.kernel_width * kLanes) {
+      for (Index y = 0, left = row.group * row.kernel_height; left > 0;
+           --left, ++y, weights += row.kernel_width * kLanes) {
         if (y == row.kernel_height) {
           y = 0;
           KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = permuted(sums[p], rotation);

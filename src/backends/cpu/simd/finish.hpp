@@ -35,8 +35,8 @@ struct Columns {
     std::byte* to = Vectors == 2 ? row + first : part;
     constexpr bool kSigned = Byte(-1) < 0;
 #if defined(__AVX512F__)
-    const __m512i pairs =
-        _mm512_packs_epi32(_mm512_maskz_cvtps_epi32(kAllLanes, x[0]), _mm512_maskz_cvtps_epi32(kAllLanes, x[Vectors - 1]));
+    const __m512i pairs = _mm512_packs_epi32(_mm512_maskz_cvtps_epi32(kAllLanes, x[0]),
+                                             _mm512_maskz_cvtps_epi32(kAllLanes, x[Vectors - 1]));
     const __m512i quads = kSigned ? _mm512_packs_epi16(pairs, pairs) : _mm512_packus_epi16(pairs, pairs);
     const Words order = {0, 4, 8, 12, 1, 5, 9, 13};
     const __m512i sorted = _mm512_maskz_permutexvar_epi32(kAllLanes, reinterpret_cast<__m512i>(order), quads);
@@ -91,7 +91,8 @@ KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors
   if (result.data == nullptr) {
     const Index stride = sums.out_stride;
     float* out = sums.out + row * stride + at.first;
-    KILN_EACH_SUM Ragged ? store_first(out + r * stride, x[r][v], at.count) : store(out + r * stride + v * kLanes, x[r][v]);
+    KILN_EACH_SUM Ragged ? store_first(out + r * stride, x[r][v], at.count)
+                         : store(out + r * stride + v * kLanes, x[r][v]);
     return;
   }
   const Floats scales[2] = {at.factors(result.scales, 0), at.factors(result.scales, Vectors - 1)};

@@ -92,7 +92,8 @@ struct Strip {
   float* out;
   Index out_stride;
   Head head;
-  /// Weights that are needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner loop.
+  /// Weights that are needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner
+  /// loop.
   const std::byte* ahead;
   Index ahead_step;
 };

@@ -1,0 +1,312 @@
+// The kernels on every instruction set that this processor has, at sizes that reach their blocking and threading.
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "backends/cpu/machine.hpp"
+#include "backends/op_suite.hpp"
+#include "support/format.hpp"
+
+namespace kiln::harness {
+namespace {
+
+Window sliding(std::int64_t stride, std::int64_t pad, std::int64_t dilation = 1) {
+  return {{stride, stride}, {dilation, dilation}, {pad, pad}, {pad, pad}};
+}
+
+enum class Activation { kClamp, kSilu };
+
+/// activation(sums + each further operand)
+Program activated(Activation activation, int addends = 1) {
+  Program p;
+  int x = p.input(0, kF32);
+  for (int i = 1; i <= addends; ++i) x = p.binary(BinaryFn::kAdd, x, p.input(i, kF32));
+  if (activation == Activation::kSilu) {
+    p.binary(BinaryFn::kMul, x, p.unary(UnaryFn::kSigmoid, x));
+  } else {
+    const int positive = p.binary(BinaryFn::kMax, x, p.literal(kF32, 0));
+    p.binary(BinaryFn::kMin, positive, p.literal(kF32, 6));
+  }
+  return p;
+}
+
+Value biased_conv(Model& m, Value x, std::int64_t outputs, std::int64_t size, const Window& window,
+                  Activation activation, std::int64_t groups = 1) {
+  const Value filters = m.weight(kF32, {outputs, size, size, x.dim(3).value() / groups}, {-0.3, 0.3});
+  return m.add(op::Conv{window, groups, 0, activated(activation)}, {x, filters, m.weight(kF32, {outputs})});
+}
+
+bool uses_kernel(const Engine& engine, std::string_view prefix) {
+  const std::vector<Layer> layers = engine.layers();
+  return std::any_of(layers.begin(), layers.end(),
+                     [&](const Layer& layer) { return layer.kernel.starts_with(prefix); });
+}
+
+class CpuKernels : public ::testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    const std::vector<cpu::InstructionSet> sets = cpu::available_instruction_sets();
+    if (std::none_of(sets.begin(), sets.end(), [](const auto& set) { return set.name == GetParam(); })) {
+      GTEST_SKIP() << "this processor lacks " << GetParam();
+    }
+    setenv("KILN_MAX_ISA", GetParam().c_str(), 1);
+  }
+  void TearDown() override {
+    saved_cap_.empty() ? unsetenv("KILN_MAX_ISA") : setenv("KILN_MAX_ISA", saved_cap_.c_str(), 1);
+  }
+
+  /// An odd thread count makes uneven shares.
+  static Engine check_cpu(const Define& define) {
+    const Engine engine = check("cpu", [&](Model& m) {
+      m.config.threads = 3;
+      define(m);
+    });
+    EXPECT_FALSE(uses_kernel(engine, "reference"));
+    return engine;
+  }
+
+ private:
+  std::string saved_cap_ = std::getenv("KILN_MAX_ISA") != nullptr ? std::getenv("KILN_MAX_ISA") : "";
+};
+
+INSTANTIATE_TEST_SUITE_P(On, CpuKernels, ::testing::Values("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(CpuKernels, PassTheOpSuite) {
+  if (GetParam() == cpu::available_instruction_sets().back().name) return SUCCEED() << "Ops/cpu runs it";
+  OpCases cases;
+  for (const auto add :
+       {add_elementwise_cases, add_movement_cases, add_reduction_cases, add_product_cases, add_image_cases})
+    add(cases);
+  for (const OpCases::Case& each : cases.all()) {
+    SCOPED_TRACE(each.name);
+    check("cpu", each.define);
+  }
+}
+
+TEST_P(CpuKernels, MultiplyEveryStripHeightAndRaggedWidth) {
+  const Engine engine = check_cpu([](Model& m) {
+    const Value x = m.input(kF32, {m.dynamic("rows", {1, 2, 3, 4, 5, 6, 7, 8, 43}), 37});
+    for (const std::int64_t cols : {1, 7, 8, 16, 27, 48, 61}) {
+      const Value weights = m.weight(kF32, {37, cols}), residual = m.input(kF32, {x.dim(0), cols});
+      m.output(
+          m.add(op::MatMul{false, activated(Activation::kClamp, 2)}, {x, weights, m.weight(kF32, {cols}), residual}));
+    }
+  });
+  EXPECT_TRUE(uses_kernel(engine, format("matmul_{}", GetParam())));
+}
+
+TEST_P(CpuKernels, MultiplyInSeveralBlocksOfWeights) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kF32, {2, m.dynamic("rows", {90, 13, 1}), 700}), weights = m.weight(kF32, {700, 150});
+    m.output(m.add(op::MatMul{false, activated(Activation::kSilu)}, {x, weights, m.weight(kF32, {2, 1, 150})}));
+    m.output(m.add(op::MatMul{true}, {transpose(m, x, {0, 2, 1}), m.input(kF32, {3, 1, 21, x.dim(1)})}));
+  });
+}
+
+TEST_P(CpuKernels, SumBytesExactlyAtTheEndsOfTheirRanges) {
+  for (const DType type : {kU8, kI8}) {
+    check_cpu([&](Model& m) {
+      const Dim width = m.dynamic("width", {9, 1, 2, 3, 4, 5, 6, 7, 8});
+      const Range extreme = type == kU8 ? Range{254, 255} : Range{-128, -127};
+      for (const Value x : {m.input(type, {1, 1, width, 67}, extreme), m.input(type, {1, 3, width, 64})}) {
+        const std::int64_t channels = x.dim(3).value(), pad = type == kU8 ? 255 : -128;
+        for (const Range range : {Range{-128, -127}, Range{126, 127}, Range{-128, 127}}) {
+          m.output(m.add(op::Conv{sliding(1, 1), 1, pad}, {x, m.weight(kI8, {41, 3, 3, channels}, range)}));
+          m.output(m.add(op::Conv{sliding(2, 0)}, {x, m.weight(kI8, {48, 1, 1, channels}, range)}));
+          m.output(m.add(op::Conv{sliding(1, 2), channels, pad}, {x, m.weight(kI8, {channels, 5, 5, 1}, range)}));
+        }
+      }
+    });
+  }
+}
+
+TEST_P(CpuKernels, RequantiseWithAResidualAndPoolBytes) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kU8, {2, 9, 10, 72});
+    Program p;
+    const int sums = p.cast(p.binary(BinaryFn::kAdd, p.input(0, kI32), p.input(1, kI32)), kF32);
+    const int scaled = p.binary(BinaryFn::kAdd, p.binary(BinaryFn::kMul, sums, p.input(2, kF32)), p.input(3, kF32));
+    const int residual = p.binary(BinaryFn::kMul, p.cast(p.input(4, kU8), kF32), p.input(5, kF32));
+    p.saturate(p.unary(UnaryFn::kRelu, p.binary(BinaryFn::kAdd, scaled, residual)), kU8);
+    for (const std::int64_t groups : {1, 72}) {
+      const Value y =
+          m.add(op::Conv{sliding(1, 1), groups, 0, p},
+                {x, m.weight(kI8, {72, 3, 3, 72 / groups}), m.weight(kI32, {72}), m.weight(kF32, {72}, {1e-4, 1e-3}),
+                 m.weight(kF32, {72}), x, m.weight(kF32, {}, {0.3, 0.6})});
+      m.output(y);
+      m.output(m.add(op::Pool{PoolFn::kMax, {3, 3}, sliding(2, 1), {0, 0}}, {y}));
+    }
+  });
+}
+
+TEST_P(CpuKernels, RequantiseInEveryEncoding) {
+  struct Encoding {
+    DType type;
+    bool has_zero, by_channel;
+  };
+  for (const auto& [type, has_zero, by_channel] : {Encoding{kU8, false, false}, Encoding{kI8, false, true},
+                                                   Encoding{kU8, true, true}, Encoding{kI8, true, false}}) {
+    const Ints factors = by_channel ? Ints{53} : Ints{};
+    Program p;
+    const int sums = p.cast(p.input(0, kI32), kF32);
+    int x = p.binary(BinaryFn::kMul, sums, p.input(1, kF32));
+    x = p.binary(BinaryFn::kAdd, x, p.input(2, kF32));
+    int steps = p.cast(p.input(3, type), kF32);
+    if (has_zero) steps = p.binary(BinaryFn::kSub, steps, p.input(6, kF32));
+    x = p.binary(BinaryFn::kAdd, x, p.binary(BinaryFn::kMul, steps, p.input(4, kF32)));
+    x = p.binary(BinaryFn::kMul, x, p.input(5, kF32));
+    if (has_zero) x = p.unary(UnaryFn::kRound, x);
+    if (has_zero) x = p.binary(BinaryFn::kAdd, x, p.input(6, kF32));
+    p.saturate(x, type);
+    check_cpu([&, type = type, has_zero = has_zero](Model& m) {
+      const Value image = m.input(type, {1, 5, 7, 53});
+      for (const std::int64_t groups : {1, 53}) {
+        std::vector operands = {
+            image, m.weight(kI8, {53, 3, 3, 53 / groups}), m.weight(kF32, factors, {1e-4, 1e-3}), m.weight(kF32, {53}),
+            image, m.weight(kF32, factors, {0.3, 0.6}),    m.weight(kF32, factors, {1, 3})};
+        if (has_zero) operands.push_back(scalar(m, kF32, 17));
+        m.output(m.add(op::Conv{sliding(1, 1), groups, has_zero ? 17 : 0, p}, operands));
+      }
+    });
+  }
+}
+
+TEST_P(CpuKernels, PairProducts) {
+  if (!cpu::chosen_instruction_set().spare_adders) return SUCCEED() << "never chosen here";
+  const Engine engine = check_cpu([](Model& m) {
+    m.config.optimization_level = 1;
+    const Value x = m.input(kF32, {m.dynamic("rows", {43, 1, 2, 3, 4, 5, 6, 7}), 301});
+    const Value weights = m.weight(kF32, {301, 203});
+    m.output(m.add(op::MatMul{false, activated(Activation::kSilu)}, {x, weights, m.weight(kF32, {203})}));
+    const Value image = m.input(kF32, {1, 21, 21, 23}, {0, 1});
+    m.output(biased_conv(m, image, 500, 3, sliding(2, 1), Activation::kClamp));
+  });
+  EXPECT_TRUE(uses_kernel(engine, "matmul_paired"));
+  EXPECT_TRUE(uses_kernel(engine, "conv_paired"));
+}
+
+TEST_P(CpuKernels, KeepTheDigitsOfUnevenRowsFeaturesAndColumns) {
+  constexpr std::int64_t kSize = 192, kRows = 9;
+  const auto scale = [](std::int64_t i, std::int64_t span) { return std::pow(10.0, i * 7 % (2 * span + 1) - span); };
+  const double row_scales[kRows] = {1, 0, 1e-22, 1e22, 1e-9, 1e9, 3, 0.1, 1e4};
+  std::vector<double> x = random_tensor(kF32, {kRows, kSize}).to_doubles();
+  std::vector<double> dense = random_tensor(kF32, {kSize, kSize}, {}, 1).to_doubles(), banded = dense;
+  for (std::int64_t k = 0; k < kSize; ++k) {
+    for (std::int64_t r = 0; r < kRows; ++r) x[r * kSize + k] *= row_scales[r] * scale(k, 4);
+    for (std::int64_t c = 0; c < kSize; ++c) {
+      dense[k * kSize + c] *= k == 5 || c == 9 ? 0 : scale(c, 5) / scale(k, 4);
+      banded[k * kSize + c] *= c == k ? 1 : 0;
+    }
+  }
+  const Tensor input = Tensor::from_doubles(kF32, {kRows, kSize}, x);
+  for (const std::vector<double>& weights : {dense, banded}) {
+    const Engine engine = build_on("cpu", [&](Model& m) {
+      m.config.optimization_level = 1;
+      m.output(m.add(op::MatMul{}, {m.input(input), m.literal(Tensor::from_doubles(kF32, {kSize, kSize}, weights))}));
+    });
+    EXPECT_EQ(uses_kernel(engine, "matmul_paired"), weights == dense && cpu::chosen_instruction_set().spare_adders);
+    const TensorView view = input.view();
+    const std::vector<double> actual = engine.run({&view, 1})[0].to_doubles();
+    for (std::int64_t i = 0; i < kRows * kSize; ++i) {
+      double sum = 0, size = 0;
+      for (std::int64_t k = 0; k < kSize; ++k) {
+        const double term = x[i / kSize * kSize + k] * weights[k * kSize + i % kSize];
+        sum += term;
+        size += std::abs(term);
+      }
+      ASSERT_NEAR(actual[i], sum, 3e-6 * size) << "row " << i / kSize << ", column " << i % kSize;
+    }
+  }
+}
+
+TEST_P(CpuKernels, ConvolveByWinograd) {
+  // Many pixels suit the large tile, and few the small one.
+  for (const std::int64_t side : {23, 2}) {
+    const Engine engine = check_cpu([&](Model& m) {
+      m.config.optimization_level = 1;
+      m.tolerance = 5e-5;
+      const Value x = m.input(kF32, {m.dynamic("n", {side > 2 ? 2 : 9, 1, 3}), m.dynamic("h", {side, 1, 6}),
+                                     m.dynamic("w", {side, 5, 9}), 67});
+      const Value y = biased_conv(m, x, 80, 3, sliding(1, 1), Activation::kSilu);
+      m.output(m.add(op::Conv{sliding(1, 1), 1, 0, activated(Activation::kClamp, 2)},
+                     {y, m.weight(kF32, {80, 3, 3, 80}, {-0.02, 0.02}), m.weight(kF32, {80}), y}));
+    });
+    EXPECT_TRUE(uses_kernel(engine, side > 2 ? "conv_winograd4" : "conv_winograd2"));
+  }
+}
+
+TEST_P(CpuKernels, ConvolveDepthwise) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kF32, {2, 9, m.dynamic("w", {14, 17, 3}), 21});
+    for (const std::int64_t size : {3, 4, 5, 7}) {
+      m.output(biased_conv(m, x, 21, size, sliding(1, size / 2), Activation::kClamp, 21));
+      m.output(biased_conv(m, x, 21, size, sliding(2, size / 2), Activation::kSilu, 21));
+    }
+    for (const std::int64_t group : {2, 4, 8, 16}) {
+      const Value grouped = m.input(kF32, {1, 5, x.dim(2), 5 * group});
+      m.output(biased_conv(m, grouped, 5 * group, 3, sliding(group == 4 ? 2 : 1, 1), Activation::kClamp, 5));
+      m.output(m.add(op::Conv{sliding(1, 1), 5, 9},
+                     {m.input(kU8, grouped.shape()), m.weight(kI8, {5 * group, 3, 3, group})}));
+    }
+    const Value signal = m.input(kF32, {1, 700, 32});
+    m.output(m.add(op::Conv{{{2}, {3}, {9}, {1}}, 32}, {signal, m.weight(kF32, {32, 5, 1})}));
+  });
+}
+
+TEST_P(CpuKernels, RunExpandDepthwiseAndProjectAsOneLayer) {
+  for (const Window& window : {sliding(1, 1), sliding(2, 1), sliding(1, 2, 2), sliding(3, 1, 2)}) {
+    const Engine engine = check_cpu([&](Model& m) {
+      const Dim side = m.dynamic("side", {window.strides[0] * 28 + 2, 7});
+      const Value x = m.input(kF32, {2, side, side, 4});
+      Value y = biased_conv(m, x, 72, 1, sliding(1, 0), Activation::kSilu);
+      y = biased_conv(m, y, 72, 3, window, Activation::kClamp, 72);
+      m.output(biased_conv(m, y, 4, 1, sliding(1, 0), Activation::kSilu));
+    });
+    EXPECT_EQ(engine.layers().size(), 1U);
+  }
+}
+
+TEST_P(CpuKernels, WriteConcatenatedPartsInPlace) {
+  const Engine engine = check_cpu([](Model& m) {
+    m.config.optimization_level = 1;
+    const Value x = m.input(kF32, {2, 12, 13, 32});
+    m.output(concat(m,
+                    {biased_conv(m, x, 5, 1, sliding(1, 0), Activation::kClamp),
+                     biased_conv(m, x, 32, 3, sliding(1, 1), Activation::kSilu),
+                     biased_conv(m, x, 32, 3, sliding(1, 1), Activation::kClamp, 32), unary(m, UnaryFn::kTanh, x)},
+                    3));
+  });
+  EXPECT_FALSE(uses_kernel(engine, "copy"));
+}
+
+TEST_P(CpuKernels, AttendOverAMergedProjection) {
+  check_cpu([](Model& m) {
+    const Dim length = m.dynamic("length", {70, 1, 33});
+    const std::vector<Value> parts = split(m, m.input(kF32, {2, length, 8, 24}), 2, {4, 2, 2});
+    m.output(m.add(op::Attention{0.3}, {parts[0], parts[1], parts[2], m.input(kF32, {2, 1, 1, length})}));
+    m.output(m.add(op::Attention{0.3, true}, parts));
+  });
+}
+
+TEST_P(CpuKernels, MapReduceAndMoveLargeTensors) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kF32, {2, 35, 21, 70}, {-9, 9});
+    for (const UnaryFn fn : {UnaryFn::kExp, UnaryFn::kErf, UnaryFn::kTanh, UnaryFn::kGelu, UnaryFn::kSoftplus}) {
+      m.output(unary(m, fn, transpose(m, x, {0, 3, 1, 2})));
+    }
+    m.output(transpose(m, x, {3, 1, 0, 2}));
+    m.output(mul(m, x, m.input(kF32, {2, 1, 21, 1})));
+    m.output(reduce(m, ReduceFn::kMean, x, {1, 2}, true));
+    m.output(reduce(m, ReduceFn::kMax, x, {0, 2, 3}, true));
+    m.output(softmax(m, x, 1));
+    m.output(m.add(op::Norm{{1, 2, 4}},
+                   {reshape(m, x, {2, 35, 21, 7, 10}), m.weight(kF32, {7, 10}), m.weight(kF32, {7, 10})}));
+    m.output(m.add(op::Resize{{2, 50, 42, 70}, {0, 0, 0, 0}, Interpolation::kLinear}, {x}));
+    m.output(m.add(op::ConvTranspose{sliding(2, 1), 1, activated(Activation::kSilu)},
+                   {x, m.weight(kF32, {5, 4, 4, 70}), m.weight(kF32, {5})}));
+  });
+}
+
+}  // namespace
+}  // namespace kiln::harness
