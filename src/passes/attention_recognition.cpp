@@ -26,12 +26,6 @@ bool keeps_matrices(Value value) {
   return x.rank() >= 2 && value.rank() >= 2 && x.dim(-1) == value.dim(-1) && x.dim(-2) == value.dim(-2);
 }
 
-/// Whether a mask left the scores' shape alone. The number of keys is settled later, by the product with v.
-bool keeps_rows(Value before, Value after) {
-  return before.rank() == after.rank() &&
-         std::equal(before.shape().begin(), before.shape().end() - 1, after.shape().begin());
-}
-
 class AttentionMatch {
  public:
   AttentionMatch(Rewriter& rewriter, Value result) : rewriter_(rewriter), b_(rewriter.builder()), result_(result) {}
@@ -80,7 +74,7 @@ class AttentionMatch {
     if (!scores_.as<op::MatMul>()->transpose_b) k = merged_transpose(b_, k, swap_last_axes(k.rank()));
     if (result_.as<op::MatMul>()->transpose_b) v = merged_transpose(b_, v, swap_last_axes(v.rank()));
     if (swapped_) std::swap(q, k);
-    std::vector<Value> operands = {in_heads(q, scores_), in_heads(k, scores_), in_heads(v, result_)};
+    std::vector<Value> operands = {in_heads(q, widest_), in_heads(k, widest_), in_heads(v, result_)};
     for (Value& operand : operands) operand = merged_transpose(b_, operand, {0, 2, 1, 3});
     for (const Step& step : steps_) attention.scale *= step.factor;
     if (const Value bias = build_bias()) operands.push_back(bias);
@@ -113,7 +107,12 @@ class AttentionMatch {
   bool trace(Value value, int depth) {
     if (depth == 0) return false;
     const auto follows = [&](Value earlier, const Step& step) {
-      if (!trace(earlier, depth - 1)) return false;
+      const std::size_t known_parts = parts_.size();
+      if (!trace(earlier, depth - 1) || (step.mask && !keeps_rows(earlier, value))) {
+        steps_.clear();
+        parts_.resize(known_parts);
+        return false;
+      }
       steps_.push_back(step);
       parts_.push_back(value);
       return true;
@@ -123,7 +122,7 @@ class AttentionMatch {
     Value source = swaps ? value.input(0) : value;
     while (swaps && keeps_matrices(source)) source = source.input(0);
     if (is_plain_matmul(source) && source.dtype() == result_.dtype()) {
-      scores_ = source;
+      scores_ = widest_ = source;
       swapped_ = swaps;
       for (; value != source; value = value.input(0)) parts_.push_back(value);
       parts_.push_back(source);
@@ -134,22 +133,33 @@ class AttentionMatch {
       return scaled->second > 0 && follows(scaled->first, {.result = value, .factor = scaled->second});
     }
     for (const auto& [scores, mask] : either_order(value, BinaryFn::kAdd)) {
-      if (keeps_rows(scores, value) && follows(scores, {value, mask})) return true;
+      if (scores.rank() >= 2 && follows(scores, {value, mask})) return true;
     }
     for (std::size_t kept = 1; kept <= 2 && value.as<op::Where>(); ++kept) {
       const auto fill = facts_.number(value.input(3 - kept));
-      if (fill && keeps_rows(value.input(kept), value)) {
+      if (fill && value.input(kept).rank() >= 2) {
         return follows(value.input(kept), {value, value.input(0), 1, *fill, kept == 2});
       }
     }
     return false;
   }
 
+  /// Whether a mask left the queries alone. It may widen the leading axes, as one does whose batch has another name.
+  /// The number of keys is settled later, by the product with v.
+  bool keeps_rows(Value before, Value after) {
+    if (before.rank() != after.rank() || before.dim(-2) != after.dim(-2)) return false;
+    if (leading_axes(before.shape()) == leading_axes(after.shape())) return true;
+    const bool had_mask = std::any_of(steps_.begin(), steps_.end(), [](const Step& step) { return step.mask; });
+    if (had_mask || leading_axes(before.shape()) != leading_axes(widest_.shape())) return false;
+    widest_ = after;
+    return true;
+  }
+
   /// Prefers the model's own split of the leading axes, under which q, k and v are views.
   void choose_batch_and_heads() {
     std::vector<Value> candidates = parts_;
     if (scores_.input(0).as<op::Reshape>()) candidates.push_back(scores_.input(0).input(0));
-    const Shape own = leading_axes(scores_.shape());
+    const Shape own = leading_axes(widest_.shape());
     leading_ = {product(own), 1};
     if (own.size() > 2) leading_ = {product(std::span(own).first(own.size() - 1)), own.back()};
     for (const Value value : candidates) {
@@ -205,6 +215,7 @@ class AttentionMatch {
   Builder& b_;
   Facts facts_;
   Value result_, softmax_, scores_, nan_source_;
+  Value widest_;          ///< The scores, with the leading axes to which the masks broadcast them.
   bool swapped_ = false;  ///< The product is k q^T, and transposed afterwards.
   std::vector<Value> parts_;
   std::vector<Step> steps_;

@@ -16,6 +16,8 @@ bool is_mean_of(Value mean, Value x, const Ints& axes) {
   return mean_axes(mean) && *mean_axes(mean) == axes && mean.input(0) == x;
 }
 
+bool is_square(Value value) { return is(value, BinaryFn::kMul) && value.input(0) == value.input(1); }
+
 /// Whether `part` broadcasts to `x` without changing its shape.
 bool fits_within(Value part, Value x) {
   if (part.rank() > x.rank()) return false;
@@ -30,7 +32,6 @@ struct NormMatch {
   Facts facts;
   std::vector<Value> parts;
   op::Norm norm;
-  Value spread_of;  ///< What the mean square is taken of: x, or x less its mean.
   Value x;
 
   /// sqrt(mean(d * d) + epsilon)
@@ -47,39 +48,56 @@ struct NormMatch {
     return is(value, BinaryFn::kPow) && facts.equals(value.input(1), -0.5) && variance(value.input(0));
   }
 
+  /// Whether `value` is what the deviation divides: x, less its mean unless this is an RMS norm.
+  bool is_centred(Value value) {
+    if (norm.rms) return value == x;
+    if (!is(value, BinaryFn::kSub) || value.input(0) != x || !is_mean_of(value.input(1), x, norm.axes)) return false;
+    parts.insert(parts.end(), {value, value.input(1)});
+    return true;
+  }
+
   bool variance(Value value) {
-    for (const auto& [mean, epsilon] : either_order(value, BinaryFn::kAdd)) {
-      if (!mean_axes(mean) || mean.type() != value.type()) continue;
-      const Value square = mean.input(0);
+    for (const auto& [spread, epsilon] : either_order(value, BinaryFn::kAdd)) {
+      // Keras writes relu(mean(d * d) - mean(d) * mean(d)).
+      const Value difference = is(spread, UnaryFn::kRelu) ? spread.input(0) : spread;
+      const bool corrected = is(difference, BinaryFn::kSub);
+      const Value mean = corrected ? difference.input(0) : difference;
+      if (!mean_axes(mean) || mean.type() != value.type() || !is_square(mean.input(0))) continue;
+      const Value d = mean.input(0).input(0), correction = corrected ? difference.input(1) : Value();
+      if (corrected && !(is_square(correction) && is_mean_of(correction.input(0), d, *mean_axes(mean)))) continue;
       const auto number = facts.number(epsilon);
-      if (!number || !is(square, BinaryFn::kMul) || square.input(0) != square.input(1)) continue;
-      x = spread_of = square.input(0);
-      norm = {*mean_axes(mean), *number, true};
-      parts.insert(parts.end(), {value, mean, square});
-      if (is(x, BinaryFn::kSub) && is_mean_of(x.input(1), x.input(0), norm.axes)) {
-        parts.insert(parts.end(), {x, x.input(1)});
-        x = x.input(0);
-        norm.rms = false;
-      }
+      if (!number) continue;
+      const bool centred = is(d, BinaryFn::kSub) && is_mean_of(d.input(1), d.input(0), *mean_axes(mean));
+      x = centred ? d.input(0) : d;
+      norm = {*mean_axes(mean), *number, !centred && !corrected};
+      parts.insert(parts.end(), {value, mean, mean.input(0)});
+      if (centred) parts.insert(parts.end(), {d, d.input(1)});
+      if (corrected) parts.insert(parts.end(), {spread, difference, correction, correction.input(0)});
       return true;
     }
     return false;
   }
 
+  /// 1 / deviation or scale / deviation. Gives the scale, or a value that is none.
+  std::optional<Value> factor(Value k) {
+    if (inverse_deviation(k)) return Value();
+    for (const auto& [inverse, scale] : either_order(k, BinaryFn::kMul)) {
+      if (inverse_deviation(inverse)) return scale;
+    }
+    return {};
+  }
+
   /// Keras and tf.nn.batch_normalization: x * k + (bias - mean * k), with k = scale / deviation. Gives the operands.
   std::vector<Value> distributed(Value scaled, Value offset) {
     for (const auto& [input, k] : either_order(scaled, BinaryFn::kMul)) {
-      Value scale;
-      bool found = inverse_deviation(k);
-      for (const auto& [inverse, gamma] : either_order(k, BinaryFn::kMul)) {
-        if (!found && (found = inverse_deviation(inverse))) scale = gamma;
-      }
+      const std::optional<Value> found = factor(k);
       if (!found || norm.rms || input != x) continue;
       parts.insert(parts.end(), {scaled, offset});
-      const Value mean = spread_of.input(1), factor = k;
+      const Value scale = *found, multiplier = k;
+      const auto is_mean = [&](Value m) { return is_mean_of(m, x, norm.axes); };
       const auto is_term = [&](Value term, bool negated) {
         for (const auto& [m, other] : either_order(term, BinaryFn::kMul)) {
-          if (other == factor && (negated ? is(m, UnaryFn::kNeg) && m.input(0) == mean : m == mean)) return true;
+          if (other == multiplier && (negated ? is(m, UnaryFn::kNeg) && is_mean(m.input(0)) : is_mean(m))) return true;
         }
         return false;
       };
@@ -106,11 +124,14 @@ struct NormMatch {
 };
 
 Value spelled_out_norm(Rewriter& rewriter, Value result) {
-  if (NormMatch m; is(result, BinaryFn::kDiv) && m.deviation(result.input(1)) && m.spread_of == result.input(0)) {
+  if (NormMatch m; is(result, BinaryFn::kDiv) && m.deviation(result.input(1)) && m.is_centred(result.input(0))) {
     return m.build(rewriter, result, {m.x});
   }
   for (const auto& [centred, inverse] : either_order(result, BinaryFn::kMul)) {
-    if (NormMatch m; m.inverse_deviation(inverse) && m.spread_of == centred) return m.build(rewriter, result, {m.x});
+    NormMatch m;
+    const std::optional<Value> scale = m.factor(inverse);
+    if (!scale || !m.is_centred(centred)) continue;
+    return m.build(rewriter, result, *scale ? std::vector{m.x, *scale} : std::vector{m.x});
   }
   for (const auto& [scaled, offset] : either_order(result, BinaryFn::kAdd)) {
     NormMatch m;

@@ -25,7 +25,10 @@ bool widen_window(Window& window, const op::Pad& pad) {
 bool every_window_sees_data(const op::Pool& pool, Value x) {
   for (std::size_t i = 0; i < pool.kernel.size(); ++i) {
     const Dim reach = max(pool.window.pads_begin[i], pool.window.pads_end[i] + pool.overhang[i]);
-    if (pool.window.dilations[i] != 1 || reach.max() >= pool.kernel[i] || x.shape()[i + 1].min() < 1) return false;
+    if (pool.window.dilations[i] != 1 || reach.max() >= pool.kernel[i]) return false;
+    // An axis that may be empty must then have no window at all.
+    const Dim padding = pool.window.pads_begin[i] + pool.window.pads_end[i] + pool.overhang[i];
+    if (x.shape()[i + 1].min() < 1 && padding.max() >= pool.kernel[i]) return false;
   }
   return true;
 }

@@ -60,7 +60,7 @@ LabelledTensor simplified(Builder& b, LabelledTensor x, std::string_view wanted)
   return x;
 }
 
-LabelledTensor contracted(Builder& b, LabelledTensor x, LabelledTensor y, const std::string& wanted) {
+LabelledTensor contracted(Builder& b, LabelledTensor x, LabelledTensor y, const std::string& wanted, bool exact_sums) {
   x = simplified(b, x, wanted + y.labels);
   y = simplified(b, y, wanted + x.labels);
   std::string batch, rows, inner, columns;
@@ -71,10 +71,13 @@ LabelledTensor contracted(Builder& b, LabelledTensor x, LabelledTensor y, const 
     if (!x.has(label)) columns += label;
   }
   const Shape inner_shapes[] = {x.sizes(inner), y.sizes(inner)};
-  const Shape inner_shape = b.broadcast_shapes(inner_shapes);
+  for (std::size_t i = 0; exact_sums && i < inner.size(); ++i) {
+    b.unify(inner_shapes[0][i], inner_shapes[1][i], "a label that is summed over must have one size");
+  }
   // With `inner_last` the matrix is [outer, inner].
   const auto matrix = [&](const LabelledTensor& t, const std::string& outer, bool inner_last) {
     const std::string order = inner_last ? batch + outer + inner : batch + inner + outer;
+    const Shape inner_shape = exact_sums ? t.sizes(inner) : b.broadcast_shapes(inner_shapes);
     Shape full_shape = t.sizes(order), shape = t.sizes(batch);
     for (std::size_t i = 0; i < inner.size(); ++i) full_shape[order.find(inner[i])] = inner_shape[i];
     shape.insert(shape.end(), {product(t.sizes(outer)), product(inner_shape)});
@@ -91,7 +94,7 @@ LabelledTensor contracted(Builder& b, LabelledTensor x, LabelledTensor y, const 
 
 }  // namespace
 
-Value einsum(Builder& b, std::string_view equation, std::vector<Value> operands) {
+Value einsum(Builder& b, std::string_view equation, std::vector<Value> operands, bool exact_sums) {
   std::string text(equation);
   std::erase(text, ' ');
   const std::size_t arrow = text.find("->");
@@ -124,7 +127,7 @@ Value einsum(Builder& b, std::string_view equation, std::vector<Value> operands)
   for (std::size_t i = 1; i < terms.size(); ++i) {
     std::string wanted = output;
     for (std::size_t later = i + 1; later < terms.size(); ++later) wanted += terms[later].labels;
-    result = contracted(b, result, terms[i], wanted);
+    result = contracted(b, result, terms[i], wanted, exact_sums);
   }
   return simplified(b, result, output).ordered(b, output);
 }

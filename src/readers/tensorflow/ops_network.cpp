@@ -80,7 +80,7 @@ constexpr OpRule kNetworkRules[] = {
     {"BatchNormWithGlobalNormalization", convert_global_normalization},
     {"Cumprod", convert_cumulate, static_cast<int>(ReduceFn::kProd)},
     {"Cumsum", convert_cumulate, static_cast<int>(ReduceFn::kSum)},
-    {"Einsum", [](Call& c) { return einsum(c.b, c.def.text("equation"), c.inputs); }},
+    {"Einsum", [](Call& c) { return einsum(c.b, c.def.text("equation"), c.inputs, true); }},
     {"EuclideanNorm", convert_euclidean_norm, static_cast<int>(ReduceFn::kSum)},
     {"FusedBatchNorm", convert_batch_norm, 0, kBatchNormOutputs},
     {"FusedBatchNormV2", convert_batch_norm, 0, kBatchNormOutputs},

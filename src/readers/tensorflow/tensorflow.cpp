@@ -144,6 +144,8 @@ class Reading {
                           auto [dtype, sizes] = entry != nullptr
                                                     ? GuessedType{read_dtype(entry->type_code), entry->shape}
                                                     : guess_type(model_, graph_, input.edge, context_.builder);
+                          if (!sizes && entry != nullptr)
+                            sizes = guess_type(model_, graph_, input.edge, context_.builder).shape;
                           // Until graph version 22 an unknown shape was written as a scalar's.
                           if (sizes && sizes->empty() && model_.graph().producer < 22) sizes.reset();
                           DeclaredInput declared{input.name, dtype, {}};
