@@ -1,11 +1,15 @@
 """Fixtures for every Python test. `make test` puts the built package on PYTHONPATH."""
 
 import functools
+import itertools
 import json
 import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import tensorkiln
@@ -78,3 +82,37 @@ class Command:
 @pytest.fixture(scope="session")
 def kiln():
     return Command()
+
+
+@pytest.fixture(scope="session")
+def images():
+    return np.load(LENET / "test_images.npz")["images"].astype(np.float32)
+
+
+@pytest.fixture(scope="session")
+def lenet_logits(images):
+    """ONNX Runtime's answers for `images`."""
+    return onnxruntime.InferenceSession(LENET / "lenet5.onnx").run(None, {"images": images})[0]
+
+
+@pytest.fixture(scope="session")
+def lenet_engine(tmp_path_factory):
+    """The path of an FP32 engine for the CPU that takes any batch."""
+    path = tmp_path_factory.mktemp("engines") / "lenet5.kiln"
+    tensorkiln.build(LENET / "lenet5.onnx", device="cpu", optimization_level=0).save(path)
+    return path
+
+
+@pytest.fixture
+def text_model(tmp_path):
+    """`text_model(graph, w=array)` saves a graph written in ONNX's text syntax, with those weights."""
+    numbers = itertools.count()
+
+    def save(graph, **weights):
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "custom": 1]> model {graph}')
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+        path = tmp_path / f"model{next(numbers)}.onnx"
+        onnx.save(model, path)
+        return path
+
+    return save

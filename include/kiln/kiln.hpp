@@ -6,5 +6,6 @@
 #include "kiln/engine.hpp"
 #include "kiln/error.hpp"
 #include "kiln/info.hpp"
+#include "kiln/inspection.hpp"
 #include "kiln/log.hpp"
 #include "kiln/tensor.hpp"

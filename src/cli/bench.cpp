@@ -4,17 +4,17 @@
 #include "cli/command.hpp"
 #include "cli/description.hpp"
 #include "cli/settings.hpp"
-#include "cli/table.hpp"
 #include "cli/timing.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
+#include "support/table.hpp"
 
 namespace kiln::cli {
 namespace {
 
 constexpr std::int64_t kMaxStreams = 256;
 
-Json latency_json(const std::string& title, const std::vector<double>& times, Table& table) {
+Json latency_json(const std::string& title, const std::vector<double>& times, TableRows& table) {
   const Json json = {{"min", percentile(times, 0)},
                      {"median", percentile(times, 50)},
                      {"mean", std::reduce(times.begin(), times.end()) / static_cast<double>(times.size())},
@@ -24,22 +24,22 @@ Json latency_json(const std::string& title, const std::vector<double>& times, Ta
                      {"max", percentile(times, 100)}};
   std::vector<std::string> cells = {title};
   for (const Json& time : json) cells.push_back(format("{:.4f}", time.get<double>()));
-  table.add(cells);
+  table.push_back(cells);
   return json;
 }
 
 void add_profile(const std::vector<Layer>& layers, const std::vector<double>& times, Result& result) {
   const double total = std::reduce(times.begin(), times.end());
-  Table table({">ms", ">share", "layer", "op", "device", "precision", "kernel"});
+  TableRows table{{">ms", ">share", "layer", "op", "device", "precision", "kernel"}};
   Json& rows = result.json["profile"] = Json::array();
   for (std::size_t index = 0; index < layers.size(); ++index) {
     const Layer& layer = layers[index];
-    table.add({format("{:.4f}", times[index]), format("{:.1f}%", total > 0 ? 100 * times[index] / total : 0),
-               layer.name, layer.op, layer.device, layer.precision, layer.kernel});
+    table.push_back({format("{:.4f}", times[index]), format("{:.1f}%", total > 0 ? 100 * times[index] / total : 0),
+                     layer.name, layer.op, layer.device, layer.precision, layer.kernel});
     rows.emplace_back(layer_json(layer))["ms"] = times[index];
   }
-  table.add({format("{:.4f}", total), "", "(all, run one at a time)"});
-  result.text += "\n" + table.text();
+  table.push_back({format("{:.4f}", total), "", "(all, run one at a time)"});
+  result.text += "\n" + format_table(table);
 }
 
 Json chrome_trace(const std::vector<Layer>& layers, const std::vector<double>& times) {
@@ -71,7 +71,7 @@ Result bench_engine(const Arguments& arguments) {
 
   Result result{"", {{"device", engine.device()}, {"streams", plan.streams}, {"runs", timings.milliseconds.size()}}};
   for (const auto& [name, tensor] : feeds) result.json["shapes"][name] = tensor.shape();
-  Table table({"ms", ">min", ">median", ">mean", ">p90", ">p95", ">p99", ">max"});
+  TableRows table{{"ms", ">min", ">median", ">mean", ">p90", ">p95", ">p99", ">max"}};
   result.json["latency_ms"] = latency_json("latency", timings.milliseconds, table);
   if (engine.device().starts_with("cuda")) {
     plan.seconds /= 2;
@@ -84,7 +84,7 @@ Result bench_engine(const Arguments& arguments) {
   result.json["throughput"] = runs_per_second;
   result.json["items_per_second"] = items_per_second;
   result.text = format("{} on {}: {} runs in {} stream(s)\n{}Throughput: {:.1f} runs/s, {:.1f} items/s\n",
-                       describe(feeds), engine.device(), timings.milliseconds.size(), plan.streams, table.text(),
+                       describe(feeds), engine.device(), timings.milliseconds.size(), plan.streams, format_table(table),
                        runs_per_second, items_per_second);
 
   if (arguments.on("--profile") || arguments.has("--trace")) {

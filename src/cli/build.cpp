@@ -28,7 +28,6 @@ Result build_engine(const Arguments& arguments) {
   Result result{format("Built {} for {} in {:.1f} s: {} layers, {}\n", printable(path), engine.device(), seconds,
                        engine.layers().size(), format_bytes(bytes)),
                 {{"engine", path}, {"bytes", bytes}, {"seconds", seconds}}};
-  result.text += measured_errors_text(engine);
   result.json.update(engine_json(engine));
   return result;
 }

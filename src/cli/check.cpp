@@ -2,15 +2,16 @@
 #include <cmath>
 #include <optional>
 
+#include "cli/baseline.hpp"
 #include "cli/command.hpp"
 #include "cli/console.hpp"
 #include "cli/description.hpp"
 #include "cli/feeds.hpp"
 #include "cli/settings.hpp"
-#include "cli/table.hpp"
-#include "kiln/info.hpp"
+#include "kiln/inspection.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
+#include "support/table.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -63,25 +64,6 @@ Difference difference_of(const Tensor& expected, const Tensor& actual, const Lim
   return difference;
 }
 
-/// The model with the engine's inputs and outputs, in FP32 and with no optimisation.
-Engine build_baseline(const Engine& engine, const Arguments& arguments) {
-  const Config built = engine.config(), given = config_of(arguments);
-  Config config{.device = arguments.text("--against-device", "reference"), .precision = Precision::kFp32};
-  config.inputs = built.inputs;
-  config.dims = built.dims;
-  config.max_batch_size = built.max_batch_size;
-  config.outputs = built.outputs;
-  config.constants = built.constants;
-  config.params = arguments.text("--against-params");
-  config.signature = built.signature;
-  config.tags = built.tags;
-  config.plugins = given.plugins;
-  config.log = given.log;
-  config.progress = given.progress;
-  for (const PassInfo& pass : passes()) config.disable_passes.push_back(pass.name);
-  return build(arguments.text("--against"), config);
-}
-
 bool holds_arrays(const std::string& path) {
   return is_file(path) && (data_format(path) == DataFormat::kNpy || data_format(path) == DataFormat::kNpz);
 }
@@ -98,7 +80,7 @@ Outputs read_expected(const std::string& path, const Outputs& actual) {
 
 void compare_outputs(const Engine& engine, const Outputs& expected, const Outputs& actual, const Arguments& arguments,
                      Result& result) {
-  Table table({"output", ">relative L2", ">max abs", "limit", ""});
+  TableRows table{{"output", ">relative L2", ">max abs", "limit", ""}};
   for (const std::string& name : actual.names) {
     const Tensor& wanted = with_context([&] { return printable(arguments.text("--against")); },
                                         [&]() -> const Tensor& { return expected[name]; });
@@ -109,14 +91,46 @@ void compare_outputs(const Engine& engine, const Outputs& expected, const Output
     if (wanted.shape() != actual[name].shape()) {
       verdict = format("FAILED: shape {}, not {}", to_string(actual[name].shape()), to_string(wanted.shape()));
     }
-    table.add({name, format("{:.3g}", difference.l2), format("{:.3g}", difference.max_abs),
-               limit.l2 ? format("L2 {:g}", *limit.l2) : format("rtol {:g}, atol {:g}", limit.rtol, limit.atol),
-               verdict});
+    table.push_back({name, format("{:.3g}", difference.l2), format("{:.3g}", difference.max_abs),
+                     limit.l2 ? format("L2 {:g}", *limit.l2) : format("rtol {:g}, atol {:g}", limit.rtol, limit.atol),
+                     verdict});
     result.json["outputs"][name] = {
-        {"relative_l2", difference.l2}, {"max_abs", difference.max_abs}, {"passed", passed}};
+        {"relative_l2", error_json(difference.l2)}, {"max_abs", error_json(difference.max_abs)}, {"passed", passed}};
     if (!passed) result.status = 1;
   }
-  result.text += table.text();
+  result.text += format_table(table);
+}
+
+void compare_layers(const Engine& engine, const Engine& baseline, const Feeds& feeds, const Arguments& arguments,
+                    Result& result) {
+  const std::vector<Layer> layers = engine.layers();
+  const std::vector<std::optional<double>> errors = layer_errors(engine, baseline, views_of(feeds));
+  double limit = HUGE_VAL;
+  for (const TensorSpec& output : engine.outputs()) {
+    const Limit given = limit_for(engine, output.name, arguments);
+    limit = std::min(limit, given.l2.value_or(given.rtol > 0 ? given.rtol : given.atol));
+  }
+  TableRows table{{">#", "layer", "op", "precision", ">relative L2"}};
+  for (std::size_t index = 0; index < layers.size(); ++index) {
+    const Layer& layer = layers[index];
+    table.push_back({format("{}", index), layer.name, layer.op, layer.precision,
+                     errors[index] ? format("{:.3g}", *errors[index]) : "-"});
+    result.json["layers"].emplace_back(layer_json(layer))["relative_l2"] = error_json(errors[index]);
+  }
+  if (arguments.on("--layers")) result.text += "\n" + format_table(table);
+  const std::size_t first = std::ranges::find_if(errors, [&](auto error) { return error > limit; }) - errors.begin();
+  if (result.status == 0 || first == layers.size()) return;
+  result.text += format("The first layer that strays is #{} '{}' ({}, {}), with relative L2 error {:.3g}\n", first,
+                        printable(layers[first].name), layers[first].op, layers[first].precision, *errors[first]);
+  result.json["first_stray_layer"] = layers[first].name;
+}
+
+/// What a build under `tolerance` measured of each layer.
+std::string layer_effects_text(const Engine& engine) {
+  const PrecisionReport report = engine.precision_report();
+  TableRows table{{"layer", "precision", ">outputs' error when it alone is narrow"}};
+  for (const auto& layer : report.layers) table.push_back({layer.name, layer.precision, format("{:.3g}", layer.error)});
+  return report.layers.empty() ? "" : "\n" + format_table(table);
 }
 
 Result check_engine(const Arguments& arguments) {
@@ -126,12 +140,16 @@ Result check_engine(const Arguments& arguments) {
   const Feeds feeds = read_or_generate_feeds(engine, arguments);
   const Outputs actual = engine.run(views_of(feeds));
   const std::optional<Engine> baseline =
-      holds_arrays(against) ? std::nullopt : std::optional(build_baseline(engine, arguments));
+      holds_arrays(against) ? std::nullopt : std::optional(build_baseline(against, engine, arguments));
   const Outputs expected = baseline ? baseline->run(views_of(feeds)) : read_expected(against, actual);
 
   Result result{format("Inputs: {}{}\n", describe(feeds), arguments.has("--input") ? "" : " (random)")};
   compare_outputs(engine, expected, actual, arguments, result);
-  result.text += measured_errors_text(engine) + (result.status == 0 ? "Passed.\n" : "Failed.\n");
+  if (!baseline && arguments.on("--layers")) throw UsageError("--layers needs a model after --against");
+  if (baseline && (result.status != 0 || arguments.on("--layers")))
+    compare_layers(engine, *baseline, feeds, arguments, result);
+  result.text +=
+      layer_effects_text(engine) + measured_errors_text(engine) + (result.status == 0 ? "Passed.\n" : "Failed.\n");
   result.json["precision_report"] = engine_json(engine)["precision_report"];
   result.json["passed"] = result.status == 0;
   return result;
@@ -140,19 +158,21 @@ Result check_engine(const Arguments& arguments) {
 }  // namespace
 
 Command check_command() {
-  return {"check",
-          "Compare an engine's answers with its model's",
-          "kiln check resnet50.kiln --against resnet50.onnx --input x=images.npy",
-          Settings::kLoadOrBuild,
+  return {
+      "check",
+      "Compare an engine's answers with its model's",
+      "kiln check resnet50.kiln --against resnet50.onnx --input x=images.npy",
+      Settings::kLoadOrBuild,
+      with_baseline_options(
           {{"ENGINE", "", "An engine file, or a model", true},
-           {"--against", "MODEL", "The model, run unoptimised in FP32; or an .npz file of the expected outputs", true},
-           {"--against-device", "DEVICE", "Where that model runs (default: reference; cpu is quicker)"},
-           {"--against-params", "FILE", "That model's parameters, if they are not beside it"},
            input_option(),
            shapes_option(),
            {"--rtol", "R", "Demand |error| <= A + R * |expected| of every element, in place of a relative L2 limit"},
-           {"--atol", "A", "See --rtol"}},
-          check_engine};
+           {"--atol", "A", "See --rtol"},
+           {"--layers", "", "Print each layer's error; a failed check always names the first that strays"},
+           {"--against", "MODEL", "The model, run unoptimised in FP32; or an .npz file of the expected outputs",
+            true}}),
+      check_engine};
 }
 
 }  // namespace kiln::cli

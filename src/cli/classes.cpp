@@ -5,10 +5,10 @@
 #include <numeric>
 #include <utility>
 
-#include "cli/table.hpp"
 #include "kiln/data.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
+#include "support/table.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -63,19 +63,19 @@ void add_top_classes(const Tensor& tensor, const std::string& labels_path, std::
     refuse("'{}' has {} labels, but the first output has {} classes", printable(labels_path), labels.size(),
            scores.classes);
   }
-  Table table({">item", ">class", ">score", labels.empty() ? "" : "label"});
+  TableRows table{{">item", ">class", ">score", labels.empty() ? "" : "label"}};
   for (std::size_t row = 0; row < scores.rows; ++row) {
     Json best = Json::array();
     for (const std::size_t index : scores.best(row, count)) {
       const std::string label = labels.empty() ? "" : labels[index];
-      table.add(
+      table.push_back(
           {best.empty() ? format("{}", row) : "", format("{}", index), format("{:.4f}", scores.at(row, index)), label});
       best.push_back(
           {{"class", index}, {"score", scores.at(row, index)}, {"label", labels.empty() ? Json() : Json(label)}});
     }
     result.json["top_k"].push_back(best);
   }
-  result.text += table.text();
+  result.text += format_table(table);
 }
 
 void add_accuracy(const Tensor& tensor, const std::string& truth_path, Result& result) {

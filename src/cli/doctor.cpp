@@ -1,19 +1,19 @@
 #include "cli/command.hpp"
-#include "cli/table.hpp"
 #include "kiln/info.hpp"
 #include "support/format.hpp"
+#include "support/table.hpp"
 
 namespace kiln::cli {
 namespace {
 
 Result examine_machine(const Arguments&) {
-  Table table;
+  TableRows table;
   Json findings = Json::array();
   for (const Finding& finding : doctor()) {
-    table.add({finding.ok ? "ok" : "missing", finding.topic, finding.detail});
+    table.push_back({finding.ok ? "ok" : "missing", finding.topic, finding.detail});
     findings.push_back({{"topic", finding.topic}, {"ok", finding.ok}, {"detail", finding.detail}});
   }
-  return {format("kiln {}\n{}", version(), table.text()), {{"version", version()}, {"findings", findings}}};
+  return {format("kiln {}\n{}", version(), format_table(table)), {{"version", version()}, {"findings", findings}}};
 }
 
 }  // namespace

@@ -1,12 +1,23 @@
+#include "cli/baseline.hpp"
 #include "cli/command.hpp"
 #include "cli/description.hpp"
+#include "cli/feeds.hpp"
+#include "cli/report.hpp"
 #include "cli/settings.hpp"
+#include "support/files.hpp"
 
 namespace kiln::cli {
 namespace {
 
 Result inspect_engine(const Arguments& arguments) {
+  const std::string page = arguments.text("--html");
+  for (const std::string flag : {"--input", "--shapes", "--against"}) {
+    if (arguments.has(flag) && !arguments.has("--html"))
+      throw UsageError(flag + " is for the report that --html writes");
+  }
+  if (arguments.has("--html")) check_writable(page, {arguments.text("ENGINE"), arguments.text("--against")});
   const Engine engine = open_engine(arguments);
+  if (arguments.has("--html")) write_file(page, html_report(engine, arguments));
   return {engine.summary(), engine_json(engine)};
 }
 
@@ -15,9 +26,13 @@ Result inspect_engine(const Arguments& arguments) {
 Command inspect_command() {
   return {"inspect",
           "Show the inputs, outputs and layers of an engine or a model",
-          "kiln inspect resnet50.kiln",
+          "kiln inspect resnet50.kiln --html report.html --against resnet50.onnx",
           Settings::kLoadOrBuild,
-          {{"ENGINE", "", "An engine file, or a model", true}},
+          with_baseline_options({{"ENGINE", "", "An engine file, or a model", true},
+                                 {"--html", "FILE", "Also time the layers, and write a page to look at"},
+                                 input_option(),
+                                 shapes_option(),
+                                 {"--against", "MODEL", "The model that the page's errors are measured against"}}),
           inspect_engine};
 }
 

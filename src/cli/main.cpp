@@ -4,9 +4,9 @@
 
 #include "cli/command.hpp"
 #include "cli/settings.hpp"
-#include "cli/table.hpp"
 #include "kiln/kiln.hpp"
 #include "support/format.hpp"
+#include "support/table.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -28,10 +28,10 @@ std::vector<Command> commands() {
 }
 
 std::string overview() {
-  Table table;
-  for (const Command& command : commands()) table.add({"  " + command.name, command.summary});
+  TableRows table;
+  for (const Command& command : commands()) table.push_back({"  " + command.name, command.summary});
   return "Compiles trained models into tuned inference engines.\nUsage: kiln COMMAND [ARGUMENTS]\n\nCommands:\n" +
-         table.text() +
+         format_table(table) +
          "\n`kiln COMMAND --help` describes each, and `kiln --version` names the release.\n\n"
          "Example:\n  kiln build model.onnx -o model.kiln --precision fp16\n";
 }

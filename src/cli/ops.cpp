@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "cli/command.hpp"
-#include "cli/table.hpp"
 #include "kiln/info.hpp"
 #include "support/format.hpp"
+#include "support/table.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -11,17 +11,17 @@ namespace {
 Result list_ops(const Arguments& arguments) {
   const std::string wanted = lowercase(arguments.text("--format"));
   std::vector<std::string> formats;
-  Table table;
+  TableRows table;
   Json by_format = Json::object();
   for (const SupportedOp& op : supported_ops()) {
     const std::string name = lowercase(op.format);
     if (std::ranges::count(formats, name) == 0) formats.push_back(name);
     if (!wanted.empty() && name != wanted) continue;
-    table.add({name, op.op});
+    table.push_back({name, op.op});
     by_format[name].push_back(op.op);
   }
   if (by_format.empty()) throw UsageError(format("--format is one of {}", join(formats)));
-  return {table.text(), by_format};
+  return {format_table(table), by_format};
 }
 
 }  // namespace

@@ -1,18 +1,18 @@
 #include "cli/command.hpp"
-#include "cli/table.hpp"
 #include "kiln/info.hpp"
+#include "support/table.hpp"
 
 namespace kiln::cli {
 namespace {
 
 Result list_passes(const Arguments&) {
-  Table table;
+  TableRows table;
   Json rows = Json::array();
   for (const PassInfo& pass : passes()) {
-    table.add({pass.name, pass.description});
+    table.push_back({pass.name, pass.description});
     rows.push_back({{"name", pass.name}, {"description", pass.description}});
   }
-  return {table.text(), {{"passes", rows}}};
+  return {format_table(table), {{"passes", rows}}};
 }
 
 }  // namespace

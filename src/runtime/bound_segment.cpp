@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/executor.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -68,12 +69,13 @@ void BoundSegment::run(Queue& queue) {
   sequence_->run();
 }
 
-void BoundSegment::profile(Queue& queue, std::vector<double>& times) {
+void BoundSegment::profile(Queue& queue, std::vector<double>& times, OutputSink& sink) {
   const std::size_t first = times.size();
   times.resize(first + segment_->steps.size());
   for (Call& call : calls_) {
     const std::unique_ptr<Sequence> alone = queue.record({&call, 1});
     times[first + (call.step - segment_->steps.data())] = queue.time([&] { alone->run(); });
+    sink.after_step(call, queue);
   }
 }
 

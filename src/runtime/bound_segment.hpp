@@ -8,6 +8,8 @@
 
 namespace kiln {
 
+class OutputSink;
+
 /// A segment prepared for one set of sizes, in one context.
 class BoundSegment {
  public:
@@ -28,7 +30,7 @@ class BoundSegment {
 
   void run(Queue& queue);
   /// Runs one step at a time, and appends the milliseconds of each.
-  void profile(Queue& queue, std::vector<double>& times);
+  void profile(Queue& queue, std::vector<double>& times, OutputSink& sink);
   std::vector<Call> release_calls() && { return std::move(calls_); }
 
  private:

@@ -102,7 +102,7 @@ void Executor::run_steps(const PlanSegment& segment, SegmentState& state, std::v
     ready.set_address(shared, (imported ? fetch(value, memory) : make_room(value, shared.bytes, memory)).data);
   }
   ready.place(arenas_[side_of(memory)].reserve(ready.activation_bytes() + ready.workspace_bytes(), &backend));
-  times ? ready.profile(queues_[segment.place], *times) : ready.run(queues_[segment.place]);
+  times ? ready.profile(queues_[segment.place], *times, *sink_) : ready.run(queues_[segment.place]);
 }
 
 Executor::Slot& Executor::slot_of(Value value) {

@@ -45,6 +45,8 @@ class OutputSink {
   virtual ~OutputSink() = default;
   /// Called once for each output. A null address says that it is not wanted.
   virtual Address reserve(std::size_t index, const Ints& shape, std::size_t bytes) = 0;
+  /// In a run of one layer at a time, called while a step's results are still in place.
+  virtual void after_step(const Call& /*call*/, Queue& /*queue*/) {}
 };
 
 class Executor {

@@ -86,7 +86,9 @@ std::string suggestion(std::string_view name, std::span<const std::string> candi
   std::size_t least = wanted.size() / 2 + 1;
   const std::string* nearest = nullptr;
   for (const std::string& candidate : candidates) {
-    const std::size_t distance = edit_distance(wanted, lowercase(candidate.substr(0, 256)));
+    const std::string known = lowercase(candidate.substr(0, 256));
+    const bool is_cut_short = wanted.size() > 3 && known.size() > wanted.size() && known.starts_with(wanted);
+    const std::size_t distance = std::min(edit_distance(wanted, known), is_cut_short ? 2 : least);
     if (distance < least) least = distance, nearest = &candidate;
   }
   return nearest ? format(" Did you mean '{}'?", printable(*nearest)) : "";

@@ -7,7 +7,7 @@ namespace kiln {
 
 using TableRows = std::vector<std::vector<std::string>>;
 
-/// Lines of aligned columns, with every cell made printable.
-std::string format_table(const TableRows& rows);
+/// Lines of aligned columns, with every cell made printable. A heading that starts with '>' aligns to the right.
+std::string format_table(TableRows rows);
 
 }  // namespace kiln

@@ -1,0 +1,126 @@
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "backends/reference/reference.hpp"
+#include "inspection/layers.hpp"
+#include "inspection/tensor_error.hpp"
+#include "ir/rewrite.hpp"
+#include "kiln/inspection.hpp"
+#include "passes/match.hpp"
+#include "runtime/engine_impl.hpp"
+#include "runtime/feed.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// Finds the baseline's tensor for a step: by name, or else as the last result of the source's nodes that it covers.
+class Counterparts {
+ public:
+  explicit Counterparts(const Graph& baseline) {
+    for (const Node* node : baseline.nodes()) {
+      for (const Value value : node->outputs()) {
+        if (value.name().empty() || value.constant() || !is_float(value.dtype())) continue;
+        by_name_[source_name(value)] = value;
+        for (const SourceNode& source : node->sources) by_source_[source.name] = value;
+      }
+    }
+  }
+
+  Value find(const Step& step) const {
+    const Operand& result = step.outputs[0];
+    if (const auto named = by_name_.find(source_name(result.buffer)); named != by_name_.end()) {
+      if (product(result.shape) == product(result.buffer.shape())) return named->second;
+    }
+    Value last;
+    for (const Node* node : step.nodes) {
+      for (const SourceNode& source : node->sources) {
+        const auto found = by_source_.find(source.name);
+        if (found != by_source_.end() && (!last || found->second.id() > last.id())) last = found->second;
+      }
+    }
+    return last;
+  }
+
+ private:
+  std::map<std::string, Value> by_name_, by_source_;
+};
+
+/// What the baseline computes for each of `wanted`.
+std::vector<Tensor> baseline_tensors(const Compiled& baseline, const std::vector<Value>& wanted,
+                                     const InputViews& inputs) {
+  const Graph& graph = *baseline.model.graph;
+  Builder b(reference::evaluate);
+  std::vector<Value> copies(graph.value_count());
+  for (const Port& port : graph.inputs()) copies[port.value.id()] = b.input(port.name, port.value.type(), port.format);
+  for (const Node* node : graph.nodes()) {
+    if (node->op.is<op::Input>()) continue;
+    std::vector<Value> operands;
+    for (const Value input : node->inputs) operands.push_back(copies[input.id()]);
+    std::ranges::copy(b.add_multi(node->op, operands), copies.begin() + static_cast<std::ptrdiff_t>(node->first_value));
+  }
+  for (std::size_t index = 0; index < wanted.size(); ++index)
+    b.output(format("#{}", index), copies[wanted[index].id()]);
+  return Engine(std::make_shared<Engine::Impl>(compile_like(baseline, std::move(b).finish(), 0))).run(inputs).tensors;
+}
+
+class StepComparer final : public OutputSink {
+ public:
+  struct Expected {
+    Tensor tensor;
+    bool same_order = false;
+    std::optional<double> error = {};
+  };
+
+  Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
+
+  void after_step(const Call& call, Queue& queue) override {
+    const auto found = steps.find(call.step);
+    const TensorView& result = call.arguments.outputs[0];
+    if (found == steps.end() || found->second.tensor.size() != result.size()) return;
+    Expected& expected = found->second;
+    expected.error = tensor_error(expected.tensor, host_copy(result, queue), expected.same_order);
+  }
+
+  std::unordered_map<const Step*, Expected> steps;
+};
+
+}  // namespace
+
+std::vector<std::optional<double>> layer_errors(const Engine& engine, const Engine& baseline,
+                                                const InputViews& inputs) {
+  const std::shared_ptr<const Compiled> compiled = engine.impl().compiled(), plain = baseline.impl().compiled();
+  const std::vector<PlannedLayer> layers = planned_layers(*compiled);
+  const Counterparts counterparts(*plain->model.graph);
+  std::vector<const Step*> steps;
+  std::vector<Value> wanted;
+  for (const PlannedLayer& layer : layers) {
+    if (const Value value = layer.step ? counterparts.find(*layer.step) : Value()) {
+      steps.push_back(layer.step);
+      wanted.push_back(value);
+    }
+  }
+  std::vector<std::optional<double>> errors(layers.size());
+  if (wanted.empty()) return errors;
+
+  StepComparer comparer;
+  const std::vector<Tensor> tensors = baseline_tensors(*plain, wanted, inputs);
+  for (std::size_t index = 0; index < steps.size(); ++index) {
+    const std::string& name = steps[index]->outputs[0].buffer.name();
+    comparer.steps[steps[index]] = {tensors[index], name == wanted[index].name() && name == source_name(wanted[index])};
+  }
+  Session session(compiled);
+  std::vector<Tensor> feeds;
+  for (const TensorSpec& input : engine.inputs()) {
+    if (!inputs.contains(input.name)) refuse("the input '{}' is missing", printable(input.name));
+    feeds.push_back(converted(host_copy(inputs.at(input.name), session.queue()), input.dtype, input.name));
+    session.set_input(feeds.size() - 1, feeds.back().shape(), {feeds.back().data()});
+  }
+  std::vector<double> times;
+  session.run(comparer, &times);
+  for (std::size_t index = 0; index < layers.size(); ++index) errors[index] = comparer.steps[layers[index].step].error;
+  return errors;
+}
+
+}  // namespace kiln

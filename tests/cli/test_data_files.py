@@ -1,0 +1,71 @@
+"""Arrays and images, as an engine that returns its input sees them."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+RANDOM = np.random.default_rng(0)
+PHOTO = Image.fromarray(RANDOM.integers(0, 256, (6, 9, 3), np.uint8)).resize((75, 50), Image.Resampling.BICUBIC)
+
+
+@pytest.fixture
+def echo(kiln, text_model, tmp_path):
+    def run(declaration, path, *options):
+        model = text_model(f"({declaration} x) => ({declaration} y) {{ y = Identity(x) }}")
+        kiln("run", model, "-i", path, "-o", tmp_path / "echo.npy", *options)
+        return np.load(tmp_path / "echo.npy")
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", "f2", "f8", "i1", ">i8", "u2", "?"])
+@pytest.mark.parametrize("order", "CF")
+def test_arrays_of_any_type_and_order(echo, tmp_path, dtype, order):
+    array = np.arange(24).reshape(2, 3, 4).astype(dtype, order=order)
+    np.savez_compressed(tmp_path / "x.npz", array)
+    np.testing.assert_array_equal(echo("float[A, B, C]", tmp_path / "x.npz"), array)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "png", "jpg"])
+def test_truncated_files_are_refused(kiln, lenet_engine, tmp_path, suffix):
+    path = tmp_path / f"x.{suffix}"
+    {"npy": np.save, "npz": np.savez}.get(suffix, lambda *_: PHOTO.save(path))(path, np.ones((1, 1, 28, 28)))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    assert path.name in kiln("run", lenet_engine, "-i", path, status=1).stderr
+
+
+def test_pickled_arrays_are_refused(kiln, lenet_engine, tmp_path):
+    np.save(tmp_path / "x.npy", np.array([{}]))
+    assert "not plain numbers" in kiln("run", lenet_engine, "-i", tmp_path / "x.npy", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"), [("RGBA", "png"), ("P", "png"), ("L", "png"), ("L", "jpg"), ("RGB", "jpg")]
+)
+def test_images_decode_as_in_pillow(echo, tmp_path, mode, suffix):
+    path = tmp_path / f"x.{suffix}"
+    PHOTO.convert(mode).save(path)
+    np.testing.assert_allclose(echo("uint8[1, H, W, 3]", path)[0] * 1.0, Image.open(path).convert("RGB"), atol=1)
+
+
+def test_a_photo_is_turned_upright(echo, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PHOTO.save(tmp_path / "x.jpg", exif=exif)
+    expected = np.rot90(Image.open(tmp_path / "x.jpg"), -1)
+    np.testing.assert_allclose(echo("uint8[1, H, W, 3]", tmp_path / "x.jpg")[0] * 1.0, expected, atol=1)
+
+
+def test_preprocessing_follows_pillow(echo, tmp_path):
+    PHOTO.save(tmp_path / "x.png")
+    steps = "resize=32,crop=28,scale=1/255,mean=0.1,0.2,0.3,std=0.5,channel_order=bgr"
+    pixels = np.asarray(PHOTO.resize((48, 32), Image.Resampling.BILINEAR).crop((10, 2, 38, 30)))[..., ::-1]
+    expected = ((pixels / 255 - [0.1, 0.2, 0.3]) / 0.5).transpose(2, 0, 1)
+    actual = echo("float[1, 3, H, W]", tmp_path / "x.png", "--preprocess", steps)[0]
+    np.testing.assert_allclose(actual, expected, atol=1.01 / 255 / 0.5)
+
+
+def test_a_letterbox_is_centred_on_grey(echo, tmp_path):
+    PHOTO.save(tmp_path / "x.png")
+    boxed = echo("uint8[1, H, W, 3]", tmp_path / "x.png", "--preprocess", "letterbox=60x75")[0]
+    np.testing.assert_array_equal(boxed, np.pad(PHOTO, [(5, 5), (0, 0), (0, 0)], constant_values=114))
