@@ -60,8 +60,8 @@ class Converter {
     for (const auto& [name, value] : context_.config.constants) cut_at(name);
     for (const auto& [name, variable] : outputs) is_needed_[variable] = true;
     const std::vector<const Operation*> operations = needed_operations(framework);
-    declare_inputs();
     add_parameters();
+    declare_inputs();
     for (std::size_t i = 0; i < operations.size(); ++i) {
       const Operation& operation = *operations[i];
       context_.reporter.progress("reading", static_cast<double>(i) / static_cast<double>(operations.size()));

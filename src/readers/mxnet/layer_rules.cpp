@@ -127,7 +127,7 @@ Value softmax_rule(Builder& b, const Call& c) {
 
 Value softmax_layer_rule(Builder& b, const Call& c) {
   if (c.flag("multi_output") || c.text("mode") == "channel") return softmax(b, c[0], 1);
-  if (c.flag("preserve_shape")) return softmax(b, c[0], -1);
+  if (c.flag("preserve_shape") || c.type() == "SoftmaxActivation") return softmax(b, c[0], -1);
   return reshape(b, softmax(b, flatten(b, c[0], 1), 1), c[0].shape());
 }
 

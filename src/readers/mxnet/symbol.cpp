@@ -118,11 +118,15 @@ class SymbolReader {
     return is_one_of(type, "Embedding|LeakyReLU|RNN") ? 1 : 0;
   }
 
+  /// MXNet numbers the results of an op that has several, hidden ones included, unless the op names them.
   static std::string result_name(const Operation& operation, std::size_t index) {
-    if (is_one_of(operation.type, "SliceChannel|split|_split_v2")) return format("{}_output{}", operation.name, index);
-    if (index == 0) return operation.name + "_output";
-    if (operation.type == "RNN") return operation.name + (index == 1 ? "_state" : "_state_cell");
-    return format("{}_output{}", operation.name, index);
+    if (operation.type == "RNN" && index > 0)
+      return operation.name + (index == 1 ? "_state_output" : "_statecell_output");
+    const auto kind = operation.attributes.find("ret_typ");
+    const bool is_numbered = index > 0 || first_integer(operation, "num_outputs") > 1 ||
+                             is_one_of(operation.type, "SliceChannel|split|_split_v2|sort|_contrib_box_nms") ||
+                             (kind != operation.attributes.end() && is_one_of(kind->second.text, "value|both"));
+    return is_numbered ? format("{}_output{}", operation.name, index) : operation.name + "_output";
   }
 
   int result(int producer, std::int64_t index) {

@@ -51,7 +51,7 @@ class PirReader {
  private:
   void add_op(const Json& op) {
     const std::string& tag = op["#"].string();
-    if (tag == "p") return add_source(op["A"].at(3).string(), op["O"], true);
+    if (tag == "p") return add_parameter(op);
     Operation operation{.type = without_dialect(tag)};
     for (const Json& entry : op["A"].array()) flatten_attribute(entry["AT"], operation.attributes[entry["N"].string()]);
     for (const Json& operand : op["I"].array()) operation.operands.push_back(lookup(operand["%"].whole()));
@@ -74,6 +74,15 @@ class PirReader {
         values_[results[i]["%"].whole()] = {member(operation, index.empty() ? i : index[0])};
     } else {
       add_operation(std::move(operation), op);
+    }
+  }
+
+  /// One that is not persistable, such as the state of an RNN's dropout, has no record, and inference never reads it.
+  void add_parameter(const Json& op) {
+    if (op.find("OA") && op["OA"].at(0).whole() == 0) {
+      values_[op["O"]["%"].whole()] = {};
+    } else {
+      add_source(op["A"].at(3).string(), op["O"], true);
     }
   }
 

@@ -79,7 +79,7 @@ Value interpolate_rule(Builder& b, const Call& c) {
   const bool half_pixel = cubic || (!nearest && c.integer("align_mode", 1) == 0);
   how.interpolation = nearest ? Interpolation::kNearest : cubic ? Interpolation::kCubic : Interpolation::kLinear;
   how.coordinates = corners      ? ResizeCoordinates::kAlignCorners
-                    : half_pixel ? ResizeCoordinates::kHalfPixel
+                    : half_pixel ? ResizeCoordinates::kPytorchHalfPixel
                                  : ResizeCoordinates::kAsymmetric;
   how.rounding = corners ? NearestRounding::kRoundPreferCeil : NearestRounding::kFloor;
   return resize_image(b, c[0], how, is_channels_last(c));
