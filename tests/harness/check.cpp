@@ -21,6 +21,35 @@ double default_tolerance(DType dtype) {
   return dtype == kF64 ? 1e-12 : dtype == kF32 ? 2e-5 : dtype == kF16 ? 2e-3 : dtype == kBF16 ? 1.6e-2 : 0;
 }
 
+/// Expects a run into poisoned buffers to write `wanted`, bit for bit, and nothing more.
+void expect_same_from_context(const Engine& engine, Context& context, const std::vector<Tensor>& inputs,
+                              const std::vector<Tensor>& wanted) {
+  std::vector<Tensor> bound_inputs, buffers;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    context.bind(engine.inputs()[i].name, bound_inputs.emplace_back(engine.to_device(inputs[i])).view());
+  }
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    const Tensor poisoned(wanted[i].dtype(), {wanted[i].size() + kGuardElements});
+    std::memset(poisoned.data(), kPoison, poisoned.bytes());
+    context.bind(engine.outputs()[i].name, buffers.emplace_back(engine.to_device(poisoned)).view());
+  }
+  // A second run shows a kernel that depends on what its buffers held, and is the one that a GPU replays.
+  context.enqueue();
+  context.enqueue();
+  context.synchronize();
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    SCOPED_TRACE(format("output {}, through a Context", i));
+    EXPECT_EQ(to_string(context.output_shape(engine.outputs()[i].name)), to_string(wanted[i].shape()));
+    const Tensor written = engine.to_host(buffers[i]);
+    const std::uint8_t *begin = written.as<std::uint8_t>(), *end = begin + wanted[i].bytes();
+    EXPECT_TRUE(std::equal(begin, end, wanted[i].as<std::uint8_t>())) << "the bits differ from those of Engine::run";
+    EXPECT_TRUE(std::all_of(end, begin + written.bytes(), [](auto byte) { return byte == kPoison; }))
+        << "something was written past the result";
+  }
+}
+
+}  // namespace
+
 double finite_root_mean_square(const std::vector<double>& values) {
   long double squares = 0;
   for (const long double value : values) squares += std::isfinite(value) ? value * value : 0;
@@ -52,35 +81,6 @@ std::vector<Tensor> run_engine(const Engine& engine, const std::vector<Tensor>& 
   for (const Tensor& input : inputs) views.push_back(input.view());
   return engine.run(views).tensors;
 }
-
-/// Expects a run into poisoned buffers to write `wanted`, bit for bit, and nothing more.
-void expect_same_from_context(const Engine& engine, Context& context, const std::vector<Tensor>& inputs,
-                              const std::vector<Tensor>& wanted) {
-  std::vector<Tensor> bound_inputs, buffers;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    context.bind(engine.inputs()[i].name, bound_inputs.emplace_back(engine.to_device(inputs[i])).view());
-  }
-  for (std::size_t i = 0; i < wanted.size(); ++i) {
-    const Tensor poisoned(wanted[i].dtype(), {wanted[i].size() + kGuardElements});
-    std::memset(poisoned.data(), kPoison, poisoned.bytes());
-    context.bind(engine.outputs()[i].name, buffers.emplace_back(engine.to_device(poisoned)).view());
-  }
-  // A second run shows a kernel that depends on what its buffers held, and is the one that a GPU replays.
-  context.enqueue();
-  context.enqueue();
-  context.synchronize();
-  for (std::size_t i = 0; i < wanted.size(); ++i) {
-    SCOPED_TRACE(format("output {}, through a Context", i));
-    EXPECT_EQ(to_string(context.output_shape(engine.outputs()[i].name)), to_string(wanted[i].shape()));
-    const Tensor written = engine.to_host(buffers[i]);
-    const std::uint8_t *begin = written.as<std::uint8_t>(), *end = begin + wanted[i].bytes();
-    EXPECT_TRUE(std::equal(begin, end, wanted[i].as<std::uint8_t>())) << "the bits differ from those of Engine::run";
-    EXPECT_TRUE(std::all_of(end, begin + written.bytes(), [](auto byte) { return byte == kPoison; }))
-        << "something was written past the result";
-  }
-}
-
-}  // namespace
 
 void expect_close(const Tensor& actual, const Tensor& expected, std::optional<double> tolerance,
                   std::int64_t integer_slack) {

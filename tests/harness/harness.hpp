@@ -81,6 +81,11 @@ using Define = std::function<void(Model&)>;
 std::optional<std::string> missing_device(const std::string& device);
 
 Engine build_on(const std::string& device, const Define& define);
+/// On the reference back end, with no pass.
+Engine build_oracle(const Define& define);
+Engine save_and_load(const Engine& engine);
+std::vector<Tensor> run_engine(const Engine& engine, const std::vector<Tensor>& inputs);
+double finite_root_mean_square(const std::vector<double>& values);
 
 /// Expects the oracle's answers from every run: through `Engine::run`, then through a Context into poisoned buffers,
 /// twice, with nothing written past a result. After a save and a load it expects the same bits. Returns the engine, so

@@ -1,0 +1,80 @@
+// Grows a graph from a seed, one random step at a time. A graph of fewer steps is a prefix of the longer one.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <map>
+#include <random>
+#include <utility>
+#include <vector>
+
+#include "harness/harness.hpp"
+
+namespace kiln::harness {
+
+/// A float value that later steps may read.
+struct Item {
+  Value value;
+  /// Every back end and precision gives these very numbers, so a comparison or a rounding of them has one answer.
+  bool exact = false;
+};
+
+class Generator {
+ public:
+  /// Without `exact_inputs`, as in INT8, no value counts as exact.
+  Generator(Model& model, std::uint64_t seed, bool exact_inputs);
+
+  /// Adds `steps` steps. The outputs are whatever nothing reads, and some values that something does.
+  void grow(int steps);
+  const std::vector<Item>& items() const { return items_; }
+
+  // ---- For the steps ----
+
+  std::int64_t between(std::int64_t low, std::int64_t high);
+  bool chance(double probability);
+  template <class T>
+  T one_of(std::initializer_list<T> choices) {
+    return choices.begin()[between(0, std::ssize(choices) - 1)];
+  }
+  int axis_of(Value x) { return static_cast<int>(between(0, x.rank() - 1)); }
+  Ints axes_of(Value x);
+  /// Odd sizes, and those on either side of a vector's width.
+  std::int64_t width();
+  /// A multiple of 1/4 in [-2, 2], which every float type holds.
+  double number() { return static_cast<double>(between(-8, 8)) / 4; }
+
+  Item input(const Shape& shape);
+  /// Often the same weight as the last of this shape, so that twins differ in an attribute alone.
+  Value weight(const Ints& shape, double magnitude = 1);
+  /// Something that broadcasts to `x`: an earlier value, an input, a weight or a literal.
+  Item partner(Value x);
+  /// Offers a result to later steps. One that is not a float, or is too large, only becomes an output.
+  void keep(Value value, bool exact = false);
+
+  Model& m;
+  /// Whether a step may turn one NaN into several, as Winograd's transforms do.
+  bool spreads_nan = false;
+
+ private:
+  Shape first_shape();
+  bool is_small(Value value) const;
+
+  std::mt19937_64 random_;
+  bool exact_inputs_;
+  std::int64_t most_elements_;
+  Bindings largest_;
+  std::vector<Item> items_;
+  std::vector<Value> results_;
+  std::map<std::pair<Ints, double>, Value> weights_;
+};
+
+/// A step reads `x` and keeps what it makes. It does nothing if `x` does not suit it.
+using Step = void (*)(Generator& g, const Item& x);
+std::vector<Step> arithmetic_steps();
+std::vector<Step> movement_steps();
+std::vector<Step> layer_steps();
+
+/// Whether `axis` has at least one element in every run.
+inline bool is_filled(Value x, int axis) { return x.dim(axis).min() > 0; }
+
+}  // namespace kiln::harness

@@ -1,0 +1,181 @@
+// The optimiser never changes an answer: random graphs, on every device and in every precision, against the
+// unoptimised reference. KILN_RANDOM_GRAPHS=FIRST:COUNT chooses the seeds, for a long run or to repeat a failure.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <span>
+#include <string>
+#include <tuple>
+
+#include "passes/passes.hpp"
+#include "random_graphs/generator.hpp"
+#include "support/format.hpp"
+
+namespace kiln::harness {
+namespace {
+
+constexpr int kQuickSeeds = 60, kMostSteps = 12, kMostReports = 3;
+/// A run whose values grow beyond this root mean square proves little, and is left out.
+constexpr double kLargestScale = 8;
+
+using Feed = std::vector<Tensor>;
+
+struct Trial {
+  std::string device;
+  Precision precision;
+  std::uint64_t seed;
+  int steps;
+
+  bool is_int8() const { return precision == Precision::kInt8; }
+  Generator grow(Model& model) const {
+    Generator generator(model, seed, !is_int8());
+    generator.grow(steps);
+    return generator;
+  }
+};
+
+/// The largest error of one element, relative to its size plus that of the graph's largest value.
+double error_limit(Precision precision) {
+  switch (precision) {
+    case Precision::kFp32:
+      return 1e-4;
+    case Precision::kBf16:
+      return 1e-1;
+    case Precision::kInt8:
+      return 4e-1;
+    default:
+      return 1.5e-2;
+  }
+}
+
+/// Multiples of 1/16, which every precision holds and which often tie. Some graphs also get a NaN.
+std::vector<Feed> coarse_feeds(const Model& model, const Trial& trial) {
+  std::vector<Feed> feeds = model.feeds();
+  for (const Feed& feed : feeds) {
+    for (const Tensor& input : feed) {
+      if (input.dtype() != kF32) continue;
+      for (float& element : std::span(input.as<float>(), input.size())) element = std::round(element * 16) / 16;
+    }
+    if (trial.seed % 7 == 0 && !trial.is_int8() && feed[0].size() > 0)
+      feed[0].as<float>()[trial.seed % feed[0].size()] = NAN;
+  }
+  return feeds;
+}
+
+Engine build_for(const Trial& trial, const std::vector<Feed>& feeds) {
+  return build_on(trial.device, [&](Model& m) {
+    Generator g = trial.grow(m);
+    m.config.precision = trial.precision;
+    m.config.strict_types = g.chance(0.2);
+    m.config.threads = g.one_of({1, 1, 3});
+    m.config.log = [](auto&&...) {};
+    if (g.chance(0.15))
+      m.config.disable_passes.emplace_back(all_passes()[g.between(0, std::ssize(all_passes()) - 1)].name);
+    if (!trial.is_int8()) return;
+    std::vector<Batch> batches;
+    for (const Feed& feed : feeds) {
+      batches.emplace_back();
+      for (const Tensor& input : feed) batches.back().push_back({"", input});
+    }
+    m.config.calibration = Dataset::from_batches(batches);
+    m.config.calibrator = "minmax";
+  });
+}
+
+std::string difference(const Tensor& actual, const Tensor& expected, double limit, double scale, bool spreads_nan) {
+  if (actual.dtype() != expected.dtype() || actual.shape() != expected.shape()) {
+    return format("it is {}{}, not {}{}", to_string(actual.dtype()), to_string(actual.shape()),
+                  to_string(expected.dtype()), to_string(expected.shape()));
+  }
+  if (!is_float(expected.dtype())) return actual.to_ints() == expected.to_ints() ? "" : "its integers differ";
+  const std::vector<double> got = actual.to_doubles(), wanted = expected.to_doubles();
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    if (got[i] == wanted[i] || (std::isnan(got[i]) && (spreads_nan || std::isnan(wanted[i])))) continue;
+    if (std::isfinite(wanted[i]) && std::fabs(got[i] - wanted[i]) <= limit * (std::fabs(wanted[i]) + scale)) continue;
+    return format("element {} of {} is {}, not {}", i, to_string(actual.shape()), got[i], wanted[i]);
+  }
+  return "";
+}
+
+bool holds_nan(const Tensor& tensor) {
+  const std::vector<double> elements = tensor.to_doubles();
+  return std::any_of(elements.begin(), elements.end(), [](double element) { return std::isnan(element); });
+}
+
+/// What went wrong, or nothing. Counts the runs that it compared.
+std::string find_fault(const Trial& trial, int& compared) {
+  Model model;
+  const bool spreads_nan = trial.grow(model).spreads_nan;
+  const std::vector<Feed> feeds = coarse_feeds(model, trial);
+  // The oracle also shows its inner values, whose size says how large a rounding error may be.
+  const Engine oracle = build_oracle([&](Model& m) {
+    const Generator g = trial.grow(m);
+    for (const Item& item : g.items()) m.output(item.value);
+  });
+  try {
+    const Engine built = build_for(trial, feeds), engine = trial.seed % 5 == 0 ? save_and_load(built) : built;
+    for (const Feed& feed : feeds) {
+      const std::vector<Tensor> expected = run_engine(oracle, feed), actual = run_engine(engine, feed);
+      double scale = 1;
+      for (const Tensor& value : expected) {
+        if (is_float(value.dtype())) scale = std::max(scale, finite_root_mean_square(value.to_doubles()));
+      }
+      if (scale > kLargestScale) continue;
+      ++compared;
+      for (std::size_t i = 0; i < actual.size(); ++i) {
+        const std::string what =
+            difference(actual[i], expected[i], error_limit(trial.precision), scale, spreads_nan && holds_nan(feed[0]));
+        if (what.empty()) continue;
+        return format("with x0 {}, output y{}: {}\n{}", to_string(feed[0].shape()), i, what, engine.summary());
+      }
+    }
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+/// The same fault, in the fewest steps that show it.
+std::string shortest_report(Trial trial) {
+  int compared = 0;
+  const int most = trial.steps;
+  std::string fault;
+  for (trial.steps = 0; trial.steps < most && fault.empty(); fault = find_fault(trial, compared)) ++trial.steps;
+  Model model;
+  trial.grow(model);
+  return format("seed {}, after {} steps: {}\n{}", trial.seed, trial.steps, fault,
+                to_string(std::move(model).finish_pruned()));
+}
+
+class RandomGraphs : public ::testing::TestWithParam<std::tuple<const char*, const char*>> {};
+
+TEST_P(RandomGraphs, GiveTheReferencesAnswers) {
+  const auto [device, precision] = GetParam();
+  SKIP_WITHOUT(device);
+  // Each precision has graphs of its own, so that the quick run sees more of them.
+  unsigned long first = kQuickSeeds * static_cast<unsigned long>(parse_precision(precision)), count = kQuickSeeds;
+  if (const char* chosen = std::getenv("KILN_RANDOM_GRAPHS")) {
+    ASSERT_EQ(std::sscanf(chosen, "%lu:%lu", &first, &count), 2) << "KILN_RANDOM_GRAPHS is not FIRST:COUNT";
+  }
+  int compared = 0, faults = 0;
+  for (std::uint64_t seed = first; seed < first + count && faults < kMostReports; ++seed) {
+    const Trial trial{device, parse_precision(precision), seed, 2 + static_cast<int>(seed % (kMostSteps - 1))};
+    const std::string fault =
+        with_context([&] { return format("seed {}", seed); }, [&] { return find_fault(trial, compared); });
+    if (!fault.empty()) ++faults, ADD_FAILURE() << shortest_report(trial);
+  }
+  if (faults == 0) {
+    EXPECT_GE(compared, count / 2) << "too few runs were compared";
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, RandomGraphs,
+                         ::testing::Combine(::testing::Values("reference", "cpu", "cuda"),
+                                            ::testing::Values("fp32", "tf32", "fp16", "bf16", "int8")),
+                         [](const auto& info) {
+                           return format("{}_{}", std::get<0>(info.param), std::get<1>(info.param));
+                         });
+
+}  // namespace
+}  // namespace kiln::harness
