@@ -8,7 +8,7 @@
 KERNEL(product, kThreads) {
   constexpr int kDepth = B_ALONG_N ? 1 : smaller(A_WIDTH, B_WIDTH);
   const u32 teams = BATCHES * M * (N / WIDTH);
-  const Piece piece(min(team_index(), teams - 1), M, N / WIDTH);
+  const Piece piece(p, min(team_index(), teams - 1), M, N / WIDTH);
   const Geometry geometry(p, piece.batch);
   const Geometry::Row row = geometry.a_row(piece.row);
   const int n = piece.column * WIDTH, result = geometry.result_row(piece.row);

@@ -130,7 +130,7 @@ struct Geometry {
 struct Piece {
   int batch, row, column;
 
-  DEV Piece(u32 index, u32 rows, u32 columns) : column(index % columns) {
+  DEV Piece(const Params& p, u32 index, u32 rows, u32 columns) : column(index % columns) {
     index /= columns;
     batch = RANK == 0 ? index / rows : index % BATCHES;
     row = RANK == 0 ? index % rows : index / BATCHES;

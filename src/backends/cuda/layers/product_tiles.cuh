@@ -210,7 +210,7 @@ DEV void write_tile(const Params& p, const Geometry& geometry, const Sum* tile, 
 }
 
 KERNEL(product, kThreads) {
-  const Piece piece(blockIdx.x, divide_up(M, TILE_M), divide_up(N, TILE_N));
+  const Piece piece(p, blockIdx.x, divide_up(M, TILE_M), divide_up(N, TILE_N));
   const Geometry geometry(p, piece.batch);
   const int m = piece.row * TILE_M, n = piece.column * TILE_N;
   const int warp_m = threadIdx.x / 32 / WARPS_N * kWarpM, warp_n = threadIdx.x / 32 % WARPS_N * kWarpN;
