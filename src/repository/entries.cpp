@@ -3,17 +3,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
-#include <nlohmann/json.hpp>
-#include <optional>
 #include <set>
 
+#include "runtime/setting_values.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf", kBlanks = " \t\r\n";
 constexpr int kMaxJsonDepth = 32;
@@ -28,11 +24,11 @@ std::string_view bare(std::string_view text) {
   return quoted ? text.substr(1, text.size() - 2) : text;
 }
 
-std::optional<std::int64_t> whole_number(std::string_view text) {
-  if (text.ends_with(".0")) text.remove_suffix(2);
-  std::int64_t value = 0;
-  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), value);
-  return parsed.ec == std::errc() && parsed.ptr == text.data() + text.size() ? std::optional(value) : std::nullopt;
+template <class T>
+T read_as(const std::string& key, const std::string& text) {
+  T value{};
+  with_context([&] { return key; }, [&] { setting::read(Json(text), value); });
+  return value;
 }
 
 /// Blanks out comments and trailing commas, so that a syntax error is still reported at its line and column.
@@ -78,17 +74,8 @@ Json parse_object(std::string_view json) {
 
 }  // namespace
 
-bool Entry::as_flag() const {
-  const std::string word = lowercase(bare(text));
-  if (word == "1" || word == "true" || word == "yes" || word == "on") return true;
-  if (word == "0" || word == "false" || word == "no" || word == "off") return false;
-  refuse("'{}' must be 0 or 1, true or false, yes or no, not '{}'", spelled, printable(text));
-}
-
-std::int64_t Entry::as_integer() const {
-  if (const auto value = whole_number(bare(text))) return *value;
-  refuse("'{}' must be a whole number, not '{}'", spelled, printable(text));
-}
+bool Entry::as_flag() const { return read_as<bool>(spelled, text); }
+std::int64_t Entry::as_integer() const { return read_as<std::int64_t>(spelled, text); }
 
 std::vector<std::string> Entry::as_words() const {
   std::vector<std::string> words;
@@ -125,11 +112,12 @@ std::vector<Ints> Entry::as_shapes() const {
       continue;
     }
     const std::string word = lowercase(text.substr(at, end - at));
-    const auto size = word == "null" || word == "none" || word == "?" ? -1 : whole_number(word);
-    if (!open || !size || *size < -1) {
+    const std::int64_t size =
+        word == "null" || word == "none" || word == "?" ? -1 : read_as<std::int64_t>(spelled, word);
+    if (!open || size < -1) {
       refuse("'{}' is written like [[3, 224, 224], [10]], not {}", spelled, printable(text));
     }
-    shapes.back().push_back(*size);
+    shapes.back().push_back(size);
     at = end;
   }
   return shapes;

@@ -69,7 +69,6 @@ std::optional<Precision> take_precision(Entries& entries) {
 }
 
 void apply_entry(Config& config, const Setting& setting, const Entry& entry) {
-  if (setting.syntax.empty()) return config.set(setting.name, entry.as_flag() ? "true" : "false");
   const auto work = [&] {
     if (!entry.is_json) return config.set(setting.name, entry.text);
     config.update_from_json(format("{{\"{}\": {}}}", setting.name, entry.text));
