@@ -1,3 +1,5 @@
+#include "cli/bench.hpp"
+
 #include <algorithm>
 #include <numeric>
 
@@ -12,8 +14,6 @@
 namespace kiln::cli {
 namespace {
 
-constexpr std::int64_t kMaxStreams = 256;
-
 Json latency_json(const std::string& title, const std::vector<double>& times, TableRows& table) {
   const Json json = {{"min", percentile(times, 0)},
                      {"median", percentile(times, 50)},
@@ -26,20 +26,6 @@ Json latency_json(const std::string& title, const std::vector<double>& times, Ta
   for (const Json& time : json) cells.push_back(format("{:.4f}", time.get<double>()));
   table.push_back(cells);
   return json;
-}
-
-void add_profile(const std::vector<Layer>& layers, const std::vector<double>& times, Result& result) {
-  const double total = std::reduce(times.begin(), times.end());
-  TableRows table{{">ms", ">share", "layer", "op", "device", "precision", "kernel"}};
-  Json& rows = result.json["profile"] = Json::array();
-  for (std::size_t index = 0; index < layers.size(); ++index) {
-    const Layer& layer = layers[index];
-    table.push_back({format("{:.4f}", times[index]), format("{:.1f}%", total > 0 ? 100 * times[index] / total : 0),
-                     layer.name, layer.op, layer.device, layer.precision, layer.kernel});
-    rows.emplace_back(layer_json(layer))["ms"] = times[index];
-  }
-  table.push_back({format("{:.4f}", total), "", "(all, run one at a time)"});
-  result.text += "\n" + format_table(table);
 }
 
 Json chrome_trace(const std::vector<Layer>& layers, const std::vector<double>& times) {
@@ -67,8 +53,18 @@ Result bench_engine(const Arguments& arguments) {
   if (arguments.has("--trace")) check_writable(arguments.text("--trace"), {arguments.text("ENGINE")});
   const Engine engine = open_engine(arguments);
   const Feeds feeds = read_or_generate_feeds(engine, arguments);
-  const Timings timings = time_on_device(engine, feeds, plan);
+  Result result = bench_report(engine, feeds, plan, time_on_device(engine, feeds, plan));
+  if (arguments.on("--profile") || arguments.has("--trace")) {
+    const std::vector<double> times = time_layers(engine, feeds);
+    if (arguments.on("--profile")) add_profile(engine.layers(), times, result);
+    if (arguments.has("--trace")) write_file(arguments.text("--trace"), to_text(chrome_trace(engine.layers(), times)));
+  }
+  return result;
+}
 
+}  // namespace
+
+Result bench_report(const Engine& engine, const Feeds& feeds, TimingPlan plan, const Timings& timings) {
   Result result{"", {{"device", engine.device()}, {"streams", plan.streams}, {"runs", timings.milliseconds.size()}}};
   for (const auto& [name, tensor] : feeds) result.json["shapes"][name] = tensor.shape();
   TableRows table{{"ms", ">min", ">median", ">mean", ">p90", ">p95", ">p99", ">max"}};
@@ -86,16 +82,22 @@ Result bench_engine(const Arguments& arguments) {
   result.text = format("{} on {}: {} runs in {} stream(s)\n{}Throughput: {:.1f} runs/s, {:.1f} items/s\n",
                        describe(feeds), engine.device(), timings.milliseconds.size(), plan.streams, format_table(table),
                        runs_per_second, items_per_second);
-
-  if (arguments.on("--profile") || arguments.has("--trace")) {
-    const std::vector<double> times = time_layers(engine, feeds);
-    if (arguments.on("--profile")) add_profile(engine.layers(), times, result);
-    if (arguments.has("--trace")) write_file(arguments.text("--trace"), to_text(chrome_trace(engine.layers(), times)));
-  }
   return result;
 }
 
-}  // namespace
+void add_profile(const std::vector<Layer>& layers, const std::vector<double>& times, Result& result) {
+  const double total = std::reduce(times.begin(), times.end());
+  TableRows table{{">ms", ">share", "layer", "op", "device", "precision", "kernel"}};
+  Json& rows = result.json["profile"] = Json::array();
+  for (std::size_t index = 0; index < layers.size(); ++index) {
+    const Layer& layer = layers[index];
+    table.push_back({format("{:.4f}", times[index]), format("{:.1f}%", total > 0 ? 100 * times[index] / total : 0),
+                     layer.name, layer.op, layer.device, layer.precision, layer.kernel});
+    rows.emplace_back(layer_json(layer))["ms"] = times[index];
+  }
+  table.push_back({format("{:.4f}", total), "", "(all, run one at a time)"});
+  result.text += "\n" + format_table(table);
+}
 
 Command bench_command() {
   return {"bench",

@@ -11,16 +11,26 @@ namespace kiln::cli {
 namespace {
 
 Result build_engine(const Arguments& arguments) {
-  if (!arguments.has("MODEL")) throw UsageError("MODEL is required");
-  if (!arguments.has("--output")) throw UsageError("say where the engine goes, with -o ENGINE");
-  const std::string model = arguments.text("MODEL"), path = arguments.text("--output");
-  Config config = config_of(arguments);
-  set_run_shapes(arguments, true, config);
-  check_writable(path, {model, config.params});
+  BuildRequest request = request_of(arguments);
+  request.input_model = arguments.text("MODEL", request.input_model);
+  set_run_shapes(arguments, true, request.config);
+  const bool is_request = arguments.has("--config") || arguments.on("--config-from-env");
+  if (request.input_model.empty() && !is_request) throw UsageError("MODEL is required");
 
   const ProgressScope progress;
+  if (!arguments.has("--output")) {
+    if (request.destination.export_path.empty()) {
+      throw UsageError("say where the engine goes, with -o ENGINE or a request's 'export_path'");
+    }
+    return published_result(request.run());
+  }
+  if (!request.destination.export_path.empty()) {
+    request.config.log(LogLevel::kWarning, "-o takes the place of 'export_path', so nothing is published");
+  }
+  const std::string path = arguments.text("--output");
+  check_writable(path, {request.input_model, request.config.params});
   const auto start = std::chrono::steady_clock::now();
-  const Engine engine = build(model, config);
+  const Engine engine = request.build();
   engine.save(path);
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const std::size_t bytes = std::filesystem::file_size(path);
@@ -37,7 +47,8 @@ Result build_engine(const Arguments& arguments) {
 Command build_command() {
   return {"build",
           "Compile a model into an engine file",
-          "kiln build resnet50.onnx -o resnet50.kiln --precision fp16 --max-batch-size 32",
+          "kiln build resnet50.onnx -o resnet50.kiln --precision fp16 --max-batch-size 32\n"
+          "  kiln build --config request.json",
           Settings::kBuild,
           {{"MODEL", "", "An ONNX, TensorFlow, MXNet or Paddle model: a file, a folder or a checkpoint's prefix"},
            {"-o,--output", "ENGINE", "The file to write"},

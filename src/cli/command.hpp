@@ -40,11 +40,13 @@ Command bench_command();
 Command build_command();
 Command check_command();
 Command doctor_command();
+Command export_command();
 Command inspect_command();
 Command ops_command();
 Command passes_command();
 Command refit_command();
 Command run_command();
+Command trtexec_command();
 
 /// Parses the words that follow a command's name, and runs it.
 Result execute(const Command& command, const std::vector<std::string>& words);

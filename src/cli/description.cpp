@@ -78,4 +78,9 @@ std::string measured_errors_text(const Engine& engine) {
   return text;
 }
 
+Result published_result(const Published& published) {
+  return {format("Published {} and {}\n", printable(published.folder), printable(published.archive)),
+          {{"version", published.version}, {"folder", published.folder}, {"archive", published.archive}}};
+}
+
 }  // namespace kiln::cli

@@ -21,6 +21,8 @@ std::vector<Command> commands() {
       check_command(),    //
       inspect_command(),  //
       refit_command(),    //
+      export_command(),   //
+      trtexec_command(),  //
       doctor_command(),   //
       passes_command(),   //
       ops_command(),      //

@@ -30,7 +30,19 @@ Ints parse_sizes(std::string_view text, const std::string& flag) {
   }
 }
 
-/// Splits at the commas outside quotes, and drops the quotes.
+void set_shapes(const Arguments& arguments, const std::string& flag, std::optional<Ints> Input::* field,
+                Config& config) {
+  std::size_t position = 0;
+  for (const NamedShape& given : shapes_of(arguments, flag)) {
+    std::size_t index = std::ranges::find(config.inputs, given.name, &Input::name) - config.inputs.begin();
+    if (given.name.empty()) index = std::min(position++, config.inputs.size());
+    if (index == config.inputs.size()) config.inputs.push_back({.name = given.name});
+    config.inputs[index].*field = given.shape;
+  }
+}
+
+}  // namespace
+
 std::vector<std::string> split_items(std::string_view text) {
   std::vector<std::string> items(1);
   bool quoted = false;
@@ -45,19 +57,6 @@ std::vector<std::string> split_items(std::string_view text) {
   }
   return items;
 }
-
-void set_shapes(const Arguments& arguments, const std::string& flag, std::optional<Ints> Input::* field,
-                Config& config) {
-  std::size_t position = 0;
-  for (const NamedShape& given : shapes_of(arguments, flag)) {
-    std::size_t index = std::ranges::find(config.inputs, given.name, &Input::name) - config.inputs.begin();
-    if (given.name.empty()) index = std::min(position++, config.inputs.size());
-    if (index == config.inputs.size()) config.inputs.push_back({.name = given.name});
-    config.inputs[index].*field = given.shape;
-  }
-}
-
-}  // namespace
 
 std::vector<NamedShape> shapes_of(const Arguments& arguments, const std::string& flag) {
   std::vector<NamedShape> shapes;
@@ -111,14 +110,28 @@ void apply_settings(const Arguments& arguments, Config& config) {
   report_to_console(config, arguments.on("--verbose") ? LogLevel::kDebug : usual);
 }
 
-Config config_of(const Arguments& arguments) {
+namespace {
+
+/// A Config or a BuildRequest, from `--config` or `--config-from-env`.
+template <class Given>
+Given read_given(const Arguments& arguments) {
   const bool from_file = arguments.has("--config"), from_env = arguments.on("--config-from-env");
   if (from_file && from_env) throw UsageError("give --config or --config-from-env, not both");
-  Config config;
-  if (from_file) config = Config::from_json_file(arguments.text("--config"));
-  if (from_env) config = Config::from_env();
+  return from_file ? Given::from_json_file(arguments.text("--config")) : from_env ? Given::from_env() : Given();
+}
+
+}  // namespace
+
+Config config_of(const Arguments& arguments) {
+  auto config = read_given<Config>(arguments);
   apply_settings(arguments, config);
   return config;
+}
+
+BuildRequest request_of(const Arguments& arguments) {
+  auto request = read_given<BuildRequest>(arguments);
+  apply_settings(arguments, request.config);
+  return request;
 }
 
 void set_run_shapes(const Arguments& arguments, bool fixed, Config& config) {

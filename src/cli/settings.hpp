@@ -2,10 +2,12 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cli/command.hpp"
 #include "kiln/engine.hpp"
+#include "kiln/repository.hpp"
 
 namespace kiln::cli {
 
@@ -14,6 +16,8 @@ struct NamedShape {
   Ints shape;
 };
 
+/// Splits at the commas outside quotes, and drops the quotes.
+std::vector<std::string> split_items(std::string_view text);
 /// Every use of a flag that is written like "x:1x3x224x224,'y:0':1x4".
 std::vector<NamedShape> shapes_of(const Arguments& arguments, const std::string& flag);
 
@@ -23,6 +27,8 @@ std::vector<Option> setting_options(Settings settings);
 void apply_settings(const Arguments& arguments, Config& config);
 /// The same, on top of `--config` or `--config-from-env`.
 Config config_of(const Arguments& arguments);
+/// The same, where those may also name a model and a repository.
+BuildRequest request_of(const Arguments& arguments);
 
 /// Makes `--shapes` the inputs' only shapes, or else the ones to tune for.
 void set_run_shapes(const Arguments& arguments, bool fixed, Config& config);

@@ -1,0 +1,169 @@
+#include <algorithm>
+#include <numeric>
+
+#include "cli/bench.hpp"
+#include "cli/command.hpp"
+#include "cli/console.hpp"
+#include "cli/description.hpp"
+#include "cli/settings.hpp"
+#include "cli/trtexec_flags.hpp"
+#include "cli/trtexec_settings.hpp"
+#include "support/files.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cli {
+namespace {
+
+constexpr const char* kTrtexecSummary = "Build and time a model from a trtexec command line";
+constexpr const char* kTrtexecExample =
+    "kiln trtexec --onnx=resnet50.onnx --fp16 --shapes=x:8x3x224x224 --saveEngine=resnet50.kiln";
+
+Feeds trtexec_feeds(const Engine& engine, const Arguments& flags) {
+  Arguments ours;
+  if (flags.has("--shapes")) ours.values["--shapes"] = flags.all("--shapes");
+  std::vector<std::pair<std::string, std::string>> raw_files;
+  for (const auto& [name, path] : trtexec_pairs(flags, "--loadInputs")) {
+    if (data_format(path) == DataFormat::kNpy) {
+      ours.values["--input"].push_back(format("{}={}", name, path));
+    } else {
+      raw_files.emplace_back(name, path);
+    }
+  }
+  Feeds feeds = read_or_generate_feeds(engine, ours);
+  for (const auto& [name, path] : raw_files) {
+    const auto feed = feeds.find(feeds.contains(name) ? name : name + ":0");
+    if (feed == feeds.end()) refuse("there is no input '{}'; the engine takes {}", printable(name), describe(feeds));
+    const Bytes file = Bytes::map(path);
+    Tensor& tensor = feed->second;
+    if (file.size() != tensor.bytes()) {
+      refuse("'{}' has {} bytes, but input '{}' is {} {}, which takes {}; --shapes sets its shape", printable(path),
+             file.size(), printable(name), to_string(tensor.dtype()), to_string(tensor.shape()), tensor.bytes());
+    }
+    tensor = file.as_tensor(tensor.dtype(), tensor.shape());
+  }
+  return feeds;
+}
+
+/// Where INT8 has no scales trtexec makes some up. That serves for timing, but such an engine's answers are wrong.
+Engine build_like_trtexec(const Arguments& flags, Config config) {
+  const std::string model = flags.text("--onnx");
+  try {
+    return build(model, config);
+  } catch (const ValueError& error) {
+    const bool lacks_scales = config.precision == Precision::kInt8 && config.calibration_cache.empty() &&
+                              std::string_view(error.what()).find("calibration_cache") != std::string_view::npos;
+    if (!lacks_scales) throw;
+  }
+  if (flags.has("--saveEngine") || flags.has("--exportOutput") || flags.on("--dumpOutput")) {
+    if (!flags.on("--best")) {
+      refuse(
+          "the model has no INT8 scales, and made-up ones give wrong answers. Give a cache with --calib, or use `kiln "
+          "build --precision int8 --calibration DATA`; to measure speed alone, keep neither the engine nor its "
+          "outputs");
+    }
+    trtexec_warning("the model has no INT8 scales and there is no --calib, so --best builds FP16");
+    config.precision = Precision::kFp16;
+    return build(model, config);
+  }
+  trtexec_warning(
+      "the model has no INT8 scales and there is no --calib: they come from one run, to measure speed alone");
+  config.calibration.path = "live";
+  Engine engine = build(model, config);
+  engine.run(views_of(trtexec_feeds(engine, flags)));
+  engine.finish_calibration();
+  return engine;
+}
+
+Json trtexec_outputs(const Outputs& outputs) {
+  Json list = Json::array();
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const Tensor& tensor = outputs[index];
+    std::vector<std::string> sizes;
+    for (const std::int64_t size : tensor.shape()) sizes.push_back(std::to_string(size));
+    list.push_back({{"name", outputs.names[index]},
+                    {"dimensions", join(sizes, "x")},
+                    {"values", is_float(tensor.dtype()) ? Json(tensor.to_doubles()) : Json(tensor.to_ints())}});
+  }
+  return list;
+}
+
+Json trtexec_profile(const std::vector<Layer>& layers, const std::vector<double>& times) {
+  const double total = std::reduce(times.begin(), times.end());
+  Json list = Json::array();
+  list.push_back({{"count", 1}});  // Each time is one figure, the median of many runs.
+  for (std::size_t index = 0; index < layers.size(); ++index) {
+    list.push_back({{"name", layers[index].name},
+                    {"timeMs", times[index]},
+                    {"averageMs", times[index]},
+                    {"medianMs", times[index]},
+                    {"percentage", total > 0 ? 100 * times[index] / total : 0}});
+  }
+  return list;
+}
+
+Result infer_like_trtexec(const Engine& engine, const Arguments& flags, const TimingPlan& plan) {
+  const Feeds feeds = trtexec_feeds(engine, flags);
+  const Timings timings = time_on_device(engine, feeds, plan);
+  Result result = bench_report(engine, feeds, plan, timings);
+  if (flags.has("--exportTimes")) {
+    Json runs = Json::array();
+    for (const double time : timings.milliseconds) runs.push_back({{"computeMs", time}, {"latencyMs", time}});
+    write_file(flags.text("--exportTimes"), to_text(runs));
+  }
+  if (flags.on("--dumpProfile") || flags.has("--exportProfile")) {
+    const std::vector<double> times = time_layers(engine, feeds);
+    if (flags.on("--dumpProfile")) add_profile(engine.layers(), times, result);
+    if (flags.has("--exportProfile"))
+      write_file(flags.text("--exportProfile"), to_text(trtexec_profile(engine.layers(), times)));
+  }
+  if (flags.on("--dumpOutput") || flags.has("--exportOutput")) {
+    const Json outputs = trtexec_outputs(engine.run(views_of(feeds)));
+    if (flags.has("--exportOutput")) write_file(flags.text("--exportOutput"), to_text(outputs, -1));
+    if (flags.on("--dumpOutput")) result.text += to_text(result.json["outputs"] = outputs, -1) + "\n";
+  }
+  return result;
+}
+
+Result run_trtexec(const std::vector<std::string>& words) {
+  if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
+    return {format("{}.\nUsage: kiln trtexec FLAGS...\n\n{}\nExample:\n  {}\n", kTrtexecSummary, trtexec_help(),
+                   kTrtexecExample)};
+  }
+  const Arguments flags = parse_trtexec(words);
+  if (flags.has("--onnx") == flags.has("--loadEngine"))
+    throw UsageError("give one of --onnx=FILE and --loadEngine=FILE");
+  const TimingPlan plan{flags.number("--warmUp", 200), flags.number("--duration", 3), flags.count("--iterations", 10),
+                        flags.count("--infStreams", 1, kMaxStreams)};
+  const Config config = trtexec_config(flags);
+  std::vector<std::string> sources = {flags.text("--onnx"), flags.text("--loadEngine"), flags.text("--calib")};
+  for (const auto& input : trtexec_pairs(flags, "--loadInputs")) sources.push_back(input.second);
+  for (const std::string flag :
+       {"--saveEngine", "--exportLayerInfo", "--exportOutput", "--exportTimes", "--exportProfile"}) {
+    if (!flags.has(flag)) continue;
+    check_writable(flags.text(flag), sources);
+    if (flags.on("--skipInference") && flag != "--saveEngine" && flag != "--exportLayerInfo") {
+      trtexec_warning(format("{} is ignored with --skipInference", flag));
+    }
+  }
+
+  const Engine engine = [&] {
+    const ProgressScope progress;
+    return flags.has("--onnx") ? build_like_trtexec(flags, config) : load(flags.text("--loadEngine"), config);
+  }();
+  if (flags.has("--saveEngine")) engine.save(flags.text("--saveEngine"));
+  if (flags.has("--exportLayerInfo")) write_file(flags.text("--exportLayerInfo"), to_text(engine_json(engine)));
+  Result result = flags.on("--skipInference")
+                      ? Result{format("The engine has {} layers on {}\n", engine.layers().size(), engine.device()),
+                               engine_json(engine)}
+                      : infer_like_trtexec(engine, flags, plan);
+  if (flags.on("--dumpLayerInfo")) result.text = engine.summary() + "\n" + result.text;
+  return result;
+}
+
+}  // namespace
+
+Command trtexec_command() {
+  return {"trtexec", kTrtexecSummary, kTrtexecExample, Settings::kNone, {}, {}, run_trtexec};
+}
+
+}  // namespace kiln::cli
