@@ -3,12 +3,13 @@
 BUILD := build/default
 KILN := $(BUILD)/bin/kiln
 VENV ?= .venv
+FRAMEWORKS ?= .venv-frameworks
 PREFIX ?= /usr/local
 PYTHON := PYTHONPATH=$(abspath $(BUILD)/python) $(abspath $(VENV))/bin/python
 CONFIGURE := cmake --preset default --log-level=NOTICE -DKILN_WERROR=$(if $(CI),ON,OFF)
 
 .NOTPARALLEL:
-.PHONY: build demo install test test-packages test-integrations lint format bench clean help configure-all build-all
+.PHONY: build demo install test test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
 
 build: ## Build the library and the kiln command, in build/default
 	@scripts/install-packages.sh build
@@ -24,6 +25,14 @@ install: build ## Install the command, the library and its CMake package under P
 test: build-all ## Run every test that this machine can
 	XDG_CACHE_HOME=$(abspath $(BUILD)/cache) $(PYTHON) -m pytest -n auto
 	XDG_CACHE_HOME=$(abspath $(BUILD)/cache) $(BUILD)/bin/kiln_tests --gtest_brief=1
+
+# Each framework has an environment of its own, since they want different NumPys.
+EXPORTERS := tensorflow
+framework_python = $(abspath $(FRAMEWORKS))/$(1)/bin/python
+test-frameworks: build-all $(patsubst %,$(FRAMEWORKS)/%/.installed,$(EXPORTERS) triton) ## Compare with the frameworks themselves; serve with Triton (several GB)
+	$(foreach name,$(EXPORTERS),KILN_$(shell echo $(name) | tr a-z A-Z)_PYTHON=$(call framework_python,$(name))) \
+	  $(PYTHON) -m pytest tests/frameworks --ignore tests/frameworks/test_with_triton.py
+	PYTHONPATH=$(abspath $(BUILD)/python) $(call framework_python,triton) -m pytest tests/frameworks/test_with_triton.py
 
 test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in clean environments, and use them
 	@scripts/install-packages.sh build
@@ -66,4 +75,10 @@ $(VENV)/.%: requirements/%.txt
 	@echo "Installing $< into $(VENV)"
 	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
 	@$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+$(FRAMEWORKS)/%/.installed: requirements/frameworks/%.txt $(VENV)/.test
+	@echo "Installing $< into $(@D)"
+	@$(VENV)/bin/python -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	@touch $@
