@@ -62,16 +62,25 @@ Value power_as_product(Rewriter& rewriter, Value result) {
   return power;
 }
 
-/// A Gather of one known index is a view.
-Value gather_as_slice(Rewriter& rewriter, Value result) {
-  const Value data = result.input(0);
-  const Tensor* indices = result.input(1).constant();
-  if (!indices || indices->size() != 1 || result.input(1).is_weight()) return {};
-  const int axis = result.as<op::Gather>()->axis;
-  const std::int64_t index = indices->to_ints()[0], size = data.dim(axis).min();
-  if (index >= size || index < -size) return {};
+/// Neighbouring parts of a Concat that were cut from one tensor are taken in one piece.
+Value with_rejoined_slices(Rewriter& rewriter, const Node& node) {
   Builder& b = rewriter.builder();
-  return reshape(b, narrow(b, rewriter[data], axis, index < 0 ? data.dim(axis) + index : index, 1), result.shape());
+  const int axis = node.op.as<op::Concat>()->axis;
+  std::vector<Value> parts;
+  for (const Value part : rewriter.operands(node)) {
+    const auto *first = parts.empty() ? nullptr : parts.back().as<op::Slice>(), *second = part.as<op::Slice>();
+    if (first && second && parts.back().input(0) == part.input(0)) {
+      op::Slice next = *first, both = *first;
+      next.starts[axis] = first->starts[axis] + first->sizes[axis] * first->steps[axis];
+      both.sizes[axis] = first->sizes[axis] + second->sizes[axis];
+      if (next.starts == second->starts && next.steps == second->steps) {
+        parts.back() = b.add(both, {part.input(0)});
+        continue;
+      }
+    }
+    parts.push_back(part);
+  }
+  return parts.size() < node.inputs.size() ? b.add(node.op, parts) : Value{};
 }
 
 /// A Cast that undoes an exact widening.
@@ -89,7 +98,7 @@ Value without_round_trip(Rewriter& rewriter, Value result) {
 
 Graph simplify_algebra(const Graph& graph, const PassContext& context) {
   return rewrite(graph, context.evaluator, [](Rewriter& rewriter, const Node& node) -> Replacement {
-    if (node.op.is<op::Gather>()) return replace_with(gather_as_slice(rewriter, node.output()));
+    if (node.op.is<op::Concat>()) return replace_with(with_rejoined_slices(rewriter, node));
     if (!is_elementwise(node.op) && !node.op.is<op::Attention>()) return {};
     const Value result = node.output();
     const Value simpler = node.op.is<op::Cast>()             ? without_round_trip(rewriter, result)

@@ -7,14 +7,6 @@
 namespace kiln {
 namespace {
 
-Ints long_axes(const Shape& shape) {
-  Ints axes;
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] != 1) axes.push_back(static_cast<std::int64_t>(axis));
-  }
-  return axes;
-}
-
 /// Completes an order of the long axes to a permutation that leaves each axis of size 1 where it is.
 Ints with_unit_axes(Ints order, const Shape& shape) {
   for (std::int64_t axis = 0; axis < std::ssize(shape); ++axis) {
@@ -24,6 +16,12 @@ Ints with_unit_axes(Ints order, const Shape& shape) {
 }
 
 }  // namespace
+
+Ints long_axes(const Shape& shape) {
+  Ints axes = axis_range(0, std::ssize(shape));
+  std::erase_if(axes, [&](std::int64_t axis) { return shape[axis] == 1; });
+  return axes;
+}
 
 bool moves_elements(const Shape& shape, const Ints& perm) {
   Ints order = perm;

@@ -16,6 +16,8 @@ std::vector<T> permute(const std::vector<T>& items, const Ints& perm) {
   return result;
 }
 
+/// The axes whose size is not 1.
+Ints long_axes(const Shape& shape);
 /// Whether transposing a tensor of this shape changes the order of its elements.
 bool moves_elements(const Shape& shape, const Ints& perm);
 /// The permutation that swaps the last two axes.

@@ -98,6 +98,8 @@ Value fold_cast(Builder& b, Value constant, DType to) {
   return constant.dtype() == to ? constant : add_or_fold(b, op::Cast{to}, {constant});
 }
 
+Value fold_binary(Builder& b, BinaryFn fn, Value x, Value y) { return b.fold(op::Binary{fn}, {x, y})[0]; }
+
 void name_rearranged(Builder& b, Value value, Value old) {
   if (!old.name().empty()) b.name(value, source_name(old).append(kRearranged));
 }

@@ -53,6 +53,7 @@ Value add_or_fold(Builder& b, const Op& op, const std::vector<Value>& operands);
 /// A constant's elements under a shape or a type.
 Value fold_reshape(Builder& b, Value constant, const Shape& shape);
 Value fold_cast(Builder& b, Value constant, DType to);
+Value fold_binary(Builder& b, BinaryFn fn, Value x, Value y);
 
 /// Names a value that holds the elements of `old` in another order, so that calibration can still tell whose it is.
 void name_rearranged(Builder& b, Value value, Value old);

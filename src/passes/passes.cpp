@@ -19,6 +19,10 @@ constexpr Pass kNorms{"norm_recognition", "Finds spelled-out LayerNorm, RMSNorm 
 constexpr Pass kGelus{"gelu_recognition", "Finds spelled-out GELU, by erf or tanh", recognize_gelu};
 constexpr Pass kAttentions{"attention_recognition", "Finds spelled-out attention, with its scale and masks",
                            recognize_attention};
+constexpr Pass kCausalMasks{"causal_mask_recognition", "Makes attention causal where its mask hides later keys",
+                            recognize_causal_masks};
+constexpr Pass kGathers{"gather_elimination", "Turns gathers of consecutive positions into views", eliminate_gathers};
+constexpr Pass kSlices{"slice_hoisting", "Computes only the rows that are read, such as a class token", hoist_slices};
 constexpr Pass kLayout{"channels_last", "Keeps activations channels-last between convolutions", keep_channels_last};
 constexpr Pass kReshapes{"reshape_sinking", "Moves reshapes out of the way of fusion", sink_reshapes};
 constexpr Pass kPads{"pad_folding", "Moves padding into convolutions and pools", fold_pads};
@@ -45,8 +49,9 @@ Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const
 }  // namespace
 
 std::vector<Pass> all_passes() {
-  return {kDeadCode, kFolding,  kSubexpressions, kAlgebra, kCancellation, kNorms,     kGelus,      kAttentions,
-          kLayout,   kReshapes, kPads,           kScales,  kProjections,  kEpilogues, kElementwise};
+  return {kDeadCode, kFolding, kSubexpressions, kAlgebra,     kGathers,   kCancellation,
+          kNorms,    kGelus,   kAttentions,     kCausalMasks, kLayout,    kReshapes,
+          kPads,     kScales,  kProjections,    kSlices,      kEpilogues, kElementwise};
 }
 
 std::vector<std::string> resolve_pass_names(const std::vector<std::string>& names) {
@@ -66,11 +71,11 @@ std::vector<std::string> resolve_pass_names(const std::vector<std::string>& name
 
 Graph simplify(const Graph& graph, const PassContext& context) {
   // Cancellation goes before folding, so that a weight that is also read transposed is not stored twice.
-  return run_in_order(
-      {kDeadCode,     kCancellation,   kSubexpressions, kEarlyFolding, kAlgebra, kCancellation, kSubexpressions,
-       kNorms,        kGelus,          kAttentions,     kAlgebra,      kLayout,  kCancellation, kReshapes,
-       kCancellation, kSubexpressions, kEarlyFolding,   kPads,         kScales,  kProjections},
-      graph, context);
+  return run_in_order({kDeadCode,       kCancellation,   kSubexpressions, kEarlyFolding, kGathers,     kAlgebra,
+                       kCancellation,   kSubexpressions, kNorms,          kGelus,        kAttentions,  kAlgebra,
+                       kCausalMasks,    kSubexpressions, kLayout,         kCancellation, kReshapes,    kCancellation,
+                       kSubexpressions, kEarlyFolding,   kPads,           kScales,       kProjections, kSlices},
+                      graph, context);
 }
 
 Graph fuse(const Graph& graph, const PassContext& context) {
