@@ -4,6 +4,8 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "passes/axes.hpp"
+#include "passes/channel_affine.hpp"
 #include "precision/integer_ops.hpp"
 #include "precision/layer_rules.hpp"
 #include "support/format.hpp"
@@ -49,7 +51,7 @@ class ExplicitLowering {
     const std::size_t id = node.output().id();
     after_integers_[id] =
         std::any_of(node.inputs.begin(), node.inputs.end(), [&](Value v) { return after_integers_[v.id()]; });
-    if (const auto done = biased_.find(&node); done != biased_.end()) return {done->second};
+    if (const auto done = taken_over_.find(&node); done != taken_over_.end()) return {done->second};
     if (node.op.is<op::Dequantize>() || node.op.is<op::Quantize>()) {
       const auto encoding = encoding_of(node);
       if (!encoding || node.inputs[0].constant()) return {};
@@ -69,6 +71,9 @@ class ExplicitLowering {
       forms_[id] = {b.add(node.op, operands), encoding};
       return {dequantized(b, forms_[id].stored, encoding)};
     }
+    if (!is_bare_product(node.op) || !forms_[node.inputs[0].id()].stored) return {};
+    if (assigned_precision(node, config_).value_or(Precision::kInt8) != Precision::kInt8) return {};
+    if (node.op.is<op::MatMul>() && forms_[node.inputs[1].id()].stored) return replace_with(two_activations(b, node));
     return replace_with(has_integer_form(node) ? integer_layer(rewriter, node) : Value{});
   }
 
@@ -120,7 +125,6 @@ class ExplicitLowering {
 
   Value integer_layer(Rewriter& rewriter, const Node& node) {
     const IntegerForm& x = forms_[node.inputs[0].id()];
-    if (!x.stored || assigned_precision(node, config_).value_or(Precision::kInt8) != Precision::kInt8) return {};
     const auto weights = integer_weights(rewriter, node);
     if (!weights) {
       reporter_.debug(format("{} stays in floats: its weights are not 8-bit by output channel", node.describe()));
@@ -128,10 +132,10 @@ class ExplicitLowering {
     }
     Builder& b = rewriter.builder();
     const std::int64_t zero = x.encoding.zero;
-    const auto fold = [&](BinaryFn fn, Value p, Value q) { return b.fold(op::Binary{fn}, {p, q})[0]; };
-    const Value scale = fold(BinaryFn::kMul, weights->scales, float_literal(b, x.encoding.scales));
-    const Value bias = bias_of(graph_, node);
-    Value offset = bias ? fold_reshape(b, copy_constant(b, bias), {product(bias.shape())}) : Value{};
+    const std::vector<const Node*> steps = affine_steps(graph_, node.output());
+    auto [factor, offset] = fold_affine(b, node.output(), steps);
+    Value scale = fold_binary(b, BinaryFn::kMul, weights->scales, float_literal(b, x.encoding.scales));
+    if (factor) scale = fold_binary(b, BinaryFn::kMul, scale, factor);
     offset = without_zero_point(b, node, weights->values, zero, scale, offset);
     Value surplus;
     if (std::any_of(weights->zeros.begin(), weights->zeros.end(), [](std::int64_t z) { return z != 0; })) {
@@ -145,12 +149,31 @@ class ExplicitLowering {
           mul(b, windows, b.literal(Tensor::from_ints(DType::kInt32, {std::ssize(weights->zeros)}, weights->zeros)));
     }
     const Value sums = integer_sums(b, node, x.stored, zero, weights->values);
-    if (bias) rewriter.absorb(*graph_.only_user(node.output()));
+    for (const Node* step : steps) rewriter.absorb(*step);
     const Value result = rescaled(b, surplus ? sub(b, sums, surplus) : sums, scale, offset);
     after_integers_[node.output().id()] = true;
-    if (!bias) return result;
-    biased_[graph_.only_user(node.output())] = result;
+    if (steps.empty()) return result;
+    taken_over_[steps.back()] = result;
     return {};
+  }
+
+  /// (x - p)(y - q) = xy - q * sum(x) - p * sum(y) + pq * depth, which keeps the large product in 8 bits.
+  Value two_activations(Builder& b, const Node& node) {
+    const IntegerForm &x = forms_[node.inputs[0].id()], &y = forms_[node.inputs[1].id()];
+    // A depth with no bound is a length of text or audio, far below the limit.
+    if (x.stored.dim(-1).min() > kDeepestIntegerSum / 2) return {};
+    const auto totals = [&](Value stored, std::int64_t axis, std::int64_t own_zero, std::int64_t other_zero) {
+      const Value centred = sub(b, cast(b, stored, DType::kInt32), static_cast<double>(own_zero));
+      return mul(b, reduce(b, ReduceFn::kSum, centred, {axis}, true), static_cast<double>(other_zero));
+    };
+    const Value rows = y.encoding.zero == 0 ? Value{} : totals(x.stored, -1, x.encoding.zero, y.encoding.zero);
+    const bool transposed = node.op.as<op::MatMul>()->transpose_b;
+    Value columns = x.encoding.zero == 0 ? Value{} : totals(y.stored, transposed ? -1 : -2, 0, x.encoding.zero);
+    if (columns && transposed) columns = reshape(b, columns, permute(columns.shape(), swap_last_axes(columns.rank())));
+    Value sums = b.add(node.op, {x.stored, y.stored});
+    for (const Value surplus : {rows, columns}) sums = surplus ? sub(b, sums, surplus) : sums;
+    after_integers_[node.output().id()] = true;
+    return rescaled(b, sums, float_literal(b, {x.encoding.scales[0] * y.encoding.scales[0]}), {});
   }
 
   const Graph& graph_;
@@ -159,8 +182,8 @@ class ExplicitLowering {
   std::vector<IntegerForm> forms_;
   /// Past an integer product, multiplying by a reciprocal is as good as the division that a Quantize stands for.
   std::vector<bool> after_integers_;
-  /// The results of bias Adds that a layer has taken over.
-  std::unordered_map<const Node*, Value> biased_;
+  /// The results of the biases and scales that a layer has taken over.
+  std::unordered_map<const Node*, Value> taken_over_;
 };
 
 }  // namespace

@@ -152,15 +152,21 @@ class Int8Planner {
 }  // namespace
 
 std::vector<const Node*> int8_candidates(const Graph& graph, const Config& config) {
-  std::vector<const Node*> layers;
+  std::vector<const Node*> layers, stems;
+  std::vector<bool> after_product(graph.nodes().size());
   for (const Node* node : graph.nodes()) {
+    after_product[node->position] = std::any_of(node->inputs.begin(), node->inputs.end(), [&](Value input) {
+      return is_product(input.node().op) || after_product[input.node().position];
+    });
     if (!has_integer_form(*node) || !node->inputs[1].constant()) continue;
     const std::optional<Precision> assigned = assigned_precision(*node, config);
-    const bool stem = node->op.is<op::Conv>() && node->inputs[0].dim(-1).max() <= kMostStemChannels;
-    if (assigned ? assigned != Precision::kInt8 : config.precision != Precision::kInt8 || stem) continue;
-    if (std::isfinite(largest_magnitude(*node->inputs[1].constant(), false))) layers.push_back(node);
+    if ((assigned ? assigned : config.precision) != Precision::kInt8) continue;
+    if (!std::isfinite(largest_magnitude(*node->inputs[1].constant(), false))) continue;
+    const bool stem = !assigned && node->op.is<op::Conv>() && !after_product[node->position] &&
+                      node->inputs[0].dim(-1).max() <= kMostStemChannels;
+    (stem ? stems : layers).push_back(node);
   }
-  return layers;
+  return layers.empty() ? stems : layers;
 }
 
 Int8Plan plan_int8(const Graph& graph, const Config& config, const std::vector<const Node*>& layers,

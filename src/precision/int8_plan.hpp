@@ -25,7 +25,8 @@ struct Int8Plan {
   std::vector<bool> only_integers;  ///< Float readers, such as a residual Add, read it dequantised.
 };
 
-/// The products that could be INT8 and that the settings want so. A stem of few channels is not worth it.
+/// The products that could be INT8 and that the settings want so. A stem of few channels is not worth it,
+/// unless the model has nothing else.
 std::vector<const Node*> int8_candidates(const Graph& graph, const Config& config);
 
 /// Layers whose input has no range are left out.

@@ -48,8 +48,7 @@ bool has_integer_form(const Node& node) {
   if (!is_bare_product(node.op) || node.output().dtype() != DType::kFloat32) return false;
   const Shape& weights = node.inputs[1].shape();
   if (!is_static(weights) || product(weights) == 0) return false;
-  // Beyond this depth, sums of 255 * 128 no longer fit in 32 bits.
-  if (product(weights).value() / weights[output_axis(node)].value() > 65000) return false;
+  if (product(weights).value() / weights[output_axis(node)].value() > kDeepestIntegerSum) return false;
   return node.op.is<op::Conv>() || (node.op.is<op::MatMul>() && weights.size() == 2);
 }
 
@@ -84,11 +83,10 @@ Value rescaled(Builder& b, Value sums, Value scale, Value offset) {
 
 Value without_zero_point(Builder& b, const Node& product, Value weights, std::int64_t zero, Value scale, Value offset) {
   if (zero == 0) return offset;
-  const auto fold = [&](BinaryFn fn, Value p, Value q) { return b.fold(op::Binary{fn}, {p, q})[0]; };
   const Value totals = per_output_channel(b, ReduceFn::kSum, product, fold_cast(b, weights, DType::kFloat32));
-  const Value shift =
-      fold(BinaryFn::kMul, fold(BinaryFn::kMul, totals, float_literal(b, {-static_cast<double>(zero)})), scale);
-  return offset ? fold(BinaryFn::kAdd, offset, shift) : shift;
+  const Value shift = fold_binary(
+      b, BinaryFn::kMul, fold_binary(b, BinaryFn::kMul, totals, float_literal(b, {-static_cast<double>(zero)})), scale);
+  return offset ? fold_binary(b, BinaryFn::kAdd, offset, shift) : shift;
 }
 
 Value bias_of(const Graph& graph, const Node& product) {

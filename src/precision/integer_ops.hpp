@@ -7,6 +7,9 @@
 
 namespace kiln {
 
+/// Beyond this depth, sums of 255 * 128 no longer fit in 32 bits.
+constexpr std::int64_t kDeepestIntegerSum = 65000;
+
 /// real = (stored - zero) * scale
 struct Encoding {
   DType dtype = DType::kInt8;

@@ -126,20 +126,19 @@ class Int8Rewrite {
 
   Value integer_layer(Rewriter& rewriter, const Node& node) {
     Builder& b = rewriter.builder();
-    const auto fold = [&](BinaryFn fn, Value p, Value q) { return b.fold(op::Binary{fn}, {p, q})[0]; };
     const GroupEncoding& input = encoding_for(node.inputs[0]);
     const auto known = ranges_.find(node.inputs[0]);
     const Quantizer::Weights& weights =
         quantizer_.weights(node, input.factors, known == ranges_.end() ? std::vector<double>{} : known->second.means);
     const Value values = b.add(weights.values);
-    const Value scale = fold(BinaryFn::kMul, b.add(weights.scales), float_literal(b, {input.step}));
+    const Value scale = fold_binary(b, BinaryFn::kMul, b.add(weights.scales), float_literal(b, {input.step}));
     Value offset = bias_of(rewriter.graph(), node);
     if (offset) {
       offset = fold_reshape(b, copy_constant(b, offset), {product(offset.shape())});
       rewriter.absorb(*rewriter.graph().only_user(node.output()));
     }
     if (corrects_ && weights.mean_error) {
-      offset = offset ? fold(BinaryFn::kAdd, offset, b.add(*weights.mean_error)) : b.add(*weights.mean_error);
+      offset = offset ? fold_binary(b, BinaryFn::kAdd, offset, b.add(*weights.mean_error)) : b.add(*weights.mean_error);
     }
     offset = without_zero_point(b, node, values, input.encoding.zero, scale, offset);
     return rescaled(b, integer_sums(b, node, stored_.at(node.inputs[0]), input.encoding.zero, values), scale, offset);
@@ -178,7 +177,9 @@ const Quantizer::Weights& Quantizer::weights(const Node& layer, const std::vecto
     for (std::size_t c = 0; c < factors.size(); ++c) scaled[c] /= factors[c];
     const Value lost = fold(op::Binary{BinaryFn::kSub}, {real, fold(op::Dequantize{}, {values, step, zero})});
     const Value error = fold(times, {lost, along_input_channels(b, layer, scaled)});
-    result.mean_error = *per_output_channel(b, ReduceFn::kSum, layer, error).as<op::Constant>();
+    // The means belong to the old weights' activations, so a refit replays the correction as zeros.
+    result.mean_error = {*per_output_channel(b, ReduceFn::kSum, layer, error).constant(),
+                         fold(times, {scales, float_literal(b, {0})}).as<op::Constant>()->recipe};
   }
   return weights_[{layer.position, factors}] = std::move(result);
 }

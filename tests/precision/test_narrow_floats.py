@@ -1,0 +1,95 @@
+"""FP16 and BF16 must not overflow, lose indices or lose masks."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+from small_nets import Net, answer, build, error, images, normal, oracle, precision_of, residual_cnn
+
+import tensorkiln
+
+
+def half(model, device="cpu", precision="fp16", **settings):
+    return build(model, device, precision=precision, strict_types=True, **settings)
+
+
+@pytest.mark.parametrize(("precision", "low", "high"), [("fp16", 1e-5, 2e-3), ("bf16", 3e-4, 2e-2)])
+def test_strict_types_round_on_every_device(device, precision, low, high):
+    _, model = residual_cnn()
+    assert low < error(half(model, device, precision), model, images(3)) < high
+
+
+def test_a_cpu_stores_weights_narrow_and_says_so():
+    net = Net()
+    model = net.model(net.dense(net.input("x", ["n", 256]), 256, 256))
+    narrow = build(model, precision="fp16")
+    assert "fp16 weights" in narrow.summary()
+    assert len(narrow.serialize()) < 0.55 * len(build(model).serialize())
+
+
+@pytest.mark.parametrize("disabled", [[], ["norm_recognition"], ["norm_recognition", "elementwise_fusion"]])
+def test_spelled_out_statistics_stay_wide(device, disabled):
+    net = Net()
+    x = net.Mul(net.dense(net.input("x", ["n", 64]), 64, 64), 1000.0)
+    mean_square = net.ReduceMean(net.Pow(x, 2.0), axes=[-1])
+    model = net.model(net.dense(net.Div(x, net.Sqrt(net.Add(mean_square, 1e-6))), 64, 8))
+    assert error(half(model, device, disable_passes=disabled), model, normal(4, 64)) < 3e-3
+
+
+def test_a_spelled_out_softmax_and_l2_norm_stay_wide(device):
+    net = Net()
+    x = net.input("x", ["n", 64])
+    powers = net.Exp(net.Add(net.dense(x, 64, 64), 12.0))
+    shares = net.Div(powers, net.ReduceSum(powers, np.array([-1])))
+    large = net.Mul(net.dense(shares, 64, 64), 3000.0)
+    model = net.model(net.Div(large, net.ReduceL2(large, axes=[-1])))
+    assert error(half(model, device), model, normal(4, 64)) < 1e-2
+
+
+@pytest.mark.parametrize("fill", [-1e9, -np.inf, float(np.finfo(np.float32).min)])
+@pytest.mark.parametrize("disabled", [[], ["attention_recognition"]])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_mask_keeps_its_effect(device, fill, disabled, precision):
+    net = Net()
+    x, keep = net.input("x", [2, 6, 16]), net.input("keep", [2, 1, 6])
+    bias = net.Where(net.Greater(keep, 0.5), 0.0, fill) if np.isinf(fill) else net.Mul(net.Sub(1.0, keep), fill)
+    scores = net.MatMul(net.dense(x, 16, 16), net.Transpose(net.dense(x, 16, 16), perm=[0, 2, 1]))
+    model = net.model(net.MatMul(net.Softmax(net.Add(net.Mul(scores, 0.25), bias)), net.dense(x, 16, 16)))
+    mask = np.array([[[1, 1, 1, 0, 0, 0]], [[1, 0, 0, 0, 0, 0]]], np.float32)
+    engine = half(model, device, precision, disable_passes=disabled)
+    assert error(engine, model, normal(2, 6, 16), mask) < (3e-3 if precision == "fp16" else 2e-2)
+
+
+def test_arithmetic_on_indices_stays_exact(device):
+    net = Net()
+    positions = net.Mul(net.Cast(net.input("i", ["n"], np.int64), to=TensorProto.FLOAT), 3.0)
+    positions = net.Concat(positions, net.Add(positions, 1.0), axis=0)
+    model = net.model(net.Gather(np.arange(30000), net.Cast(positions, to=TensorProto.INT64)))
+    indices = np.array([4097, 9001, 7])
+    np.testing.assert_array_equal(answer(half(model, device), indices), oracle(model, indices))
+
+
+def overflowing():
+    net = Net()
+    large = net.MatMul(net.input("x", ["n", 32]), net.normal(32, 32, scale=1000), name="grow")
+    return net.model(net.MatMul(net.Relu(large, name="hot"), net.normal(32, 8, scale=1e-3), name="shrink"))
+
+
+def test_data_keeps_an_overflowing_tensor_wide(device, caplog):
+    model, x = overflowing(), 30 * normal(8, 32)
+    assert not np.isfinite(answer(half(model, device), x)).all()
+    assert error(half(model, device, validation=[x]), model, x) < 2e-3
+    assert "'hot:out'" in caplog.text
+    assert "overflow" in caplog.text
+
+
+@pytest.mark.parametrize("names", [["grow", "shrink"], ["MatMul"], ["gr*", "shrin?"]])
+def test_layer_precisions_go_by_name_type_or_pattern(device, names):
+    model = overflowing()
+    engine = half(model, device, layer_precisions=dict.fromkeys(names, "fp32"))
+    assert precision_of(engine, "grow") == precision_of(engine, "shrink") == "fp32"
+    assert error(engine, model, 30 * normal(8, 32)) < 1e-5
+
+
+def test_a_layer_precision_that_matches_nothing_is_refused():
+    with pytest.raises(tensorkiln.InvalidError, match=r"'grov' matches no node.*grow"):
+        half(overflowing(), layer_precisions={"grov": "fp32"})
