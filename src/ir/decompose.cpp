@@ -10,8 +10,13 @@ namespace {
 Value spell_softmax(Builder& b, const op::Softmax& softmax, Value x) {
   const Value shifted = sub(b, x, reduce(b, ReduceFn::kMax, x, {softmax.axis}, true));
   const Value powers = unary(b, UnaryFn::kExp, shifted);
-  const Value total = reduce(b, ReduceFn::kSum, powers, {softmax.axis}, true);
-  return softmax.log ? sub(b, shifted, unary(b, UnaryFn::kLog, total)) : divide(b, powers, total);
+  const auto total = [&](Value terms) { return reduce(b, ReduceFn::kSum, terms, {softmax.axis}, true); };
+  if (!softmax.log) return divide(b, powers, total(powers));
+  // The peak's term is 1, which would swallow a small rest: log(1 + r) = 2 atanh(r / (r + 2)).
+  const Value peaks = cast(b, equal_to(b, shifted, 0.0), x.dtype());
+  const Value rest = add(b, total(sub(b, powers, peaks)), sub(b, total(peaks), 1.0));
+  const Value small = mul(b, unary(b, UnaryFn::kAtanh, divide(b, rest, add(b, rest, 2.0))), 2.0);
+  return sub(b, shifted, where(b, less_than(b, rest, 0.5), small, unary(b, UnaryFn::kLog, add(b, rest, 1.0))));
 }
 
 Value spell_norm(Builder& b, const op::Norm& norm, const std::vector<Value>& in) {

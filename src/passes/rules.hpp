@@ -14,6 +14,7 @@ Graph simplify_algebra(const Graph& graph, const PassContext& context);
 Graph cancel_transposes(const Graph& graph, const PassContext& context);
 Graph recognize_norms(const Graph& graph, const PassContext& context);
 Graph recognize_gelu(const Graph& graph, const PassContext& context);
+Graph recognize_softmax(const Graph& graph, const PassContext& context);
 Graph recognize_attention(const Graph& graph, const PassContext& context);
 Graph recognize_causal_masks(const Graph& graph, const PassContext& context);
 Graph eliminate_gathers(const Graph& graph, const PassContext& context);

@@ -115,8 +115,10 @@ inline void softmax(SoftmaxKind kind, const float* in, float scale, const float*
   float peak = across(peaks, [](Floats a, Floats b) { return at_least(a, b); });
   if (kind == SoftmaxKind::kZeroHidden && peak == -kInfinity) peak = 0;
   if (kind == SoftmaxKind::kLog) {
-    const float log_sum =
-        __builtin_logf(fold_terms<Fold::kSum>(out, count, [&](Floats x) { return exp_of_negative(x - peak); }));
+    // The peak's own term is 1, which would swallow a small rest.
+    const auto sum = [&](auto term) { return fold_terms<Fold::kSum>(out, count, term); };
+    const float rest = sum([&](Floats x) { return x - peak == 0 ? Floats{} : exp_of_negative(x - peak); });
+    const float log_sum = __builtin_log1pf(sum([&](Floats x) { return x == peak ? splat(1) : Floats{}; }) - 1 + rest);
     return map_run(out, count, [&](auto fetch, Words) { return fetch(out) - peak - log_sum; });
   }
   Floats sums = {};
