@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "backends/reference/reference.hpp"
+#include "runtime/suppression.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -94,7 +95,10 @@ void SizingNode::read_dims(const op::ReadDims& read) {
 void SizingNode::run_on_host() {
   std::vector<TensorView> operands;
   for (std::size_t i = 0; i < node_.inputs.size(); ++i) operands.push_back(operand(i, Memory::host()));
-  const Tensor result = reference::run_sized_by_data(node_.op, operands);
+  const auto* suppression = node_.op.as<op::NonMaxSuppression>();
+  const Tensor result = suppression && queues_.backend(Place::kDevice).name() != "reference"
+                            ? suppress_nearby_boxes(*suppression, operands)
+                            : reference::run_sized_by_data(node_.op, operands);
   queues_.copy(make_result(0, result.shape(), Memory::host()), {result.data()}, result.bytes());
 }
 

@@ -121,6 +121,8 @@ std::optional<Step> single_step(const Node& node, const DevicePointer& device, c
     case OpKind::kTopK: return top_k_step(node, device);
     case OpKind::kGather: return gather_step(node, device);
     case OpKind::kGatherElements: return gather_elements_step(node, device);
+    case OpKind::kGatherND: return gather_nd_step(node, device);
+    case OpKind::kScatterND: case OpKind::kScatterElements: return scatter_step(node, device);
     case OpKind::kPad: return pad_step(node, device);
     case OpKind::kResize: return resize_step(node, device);
     case OpKind::kIota: case OpKind::kDims: return sizes_step(node, device);

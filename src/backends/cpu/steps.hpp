@@ -29,6 +29,8 @@ std::optional<Step> top_k_step(const Node& node, const DevicePointer& device);
 
 std::optional<Step> gather_step(const Node& node, const DevicePointer& device);
 std::optional<Step> gather_elements_step(const Node& node, const DevicePointer& device);
+std::optional<Step> gather_nd_step(const Node& node, const DevicePointer& device);
+std::optional<Step> scatter_step(const Node& node, const DevicePointer& device);
 std::optional<Step> pad_step(const Node& node, const DevicePointer& device);
 std::optional<Step> resize_step(const Node& node, const DevicePointer& device);
 /// Iota and Dims, whose elements follow from the shapes.

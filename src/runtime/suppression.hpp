@@ -1,0 +1,12 @@
+#pragma once
+
+#include <span>
+
+#include "ir/ops.hpp"
+
+namespace kiln {
+
+/// NonMaxSuppression on the host, for every device but the reference. It compares a box only with those nearby.
+Tensor suppress_nearby_boxes(const op::NonMaxSuppression& op, std::span<const TensorView> operands);
+
+}  // namespace kiln
