@@ -56,6 +56,15 @@ bool is_impossible(const Guard& guard) {
   return differ && (guard.relation == Relation::kEqual || a.min() > 1 || a.max() < 1);
 }
 
+/// Whether a size is more than 1 where its symbols are large.
+bool grows(const Dim& size) {
+  Bindings large;
+  for (const Dim& symbol : size.symbols()) {
+    large.set(symbol.symbol_name(), std::min(std::max<std::int64_t>(symbol.min(), 4096), symbol.max()));
+  }
+  return size.evaluate(large) > 1;
+}
+
 /// Marks the nodes that `roots` need, those that bind a symbol which they use included.
 std::vector<bool> live_nodes(const std::vector<const Node*>& nodes, std::span<const Value> roots,
                              std::set<std::string>& symbols) {
@@ -252,8 +261,8 @@ Shape Builder::broadcast_shapes(std::span<const Shape> shapes) {
       for (const Shape& each : shapes) texts.push_back(to_string(each));
       const std::string reason = format("the shapes {} must broadcast", join(texts, " and "));
       // Two formulas in the same symbols are one size that algebra could not see through, as after down- and
-      // upsampling.
-      if (!before.is_constant() && before.symbols() == other.symbols()) {
+      // upsampling. Not so the length of x[-1:], which is 1 unless x is empty.
+      if (!before.is_constant() && before.symbols() == other.symbols() && grows(before) && grows(other)) {
         size = unify(before, other, reason);
         continue;
       }
