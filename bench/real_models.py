@@ -47,7 +47,9 @@ CACHE = [f"{layer}.{part}" for layer in range(12) for part in ("key", "value")]
 
 MODELS = {
     "efficientnet": RealModel("efficientnet_b0", "", images("x"), LOGITS, PICTURES),
-    "whisper": RealModel("WhisperModel", "openai/whisper-tiny", {"input_features": ("batch", 80, 3000)}, HIDDEN, BATCHES),
+    "whisper": RealModel(
+        "WhisperModel", "openai/whisper-tiny", {"input_features": ("batch", 80, 3000)}, HIDDEN, BATCHES
+    ),
     "ssdlite": RealModel(
         "ssdlite320_mobilenet_v3_large",
         "",
@@ -87,7 +89,11 @@ MODELS = {
         "ViTForImageClassification", "google/vit-base-patch16-224", images("pixel_values", 224), LOGITS, BATCHES
     ),
     "bert": RealModel(
-        "BertModel", "google-bert/bert-base-uncased", TOKENS | {"token_type_ids": ("batch", "length")}, HIDDEN, SENTENCES
+        "BertModel",
+        "google-bert/bert-base-uncased",
+        TOKENS | {"token_type_ids": ("batch", "length")},
+        HIDDEN,
+        SENTENCES,
     ),
 }
 
@@ -105,7 +111,9 @@ def sample_inputs(name: str, sizes: Sizes) -> Feeds:
         elif key.endswith("_ids"):
             feeds[key] = random.integers(0, 30000 if key == "input_ids" else 2, shape)
         else:
-            feeds[key] = random.random(shape, np.float32) if key == "image" else random.standard_normal(shape, np.float32)
+            feeds[key] = (
+                random.random(shape, np.float32) if key == "image" else random.standard_normal(shape, np.float32)
+            )
     return feeds
 
 
@@ -139,6 +147,19 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
     return float(np.nan_to_num(error, nan=np.inf))
 
 
+def in_fixed_order(results: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Detections come by falling score, and two whose scores differ by a rounding error may change places."""
+    boxes, _, labels = results
+    order = np.lexsort((boxes.sum(1), labels))
+    return [each[order] for each in results]
+
+
+def largest_error(name: str, ours: list[NDArray[Any]], theirs: list[NDArray[Any]]) -> float:
+    if "boxes" in MODELS[name].outputs:
+        ours, theirs = in_fixed_order(ours), in_fixed_order(theirs)
+    return max(relative_error(*pair) for pair in zip(ours, theirs, strict=True))
+
+
 def best_milliseconds(runs: list[Callable[[], object]], rounds: int) -> list[float]:
     best = [float("inf")] * len(runs)
     for _ in range(rounds):
@@ -152,6 +173,7 @@ def best_milliseconds(runs: list[Callable[[], object]], rounds: int) -> list[flo
 def measure(name: str, path: Path, device: str, threads: int) -> tuple[float, float, list[float]]:
     """The largest error, the share of the time in reference kernels, and our time and ONNX Runtime's."""
     import onnxruntime
+
     import tensorkiln
 
     options = onnxruntime.SessionOptions()
@@ -162,7 +184,7 @@ def measure(name: str, path: Path, device: str, threads: int) -> tuple[float, fl
     errors: list[float] = []
     for sizes in MODELS[name].sizes:
         feeds = sample_inputs(name, sizes)
-        errors += map(relative_error, engine.run(feeds).values(), session.run(None, feeds))
+        errors.append(largest_error(name, list(engine.run(feeds).values()), session.run(None, feeds)))
 
     context = engine.context()
     for key, value in feeds.items():

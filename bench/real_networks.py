@@ -39,10 +39,7 @@ def from_transformers(name: str, pretrained: bool) -> nn.Module:
 
     spec = MODELS[name]
     kind = getattr(transformers, spec.kind)
-    if pretrained:
-        model = kind.from_pretrained(spec.hub)
-    else:
-        model = kind(transformers.AutoConfig.from_pretrained(spec.hub))
+    model = kind.from_pretrained(spec.hub) if pretrained else kind(transformers.AutoConfig.from_pretrained(spec.hub))
     network: nn.Module = model.get_encoder() if name == "whisper" else model
     return network
 
@@ -95,7 +92,9 @@ def export(name: str, path: Path, dynamo: bool, pretrained: bool) -> None:
     network = Plain(from_transformers(name, pretrained) if spec.hub else from_torchvision(name, dynamo), name).eval()
     if not (pretrained and spec.hub):
         make_lively(network, name)
-    axes = {key: {i: size for i, size in enumerate(shape) if isinstance(size, str)} for key, shape in spec.inputs.items()}
+    axes = {
+        key: {i: size for i, size in enumerate(shape) if isinstance(size, str)} for key, shape in spec.inputs.items()
+    }
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             network,

@@ -55,6 +55,11 @@ Ints kernel_of(const Call& c, Value weights);
 Value convolution(Builder& b, const Call& c, Value x, Value weights, Value bias);
 Value average_pool(Builder& b, const Call& c, Value x);
 
+// ---- microsoft.cpp ----
+
+/// (result, present) for `all`, the projected queries, keys and values side by side. The others may be none.
+Items packed_attention(Builder& b, const Call& c, Value all, Value mask, Value past, Value bias);
+
 // ---- attention.cpp ----
 
 /// [B, S, H * D] to [B, S, H, D], and back.

@@ -62,6 +62,9 @@ Value is_inf_op(Builder& b, const Call& c) {
 Value converted(Builder& b, const Call& c, DType to) {
   const bool is_float8 = is_float(to) && size_of(to) == 1 && to != DType::kFloat4E2M1FN;
   if (is_float8 && !c.flag("saturate", true)) refuse("saturate=0 is not supported for {}", to_string(to));
+  if (to == DType::kInt4 && is_float(c[0].dtype())) {
+    refuse("a cast from floats to int4 is not supported, as runtimes disagree on it; use QuantizeLinear");
+  }
   return cast(b, c[0], to);
 }
 

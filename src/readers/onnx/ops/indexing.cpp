@@ -4,12 +4,21 @@
 namespace kiln::onnx {
 namespace {
 
-ScatterFn scatter_fn(const Call& c) {
-  return static_cast<ScatterFn>(c.choice("reduction", {"none", "add", "mul", "min", "max"}));
+template <class Scatter>
+Value scatter(Builder& b, const Call& c, Scatter op) {
+  constexpr int kMean = 5;
+  const int reduction = c.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
+  op.fn = reduction == kMean ? ScatterFn::kAdd : static_cast<ScatterFn>(reduction);
+  if (reduction != kMean) return b.add(op, {c[0], c[1], c[2]});
+  const DType wide = is_float(c[0].dtype()) ? compute_type(c[0].dtype()) : DType::kInt64;
+  Value sums = b.add(op, {cast(b, c[0], wide), c[1], cast(b, c[2], wide)});
+  const Value counts = b.add(op, {full(b, wide, c[0].shape(), 1), c[1], full(b, wide, c[2].shape(), 1)});
+  if (!is_float(wide)) sums = sub(b, sums, binary(b, BinaryFn::kMod, sums, counts));  // Rounds down.
+  return cast(b, divide(b, sums, counts), c[0].dtype());
 }
 
 Value scatter_elements_op(Builder& b, const Call& c) {
-  return b.add(op::ScatterElements{c.axis(c[0].rank(), 0), scatter_fn(c)}, {c[0], c[1], c[2]});
+  return scatter(b, c, op::ScatterElements{c.axis(c[0].rank(), 0)});
 }
 
 Value gather_nd_op(Builder& b, const Call& c) {
@@ -124,8 +133,7 @@ Rules indexing_rules() {
       {"GatherND", gather_nd_op, "batch_dims"},
       {"Scatter", scatter_elements_op, "axis"},
       {"ScatterElements", scatter_elements_op, "axis reduction"},
-      {"ScatterND", [](Builder& b, const Call& c) { return b.add(op::ScatterND{scatter_fn(c)}, {c[0], c[1], c[2]}); },
-       "reduction"},
+      {"ScatterND", [](Builder& b, const Call& c) { return scatter(b, c, op::ScatterND{}); }, "reduction"},
       {"TensorScatter", tensor_scatter_op, "axis mode"},
       {"NonZero", [](Builder& b, const Call& c) { return non_zero(b, c[0]); }},
       {"Compress", compress_op, "axis"},

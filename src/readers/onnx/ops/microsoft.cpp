@@ -47,14 +47,7 @@ Value after_past(Builder& b, Value past, Value now) {
 Items packed_attention_op(Builder& b, const Call& c) {
   c.refuse_input(6, "past_sequence_length");
   const Value all = add_optional(b, matmul(b, c[0], c[1]), c.optional(2));
-  Shape widths = to_shape(c.integers("qkv_hidden_sizes", Ints()));
-  if (widths.empty()) widths.assign(3, split_evenly(b, all.dim(-1), 3, "the weights' width"));
-  expect_count(widths.size(), 3, "qkv_hidden_sizes");
-  std::vector<Value> qkv = split(b, all, -1, widths);
-  for (Value& part : qkv) part = split_heads(b, part, c.positive("num_heads"));
-  for (int i = 0; i < 2 && c.optional(4); ++i) qkv[i + 1] = after_past(b, take(b, c[4], 0, i), qkv[i + 1]);
-  return {attend(b, c, qkv[0], qkv[1], qkv[2], c.optional(3), c.optional(5)),
-          c.wants(1) ? stack(b, {swap_heads(b, qkv[1]), swap_heads(b, qkv[2])}, 0) : Value()};
+  return packed_attention(b, c, all, c.optional(3), c.optional(4), c.optional(5));
 }
 
 Items multi_head_attention_op(Builder& b, const Call& c) {
@@ -128,6 +121,17 @@ Value fused_gemm_op(Builder& b, const Call& c) {
 }
 
 }  // namespace
+
+Items packed_attention(Builder& b, const Call& c, Value all, Value mask, Value past, Value bias) {
+  Shape widths = to_shape(c.integers("qkv_hidden_sizes", Ints()));
+  if (widths.empty()) widths.assign(3, split_evenly(b, all.dim(-1), 3, "the weights' width"));
+  expect_count(widths.size(), 3, "qkv_hidden_sizes");
+  std::vector<Value> qkv = split(b, all, -1, widths);
+  for (Value& part : qkv) part = split_heads(b, part, c.positive("num_heads"));
+  for (int i = 0; i < 2 && past; ++i) qkv[i + 1] = after_past(b, take(b, past, 0, i), qkv[i + 1]);
+  return {attend(b, c, qkv[0], qkv[1], qkv[2], mask, bias),
+          c.wants(1) ? stack(b, {swap_heads(b, qkv[1]), swap_heads(b, qkv[2])}, 0) : Value()};
+}
 
 Rules microsoft_rules() {
   return {

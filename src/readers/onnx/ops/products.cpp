@@ -16,6 +16,28 @@ Value grouped_matmul_op(Builder& b, const Call& c) {
   return cast(b, add_optional(b, squeeze(b, sums, {2}), bias), c[0].dtype());
 }
 
+/// Gaussian elimination with row exchanges, written out one column at a time.
+Value determinant_op(Builder& b, const Call& c) {
+  constexpr std::int64_t kLargestMatrix = 128;
+  expect_rank(c[0], 2, kMaxRank, "the input");
+  const std::int64_t size = b.unify(c[0].dim(-1), c[0].dim(-2), "the matrices must be square").value();
+  if (size > kLargestMatrix) refuse("matrices of more than {} rows are not supported", kLargestMatrix);
+  Value rest = widen(b, c[0]);
+  const int rows = rest.rank() - 2;
+  Value result = full(b, rest.dtype(), joined(sub_shape(rest, 0, rows), {1, 1}), 1);
+  for (std::int64_t left = size; left > 0; --left) {
+    const Value best = b.add(op::ArgReduce{rows}, {unary(b, UnaryFn::kAbs, narrow(b, rest, -1, 0, 1))});
+    const Value is_best = equal_to(b, best, positions(b, left, 0, 2));
+    const Value row = reduce(b, ReduceFn::kSum, select(b, is_best, rest, 0), {rows}, true);
+    const Value pivot = narrow(b, row, -1, 0, 1);
+    result = mul(b, result, where(b, equal_to(b, best, 0.0), pivot, unary(b, UnaryFn::kNeg, pivot)));
+    const Value others = narrow(b, where(b, is_best, narrow(b, rest, rows, 0, 1), rest), rows, 1, left - 1);
+    const Value divisor = where(b, equal_to(b, pivot, 0.0), scalar(b, pivot.dtype(), 1), pivot);
+    rest = narrow(b, sub(b, others, mul(b, divide(b, narrow(b, others, -1, 0, 1), divisor), row)), -1, 1, left - 1);
+  }
+  return cast(b, squeeze(b, result, {-2, -1}), c[0].dtype());
+}
+
 }  // namespace
 
 Value gemm(Builder& b, const Call& c, Value x, Value y, Value bias) {
@@ -37,6 +59,7 @@ Rules product_rules() {
       {"MatMul", [](Builder& b, const Call& c) { return matmul(b, c[0], c[1]); }},
       {"Gemm", [](Builder& b, const Call& c) { return gemm(b, c, c[0], c[1], c.optional(2)); },
        "alpha beta transA transB broadcast"},
+      {"Det", determinant_op},
       {"Einsum", [](Builder& b, const Call& c) { return einsum(b, c.text("equation"), c.tensors()); }, "equation"},
       {"GroupedMatMul", grouped_matmul_op, "transB"},
   };

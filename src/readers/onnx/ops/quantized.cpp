@@ -178,6 +178,39 @@ Value dynamic_matmul_op(Builder& b, const Call& c) {
                      c.optional(4));
 }
 
+/// The `bits`-bit fields of each byte along the last axis, lowest first, as floats.
+Value unpack_fields(Builder& b, Value bytes, std::int64_t bits) {
+  if (bytes.dtype() != DType::kUInt8) refuse("packed values must be uint8, not {}", to_string(bytes.dtype()));
+  Ints shifts;
+  for (std::int64_t shift = 0; shift < 8; shift += bits) shifts.push_back(shift);
+  const Value amounts = b.literal(Tensor::from_ints(DType::kUInt8, {std::ssize(shifts)}, shifts));
+  const Value shifted = binary(b, BinaryFn::kShiftRight, unsqueeze(b, bytes, {-1}), amounts);
+  Shape shape = bytes.shape();
+  shape.back() = shape.back() * std::ssize(shifts);
+  return cast(b, reshape(b, binary(b, BinaryFn::kAnd, shifted, (1 << bits) - 1), shape), DType::kFloat32);
+}
+
+/// Weights in blocks of a few bits each. They are expanded, so the engine is as large as the float model's.
+Value matmul_n_bits_op(Builder& b, const Call& c) {
+  c.refuse_input(4, "g_idx");
+  const std::int64_t bits = c.positive("bits", 4), block = c.positive("block_size");
+  if (8 % bits != 0) refuse("{} bits are not supported", bits);
+  const Dim depth = c.positive("K"), width = c.positive("N"), blocks = ceil_div(depth, Dim(block));
+  const auto rows = [&](Value x) { return reshape_inferred(b, x, {width, -1}); };
+  const auto by_block = [&](Value x) { return unsqueeze(b, narrow(b, x, 1, 0, blocks), {2}); };
+  const Value zero = !c.optional(3)           ? scalar(b, DType::kFloat32, 1 << (bits - 1))
+                     : is_float(c[3].dtype()) ? by_block(rows(widen(b, c[3])))
+                                              : by_block(unpack_fields(b, rows(c[3]), bits));
+  const Value stored = reshape(b, unpack_fields(b, rows(c[1]), bits), {width, blocks, block});
+  const Value weights = narrow(b, rows(mul(b, sub(b, stored, zero), by_block(rows(widen(b, c[2]))))), 1, 0, depth);
+  return add_optional(b, matmul(b, c[0], transpose(b, cast(b, weights, c[0].dtype()), {1, 0})), c.optional(5));
+}
+
+Items quantized_attention_op(Builder& b, const Call& c) {
+  const Value sums = integer_matmul(b, c[0], c[1], c.optional(6), c.optional(7));
+  return packed_attention(b, c, scaled_sums(b, sums, c[3], c[4], c[2]), c.optional(5), c.optional(8), {});
+}
+
 }  // namespace
 
 Rules quantized_rules() {
@@ -202,6 +235,8 @@ Rules quantized_rules() {
       {"com.microsoft.QLinearGlobalAveragePool", qlinear_unary_op<global_average_of>, "channels_last"},
       {"com.microsoft.QLinearAveragePool", qlinear_unary_op<average_pool>,
        "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides"},
+      {"com.microsoft.MatMulNBits", matmul_n_bits_op, "K N bits block_size accuracy_level"},
+      {"com.microsoft.QAttention", quantized_attention_op, "num_heads unidirectional mask_filter_value scale"},
       {"com.microsoft.MatMulIntegerToFloat", matmul_to_float_op},
       {"com.microsoft.DynamicQuantizeMatMul", dynamic_matmul_op},
   };

@@ -35,6 +35,7 @@ Rules attention_rules();
 Rules control_rules();
 Rules elementwise_rules();
 Rules indexing_rules();
+Rules linear_attention_rules();
 Rules microsoft_rules();
 Rules norm_rules();
 Rules product_rules();

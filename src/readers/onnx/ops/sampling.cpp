@@ -56,10 +56,7 @@ Value resize_op(Builder& b, const Call& c) {
   resize.exclude_outside = c.flag("exclude_outside");
   resize.antialias = c.flag("antialias");
   resize.extrapolation = c.real("extrapolation_value", 0);
-  if (legacy) {
-    resize.coordinates = ResizeCoordinates::kAsymmetric;
-    resize.rounding = NearestRounding::kFloor;
-  }
+  if (legacy) resize.coordinates = ResizeCoordinates::kAsymmetric;
   if (resize.coordinates == ResizeCoordinates::kCropAndResize) {
     const std::vector<double> roi = c.known(1).to_doubles();
     expect_count(roi.size(), 2 * axes.size(), "roi");
@@ -76,11 +73,22 @@ Value resize_op(Builder& b, const Call& c) {
   }
   const std::vector<double> scales = c.has("scales") ? c.reals("scales") : c.known(legacy ? 1 : 2).to_doubles();
   expect_count(scales.size(), axes.size(), "scales");
-  for (std::size_t i = 0; i < axes.size(); ++i) {
-    resize.shape[axes[i]] = scaled_size(x.dim(axes[i]), scales[i]);
-    resize.scales[axes[i]] = scales[i];
+  // Before opset 11, the nearest neighbour lies above on an axis that shrinks, and below on one that grows.
+  const bool by_direction = legacy && resize.interpolation == Interpolation::kNearest;
+  Value y = x;
+  for (const bool shrinking : {true, false}) {
+    resize.scales.assign(x.shape().size(), 0);
+    bool resizes = false;
+    for (std::size_t i = 0; i < axes.size(); ++i) {
+      if (shrinking != (by_direction && scales[i] < 1)) continue;
+      resize.shape[axes[i]] = scaled_size(x.dim(axes[i]), scales[i]);
+      resize.scales[axes[i]] = scales[i];
+      resizes = resizes || scales[i] != 1 || !resize.roi.empty();
+    }
+    if (legacy) resize.rounding = shrinking ? NearestRounding::kCeil : NearestRounding::kFloor;
+    if (resizes) y = b.add(resize, {y});
   }
-  return b.add(resize, {x});
+  return y;
 }
 
 Value grid_sample_op(Builder& b, const Call& c) {

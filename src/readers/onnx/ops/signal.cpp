@@ -74,12 +74,31 @@ Value hamming_op(Builder& b, const Call& c) {
   return cosine_window(b, c, c.real("alpha", alpha), c.real("beta", 1 - alpha), 0);
 }
 
+/// Triangles whose corners are evenly spaced on the mel scale, and then rounded down to whole bins.
+Value mel_weights_op(Builder& b, const Call& c) {
+  const auto number = [&](std::size_t i) { return cast(b, c.scalar(i), DType::kFloat64); };
+  const auto mel = [&](Value hertz) { return unary(b, UnaryFn::kLog, add(b, divide(b, hertz, 700.0), 1.0)); };
+  const auto counting = [&](const Dim& count) { return cast(b, positions(b, count), DType::kFloat64); };
+  const Dim bands = c.dim(0, 0);
+  const Value step = divide(b, sub(b, mel(number(4)), mel(number(3))), add(b, number(0), 2.0));
+  const Value mels = add(b, mul(b, counting(bands + 2), step), mel(number(3)));
+  const Value hertz = mul(b, sub(b, unary(b, UnaryFn::kExp, mels), 1.0), 700.0);
+  const Value corners = unary(b, UnaryFn::kFloor, divide(b, mul(b, hertz, add(b, number(1), 1.0)), number(2)));
+  const Value bin = unsqueeze(b, counting(floor_div(c.dim(1, 0), 2) + 1), {1}), peak = narrow(b, corners, 0, 1, bands);
+  const Value foot =
+      where(b, less_than(b, bin, peak), narrow(b, corners, 0, 0, bands), narrow(b, corners, 0, 2, bands));
+  const Value width = maximum(b, unary(b, UnaryFn::kAbs, sub(b, foot, peak)), 1.0);
+  const Value weights = maximum(b, sub(b, 1.0, divide(b, unary(b, UnaryFn::kAbs, sub(b, bin, peak)), width)), 0.0);
+  return cast(b, weights, c.dtype("output_datatype", DType::kFloat32));
+}
+
 }  // namespace
 
 Rules signal_rules() {
   return {
       {"DFT", dft_op, "axis inverse onesided"},
       {"STFT", stft_op, "onesided"},
+      {"MelWeightMatrix", mel_weights_op, "output_datatype"},
       {"HannWindow", [](Builder& b, const Call& c) { return cosine_window(b, c, 0.5, 0.5, 0); },
        "output_datatype periodic"},
       {"BlackmanWindow", [](Builder& b, const Call& c) { return cosine_window(b, c, 0.42, 0.5, 0.08); },

@@ -85,8 +85,11 @@ op::Pool pool_of(const Call& c, PoolFn fn, Value x) {
   const Ints kernel = window_list(c, "kernel_shape", rank, 0, 1);
   const Window window = window_of(c, x, kernel);
   const bool round_up = c.flag("ceil_mode") && auto_pad(c) < kSameUpper;
-  return {fn, kernel, window, round_up ? ceil_overhang(window, x, kernel, true) : Shape(rank, 0),
-          c.flag("count_include_pad")};
+  const Shape none(rank, 0), overhang = round_up ? ceil_overhang(window, x, kernel, true) : none;
+  if (c.flag("count_include_pad") && overhang != none && window.dilations != Ints(rank, 1)) {
+    refuse("ceil_mode with count_include_pad and dilations is not supported, as runtimes disagree on its divisor");
+  }
+  return {fn, kernel, window, overhang, c.flag("count_include_pad")};
 }
 
 /// For each tap of each window over `sizes`, the row-major position of the cell that it reads, or -1 in the padding:
@@ -202,7 +205,25 @@ Value col2im_op(Builder& b, const Call& c) {
   return reshape(b, narrow(b, sums, 2, 0, product(sizes)), joined({x.dim(0), channels}, sizes));
 }
 
-/// Samples every tap with GridSample, and then mixes the taps with a pointwise convolution.
+/// Reads [N, H, W, C] images between their pixels, at rows and columns [N, P], as [N, P, C]. Zeros lie outside.
+Value bilinear_samples(Builder& b, Value images, const std::vector<Value>& coordinates) {
+  Value sum;
+  for (int corner = 0; corner < 4; ++corner) {
+    std::vector<Value> cell, shares;
+    for (int i = 0; i < 2; ++i) {
+      const Value at = add(b, unary(b, UnaryFn::kFloor, coordinates[i]), static_cast<double>(corner >> i & 1));
+      const Value inside = minimum(b, maximum(b, at, 0.0), cast(b, dim_scalar(b, images.dim(i + 1) - 1), at.dtype()));
+      const Value distance = unary(b, UnaryFn::kAbs, sub(b, at, coordinates[i]));
+      shares.push_back(select(b, equal_to(b, at, inside), sub(b, 1.0, distance), 0));
+      cell.push_back(cast(b, inside, DType::kInt64));
+    }
+    const Value pixels = b.add(op::GatherND{1}, {images, stack(b, cell, 2)});
+    sum = add_optional(b, mul(b, pixels, unsqueeze(b, mul(b, shares[0], shares[1]), {2})), sum);
+  }
+  return sum;
+}
+
+/// Samples every tap, and then mixes the taps with a pointwise convolution.
 Value deform_conv_op(Builder& b, const Call& c) {
   const Value x = widen(b, c[0]);
   expect_rank(x, 4, "the input");
@@ -214,17 +235,15 @@ Value deform_conv_op(Builder& b, const Call& c) {
   const Dim channels = split_evenly(b, x.dim(1), groups, "the number of channels");
   const Value offsets = reshape(b, widen(b, c[2]), {n * groups, kernel[0], kernel[1], 2, out[0], out[1]});
   std::vector<Value> coordinates;
-  for (const int i : {1, 0}) {
+  for (const int i : {0, 1}) {
     const Value start = mul(b, positions(b, out[i], 3 + i, 5), static_cast<double>(window.strides[i]));
     const Value tap = mul(b, positions(b, kernel[i], 1 + i, 5), static_cast<double>(window.dilations[i]));
     const Value base = cast(b, sub(b, add(b, start, tap), dim_scalar(b, window.pads_begin[i])), x.dtype());
-    const Value centre = add(b, add(b, base, take(b, offsets, 3, i)), 0.5);
-    coordinates.push_back(sub(b, divide(b, mul(b, centre, 2.0), cast(b, dim_scalar(b, sizes[i]), x.dtype())), 1.0));
+    coordinates.push_back(reshape(b, add(b, base, take(b, offsets, 3, i)), {n * groups, taps * product(out)}));
   }
-  const Value grid = reshape(b, stack(b, coordinates, 5), {n * groups, taps, product(out), 2});
   const Value images = to_channels_last(b, reshape(b, x, {n * groups, channels, sizes[0], sizes[1]}));
-  Value samples = to_channels_first(b, b.add(op::GridSample{}, {images, grid}));
-  if (c.optional(4)) samples = mul(b, samples, reshape(b, widen(b, c[4]), {n * groups, 1, taps, product(out)}));
+  Value samples = to_channels_first(b, bilinear_samples(b, images, coordinates));
+  if (c.optional(4)) samples = mul(b, samples, reshape(b, widen(b, c[4]), {n * groups, 1, taps * product(out)}));
   const Value columns = to_channels_last(b, reshape(b, samples, {n, x.dim(1) * taps, out[0], out[1]}));
   const Value weights = reshape(b, c[1], {c[1].dim(0), 1, 1, c[1].dim(1) * taps});
   const Value y = b.add(op::Conv{Window::plain(2), c.positive("group", 1)}, {cast(b, columns, c[1].dtype()), weights});
