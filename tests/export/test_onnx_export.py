@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx_models import parse
 
 import tensorkiln
 
@@ -14,12 +15,6 @@ RANDOM = np.random.default_rng(0)
 
 def normal(*shape, scale=1.0):
     return (RANDOM.standard_normal(shape) * scale).astype(np.float32)
-
-
-def parse(text, **weights):
-    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]>' + text)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
-    return model
 
 
 CONVOLUTIONS = parse(
@@ -43,6 +38,7 @@ CONVOLUTIONS = parse(
     w5=normal(4, 32, 3, 3, scale=0.1),
     w6=normal(10, 32, scale=0.2),
     b6=normal(10),
+    opset=21,
     twice=np.float32([1, 1, 2, 2]),
 )
 
@@ -57,6 +53,7 @@ ENCODER = parse(
       sum = Add(merged, x)  normed = LayerNormalization(sum, gamma, beta)
       up = MatMul(normed, wq)  biased = Add(up, beta)  active = Gelu(biased)  y = MatMul(active, wk)
     }""",
+    opset=21,
     table=normal(50, 32),
     **{name: normal(32, 32, scale=0.2) for name in ("wq", "wk", "wv")},
     heads=[0, 0, 2, 16],
