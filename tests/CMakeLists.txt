@@ -7,3 +7,7 @@ target_link_libraries(kiln_tests PRIVATE kiln kiln_internal GTest::gtest_main)
 target_compile_options(kiln_tests PRIVATE -O0)
 kiln_unity_by_folder(kiln_tests)
 add_test(NAME kiln_tests COMMAND kiln_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+
+add_library(clamp MODULE ${PROJECT_SOURCE_DIR}/examples/custom_op/clamp_plugin.cpp)
+target_link_libraries(clamp PRIVATE kiln kiln_json)
+target_compile_options(clamp PRIVATE -O0)

@@ -30,7 +30,7 @@ struct CustomCall {
 using CustomKernel = std::function<void(const CustomCall& call)>;
 
 struct CustomOp {
-  /// The op's type, or "domain::type". "*" takes every op that nobody else knows.
+  /// The op's type, or "domain::type". "*" is how the Python package supplies `fallback="onnxruntime"`.
   std::string name;
   /// The `dtype`, `shape` and `dim_names` of each result. A dynamic size that keeps an input's name for it is that
   /// size; any other is whatever the kernel gives.

@@ -41,6 +41,7 @@ void set_callbacks(Config& config, nb::handle log, nb::handle progress) {
 void bind_config(nb::module_& module) {
   nb::class_<Config> type(module, "Config");
   bind_calibration(type);
+  bind_custom_ops(type);
   type.def(nb::init<>())
       .def("update", [](Config& config, nb::handle json) { config.update_from_json(text_of(json)); })
       .def("to_json", [](const Config& config) { return to_python(config.to_json()); })

@@ -135,6 +135,17 @@ nb::object to_python(const Tensor& tensor, Wrapper wrapper) {
   return nb::make_tuple(wrap_as(tensor, Code::UInt, wrapper), to_python(to_string(tensor.dtype())));
 }
 
+nb::list specs_to_python(const std::vector<TensorSpec>& specs) {
+  return list_of(specs, [](const TensorSpec& spec) {
+    nb::list shape;
+    for (std::size_t axis = 0; axis < spec.shape.size(); ++axis) {
+      shape.append(spec.shape[axis] < 0 ? nb::object(to_python(spec.dim_names[axis])) : nb::int_(spec.shape[axis]));
+    }
+    return nb::make_tuple(to_python(spec.name), to_python(to_string(spec.dtype)), nb::tuple(shape),
+                          to_python(spec.format), to_python(spec.min), to_python(spec.opt), to_python(spec.max));
+  });
+}
+
 std::shared_ptr<nb::object> share(nb::handle object) {
   return {new nb::object(nb::borrow(object)), [](nb::object* kept) {
             if (!nb::is_alive()) return;

@@ -49,6 +49,8 @@ enum class Wrapper { kNumpy, kCapsule, kDlpackObject };
 /// Shares the tensor's memory. A type that `wrapper` cannot name comes as a pair, as `ArrayView` takes it.
 nb::object to_python(const Tensor& tensor, Wrapper wrapper = Wrapper::kNumpy);
 
+nb::list specs_to_python(const std::vector<TensorSpec>& specs);
+
 /// A reference that any thread may copy and drop without holding the GIL.
 std::shared_ptr<nb::object> share(nb::handle object);
 
@@ -61,6 +63,7 @@ auto unlocked(const Work& work) {
 
 void bind_calibration(nb::class_<Config>& type);
 void bind_config(nb::module_& module);
+void bind_custom_ops(nb::class_<Config>& type);
 void bind_engine(nb::module_& module);
 void bind_repository(nb::module_& module);
 

@@ -4,17 +4,6 @@
 namespace kiln::python {
 namespace {
 
-nb::list specs_to_python(const std::vector<TensorSpec>& specs) {
-  return list_of(specs, [](const TensorSpec& spec) {
-    nb::list shape;
-    for (std::size_t axis = 0; axis < spec.shape.size(); ++axis) {
-      shape.append(spec.shape[axis] < 0 ? nb::object(to_python(spec.dim_names[axis])) : nb::int_(spec.shape[axis]));
-    }
-    return nb::make_tuple(to_python(spec.name), to_python(to_string(spec.dtype)), nb::tuple(shape),
-                          to_python(spec.format), to_python(spec.min), to_python(spec.opt), to_python(spec.max));
-  });
-}
-
 nb::list layers_to_python(const Engine& engine) {
   return list_of(engine.layers(), [](const Layer& layer) {
     const nb::list sources = list_of(layer.source_nodes, [](const std::string& name) { return to_python(name); });

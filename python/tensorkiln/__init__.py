@@ -9,10 +9,12 @@ from . import _native
 from ._build import build, load
 from ._config import Config, Precision
 from ._context import Context
-from ._engine import Engine, Layer, LayerEffect, MemoryUse, PrecisionReport, Segment, TensorSpec
+from ._custom_ops import CustomCall, CustomNode, CustomOp
+from ._engine import Engine, Layer, LayerEffect, MemoryUse, PrecisionReport, Segment
 from ._errors import Error, InvalidError
 from ._input import Input
 from ._repository import BuildRequest, Published, publish
+from ._specs import TensorSpec
 
 __version__: str = _native.version
 
@@ -20,6 +22,9 @@ __all__ = [
     "BuildRequest",
     "Config",
     "Context",
+    "CustomCall",
+    "CustomNode",
+    "CustomOp",
     "Engine",
     "Error",
     "Input",

@@ -7,6 +7,7 @@ from . import _native
 from ._config import Config
 from ._engine import Engine
 from ._errors import InvalidError
+from ._onnxruntime import offer_onnxruntime
 from ._reporting import ProgressCallback, Reporter
 
 
@@ -27,6 +28,7 @@ def open_engine(
     progress: ProgressCallback | None,
 ) -> Engine:
     native = config._to_native()
+    offer_onnxruntime(native)
     with closing(Reporter(progress)) as reporter:
         native.set_callbacks(reporter.log, reporter.progress)
         return Engine(opener(source, native))

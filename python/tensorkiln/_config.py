@@ -9,6 +9,7 @@ import numpy as np
 from . import _native
 from ._arrays import host_array
 from ._calibration import CalibratorAdapter, metric_function, stream_opener
+from ._custom_ops import add_custom_op
 from ._errors import InvalidError
 from ._input import Input
 
@@ -56,7 +57,7 @@ def holds_objects(name: str, value: Any) -> bool:
         )
     if name in ("constants", "params"):
         return isinstance(value, Mapping)
-    return name in ("calibration", "validation", "calibrator") or (name == "metric" and callable(value))
+    return name in ("calibration", "validation", "calibrator", "custom_ops") or (name == "metric" and callable(value))
 
 
 def set_object(native: _native.Config, name: str, value: Any) -> None:
@@ -76,6 +77,9 @@ def set_object(native: _native.Config, name: str, value: Any) -> None:
             native.set_validation(stream_opener(value, name))
         case "calibrator":
             native.set_calibrator(CalibratorAdapter(value))
+        case "custom_ops":
+            for op in value if isinstance(value, list | tuple) else [value]:
+                add_custom_op(native, op)
         case "metric":
             native.set_metric(metric_function(value))
 
@@ -166,7 +170,7 @@ class Config:
         return settings
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _native.settings():
+        if name not in (*_native.settings(), "custom_ops"):
             raise AttributeError(f"There is no setting {name!r}.")
         if name in self._objects:
             return self._objects[name]

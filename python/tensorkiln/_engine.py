@@ -1,34 +1,16 @@
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from . import _native
-from ._arrays import PLAIN_TYPES, Exchange, host_array, numpy_dtype, stream_address
+from ._arrays import PLAIN_TYPES, Exchange, host_array, stream_address
 from ._config import Config
 from ._context import Context
 from ._errors import InvalidError
-
-Bounds = tuple[int | None, ...]
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """An input or output. A dynamic dimension is a string; `min`, `opt` and `max` have None where nothing is known."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | str, ...]
-    format: str | None = None
-    min: Bounds = field(default=(), compare=False)
-    opt: Bounds = field(default=(), compare=False)
-    max: Bounds = field(default=(), compare=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", numpy_dtype(self.dtype))
-        object.__setattr__(self, "shape", tuple(self.shape))
+from ._specs import TensorSpec, specs_of
 
 
 @dataclass(frozen=True)
@@ -81,13 +63,6 @@ class PrecisionReport:
     held_out: bool
     errors: dict[str, float]
     layers: list[LayerEffect]
-
-
-def specs_of(rows: Sequence[tuple[Any, ...]]) -> list[TensorSpec]:
-    return [
-        TensorSpec(name, dtype, shape, layout or None, *(tuple(None if n < 0 else n for n in b) for b in bounds))
-        for name, dtype, shape, layout, *bounds in rows
-    ]
 
 
 class Engine:

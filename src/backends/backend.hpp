@@ -131,6 +131,11 @@ struct BackendOptions {
   bool loading = false;
 };
 
+struct WeightBlock {
+  std::shared_ptr<void> memory;
+  std::size_t bytes = 0;
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -144,6 +149,11 @@ class Backend {
   /// Aligned to 256 bytes. It may outlive the back end. Says how much was needed if it fails.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) const;
   virtual std::unique_ptr<Queue> create_queue() const = 0;
+  /// For a device whose callers may capture its work: all the memory that its kernels packed weights into, in the order
+  /// of packing, so that a refit can keep their addresses.
+  virtual std::optional<std::vector<WeightBlock>> weight_blocks() const { return std::nullopt; }
+  /// Waits for all work on the device, the caller's included.
+  virtual void wait_until_idle() const {}
 
   /// Rewrites the optimised graph for this device, if it wants to. The types of inputs and outputs stay.
   virtual std::optional<Graph> prepare(const Graph& /*graph*/) const { return std::nullopt; }

@@ -87,7 +87,8 @@ std::vector<Option> setting_options(Settings settings) {
   }
   for (const Setting& setting : Config::settings()) {
     if (settings == Settings::kLoad && !setting.at_load) continue;
-    add(flag_of(setting.name), setting.syntax, setting.help, builds || setting.at_load);
+    const std::string singular = setting.name == "plugins" ? "--plugin," : "";
+    add(singular + flag_of(setting.name), setting.syntax, setting.help, builds || setting.at_load);
     if (setting.syntax.empty()) add(flag_of(setting.name, "--no-"), "", "", false);
   }
   return options;

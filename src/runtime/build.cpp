@@ -17,9 +17,7 @@ namespace {
 void report_segments(const Compiled& compiled) {
   const std::vector<PlanSegment>& segments = compiled.plan->segments;
   const Reporter reporter = reporter_of(compiled.model.config);
-  const bool uses_onnxruntime =
-      compiled.model.config.fallback == "onnxruntime" &&
-      std::ranges::any_of(segments, [](const PlanSegment& segment) { return !!segment.custom_kernel; });
+  const bool uses_onnxruntime = std::ranges::any_of(segments, &PlanSegment::in_onnxruntime);
   if (compiled.devices->has_fallback() || uses_onnxruntime) {
     reporter.warn(format("part of the model runs on the fallback:\n{}", segment_table(compiled)));
   } else if (segments.size() > 1) {

@@ -45,4 +45,14 @@ Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::
   plan = make_plan(model.graph, {*devices, tuning.shapes, custom_ops, release});
 }
 
+Compiled::Compiled(Model given, std::shared_ptr<const Compiled> planned)
+    : model(std::move(given)),
+      kernels(planned->kernels),
+      replanned(planned->replanned),
+      optimal_sizes(planned->optimal_sizes),
+      runs_at_optimal_sizes(planned->runs_at_optimal_sizes),
+      plan_owner(planned->plan_owner ? planned->plan_owner : planned),
+      devices(planned->devices),
+      plan(planned->plan) {}
+
 }  // namespace kiln

@@ -41,7 +41,7 @@ class Context::Impl final : public OutputSink {
   void run(std::vector<double>* times = nullptr) {
     Session& session = feed();
     has_run_ = false;
-    session.run(*this, times);
+    run_once(session, *this, times);
     has_run_ = true;
     if (!engine_->calibrating()) return;
     std::vector<const TensorView*> views;
@@ -67,7 +67,7 @@ class Context::Impl final : public OutputSink {
       Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
     } discard;
     // A GPU captures a shape the second time that it runs.
-    for (int i = 0; i < (session.device_memory().is_host() ? 1 : 2); ++i) session.run(discard);
+    for (int i = 0; i < (session.device_memory().is_host() ? 1 : 2); ++i) run_once(session, discard);
     session.queue().synchronize();
   }
 
@@ -117,11 +117,16 @@ class Context::Impl final : public OutputSink {
 
   double timed_run() {
     Session& session = feed();
-    return session.queue().time([&] { session.run(*this); });
+    return session.queue().time([&] { run_once(session, *this); });
   }
 
  private:
   const Graph& graph() const { return *session_->compiled().model.graph; }
+
+  void run_once(Session& session, OutputSink& sink, std::vector<double>* times = nullptr) {
+    const auto weights = engine_->hold_weights();
+    session.run(sink, times);
+  }
 
   Session& feed() {
     Session& session = this->session();

@@ -34,7 +34,7 @@ CustomNode node_of(const op::Opaque& opaque) {
 std::vector<CustomOp> gather_custom_ops(const Config& config) {
   std::vector<CustomOp> ops;
   for (const auto& op : config.custom_ops) {
-    if (op) ops.push_back(*op);
+    if (op && (op->name != "*" || config.fallback == "onnxruntime")) ops.push_back(*op);
   }
   for (const std::string& path : config.plugins) load_plugin(path, ops);
   for (const CustomOp& op : ops) {
@@ -88,7 +88,7 @@ ChosenKernel make_custom_kernel(const Node& opaque, const std::vector<CustomOp>&
   const bool is_cuda = on_gpu && op->cuda;
   if (!is_cuda && !op->cpu)
     refuse("{}: the custom op '{}' has only a CUDA kernel", opaque.describe(), printable(node.op));
-  return {is_cuda ? op->cuda(node) : op->cpu(node), is_cuda};
+  return {is_cuda ? op->cuda(node) : op->cpu(node), is_cuda, op->name == "*"};
 }
 
 }  // namespace kiln

@@ -32,7 +32,9 @@ class Loan {
 };
 
 Outputs run_in_order(Engine::Impl& engine, Session& session, std::span<const TensorView* const> inputs, Stream stream) {
+  auto weights = engine.hold_weights();
   Outputs outputs{{}, run_session(session, inputs, stream)};
+  weights.unlock();
   outputs.names.reserve(engine.outputs.size());
   for (const TensorSpec& spec : engine.outputs) outputs.names.push_back(spec.name);
   if (engine.calibrating()) engine.observe(inputs, session.queue());
@@ -99,15 +101,11 @@ Outputs Engine::run(std::span<const TensorView> inputs, Stream stream) const {
   return run_in_order(*impl_, *session, ordered, stream);
 }
 
-void Engine::refit(const std::string& weights) {
-  const auto compiled = settled(*impl_, "refit");
-  const NamedWeights found = read_weights(weights, compiled->model);
-  impl_->update([&](const Compiled& old) { return refitted(old, found); });
-}
+void Engine::refit(const std::string& weights) { impl_->refit(read_weights(weights, settled(*impl_, "refit")->model)); }
 
 void Engine::refit(const std::map<std::string, Tensor>& weights) {
   settled(*impl_, "refit");
-  impl_->update([&](const Compiled& old) { return refitted(old, {weights}); });
+  impl_->refit({weights});
 }
 
 std::vector<TensorSpec> Engine::weights() const { return refittable_weights(*impl_->compiled()->model.graph); }

@@ -2,6 +2,8 @@
 
 #include "runtime/describe.hpp"
 #include "runtime/feed.hpp"
+#include "runtime/overwrite_weights.hpp"
+#include "runtime/refit.hpp"
 
 namespace kiln {
 
@@ -9,7 +11,7 @@ Engine::Impl::Impl(std::shared_ptr<const Compiled> compiled, std::unique_ptr<Liv
     : inputs(specs_of(compiled->model.graph->inputs(), *compiled)),
       outputs(specs_of(compiled->model.graph->outputs(), *compiled)),
       compiled_(std::move(compiled)),
-      current_(compiled_.get()),
+      current_(compiled_->plan.get()),
       live_(std::move(live)),
       calibrating_(live_ != nullptr) {}
 
@@ -18,14 +20,28 @@ std::shared_ptr<const Compiled> Engine::Impl::compiled() const {
   return compiled_;
 }
 
-void Engine::Impl::update(const std::function<std::shared_ptr<const Compiled>(const Compiled&)>& change) {
-  const std::lock_guard turn(change_mutex_);
-  std::shared_ptr<const Compiled> other = change(*compiled());
+void Engine::Impl::replace(std::shared_ptr<const Compiled> other) {
   std::vector<std::unique_ptr<Session>> stale;  // Freed after the lock, since that waits for the device.
   const std::lock_guard lock(mutex_);
   compiled_.swap(other);
-  current_ = compiled_.get();
-  idle_.swap(stale);
+  if (current_.exchange(compiled_->plan.get()) != compiled_->plan.get()) idle_.swap(stale);
+}
+
+std::shared_lock<std::shared_mutex> Engine::Impl::hold_weights() {
+  const std::lock_guard behind_refit(gate_);
+  return std::shared_lock(weights_mutex_);
+}
+
+void Engine::Impl::refit(const NamedWeights& weights) {
+  const std::lock_guard turn(change_mutex_);
+  const std::shared_ptr<const Compiled> old = compiled();
+  const std::shared_ptr<const Compiled> fresh = refitted(*old, weights);
+  if (!can_overwrite_weights(*old, *fresh)) return replace(fresh);
+  const auto in_place = std::make_shared<const Compiled>(fresh->model, old);
+  const std::lock_guard gate(gate_);
+  const std::lock_guard no_runs(weights_mutex_);
+  overwrite_weights(*old, *fresh);
+  replace(in_place);
 }
 
 std::unique_ptr<Session> Engine::Impl::borrow_session() {
@@ -60,7 +76,7 @@ void Engine::Impl::observe(std::span<const TensorView* const> views, Queue& queu
 void Engine::Impl::finish_calibration() {
   const std::lock_guard turn(change_mutex_);
   if (!live_) return;
-  update([&](const Compiled& wide) { return live_->finish(wide); });
+  replace(live_->finish(*compiled()));
   live_.reset();
   calibrating_ = false;
 }

@@ -3,11 +3,13 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <vector>
 
 #include "kiln/engine.hpp"
 #include "runtime/live_calibration.hpp"
 #include "runtime/session.hpp"
+#include "runtime/weight_files.hpp"
 
 namespace kiln {
 
@@ -17,9 +19,13 @@ class Engine::Impl {
 
   std::shared_ptr<const Compiled> compiled() const;
   /// Cheap enough for every run.
-  bool is_current(const Compiled& compiled) const { return current_.load(std::memory_order_acquire) == &compiled; }
-  /// Swaps in what `change` makes of the current model. Changes take turns; runs go on meanwhile.
-  void update(const std::function<std::shared_ptr<const Compiled>(const Compiled&)>& change);
+  bool is_current(const Compiled& compiled) const {
+    return current_.load(std::memory_order_acquire) == compiled.plan.get();
+  }
+  /// Held while a run is enqueued, so that a refit can overwrite weights between runs.
+  std::shared_lock<std::shared_mutex> hold_weights();
+  /// Runs go on while the new weights are prepared.
+  void refit(const NamedWeights& weights);
 
   std::unique_ptr<Session> borrow_session();
   void return_session(std::unique_ptr<Session> session);
@@ -32,10 +38,16 @@ class Engine::Impl {
   const std::vector<TensorSpec> inputs, outputs;
 
  private:
+  void replace(std::shared_ptr<const Compiled> other);
+
   mutable std::mutex mutex_;
   std::shared_ptr<const Compiled> compiled_;
-  std::atomic<const Compiled*> current_;
+  std::atomic<const Plan*> current_;
   std::vector<std::unique_ptr<Session>> idle_;
+
+  std::shared_mutex weights_mutex_;
+  /// New runs wait here behind a refit, which they would otherwise starve.
+  std::mutex gate_;
 
   std::recursive_mutex change_mutex_;
   std::unique_ptr<LiveCalibration> live_;

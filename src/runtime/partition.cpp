@@ -16,13 +16,11 @@ namespace {
 
 bool is_leaf(const Node& node) { return node.op.is<op::Input>() || node.op.is<op::Constant>(); }
 
-bool names_node(const std::string& pattern, const SourceNode& node) {
-  return matches_pattern(pattern, node.name) || pattern == node.op;
-}
-
 bool names_any_node(const std::string& pattern, const Graph& graph) {
   return std::ranges::any_of(graph.nodes(), [&](const Node* node) {
-    return std::ranges::any_of(node->sources, [&](const SourceNode& source) { return names_node(pattern, source); }) ||
+    return std::ranges::any_of(
+               node->sources,
+               [&](const SourceNode& source) { return names_node({&pattern, 1}, source.name, source.op); }) ||
            std::ranges::any_of(subgraphs_of(node->op),
                                [&](const auto& inner) { return names_any_node(pattern, *inner); });
   });
@@ -32,7 +30,7 @@ bool names_any_node(const std::string& pattern, const Graph& graph) {
 std::string reason_to_leave(const Node& node, const Devices& devices) {
   if (is_leaf(node) || decides_sizes(node.op)) return {};
   for (const SourceNode& source : node.sources) {
-    if (is_excluded(source, devices.options().config)) {
+    if (names_node(devices.options().config.exclude, source.name, source.op)) {
       return format("`exclude` names node '{}' ({})", printable(source.name), printable(source.op));
     }
   }
@@ -169,10 +167,6 @@ std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, con
   if (give_up_small_groups(groups, config.min_segment_size, reasons)) groups = schedule(graph, followers, reasons);
   explain_cuts(groups, reasons);
   return groups;
-}
-
-bool is_excluded(const SourceNode& node, const Config& config) {
-  return std::ranges::any_of(config.exclude, [&](const std::string& pattern) { return names_node(pattern, node); });
 }
 
 void check_exclusions(const Graph& model, const Config& config) {

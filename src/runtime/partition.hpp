@@ -23,8 +23,6 @@ std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> gra
 /// symbols that are bound before the graph starts.
 std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const Devices& devices);
 
-/// Whether a pattern of `exclude` names this node of the source model.
-bool is_excluded(const SourceNode& node, const Config& config);
 /// Refuses a pattern of `exclude` that names no node.
 void check_exclusions(const Graph& model, const Config& config);
 

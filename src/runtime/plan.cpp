@@ -113,7 +113,7 @@ class Planner {
     if (address) return address;
     if (place == Place::kDevice) plan_->constant_bytes += data.bytes();
     if (backend.memory().is_host() && is_aligned(data.data(), backend.alignment())) return address = data.data();
-    address = plan_->uploads.emplace_back(backend.allocate(data.bytes())).get();
+    address = plan_->uploads.emplace_back(WeightBlock{backend.allocate(data.bytes()), data.bytes()}).memory.get();
     if (!upload_queue_) upload_queue_ = context_.devices[Place::kDevice].create_queue();
     upload_queue_->copy(address, backend.memory(), data.data(), Memory::host(), data.bytes());
     context_.release(data);
@@ -142,6 +142,8 @@ class Planner {
       const bool on_gpu = !context_.devices[Place::kDevice].memory().is_host();
       const ChosenKernel chosen = make_custom_kernel(node, context_.custom_ops, on_gpu);
       segment.custom_kernel = chosen.kernel;
+      segment.in_onnxruntime = chosen.is_onnxruntime;
+      if (chosen.is_onnxruntime) segment.reason = format("{} is excluded, or not supported", node.describe());
       if (on_gpu && !chosen.is_cuda) {
         if (context_.devices.options().config.fallback == "none") {
           refuse("{} has no CUDA kernel, and `fallback` is none", node.describe());

@@ -45,13 +45,14 @@ struct PlanSegment {
   std::vector<const Guard*> guards;  ///< Checked once those are bound.
   std::vector<std::unique_ptr<Plan>> subplans;
   CustomKernel custom_kernel;
+  bool in_onnxruntime = false;
 };
 
 struct Plan {
   std::shared_ptr<const Graph> graph;
   std::vector<const Guard*> input_guards;
   std::vector<PlanSegment> segments;
-  std::vector<std::shared_ptr<void>> uploads;
+  std::vector<WeightBlock> uploads;
   std::size_t constant_bytes = 0;  ///< Of the constants that steps read on the engine's device.
 };
 

@@ -44,6 +44,12 @@ class CudaBackend final : public Backend {
     return std::make_unique<StreamQueue>(library_.gpu(), library_.properties(), library_.config().cuda_graph);
   }
 
+  std::optional<std::vector<WeightBlock>> weight_blocks() const override { return library_.uploads(); }
+  void wait_until_idle() const override {
+    const Gpu::Scope scope(library_.gpu());
+    check(driver().synchronize_context(), "wait for the GPU");
+  }
+
   std::optional<std::string> declines(const Node& node) const override { return declines_layer(node); }
 
   std::vector<Step> lower(const Node& node, const Lowering& lowering) override {

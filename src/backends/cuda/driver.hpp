@@ -61,6 +61,7 @@ struct KernelNodeParameters {
   X(create_stream, cuStreamCreate, Handle*, unsigned)                                                                 \
   X(destroy_stream, cuStreamDestroy_v2, Handle)                                                                       \
   X(synchronize_stream, cuStreamSynchronize, Handle)                                                                  \
+  X(synchronize_context, cuCtxSynchronize, void) \
   X(wait_for_event, cuStreamWaitEvent, Handle, Handle, unsigned)                                                      \
   X(create_event, cuEventCreate, Handle*, unsigned)                                                                   \
   X(destroy_event, cuEventDestroy_v2, Handle)                                                                         \

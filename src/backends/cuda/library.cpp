@@ -66,7 +66,16 @@ std::shared_ptr<void> Library::upload(const void* data, std::size_t bytes) {
   Resource memory = gpu_->allocate(bytes);
   if (bytes) check(driver().copy(memory.get(), data, bytes, upload_stream_.get()), "upload weights");
   check(driver().synchronize_stream(upload_stream_.get()), "upload weights");
+  uploads_.emplace_back(memory, bytes);
   return memory;
+}
+
+std::vector<WeightBlock> Library::uploads() const {
+  std::vector<WeightBlock> held;
+  for (const auto& [upload, bytes] : uploads_) {
+    if (auto memory = upload.lock()) held.push_back({std::move(memory), bytes});
+  }
+  return held;
 }
 
 void Library::compile_requests() {

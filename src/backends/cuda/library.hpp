@@ -34,6 +34,8 @@ class Library final : public Device {
   void compile_requests();
   /// Puts the code of the functions that are still held into the engine.
   void save_code();
+  /// The uploads that are still held.
+  std::vector<WeightBlock> uploads() const;
 
  private:
   void load(CompiledFunction& function) const;
@@ -44,6 +46,7 @@ class Library final : public Device {
   DiskCache disk_;
   std::map<std::string, std::weak_ptr<CompiledFunction>> functions_;
   Resource upload_stream_;
+  std::vector<std::pair<std::weak_ptr<void>, std::size_t>> uploads_;
 };
 
 }  // namespace kiln::cuda

@@ -3,6 +3,7 @@
 #include "readers/onnx/custom.hpp"
 #include "readers/onnx/ops/rules.hpp"
 #include "support/format.hpp"
+#include "support/pattern.hpp"
 
 namespace kiln::onnx {
 
@@ -93,10 +94,13 @@ Items Scope::translate(const NodeDef& node) {
   }
   const auto opset = opsets_->find(node.domain);
   if (opset == opsets_->end() && node.domain.empty()) refuse("the model imports no opset for this op");
-  builder_->set_sources({{prefix_ + std::string(node.name), node.op.substr(node.op.rfind('.') + 1)}});
+  const SourceNode source{prefix_ + std::string(node.name), node.op.substr(node.op.rfind('.') + 1)};
+  builder_->set_sources({source});
   const Call call(*this, node, opset == opsets_->end() ? 1 : opset->second, std::move(inputs),
                   resolve_attributes(node));
-  if (rule == nullptr) return add_custom_node(call, *opsets_);
+  const Config& config = import_->context.config;
+  const bool is_left = config.fallback == "onnxruntime" && names_node(config.exclude, source.name, source.op);
+  if (rule == nullptr || is_left) return add_custom_node(call, *opsets_);
   try {
     return rule->apply(call);
   } catch (const ValueError& error) {
