@@ -1,0 +1,93 @@
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx_models import normal, parse
+
+import tensorkiln
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def lookup():
+    return parse("g (int64[N] i) => (float[N, 8] y) { rows = Gather(table, i)\n y = Tanh(rows) }", table=normal(9, 8))
+
+
+@pytest.fixture(scope="module")
+def saved():
+    return tensorkiln.build(lookup(), device="cpu").serialize()
+
+
+def test_an_engine_loads_in_another_process(lenet, device, tmp_path):
+    engine = tensorkiln.build(lenet / "lenet5.onnx", device=device, optimization_level=0)
+    engine.save(tmp_path / "é ngine")
+    np.save(tmp_path / "x.npy", x := normal(3, 1, 28, 28) * 99)
+    script = (
+        "import numpy, tensorkiln; numpy.save('y.npy', tensorkiln.load('é ngine').run([numpy.load('x.npy')])['logits'])"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), engine.run([x])["logits"])
+
+
+def test_saving_a_loaded_engine_gives_the_same_bytes(saved):
+    assert tensorkiln.load(saved).serialize() == saved
+    assert pickle.loads(pickle.dumps(tensorkiln.load(saved))).serialize() == saved
+
+
+def test_every_truncation_and_every_flipped_byte_is_refused(saved):
+    for at in range(len(saved)):
+        for damaged in (saved[:at], saved[:at] + bytes([saved[at] ^ 1 << at % 8]) + saved[at + 1 :]):
+            with pytest.raises(ValueError, match=r"empty|truncated|damaged|not a Tensorkiln engine"):
+                tensorkiln.load(damaged)
+
+
+def test_an_engine_outlives_its_model_and_its_own_file(tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(lookup().SerializeToString())
+    engine = tensorkiln.build(path, device="cpu")
+    path.write_bytes(b"")
+    engine.save(path)
+    loaded = tensorkiln.load(path)
+    loaded.save(path)
+    for each in (engine, loaded):
+        np.testing.assert_allclose(each.run([[8]])["y"], np.tanh(normal(9, 8)[8:]), atol=1e-6)
+
+
+def test_an_engine_moves_only_when_asked(saved, device, caplog):
+    assert (tensorkiln.load(saved).device, tensorkiln.load(saved).replanned) == ("cpu", False)
+    moved = tensorkiln.load(saved, device=device)
+    assert moved.device.startswith(device)
+    assert moved.replanned == (device != "cpu") == ("planned again" in caplog.text)
+    back = tensorkiln.load(moved.serialize(), device="cpu")
+    for each in (moved, back):
+        np.testing.assert_allclose(each.run([[3]])["y"], np.tanh(normal(9, 8)[3:4]), atol=1e-6)
+
+
+def test_load_refuses_what_it_cannot_honour(saved):
+    with pytest.raises(ValueError, match="`replan` is off"):
+        tensorkiln.load(saved, device="reference", replan=False)
+    with pytest.raises(ValueError, match="`precision` is a setting of a build"):
+        tensorkiln.load(saved, precision="fp16")
+    with pytest.raises(ValueError, match="must be built"):
+        tensorkiln.load(lookup().SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("precision", "error"), [("fp32", 1e-5), ("tf32", 5e-3), ("fp16", 5e-3), ("bf16", 4e-2), ("int8", 8e-2)]
+)
+def test_engines_of_format_1_open_whole(precision, error, device):
+    recorded = np.load(FORMAT_1 / "recorded.npz")
+    engine = tensorkiln.load(FORMAT_1 / f"{precision}.kiln", device=device)
+    assert (engine.config.precision, engine.max_batch_size) == (precision, 4)
+
+    def assert_gives(prefix):
+        for name, actual in engine.run({"x": recorded["x"]}).items():
+            expected = recorded[prefix + name]
+            assert np.linalg.norm(actual - expected) <= error * np.linalg.norm(expected), name
+
+    assert_gives("")
+    engine.refit({"mean": recorded["new_mean"], "filters": recorded["filters"]})
+    assert_gives("refitted_")
