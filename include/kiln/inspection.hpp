@@ -1,4 +1,5 @@
-// A closer look at an engine's layers. Each function gives one entry for each of `Engine::layers()`.
+// A closer look at an engine's layers, and at what the devices run. A `layer_` function gives one entry for each of
+// `Engine::layers()`.
 #pragma once
 
 #include <cstddef>
@@ -28,5 +29,13 @@ std::vector<LayerWork> layer_work(const Engine& engine, const InputShapes& shape
 /// and best with every pass disabled. Empty where the two share no tensor. An 8-bit result is first fitted to the
 /// baseline's scale, so an error in its scale shows only in later layers.
 std::vector<std::optional<double>> layer_errors(const Engine& engine, const Engine& baseline, const InputViews& inputs);
+
+/// What each device does with a core op in its usual form: "kernel", "reference kernel" (plain loops), "spelled out"
+/// (as other ops), "fallback", or "runtime" (between segments). Every op of a model becomes core ops.
+struct DeviceOp {
+  std::string op, cpu, cuda;
+};
+
+std::vector<DeviceOp> device_ops();
 
 }  // namespace kiln

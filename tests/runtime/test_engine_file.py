@@ -66,6 +66,17 @@ def test_an_engine_moves_only_when_asked(saved, device, caplog):
         np.testing.assert_allclose(each.run([[3]])["y"], np.tanh(normal(9, 8)[3:4]), atol=1e-6)
 
 
+def test_a_stale_kernel_cache_plans_again(cuda, lenet, monkeypatch):
+    engine = tensorkiln.build(lenet / "lenet5.onnx", device=cuda, precision="fp16", optimization_level=0)
+    assert not tensorkiln.load(engine.serialize()).replanned
+    monkeypatch.setenv("KILN_CUDA_KERNELS", "portable")
+    if tensorkiln.build(lenet / "lenet5.onnx", engine.config).layers == engine.layers:
+        pytest.skip("this GPU has only one set of kernels")
+    loaded, x = tensorkiln.load(engine.serialize()), normal(3, 1, 28, 28) * 99
+    assert loaded.replanned
+    np.testing.assert_allclose(loaded.run([x])["logits"], engine.run([x])["logits"], atol=0.05)
+
+
 def test_load_refuses_what_it_cannot_honour(saved):
     with pytest.raises(ValueError, match="`replan` is off"):
         tensorkiln.load(saved, device="reference", replan=False)

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from onnx_models import normal, oracle, parse
@@ -78,3 +81,10 @@ def test_sizes_that_data_decides_start_a_segment(device):
     assert "depends on data" in engine.segments[1].reason
     for x in (X, -np.abs(X), normal(40, 8), X):
         assert_right(engine, model, x)
+
+
+def test_the_support_table_has_every_core_op_for_each_device(kiln):
+    listed = (Path(__file__).parents[2] / "src" / "ir" / "ops.hpp").read_text().partition("define KILN_FOR_EACH_OP")[2]
+    devices = kiln.json("ops")["devices"]
+    assert set(devices) == set(re.findall(r"X\((\w+)\)", listed)) - {"Input", "Constant"}
+    assert devices["Conv"] == devices["Attention"] == {"cpu": "kernel", "cuda": "kernel"}
