@@ -83,7 +83,9 @@ Operand dense(Value value) {
 
 Operand strided(Value value) {
   std::vector<Value> views;
-  for (; is_view(value); value = value.input(0)) views.push_back(value);
+  // A longer chain costs one copy, which keeps planning linear in the graph's size.
+  constexpr std::size_t kMostViews = 16;
+  for (; is_view(value) && views.size() < kMostViews; value = value.input(0)) views.push_back(value);
   Operand result = whole(value);
   for (auto view = views.rbegin(); view != views.rend(); ++view) {
     if (const auto* transpose = view->as<op::Transpose>()) {
