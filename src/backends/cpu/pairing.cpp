@@ -11,7 +11,7 @@ bool suits_pairing(const Product& product, const Device& device, Index rows) {
   const Index saved =
       words / device.routines.group_words * (cols / (2 * lanes) * 2 * lanes) * (lanes == 16 ? 8 : 4) / 10;
   const Index spent = (element_count(product.kernel) > 1 ? 8 : 5) * words / lanes + 3 * cols / lanes + 40;
-  return 2 * saved > 3 * spent;
+  return saved > spent;
 }
 
 bool balance_weights(Device& device, const PanelLayout& layout, std::byte* matrix) {

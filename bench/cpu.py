@@ -1,0 +1,244 @@
+"""Tensorkiln on the CPU beside ONNX Runtime and OpenVINO, at equal threads. Prints docs/performance.md's tables.
+
+python bench/cpu.py                      # latency of every network, INT8, load time and memory
+python bench/cpu.py resnet50 --batches 1 --tables latency
+python bench/cpu.py resnet50 minilm --tables scaling
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from models import MODELS, Feeds, model_path, sample_inputs
+
+Run = Callable[[Feeds], Any]  # Returns the first output.
+
+NETWORKS = [name for name in MODELS if not name.endswith("_random")]
+LENET = Path(__file__).parent.parent / "examples" / "fashion_mnist" / "lenet5.onnx"
+PEERS = ["ONNX Runtime", "OpenVINO"]
+MIXED_LENGTHS = [7, 19, 33, 60, 101, 180]
+# Every runtime's threads spin for a while after a run, and must not take a core from the next one's.
+SETTLE_SECONDS = 0.06
+
+
+def build_kiln(path: Path, feeds: Feeds, threads: int, **settings: Any) -> Any:
+    import tensorkiln
+
+    inputs = [tensorkiln.Input(name, samples=[array]) for name, array in feeds.items()]
+    return tensorkiln.build(path, device="cpu", threads=threads, inputs=inputs, timing_cache="", **settings)
+
+
+def kiln_run(engine: Any) -> Run:
+    return lambda feeds: next(iter(engine.run(feeds).values()))
+
+
+def onnxruntime_run(path: Path, threads: int) -> Run:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)[0]
+
+
+def openvino_run(path: Path, threads: int, fixed: Feeds | None) -> Run:
+    """With `fixed`, it compiles for those shapes alone, which is its quickest way."""
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    if fixed:
+        model.reshape({name: list(array.shape) for name, array in fixed.items()})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda feeds: request.infer(feeds, share_inputs=True)[0]
+
+
+def race(runs: list[Run], feeds: list[Feeds], seconds: float) -> list[float]:
+    """Each one's median milliseconds for all of `feeds`. They take turns, so that a slow spell falls on all alike."""
+    turns = 9
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(turns):
+        for run, taken in zip(runs, times, strict=True):
+            time.sleep(SETTLE_SECONDS)
+            run(feeds[0])  # Wakes the threads.
+            deadline = time.perf_counter() + seconds / turns
+            while True:
+                start = time.perf_counter()
+                for each in feeds:
+                    run(each)
+                taken.append(time.perf_counter() - start)
+                if start + taken[-1] > deadline:
+                    break
+    return [1000 * statistics.median(taken) for taken in times]
+
+
+def relative_error(actual: Any, expected: Any) -> str:
+    return f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.0e}"
+
+
+def print_row(*cells: object) -> None:
+    def text(cell: object) -> str:
+        return f"{cell:.{0 if cell >= 100 else 1 if cell >= 10 else 2}f}" if isinstance(cell, float) else str(cell)
+
+    print("| " + " | ".join(map(text, cells)) + " |", flush=True)
+
+
+def print_header(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print("|---" + "|--:" * (len(titles) - 1) + "|")
+
+
+def cases(names: list[str], batches: list[int]) -> Iterator[tuple[str, str, int, list[Feeds]]]:
+    for name in names:
+        for batch in batches:
+            yield name, name, batch, [sample_inputs(name, batch)]
+        if name == "minilm":
+            for batch in batches:
+                yield name, "minilm, 6 lengths", batch, [sample_inputs(name, batch, n) for n in MIXED_LENGTHS]
+
+
+def latency_table(options: argparse.Namespace) -> None:
+    print_header("Network", "Batch", "Tensorkiln, ms", *(f"{peer}, ms" for peer in PEERS), "Speed-up", "Error")
+    for name, title, batch, feeds in cases(options.names, options.batches):
+        path = model_path(name)
+        runs = [
+            kiln_run(build_kiln(path, feeds[-1], options.threads)),
+            onnxruntime_run(path, options.threads),
+            openvino_run(path, options.threads, feeds[0] if len(feeds) == 1 else None),
+        ]
+        actual, expected, _ = ([run(each) for each in feeds][-1] for run in runs)
+        ours, *peers = race(runs, feeds, options.seconds)
+        print_row(title, batch, ours, *peers, f"{min(peers) / ours:.2f}", relative_error(actual, expected))
+
+
+def quantized_by_onnxruntime(name: str, feeds: Feeds) -> Path:
+    """The model with Q/DQ nodes, which both peers run on integer kernels."""
+    path = model_path(name).with_suffix(".qdq.onnx")
+    if not path.exists():
+        from onnxruntime import quantization
+
+        batches = iter([feeds])
+        reader = SimpleNamespace(get_next=lambda: next(batches, None))
+        partial = path.with_suffix(".partial.onnx")
+        quantization.quantize_static(
+            model_path(name), partial, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+        )
+        partial.rename(path)
+    return path
+
+
+def int8_table(options: argparse.Namespace) -> None:
+    titles = ["Tensorkiln", "Tensorkiln, direct FP32", *PEERS]
+    print_header("INT8, batch 1", *(f"{title}, ms" for title in titles), "Over direct FP32", "Over the faster peer")
+    for name in [name for name in ("resnet50", "mobilenet_v2") if name in options.names]:
+        path, feeds = model_path(name), sample_inputs(name)
+        quantized = quantized_by_onnxruntime(name, feeds)
+        runs = [
+            kiln_run(build_kiln(path, feeds, options.threads, precision="int8", calibration=[feeds], calibrator="minmax")),
+            kiln_run(build_kiln(path, feeds, options.threads, optimization_level=0)),
+            onnxruntime_run(quantized, options.threads),
+            openvino_run(quantized, options.threads, feeds),
+        ]
+        ours, direct, *peers = race(runs, [feeds], options.seconds)
+        print_row(name, ours, direct, *peers, f"{direct / ours:.2f}", f"{min(peers) / ours:.2f}")
+
+
+def scaling_table(options: argparse.Namespace) -> None:
+    """Needs no OpenVINO."""
+    print_header("Network", "Threads", "Tensorkiln, ms", "ONNX Runtime, ms", "Speed-up", "Over one thread", "Error")
+    for name in options.names:
+        path, feeds, alone = model_path(name), sample_inputs(name), 0.0
+        for threads in sorted({1, min(4, options.threads), options.threads}):
+            runs = [kiln_run(build_kiln(path, feeds, threads)), onnxruntime_run(path, threads)]
+            error = relative_error(*(run(feeds) for run in runs))
+            ours, peer = race(runs, [feeds], options.seconds)
+            alone = alone or ours
+            print_row(name, threads, ours, peer, f"{peer / ours:.2f}", f"{alone / ours:.1f}", error)
+
+
+def probe(runtime: str, path: Path, name: str, threads: int) -> None:
+    """In a fresh process: the time from an imported library to a first answer, and how far its peak memory grew."""
+    feeds = sample_inputs(name)
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    library = __import__(runtime)
+    before, start = peak_mebibytes(), time.perf_counter()
+    if runtime == "tensorkiln":
+        run = kiln_run(library.load(path, threads=threads))
+    else:
+        run = onnxruntime_run(path, threads) if runtime == "onnxruntime" else openvino_run(path, threads, feeds)
+    run(feeds)
+    taken = time.perf_counter() - start
+    run(feeds)
+    print(json.dumps([1000 * taken, peak_mebibytes() - before]))
+
+
+def peak_mebibytes() -> float:
+    """Unlike getrusage, this does not count the parent process."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) / 1024
+
+
+def start_table(options: argparse.Namespace) -> None:
+    def measure(runtime: str, path: Path, name: str) -> list[int]:
+        command = [sys.executable, __file__, name, f"--threads={options.threads}", "--probe", runtime, str(path)]
+        return [round(x) for x in np.median([json.loads(subprocess.check_output(command)) for _ in range(3)], axis=0)]
+
+    print_header("Network", "Runtime", "Load and first answer, ms", "Peak, MiB", "Planned, MiB", "Build, s")
+    for name in [name for name in ("resnet50", "mobilenet_v2", "bert_base") if name in options.names]:
+        for title, level in [("Tensorkiln", 3), ("Tensorkiln, no Winograd", 0)]:
+            with tempfile.TemporaryDirectory() as folder:
+                start = time.perf_counter()
+                engine = build_kiln(model_path(name), sample_inputs(name), options.threads, optimization_level=level)
+                engine.save(path := Path(folder) / "model.kiln")
+                built, use = time.perf_counter() - start, engine.memory_use
+                planned = round((use.weights + use.activations + use.workspace) / 2**20)
+                print_row(name, title, *measure("tensorkiln", path, name), planned, f"{built:.1f}")
+            if not any("winograd" in layer.kernel for layer in engine.layers):
+                break
+        for peer in PEERS:
+            print_row(name, peer, *measure(peer.lower().replace(" ", ""), model_path(name), name), "", "")
+
+
+def overhead_table(options: argparse.Namespace) -> None:
+    import tensorkiln
+
+    engine = tensorkiln.build(LENET, device="cpu", threads=options.threads)
+    (spec,) = engine.inputs
+    feeds = {spec.name: np.ones([1, *spec.shape[1:]], spec.dtype)}
+    runs = [kiln_run(engine), onnxruntime_run(LENET, options.threads), openvino_run(LENET, options.threads, feeds)]
+    print_header("Through Python", "Tensorkiln, µs", *(f"{peer}, µs" for peer in PEERS))
+    print_row("LeNet-5, batch 1", *(round(1000 * taken) for taken in race(runs, [feeds], options.seconds)))
+
+
+def main() -> None:
+    tables = {"latency": latency_table, "int8": int8_table, "start": start_table, "overhead": overhead_table, "scaling": scaling_table}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NETWORK", default=NETWORKS)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=[name for name in tables if name != "scaling"])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--seconds", type=float, default=1, help="for each runtime on each row")
+    parser.add_argument("--probe", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.probe:
+        return probe(options.probe[0], Path(options.probe[1]), options.names[0], options.threads)
+    for table in options.tables:
+        tables[table](options)
+
+
+if __name__ == "__main__":
+    main()
