@@ -9,7 +9,11 @@ namespace {
 
 void release_if_inside(const Bytes& file, const Tensor& tensor) {
   const auto offset = reinterpret_cast<std::uintptr_t>(tensor.data()) - reinterpret_cast<std::uintptr_t>(file.data());
-  if (offset < file.size()) file.slice(offset, tensor.bytes()).release_pages();
+  if (offset >= file.size()) return;
+  // The system maps as much as a huge page around whatever is read.
+  constexpr std::size_t kMargin = 2 << 20;
+  const std::size_t first = offset - std::min(offset, kMargin);
+  file.slice(first, std::min(file.size(), offset + tensor.bytes() + kMargin) - first).release_pages();
 }
 
 }  // namespace

@@ -112,7 +112,10 @@ class Planner {
     void*& address = constants_[static_cast<std::size_t>(place)][value];
     if (address) return address;
     if (place == Place::kDevice) plan_->constant_bytes += data.bytes();
-    if (backend.memory().is_host() && is_aligned(data.data(), backend.alignment())) return address = data.data();
+    // Reading a bias in a mapped engine would bring back megabytes of the weights around it.
+    const bool is_large = data.bytes() > 64 << 10;
+    if (is_large && backend.memory().is_host() && is_aligned(data.data(), backend.alignment()))
+      return address = data.data();
     address = plan_->uploads.emplace_back(WeightBlock{backend.allocate(data.bytes()), data.bytes()}).memory.get();
     if (!upload_queue_) upload_queue_ = context_.devices[Place::kDevice].create_queue();
     upload_queue_->copy(address, backend.memory(), data.data(), Memory::host(), data.bytes());

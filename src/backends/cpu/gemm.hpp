@@ -47,7 +47,8 @@ class Gemm {
   std::optional<Staging> staging_;
   Operation widen_ = nullptr;  ///< What `prepare` does to integers.
   Grid left_rows_;
-  Ints runs_;
+  const ExcessWeights* excess_;
+  Ints runs_, word_offsets_;
   Index left_offset_ = 0, group_stride_ = 0, run_words_ = 0;
 
   bool is_grouped_ = false;  ///< Matrices lie side by side in the output, rather than one below the other.

@@ -53,10 +53,8 @@ std::vector<InstructionSet> available_instruction_sets() {
     sets.push_back({"avx512", &avx512_routines});
     if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512_vnni", &avx512_routines, true});
   }
-  // AMD's cores have them from Zen 3 on, which is family 15 + 10.
-  __get_cpuid(1, &a, &b, &c, &d);
-  for (std::size_t i = 1; i < sets.size(); ++i)
-    sets[i].spare_adders = __builtin_cpu_is("amd") && (a >> 20 & 0xff) >= 10;
+  // AMD's cores have them. With AVX2's 16 registers the gain was under a tenth, and none beside a busy sibling thread.
+  for (InstructionSet& set : sets) set.spare_adders = set.routines == &avx512_routines && __builtin_cpu_is("amd");
 #endif
   return sets;
 }

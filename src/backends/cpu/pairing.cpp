@@ -8,8 +8,7 @@ bool suits_pairing(const Product& product, const Device& device, Index rows) {
   const Index cols = shape[shape.size() - 2], words = shape.back(), lanes = device.routines.lanes;
   if (cols * words != product.weights->size()) return false;
   // In vector multiply-adds for each row: what pairs save, and what balancing the row and its results costs.
-  const Index saved =
-      words / device.routines.group_words * (cols / (2 * lanes) * 2 * lanes) * (lanes == 16 ? 8 : 4) / 10;
+  const Index saved = words / (kGroupVectors * lanes) * (cols - cols % (2 * lanes)) * 8 / 10;
   const Index spent = (element_count(product.kernel) > 1 ? 8 : 5) * words / lanes + 3 * cols / lanes + 40;
   return saved > spent;
 }

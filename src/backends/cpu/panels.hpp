@@ -17,7 +17,8 @@ struct PanelLayout {
   const Routines* routines = nullptr;
   Word word = Word::kFloat;
   Index cols = 0, taps = 1, depth = 0;
-  /// VNNI takes signed activations with 128 added. The sums then start from what cancels that, kept after the panels.
+  /// Signed activations are multiplied as bytes with 128 added. Sums start from what cancels that, kept after the
+  /// panels.
   bool shifted = false;
   /// Floats for a paired product: each panel has a header, and a factor for each word is kept after the panels.
   bool paired = false;
@@ -33,9 +34,8 @@ struct PanelLayout {
     return panels() * (panel_bytes() + (shifted ? 4 * panel_cols() : 0)) +
            (paired ? 4 * round_up(words(), kMaxLanes) : 0);
   }
-  Index strip_rows() const { return paired ? routines->paired_rows : routines->strip_rows; }
   /// What one turn of the register tile's inner loop takes.
-  Index turn_words() const { return paired ? routines->group_words / routines->lanes : 4; }
+  Index turn_words() const { return paired ? kGroupVectors : 4; }
 
   /// Fills one panel of `matrix`.
   void pack(const MatrixSource& source, Index panel, std::byte* matrix) const;

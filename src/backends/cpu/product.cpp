@@ -67,13 +67,14 @@ std::vector<Slide> Product::slides(const Ints& left, const Ints& output, const B
 
 PanelLayout Product::layout(const Device& device, const Ints& right_shape) const {
   const bool vnni = device.set.vnni && right.dtype() == DType::kInt8;
+  const Word integers = vnni ? Word::kBytes : excess ? Word::kSmallBytes : Word::kShorts;
   const Index taps = element_count(kernel);
   return {.routines = &device.routines,
-          .word = left_type() == DType::kFloat32 ? Word::kFloat : (vnni ? Word::kBytes : Word::kShorts),
+          .word = left_type() == DType::kFloat32 ? Word::kFloat : integers,
           .cols = right_shape[right_shape.size() - 2],
           .taps = taps,
           .depth = right_shape.back() / taps,
-          .shifted = vnni && left_type() == DType::kInt8,
+          .shifted = integers != Word::kShorts && left_type() == DType::kInt8,
           .paired = paired};
 }
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "backends/cpu/epilogue.hpp"
-#include "backends/cpu/panels.hpp"
+#include "backends/cpu/excess.hpp"
 
 namespace kiln::cpu {
 
@@ -35,6 +35,8 @@ struct Product {
   Tensor weights_owner;
   /// Whether it is computed as pairing.hpp describes.
   bool paired = false;
+  /// Set once its weights are packed as `Word::kSmallBytes`.
+  std::shared_ptr<const ExcessWeights> excess;
 
   DType left_type() const { return inputs[0].dtype(); }
   DType sum_type() const { return accumulator_type(left_type()); }

@@ -27,27 +27,36 @@ std::size_t ProductKernel::weight_bytes() const {
   if (!product_.weights) return 0;
   if (algorithm_ != Algorithm::kDirect) return winograd_weight_bytes(product_, tile());
   const Ints& shape = product_.weights->shape;
-  return static_cast<std::size_t>(count_of(shape, 0, shape.size() - 2) *
-                                  product_.layout(device(), shape).matrix_bytes());
+  const Index panels = count_of(shape, 0, shape.size() - 2) * product_.layout(device(), shape).matrix_bytes();
+  return static_cast<std::size_t>(panels) + (product_.excess ? product_.excess->bytes() : 0);
 }
 
 void ProductKernel::pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) {
   if (!product_.weights) return;
-  const TensorView& weights = *product_.weights;
-  packed_ = arena.take(weight_bytes());
   if (algorithm_ == Algorithm::kDirect) {
-    const auto pack_panels = [&] {
-      PanelPacker(product_.layout(device(), weights.shape), weights).run(device(), address(weights), packed_.get());
-    };
-    pack_panels();
-    if (product_.paired && !balance_weights(device(), product_.layout(device(), weights.shape), packed_.get())) {
-      product_.paired = false;
-      pack_panels();
-    }
+    pack_panels(arena);
   } else {
+    packed_ = arena.take(weight_bytes());
     pack_winograd(device(), product_, tile(), packed_.get());
   }
   release(product_.weights_owner);
+}
+
+void ProductKernel::pack_panels(WeightArena& arena) {
+  const TensorView& weights = *product_.weights;
+  std::shared_ptr<ExcessWeights> excess;
+  if (weights.dtype == DType::kInt8 && !device().set.vnni &&
+      device().routines.multiply(Word::kSmallBytes, 1) != nullptr && has_few_large_pairs(weights)) {
+    product_.excess = excess = std::make_shared<ExcessWeights>();
+  }
+  packed_ = arena.take(weight_bytes());
+  const PanelLayout layout = product_.layout(device(), weights.shape);
+  PanelPacker(layout, weights).run(device(), address(weights), packed_.get());
+  if (excess) *excess = ExcessWeights(layout, count_of(weights.shape, 0, weights.shape.size() - 2), packed_.get());
+  if (product_.paired && !balance_weights(device(), layout, packed_.get())) {
+    product_.paired = false;
+    PanelPacker(product_.layout(device(), weights.shape), weights).run(device(), address(weights), packed_.get());
+  }
 }
 
 Runner ProductKernel::plan(const Arguments& shapes, const Bindings& symbols) const {

@@ -26,6 +26,7 @@ class ProductKernel final : public CpuKernel {
   std::span<const std::byte> packed() const { return {packed_.get(), weight_bytes()}; }
 
  private:
+  void pack_panels(WeightArena& arena);
   int tile() const { return algorithm_ == Algorithm::kWinograd2 ? 2 : 4; }
 
   Product product_;

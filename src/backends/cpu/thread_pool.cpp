@@ -1,5 +1,6 @@
 #include "backends/cpu/thread_pool.hpp"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -37,6 +38,17 @@ void relax() {
 #endif
 }
 
+/// On a busy machine the system may wake a helper on its caller's core, where the two only take turns, and the helper
+/// is never awake for long enough to be moved. This moves it, and leaves its affinity as it was.
+void leave_core(int core, int threads) {
+  cpu_set_t allowed;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  if (CPU_COUNT(&allowed) < threads) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 }  // namespace
 
 class ThreadPool::Crew {
@@ -58,6 +70,7 @@ class ThreadPool::Crew {
     if (taken_.load(std::memory_order_relaxed) || taken_.exchange(true, std::memory_order_acquire)) return false;
     work_ = work;
     invoke_ = invoke;
+    callers_core_.store(sched_getcpu(), std::memory_order_relaxed);
     const auto threads = static_cast<std::int64_t>(shares_.size());
     for (std::int64_t i = 0; i < threads; ++i) {
       shares_[i].next.store(first + ((end - first) * i + threads - 1) / threads, std::memory_order_relaxed);
@@ -99,6 +112,7 @@ class ThreadPool::Crew {
     for (std::uint64_t job = 0;;) {
       std::uint64_t state = await_job_after(job);
       if (stopping_) return;
+      leave_core(callers_core_.load(std::memory_order_relaxed), static_cast<int>(shares_.size()));
       bool joined = false;
       while ((state & kOpen) != 0 && !joined) joined = state_.compare_exchange_weak(state, state + 1);
       job = state / kJob;
@@ -140,6 +154,7 @@ class ThreadPool::Crew {
   alignas(64) std::atomic<std::uint64_t> state_ = 0;
   const void* work_ = nullptr;
   Invoke invoke_ = nullptr;
+  std::atomic<int> callers_core_ = -1;
   alignas(64) std::atomic<bool> taken_ = false;
   alignas(64) std::atomic<bool> has_sleepers_ = false, stopping_ = false;
   std::atomic<int> alarm_ = 0;

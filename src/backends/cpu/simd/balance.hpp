@@ -6,8 +6,6 @@
 namespace kiln::cpu {
 namespace {
 
-/// A group is this many vectors of a row. Its first two pair up, lane by lane, and the rest are multiplied plainly.
-constexpr int kGroupVectors = kLanes == 16 ? 3 : 4;
 constexpr int kGroupWords = kGroupVectors * kLanes;
 
 KILN_INLINE Words exponents(Floats x) { return bits(x) >> 23 & 0xff; }

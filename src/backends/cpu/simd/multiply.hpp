@@ -9,9 +9,10 @@ namespace {
 
 /// With two vectors a row, enough sums to keep two multiply-add units busy while fitting the registers.
 constexpr int kStripRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
-constexpr int kPairedRows = kLanes == 16 ? 8 : 4;
 constexpr int kPanelCols = 2 * kLanes;
 constexpr int kPanelRowBytes = 2 * kVectorBytes;
+
+[[maybe_unused]] constexpr Words kShortOnes = Words{} + 0x10001;
 
 /// Integer sums are held as the bits of Floats. Assembly pins each sum to its register, and keeps VNNI out of the
 /// unit's other code.
@@ -23,6 +24,11 @@ KILN_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   } else if constexpr (Kind == Word::kShorts) {
     Floats pairs;
     asm("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(a), "v"(b));
+  } else if constexpr (Kind == Word::kSmallBytes) {
+    Floats pairs;
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(pairs)
+        : "v"(a), "v"(b), "m"(kShortOnes));
   } else if constexpr (kLanes == 16) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else {
@@ -35,6 +41,19 @@ KILN_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
 #endif
 }
 
+/// On Zen 4, these forms leave the most turns to the arithmetic units, whatever the word holds.
+KILN_INLINE Floats broadcast(const std::byte* from) {
+  Floats x;
+#if defined(__AVX512F__)
+  asm volatile("vpbroadcastd %1, %0" : "=v"(x) : "m"(*reinterpret_cast<const float*>(from)));
+#elif defined(__AVX2__)
+  asm volatile("vbroadcastss %1, %0" : "=v"(x) : "m"(*reinterpret_cast<const float*>(from)));
+#else
+  x = from_bits(Words{} + load<int>(from));
+#endif
+  return x;
+}
+
 #define KILN_EACH_SUM KILN_UNROLL for (int r = 0; r < Rows; ++r) KILN_UNROLL for (int v = 0; v < Vectors; ++v)
 
 template <Word Kind, int Rows, int Vectors>
@@ -43,8 +62,7 @@ KILN_INLINE void multiply_word(Floats (&sums)[Rows][Vectors], const std::byte* c
   Floats right[Vectors];
   KILN_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kVectorBytes);
   KILN_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Floats left =
-        Kind == Word::kFloat ? splat(load<float>(a[r] + at)) : from_bits(Words{} + load<int>(a[r] + at));
+    const Floats left = broadcast(a[r] + at);
     KILN_UNROLL for (int v = 0; v < Vectors; ++v) accumulate<Kind>(sums[r][v], left, right[v]);
   }
 }
@@ -79,7 +97,7 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
   for (; col < end; col += kPanelCols) {
     Floats sums[Rows][Vectors];
     KILN_EACH_SUM sums[r][v] = Floats{};
-    if (Kind == Word::kBytes && strip.initial != nullptr) {
+    if (Kind != Word::kFloat && strip.initial != nullptr) {
       KILN_EACH_SUM sums[r][v] = load(strip.initial + col + v * kLanes);
     }
     for (Index run = 0; run < strip.run_count; ++run) {
@@ -96,29 +114,27 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
         multiply_word<Kind>(sums, a, at, b);
       }
     }
+    if constexpr (Kind == Word::kSmallBytes) {
+      const Excess& excess = strip.excess;
+      KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        const std::int32_t* range = excess.starts + col / kLanes + v;
+        for (Index i = range[0]; i < range[1]; ++i) {
+          const Index at = excess.word_offsets[excess.words[i]];
+          const Floats right = load(excess.vectors + i * kVectorBytes);
+          KILN_UNROLL for (int r = 0; r < Rows; ++r) accumulate<Kind>(sums[r][v], broadcast(a[r] + at), right);
+        }
+      }
+    }
     finish_tile<Kind>(strip, sums, col);
   }
 }
 
-#ifdef __AVX2__
-/// On Zen 4, the float form of a 512-bit broadcast takes an adder's turn, and the integer form does not.
-KILN_INLINE Floats broadcast(const std::byte* from) {
-  Floats x;
-  if constexpr (kLanes == 16) {
-    asm volatile("vpbroadcastd %1, %0" : "=v"(x) : "m"(*reinterpret_cast<const float*>(from)));
-  } else {
-    asm volatile("vbroadcastss %1, %0" : "=v"(x) : "m"(*reinterpret_cast<const float*>(from)));
-  }
-  return x;
-}
-
-/// One lane of a group. With registers enough, pairs and plain words alternate, which keeps all the units busy.
+/// One lane of a group. Pairs and plain words alternate, which keeps all the units busy.
 template <int Rows, int Vectors>
 KILN_INLINE void multiply_group(Floats (&sums)[Rows][Vectors], const std::byte* const (&a)[Rows], Index at,
                                 const std::byte* b) {
-  constexpr int kHeld = kLanes == 16 ? 3 : 2;
-  Floats right[kHeld][Vectors];
-  KILN_UNROLL for (int g = 0; g < kHeld; ++g) {
+  Floats right[kGroupVectors][Vectors];
+  KILN_UNROLL for (int g = 0; g < kGroupVectors; ++g) {
     KILN_UNROLL for (int v = 0; v < Vectors; ++v) right[g][v] = load(b + g * kPanelRowBytes + v * kVectorBytes);
   }
   KILN_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -126,14 +142,9 @@ KILN_INLINE void multiply_group(Floats (&sums)[Rows][Vectors], const std::byte* 
     KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
       accumulate<Word::kFloat>(sums[r][v], first + right[1][v], second + right[0][v]);
     }
-    if constexpr (kHeld == 3) {
-      const int other = (r + Rows / 2) % Rows;
-      const Floats third = broadcast(a[other] + at + 2 * kVectorBytes);
-      KILN_UNROLL for (int v = 0; v < Vectors; ++v) accumulate<Word::kFloat>(sums[other][v], third, right[2][v]);
-    }
-  }
-  KILN_UNROLL for (int g = kHeld; g < kGroupVectors; ++g) {
-    multiply_word<Word::kFloat>(sums, a, at + g * kVectorBytes, b + g * kPanelRowBytes);
+    const int other = (r + Rows / 2) % Rows;
+    const Floats third = broadcast(a[other] + at + 2 * kVectorBytes);
+    KILN_UNROLL for (int v = 0; v < Vectors; ++v) accumulate<Word::kFloat>(sums[other][v], third, right[2][v]);
   }
 }
 
@@ -167,10 +178,6 @@ __attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index 
     finish_tile<Word::kFloat>(strip, sums, col);
   }
 }
-#else
-template <int Rows, int Vectors>
-void multiply_paired_panels(const Strip& strip, Index col, Index end);
-#endif
 
 #undef KILN_EACH_SUM
 
@@ -197,12 +204,26 @@ Multiply multiply_for(int rows) {
 inline Multiply find_multiply(Word word, int rows) {
   if (word == Word::kFloat) return multiply_for<Word::kFloat>(rows);
   if (word == Word::kShorts) return multiply_for<Word::kShorts>(rows);
-#ifdef __AVX2__
-  if (word == Word::kPaired) return multiply_for<Word::kPaired, kPairedRows>(rows);
-  return multiply_for<Word::kBytes>(rows);
-#else
-  return nullptr;
+#ifdef __AVX512F__
+  if (word == Word::kPaired) return multiply_for<Word::kPaired>(rows);
 #endif
+#ifdef __AVX2__
+  if (word == Word::kSmallBytes) return multiply_for<Word::kSmallBytes>(rows);
+  if (word == Word::kBytes) return multiply_for<Word::kBytes>(rows);
+#endif
+  return nullptr;
+}
+
+inline Index find_large_pairs(const std::int8_t* panel, Index words, std::int32_t* found) {
+  Index count = 0;
+  for (std::int32_t word = 0; word < words; ++word, panel += kPanelRowBytes) {
+    const Words x = load<Words>(panel);
+    const Words low = (x << 24 >> 24) + (x << 16 >> 24), high = (x << 8 >> 24) + (x >> 24);
+    const Words large = (low > 128) | (low < -128) | (high > 128) | (high < -128);
+    found[count] = word;
+    count += total(to_floats(large)) != 0 ? 1 : 0;
+  }
+  return count;
 }
 
 }  // namespace

@@ -75,10 +75,19 @@ struct Sums {
 
 /// What one 32-bit word of a product's operands holds.
 enum class Word {
-  kFloat,   ///< One float.
-  kPaired,  ///< One balanced float, for the method of pairing.hpp.
-  kShorts,  ///< Two int16: exact at full 8-bit range, where a byte multiply-add would saturate.
-  kBytes,   ///< Four bytes, unsigned on the left and signed on the right, for VNNI.
+  kFloat,       ///< One float.
+  kPaired,      ///< One balanced float, for the method of pairing.hpp.
+  kShorts,      ///< Two int16: exact at full 8-bit range, where a byte multiply-add would saturate.
+  kBytes,       ///< Four bytes, unsigned on the left and signed on the right, for VNNI.
+  kSmallBytes,  ///< The same without VNNI, for weights that have had their Excess taken out.
+};
+
+/// Vectors of weights that are multiplied after the panels, as excess.hpp explains.
+struct Excess {
+  const std::int32_t* starts;  ///< For each vector of columns, its first entry.
+  const std::int32_t* words;   ///< For each entry, the word of the left operand that it multiplies.
+  const std::int8_t* vectors;
+  const Index* word_offsets;  ///< Where each word of a row lies, in bytes.
 };
 
 /// A few rows times packed panels. A row is `run_count` runs of `run_words` words, at byte offsets `runs` from `a`.
@@ -88,6 +97,7 @@ struct Strip {
   Index run_count, run_words;
   const std::byte* b;           ///< [panel, word, 2 * lanes]
   const std::int32_t* initial;  ///< What integer sums start from, padded to whole panels; may be null.
+  Excess excess;
   Index cols;
   float* out;
   Index out_stride;
@@ -102,6 +112,8 @@ using Multiply = void (*)(const Strip& strip);
 /// Before a paired panel's words: minus the sum of each column's pairs, and each column's scale. The two floats before
 /// a balanced row of the left operand are the same for that row.
 constexpr Index kPairedHeaderRows = 2;
+/// A row is taken in groups of this many vectors. The first two pair up, lane by lane, and the third does not.
+constexpr int kGroupVectors = 3;
 
 struct WeightPanels {
   float* data;
@@ -163,11 +175,11 @@ enum class SoftmaxKind { kPlain, kLog, kZeroHidden };
 struct Routines {
   const char* name;
   int lanes, strip_rows;
-  /// Of a paired product: its strips' rows, and the words in which one vector of pairs is found.
-  int paired_rows, group_words;
   Operation (*operation)(Micro micro);
   /// Null for a word that this instruction set cannot multiply.
   Multiply (*multiply)(Word word, int rows);
+  /// Lists the words of one vector of a panel's columns that hold a pair of bytes whose sum is beyond +-128.
+  Index (*find_large_pairs)(const std::int8_t* panel, Index words, std::int32_t* found);
   void (*finish)(const Head& head, const Sums& sums);
   void (*word_factors)(const WeightPanels& weights, Index first, Index end, float* factors);
   Density (*balance_panel)(float* panel, Index words, const float* factors);

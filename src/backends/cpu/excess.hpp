@@ -1,0 +1,30 @@
+// Without VNNI, the byte multiply-add adds each pair of products in 16 bits, and saturates. It cannot if the pair's
+// weights add up to no more than 128 either way. Few pairs break that rule, so their second weights are taken out of
+// the panels and multiplied on their own, which is exact at full range and nearly as quick.
+#pragma once
+
+#include "backends/cpu/panels.hpp"
+
+namespace kiln::cpu {
+
+/// Whether so few pairs are too large that this beats widening to 16 bits. `weights` is [..., cols, taps * depth].
+bool has_few_large_pairs(const TensorView& weights);
+
+/// What was taken out of packed matrices of bytes.
+class ExcessWeights {
+ public:
+  ExcessWeights() = default;
+  ExcessWeights(const PanelLayout& layout, Index matrices, std::byte* packed);
+
+  /// From one panel on, counted over all the matrices.
+  Excess from(Index panel, const Index* word_offsets) const {
+    return {starts_.data() + 2 * panel, words_.data(), vectors_.data(), word_offsets};
+  }
+  std::size_t bytes() const { return vectors_.size(); }
+
+ private:
+  std::vector<std::int32_t> starts_, words_;
+  std::vector<std::int8_t> vectors_;
+};
+
+}  // namespace kiln::cpu
