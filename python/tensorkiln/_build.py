@@ -1,4 +1,5 @@
 import os
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
@@ -35,15 +36,28 @@ def open_engine(
 
 
 def build(
-    model: Any, config: Config | None = None, *, progress: ProgressCallback | None = None, **settings: Any
+    model: Any,
+    config: Config | None = None,
+    *,
+    example_inputs: Any = None,
+    progress: ProgressCallback | None = None,
+    **settings: Any,
 ) -> Engine:
     """Compiles a model: a file, a folder, a checkpoint prefix, a model's bytes or a protobuf message.
 
+    A PyTorch module is exported with `example_inputs`: a tensor, a tuple of them, or a mapping by argument name.
     Keyword settings override `config`. `progress(step, fraction)` is told of each step; raising from it cancels.
     """
     if not isinstance(config, Config | None):
         raise InvalidError(f"config must be a tensorkiln.Config, not a {type(config).__name__}.")
     config = (config or Config()).replace(**settings)
+    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        from ._torch_export import exported_module
+
+        with exported_module(model, example_inputs, config) as path:
+            return open_engine(_native.build, path, config, progress)
+    if example_inputs is not None:
+        raise InvalidError("example_inputs is for a PyTorch module; for a model file, use inputs=[Input(samples=...)].")
     return open_engine(_native.build, path_or_bytes(model, "A model"), config, progress)
 
 
