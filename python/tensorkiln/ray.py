@@ -1,0 +1,139 @@
+"""Engines on a Ray cluster: a predictor for Ray Data and a deployment for Ray Serve. Needs `tensorkiln[ray]`."""
+
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import ray
+from numpy.typing import NDArray
+
+from ._build import load
+from ._engine import Engine
+from ._errors import InvalidError
+
+__all__ = ["Predictor", "deployment"]
+
+Columns = dict[str, NDArray[Any]]
+EngineSource = Engine | bytes | str | os.PathLike[str]
+
+
+def granted_settings() -> dict[str, Any]:
+    """The threads and the device that Ray gave this worker. Ray shows a worker only its own GPUs."""
+    if not ray.is_initialized() or ray.get_runtime_context().worker.mode != ray.WORKER_MODE:
+        return {}
+    granted = ray.get_runtime_context().get_assigned_resources()
+    return {"threads": max(1, int(granted.get("CPU", 1)))} | ({"device": "cuda"} if granted.get("GPU") else {})
+
+
+def count_rows(columns: Mapping[str, NDArray[Any]]) -> int:
+    counts = {len(column) if column.ndim else None for column in columns.values()}
+    if len(counts) != 1 or (rows := counts.pop()) is None:
+        raise InvalidError("Every input must have the same number of rows.")
+    return rows
+
+
+class Predictor:
+    """For `Dataset.map_batches`: each worker loads the engine once, and adds its outputs to each batch as columns.
+
+    `engine` is a path that every worker can read, an engine, or its bytes. With `keep_inputs`, the input columns stay
+    in the result, as the other columns always do. Other keywords are settings of `load`.
+    """
+
+    def __init__(self, engine: EngineSource, *, keep_inputs: bool = False, **settings: Any) -> None:
+        source = engine.serialize() if isinstance(engine, Engine) else engine
+        self.engine = load(source, **(granted_settings() | settings))
+        self._inputs, self._keep_inputs = [spec.name for spec in self.engine.inputs], keep_inputs
+        limits = [spec.max[0] for spec in self.engine.inputs if spec.max and spec.max[0]]
+        self._max_rows = min(limits, default=None)
+
+    def __call__(self, batch: Mapping[str, Any]) -> Columns:
+        kept = {name: column for name, column in batch.items() if self._keep_inputs or name not in self._inputs}
+        return kept | self._run(self._feeds(batch))
+
+    def _feeds(self, batch: Mapping[str, Any]) -> Columns:
+        if missing := [name for name in self._inputs if name not in batch]:
+            raise InvalidError(f"There is no column for input {missing[0]!r}, only {list(batch)}.")
+        try:
+            columns = {name: np.asarray(batch[name]) for name in self._inputs}
+            return {name: np.stack(list(c)) if c.dtype == object else c for name, c in columns.items()}
+        except (TypeError, ValueError) as error:
+            raise InvalidError(f"The rows of an input must be arrays of one shape: {error}") from None
+
+    def _run(self, feeds: Columns) -> Columns:
+        """In as many parts as the engine's largest batch demands."""
+        rows = count_rows(feeds)
+        step = self._max_rows or max(rows, 1)
+        starts = range(0, max(rows, 1), step)
+        parts = [self.engine.run({name: column[at : at + step] for name, column in feeds.items()}) for at in starts]
+        outputs = {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
+        if wrong := [name for name, column in outputs.items() if len(column) != rows]:
+            raise InvalidError(f"Output {wrong[0]!r} does not have a row for each row of the inputs.")
+        return outputs
+
+    def _answer(self, requests: Sequence[Columns]) -> list[Columns | InvalidError]:
+        """Runs requests of one type and row shape together. One that is refused does not fail the others."""
+        groups = defaultdict(list)
+        for index, feeds in enumerate(requests):
+            groups[tuple((column.dtype, column.shape[1:]) for column in feeds.values())].append(index)
+        answers: dict[int, Columns | InvalidError] = {}
+        for group in groups.values():
+            try:
+                joined = self._run({name: np.concatenate([requests[i][name] for i in group]) for name in self._inputs})
+            except InvalidError as error:
+                answers |= {i: error if len(group) == 1 else self._answer([requests[i]])[0] for i in group}
+                continue
+            ends = np.cumsum([count_rows(requests[index]) for index in group])[:-1]
+            parts = {name: np.split(column, ends) for name, column in joined.items()}
+            answers |= {index: {name: parts[name][at] for name in parts} for at, index in enumerate(group)}
+        return [answers[index] for index in range(len(requests))]
+
+
+def deployment(
+    engine: EngineSource,
+    *,
+    max_batch_size: int = 32,
+    batch_wait_timeout_s: float = 0.002,
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """An application for `serve.run` that joins up to `max_batch_size` waiting requests into one run.
+
+    A request maps input names to arrays with a batch dimension: `handle.remote(inputs)`, or a JSON object over HTTP.
+    `settings` are those of `load`; other keywords are those of `serve.deployment`, such as `num_replicas`.
+    """
+    from ray import serve
+    from starlette.responses import JSONResponse
+
+    class TensorkilnEngine:
+        def __init__(self, source: EngineSource) -> None:
+            self._predictor = Predictor(source, **(settings or {}))
+
+        @serve.batch(max_batch_size=max_batch_size, batch_wait_timeout_s=batch_wait_timeout_s)
+        async def _run_together(self, requests: list[Columns]) -> list[Columns | InvalidError]:
+            return await asyncio.to_thread(self._predictor._answer, requests)
+
+        async def _run(self, request: Any) -> Columns:
+            if not isinstance(request, Mapping):
+                raise InvalidError("A request must map the names of inputs to arrays.")
+            feeds = self._predictor._feeds(request)
+            count_rows(feeds)
+            answer: Columns | InvalidError = await self._run_together(feeds)
+            if isinstance(answer, InvalidError):
+                raise answer
+            return answer
+
+        async def __call__(self, request: Any) -> Any:
+            if not hasattr(request, "json"):
+                return await self._run(request)
+            try:
+                answer = await self._run(await request.json())
+            except ValueError as error:
+                return JSONResponse({"error": str(error)}, status_code=400)
+            return {name: column.tolist() for name, column in answer.items()}
+
+    options.setdefault("max_ongoing_requests", 2 * max_batch_size)
+    source = engine.serialize() if isinstance(engine, Engine) else engine
+    return serve.deployment(**options)(TensorkilnEngine).bind(source)
