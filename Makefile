@@ -39,7 +39,7 @@ test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in cle
 	scripts/test-packages.sh $(abspath $(VENV))/bin/python
 
 test-integrations: build-all $(VENV)/.integrations ## Test with PyTorch, Ray and Chromium (several GB)
-	@scripts/install-packages.sh browser
+	@scripts/install-packages.sh integrations
 	$(PYTHON) -m pytest -m integration
 
 lint: configure-all ## Run the linters; ONLY="src/cli tests/cli" narrows them

@@ -13,8 +13,8 @@ VISIT = """<script>
 const all = selector => [...document.querySelectorAll(selector)];
 const cells = column => all("#layers tbody tr:not([hidden])").map(row => row.cells[column].textContent);
 const seen = {boxes: all("svg g").length, names: cells(1), markup: !!document.getElementById("markup")};
-all("#layers th")[6].click();
-seen.times = cells(6).map(Number);
+all("#layers th")[3].click();
+seen.times = cells(3).map(Number);
 all("svg g")[1].onclick();
 seen.detail = document.getElementById("detail").textContent;
 document.getElementById("filter").value = "MARKUP";
