@@ -44,6 +44,10 @@ std::string GraphWriter::write_resize(const Node& node, const op::Resize& resize
                          (in.is_constant() && shape[axis].is_constant() &&
                           scales[axis] * static_cast<double>(in.value()) == static_cast<double>(shape[axis].value()));
     by_scales = by_scales || !implied;
+    if (!implied && in.is_constant() &&
+        shape[axis] != static_cast<std::int64_t>(static_cast<float>(scales[axis]) * static_cast<float>(in.value()))) {
+      refuse("its size does not follow from its scale, as ONNX needs");
+    }
     if (scales[axis] == 0 && shape[axis] == in) scales[axis] = 1;
   }
   if (by_scales && std::count(scales.begin(), scales.end(), 0) > 0)

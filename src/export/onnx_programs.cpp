@@ -139,11 +139,15 @@ class ProgramText {
     if (logical && (fn == kMin || fn == kMax)) return text_.node(fn == kMin ? "And" : "Or", {x, y});
     if (fn == kAnd || fn == kOr || fn == kXor)
       return text_.node(format("{}{}", logical ? "" : "Bitwise", to_string(fn)).c_str(), {x, y});
-    if (fn == kShiftLeft || fn == kShiftRight)
+    if (fn == kShiftLeft || fn == kShiftRight) {
+      if (is_signed(type)) refuse("ONNX opset 21 shifts only unsigned integers");
       return text_.node("BitShift", {x, y}, {{"direction", fn == kShiftLeft ? "LEFT" : "RIGHT"}});
+    }
     if (fn == kRem) return text_.node("Mod", {x, y}, {{"fmod", 1}});
     if (fn == kMod && is_float(type)) {
-      return text_.node("Sub", {x, text_.node("Mul", {text_.node("Floor", {text_.node("Div", {x, y})}), y})});
+      const std::string rest = binary(kRem, x, y, type), zero = text_.number(type, 0);
+      const std::string opposed = text_.node("Less", {text_.node("Mul", {rest, text_.node("Sign", {y})}), zero});
+      return text_.node("Where", {opposed, text_.node("Add", {rest, y}), rest});
     }
     return text_.node(fn == kLessEqual ? "LessOrEqual" : std::string(to_string(fn)).c_str(), {x, y});
   }

@@ -28,6 +28,19 @@ TEST(Recognition, NoLayerNormAcrossOtherAxes) {
   });
 }
 
+TEST(Recognition, Softmax) {
+  const auto spelled = [](std::int64_t peak_axis) {
+    return [=](Model& m) {
+      const Value x = m.input(kF32, {5, 5}), shifted = sub(m, x, reduce(m, ReduceFn::kMax, x, {peak_axis}, true));
+      const Value powers = unary(m, UnaryFn::kExp, shifted), total = reduce(m, ReduceFn::kSum, powers, {1}, true);
+      m.output(divide(m, powers, total));
+      m.output(sub(m, shifted, unary(m, UnaryFn::kLog, total)));
+    };
+  };
+  expect_ops("Softmax Softmax", spelled(1));
+  EXPECT_EQ(working_ops(optimized(spelled(0))).find("Softmax"), std::string::npos);
+}
+
 TEST(Recognition, Gelu) {
   const auto by_erf = [](double divisor) {
     return [=](Model& m) {
