@@ -105,6 +105,25 @@ def test_each_precision(tmp_path, name, precision, error):
     assert wanted[precision] in weight_types(model)
 
 
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("fp16", 5e-3), ("int8", 1e-2)])
+@pytest.mark.parametrize(
+    ("path", "name", "shape"),
+    [
+        ("tf_arm_kws/DS_CNN/DS_CNN_S.pb", "Mfcc", (1, 49, 10)),
+        ("mxnet_mtcnn/det1", "data", (2, 3, 30, 41)),
+        ("paddle_legacy_ocr/ch_ppocr_mobile_v2.0_cls_infer", "x", (2, 3, 48, 64)),
+    ],
+)
+def test_the_other_source_formats(tmp_path, corpus, path, name, shape, precision, error):
+    x = normal(*shape)
+    data = {"calibration": [[x]]} if precision == "int8" else {}
+    inputs = [tensorkiln.Input(name, shape=shape)]
+    engine = tensorkiln.build(
+        corpus / path, device="cpu", inputs=inputs, precision=precision, optimization_level=0, **data
+    )
+    assert_same_results(engine, exported(engine, tmp_path), [{engine.inputs[0].name: x}], error)
+
+
 def test_int8_takes_the_form_that_tensorrt_reads(tmp_path):
     source, feeds = MODELS["convolutions"]
     engine = tensorkiln.build(source, device="reference", precision="int8", calibration=feeds[:1])
