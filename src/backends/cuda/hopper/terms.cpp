@@ -241,6 +241,9 @@ bool add_term(Plan& plan, const Node& node, const Lowering& lowering) {
   plan.nodes.push_back(&node);
   if (add_concat_parts(plan, node, lowering)) return true;
   if (!add_operands(plan, term, node, lowering)) return false;
+  // Less than one K step does not repay a second kernel; the portable one reads such rows as they are.
+  const bool pointwise = term.axes[0].taps * term.axes[1].taps == 1;
+  if (!term.repack.empty() && pointwise && term.channels() * plan.element_bytes() < 128) return false;
   plan.terms.push_back(std::move(term));
   return true;
 }
