@@ -20,7 +20,9 @@ class UNet(nn.Module):
         super().__init__()
 
         def twice(inputs: int, outputs: int) -> nn.Module:
-            return nn.Sequential(conv_block(inputs, outputs, 3, 1, nn.ReLU), conv_block(outputs, outputs, 3, 1, nn.ReLU))
+            return nn.Sequential(
+                conv_block(inputs, outputs, 3, 1, nn.ReLU), conv_block(outputs, outputs, 3, 1, nn.ReLU)
+            )
 
         self.down = nn.ModuleList(twice(a, b) for a, b in zip((3, *widths), widths, strict=False))
         self.up = nn.ModuleList(nn.ConvTranspose2d(w, w // 2, 2, 2) for w in widths[:0:-1])
@@ -87,7 +89,9 @@ class Detector(nn.Module):
             pools.append(nn.functional.max_pool2d(pools[-1], 5, 1, 2))
         levels = [self.pooled(torch.cat(pools, 1))]
         for merge in self.neck:
-            levels.append(merge(torch.cat([nn.functional.interpolate(levels[-1], scale_factor=2.0), features.pop()], 1)))
+            levels.append(
+                merge(torch.cat([nn.functional.interpolate(levels[-1], scale_factor=2.0), features.pop()], 1))
+            )
         raw = torch.cat([head(level).flatten(2) for head, level in zip(self.heads, levels, strict=True)], 2)
         boxes, scores = torch.split(raw, [4, self.channels - 4], 1)
         return torch.cat([boxes.sigmoid() * self.side, scores.sigmoid()], 1)
@@ -127,6 +131,14 @@ def untrained(name: str) -> nn.Module:
     return classifier
 
 
+def residual_norms(network: nn.Module) -> list[nn.Module]:
+    """The BatchNorms that end residual branches."""
+    blocks = [m for m in network.modules() if hasattr(m, "bn3") or getattr(m, "use_res_connect", False)]
+    return [
+        [m for m in getattr(block, "bn3", block).modules() if isinstance(m, nn.BatchNorm2d)][-1] for block in blocks
+    ]
+
+
 @torch.no_grad()
 def create(name: str) -> nn.Module:
     """A network in evaluation mode, with the same weights on every call."""
@@ -143,6 +155,9 @@ def create(name: str) -> nn.Module:
             parameter.uniform_(0.1, 0.3)
         elif parameter.min() == parameter.max():
             parameter.add_(0.02 * torch.randn_like(parameter))
+    # Training leaves residual branches small. At full size, ResNet-50 turns FP16's rounding into an error of 2%.
+    for norm in residual_norms(network):
+        norm.weight.uniform_(0.1, 0.3)
     # One training-mode pass gives BatchNorm real statistics; without them the signal dies out or explodes.
     if norms := [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]:
         for norm in norms:

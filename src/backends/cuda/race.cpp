@@ -84,7 +84,7 @@ std::vector<double> Race::time_alone(const Step& step, std::span<const Choice> c
   return times;
 }
 
-std::vector<double> Race::time_in_network(std::span<Step* const> steps, std::span<const Choice> choices) {
+std::vector<double> Race::time_in_network(std::span<Step* const> steps, std::span<const Choice> choices, int rounds) {
   const auto wanted = static_cast<std::size_t>(std::clamp(kStretchMicroseconds / layer_microseconds_, 5.0, 128.0));
   const std::size_t length = std::min(wanted, launches_.size());
   const std::size_t begin = std::min(std::max<std::size_t>(position_of(*steps[0]), 2) - 2, launches_.size() - length);
@@ -97,7 +97,7 @@ std::vector<double> Race::time_in_network(std::span<Step* const> steps, std::spa
     }
     graphs.push_back(queue_.make_graph(stretch));
   }
-  return time_in_turns(graphs, 9);
+  return time_in_turns(graphs, rounds);
 }
 
 void Race::use(std::span<Step* const> steps, const Choice& choice) {

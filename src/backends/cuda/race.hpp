@@ -19,7 +19,7 @@ class Race {
   std::vector<double> time_alone(const Step& step, std::span<const Choice> choices);
   /// The microseconds of a stretch of the network around the first of `steps`, with each variant in all of them. Which
   /// blocks share an SM, and what is in L2, depend on the neighbours.
-  std::vector<double> time_in_network(std::span<Step* const> steps, std::span<const Choice> choices);
+  std::vector<double> time_in_network(std::span<Step* const> steps, std::span<const Choice> choices, int rounds);
   /// Makes `choice` what later timings run for these steps.
   void use(std::span<Step* const> steps, const Choice& choice);
 

@@ -13,8 +13,10 @@ namespace {
 
 using Choice = TunableKernel::Choice;
 
-// By optimization level: how many candidates are timed alone, and how many of those again inside the network.
-constexpr std::size_t kTimedAlone[] = {1, 4, 12, 32, 64, 1000}, kTimedInNetwork[] = {1, 1, 4, 10, 14, 20};
+// By optimization level: how many candidates are timed alone, how many of those inside the network, and how many once
+// more, when every neighbour has had its turn.
+constexpr std::size_t kTimedAlone[] = {1, 4, 12, 48, 96, 1000}, kTimedInNetwork[] = {1, 1, 4, 12, 20, 32};
+constexpr std::size_t kTimedAgain[] = {1, 1, 1, 4, 6, 8};
 constexpr int kCheckEveryCandidate = 5;
 
 // Layers that are alike at one of the profile's shapes, and so share a choice.
@@ -144,7 +146,7 @@ class Tuner {
         line += format(" {} {:.2f}", contest.candidates[i].variant, times[i]);
       options_.reporter.debug(line);
       options_.reporter.progress("timing kernels",
-                                 static_cast<double>(++timed_) / static_cast<double>(2 * contests_.size()));
+                                 static_cast<double>(++timed_) / static_cast<double>(3 * contests_.size()));
     };
     for (Contest* contest : open) {
       const std::vector<double> times = race.time_alone(*contest->steps[0], contest->candidates);
@@ -154,16 +156,18 @@ class Tuner {
       // Neighbours change a layer's time by a microsecond or two, and by a tenth through L2.
       const double limit = *std::min_element(times.begin(), times.end()) * 1.1 + 1.5;
       const auto close = std::count_if(times.begin(), times.end(), [&](double time) { return time <= limit; });
-      finalists.push_back(std::min<std::size_t>(close, kTimedInNetwork[level_]));
+      finalists.push_back(close);
     }
-    for (std::size_t i = 0; i < open.size(); ++i) {
-      if (finalists[i] < 2) continue;
-      Contest& contest = *open[i];
-      const std::vector<double> times =
-          race.time_in_network(contest.steps, std::span(contest.candidates).first(finalists[i]));
-      report(contest, "among its neighbours", times);
-      contest.rank(times);
-      race.use(contest.steps, contest.candidates[0]);
+    for (const auto& [most, rounds] : {std::pair(kTimedInNetwork[level_], 7), std::pair(kTimedAgain[level_], 21)}) {
+      for (std::size_t i = 0; i < open.size(); ++i) {
+        Contest& contest = *open[i];
+        const auto entrants = std::span(contest.candidates).first(std::min(finalists[i], most));
+        if (entrants.size() < 2) continue;
+        const std::vector<double> times = race.time_in_network(contest.steps, entrants, rounds);
+        report(contest, "among its neighbours", times);
+        contest.rank(times);
+        race.use(contest.steps, contest.candidates[0]);
+      }
     }
   }
 

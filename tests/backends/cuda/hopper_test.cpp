@@ -79,6 +79,11 @@ const HopperCase kHopperCases[] = {
        const Value image = m.input(kF32, {m.dynamic("n", {3, 1}), 3, 45, m.dynamic("w", {38, 7})});
        return convolve(m, cast(m, to_channels_last(m, image), kF16), {64, 7, 2, 3});
      }},
+    {"GroupedStem", "repack+wgmma", [](Model& m) { return convolve(m, m.input(kF16, {batch(m), 27, 40, 3}), {64, 7, 2, 3}, kU8); }},
+    {"GroupedPixels", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {batch(m), 33, 30, 16}), {4, 3, 1, 1}); }},
+    {"PlanarPatches", "repack+wgmma", [](Model& m) {
+       return convolve(m, to_channels_last(m, m.input(kF16, {2, 3, 21, 25})), {24, 5, 6, 1});
+     }},
     {"Patches", "repack+wgmma", [](Model& m) { return convolve(m, m.input(kF16, {2, 30, 45, 3}), {48, 14, 14}); }},
     {"DilatedOddInput", "repack+wgmma", [](Model& m) { return convolve(m, m.input(kF16, {2, 12, 9, 37}), {8, 3, 2, 1, 2}); }},
     {"Shortcut", "wgmma+shortcut", [](Model& m) {
@@ -107,6 +112,10 @@ const HopperCase kHopperCases[] = {
     {"Int8Residual", "wgmma", [](Model& m) {
        const Dim n = batch(m);
        return convolve(m, m.input(kU8, {n, 13, 11, 32}), {48, 3, 1, 1}, kU8, m.input(kI8, {n, 13, 11, 48}));
+     }},
+    {"NarrowerResidual", "wgmma", [](Model& m) {
+       const Dim n = batch(m);
+       return convolve(m, m.input(kU8, {n, 13, 11, 32}), {48}, kF16, m.input(kU8, {n, 13, 11, 48}));
      }},
     {"Int8ZeroPoint", "repack+wgmma", [](Model& m) {
        return convolve(m, m.input(kI8, {2, 9, 8, 64}), {35, 3, 2, 1, 1, 1, -77}, kI8, {}, {});

@@ -3,8 +3,8 @@
 //   kConstants            values for each channel in the table; at least 1
 //   kRowAxes              output axes before the channels, for strided operands
 //   kRelu, kSaturate      last steps that are left to the packing instruction
-//   EPILOGUE              an expression over `sum`, `second_sum`, `residual`, CONSTANT(i), SCALAR(i) and STRIDED(type,
-//   i)
+//   EPILOGUE              an expression over `sum`, `second_sum`, `residual`, CONSTANT(i), SCALAR(i) and
+//                         STRIDED(type, i, width)
 #pragma once
 
 #include "hopper/instructions.cuh"
@@ -81,21 +81,24 @@ DEV void pack(u32* words, const From (&y)[4]) {
 }
 
 // A tile may overhang the output; what is read for those elements is never stored.
-template <class T>
-DEV Wide<T> load_strided(const ProductParameters& p, const Strided& operand, int row, int channel) {
+// With a kWidth of 4, the compiler makes one load of those for `first` + 0 to 3.
+template <class T, int kWidth>
+DEV Wide<T> load_strided(const ProductParameters& p, const Strided& operand, int row, int first, int i) {
   u32 rest = min(row, p.rows - 1);
-  i64 offset = min(channel, p.channels - 1) * operand.strides[kMaxRowAxes];
+  i64 offset =
+      kWidth > 1 ? min(first, p.channels - kWidth) : min(first + i, p.channels - 1) * operand.strides[kMaxRowAxes];
   UNROLL
   for (int axis = kRowAxes - 1; axis > 0; --axis) {
     offset += rest % p.row_sizes[axis] * operand.strides[axis];
     rest /= p.row_sizes[axis];
   }
-  return widen(static_cast<const T*>(operand.data)[offset + rest * operand.strides[0]]);
+  const T* at = static_cast<const T*>(operand.data) + offset + rest * operand.strides[0];
+  return widen(load_raw<kWidth>(at).at[i % kWidth]);
 }
 
 #define CONSTANT(k) constants.rows[k].at[i]
 #define SCALAR(k) p.scalars[k]
-#define STRIDED(type, k) load_strided<type>(p, p.strided[k], row, channel + 4 * half + i)
+#define STRIDED(type, k, width) load_strided<type, width>(p, p.strided[k], row, channel + 4 * half, i)
 
 // `io` holds the residual on entry and the result on return. `channel` is its first.
 DEV void finish(const ProductParameters& p, Piece& io, int half, const FourSums& sums, const FourSums& second_sums,

@@ -103,7 +103,7 @@ std::vector<Step> Products::lower_concat(const Node& node, const Lowering& lower
 Step Products::make_step(Plan plan, const Lowering& lowering) {
   const Tensor packed = pack_weights(plan);
   for (const Term& term : plan.terms) {
-    if (term.weights) lowering.release(*term.weights);
+    if (term.weights && !plan.grouped_weights) lowering.release(*term.weights);
   }
   Layer layer{plan, device_.properties(), device_.upload(packed.data(), packed.bytes())};
   for (const EpilogueInput& input : plan.epilogue_inputs) {

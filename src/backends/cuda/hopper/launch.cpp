@@ -145,7 +145,7 @@ class ProductLaunch final : public Launch {
     for (std::size_t i = 0; i < term.input_count; ++i) repack_.inputs[i] = strided_over(shapes.inputs[i], shape);
     const std::int64_t pixel_chunks = term.packed_channels * plan_.element_bytes() / 16;
     repack_.chunks = narrow_size(packed[0] * packed[1] * packed[2] * pixel_chunks);
-    repack_blocks_ = ceil_div(repack_.chunks / (pixel_chunks <= 2 ? pixel_chunks : 1), 256);
+    repack_blocks_ = ceil_div(repack_.chunks / (pixel_chunks <= kMostChunksAThread ? pixel_chunks : 1), 256);
     repack_.packed_height = packed[1];
     repack_.packed_width = packed[2];
     repack_.height = shape[1];

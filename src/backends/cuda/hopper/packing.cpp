@@ -43,6 +43,7 @@ void fill_rows(const Plan& plan, const Term& term, std::int64_t first, std::int6
     return copy(*term.weights, first, count, rows, row_bytes);
   }
   const auto& [y, x] = term.axes;
+  const auto [by_y, by_x, by_channel] = term.packed_strides;
   const std::int64_t inputs = term.channels() / term.groups, outputs = plan.channels() / term.groups;
   const std::int64_t tap_bytes = plan.chunks(term) * plan.problem.step_bytes;
   const std::int64_t tap_pitch = term.weights->shape().back() * size;
@@ -53,9 +54,12 @@ void fill_rows(const Plan& plan, const Term& term, std::int64_t first, std::int6
     for (std::int64_t r = 0; r < y.taps; ++r) {
       for (std::int64_t s = 0; s < x.taps; ++s, from += tap_pitch) {
         const std::int64_t tap = r / y.fold * term.taps_x() + (term.merges_columns ? 0 : s / x.fold);
-        const std::int64_t channel = (term.merges_columns ? s / x.fold * term.packed_channels : 0) +
-                                     (r % y.fold * x.fold + s % x.fold) * inputs + in_group;
-        std::memcpy(rows + j * row_bytes + tap * tap_bytes + channel * size, from, inputs * size);
+        const std::int64_t channel = (term.merges_columns ? s / x.fold * term.packed_channels : 0) + r % y.fold * by_y +
+                                     s % x.fold * by_x + in_group;
+        std::byte* to = rows + j * row_bytes + tap * tap_bytes + channel * size;
+        const std::int64_t run = by_channel == 1 ? inputs : 1;
+        for (std::int64_t c = 0; c < inputs; c += run)
+          std::memcpy(to + c * by_channel * size, from + c * size, run * size);
       }
     }
   }
@@ -76,7 +80,8 @@ void pack_table(const Plan& plan, std::uint32_t* table) {
     for (int i = 0; i < problem.columns; ++i) {
       const int piece = i / 32, half = i / 16 % 2, quarter = i / 4 % 4;
       const int channel = first_channel(piece, quarter, problem.group) + 4 * half + i % 4;
-      if (channel < plan.channels()) table[(i / 16 * problem.constants + input.slot) * 16 + i % 16] = words[channel];
+      if (channel < plan.channels())
+        table[(i / 16 * problem.constants + input.slot) * 16 + i % 16] = words[channel % words.size()];
     }
   }
 }

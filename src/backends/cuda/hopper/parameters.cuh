@@ -52,6 +52,9 @@ struct ProductParameters {
   Strided strided[kMaxStrided];
 };
 
+// A thread repacks a whole pixel of up to this many 16-byte chunks, or else one chunk.
+constexpr int kMostChunksAThread = 4;
+
 struct RepackParameters {
   Strided inputs[kMaxStrided];  // [batch, y, x, unused, channel]
   void* output;

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/codegen.hpp"
 #include "backends/cuda/hopper/parameters.cuh"
+#include "backends/cuda/hopper/pixel_groups.hpp"
 #include "backends/cuda/hopper/terms.hpp"
 #include "support/numeric.hpp"
 
@@ -124,21 +125,23 @@ bool place_epilogue_inputs(Plan& plan, const std::vector<Value>& operands) {
       continue;
     }
     if (!has_device_type(value.dtype())) return false;
-    EpilogueInput input{kStrided, value.dtype(), 0, value.constant(), plan.inputs.size()};
+    EpilogueInput input{kStrided, value.dtype(), 0, value.constant(), false, plan.inputs.size()};
     const bool tabled = input.values && size_of(input.dtype) <= 4 && input.dtype != DType::kUInt32;
     const auto matrix = value.shape() == plan.output.shape ? as_matrix(strided(value)) : std::nullopt;
     if (tabled && input.values->size() == 1 && counts[kScalar] < kMaxScalars) {
       input.kind = kScalar;
-    } else if (tabled && value.rank() > 0 && value.dim(-1) == plan.channels() &&
-               input.values->size() == plan.channels() && counts[kConstant] < kMaxConstants) {
+    } else if (tabled && value.rank() > 0 && value.dim(-1) == input.values->size() &&
+               input.values->size() * plan.pixels == plan.channels() && counts[kConstant] < kMaxConstants) {
       input.kind = kConstant;
     } else if (matrix && !counts[kResidual] && size_of(input.dtype) == size_of(plan.output.dtype()) &&
                (size_of(input.dtype) != 2 || is_half(input.dtype))) {
       input.kind = kResidual;
       plan.inputs.push_back(*matrix);
       plan.problem.ragged = plan.problem.ragged || !suits_bulk_copies(*matrix);
-    } else if (counts[kStrided] < kMaxStrided && plan.output.shape.size() <= kMaxRowAxes + 1) {
+    } else if (counts[kStrided] < kMaxStrided && plan.output.shape.size() <= kMaxRowAxes + 1 && plan.pixels == 1) {
       plan.inputs.push_back(strided(value));
+      input.in_vectors = value.rank() > 0 && value.dim(-1) == plan.channels() && size_of(input.dtype) <= 4 &&
+                         suits_bulk_copies(plan.inputs.back());
     } else {
       return false;
     }
@@ -207,9 +210,10 @@ int Plan::steps(const Term& term) const {
 
 std::optional<Plan> make_plan(const Node& node, const Operand& output, const Lowering& lowering, const Config& config) {
   if (!is_plain_product(node) || !has_tensor_core_types(node, config) || !output.shape.back().is_constant()) return {};
-  const std::optional<Operand> rows = as_matrix(output);
   Plan plan{.output = output, .input_type = node.inputs[0].dtype(), .weight_type = node.inputs[1].dtype()};
   plan.epilogue = full_epilogue(node);
+  group_pixels(plan, node, lowering);
+  const std::optional<Operand> rows = as_matrix(plan.output);
   if (!rows || !has_device_types(plan.epilogue) || !add_term(plan, node, lowering)) return {};
   plan.problem.ragged = !suits_bulk_copies(*rows) || plan.channels() % 8 != 0;
 

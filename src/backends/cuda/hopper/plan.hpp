@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -37,6 +38,7 @@ struct Term {
   /// If not empty, repack.cuh first writes this function of the inputs to the workspace.
   Program repack = {};
   std::int64_t packed_channels = 0;
+  std::array<std::int64_t, 3> packed_strides = {0, 0, 1};  ///< Of y, x and the channel, within one repacked pixel.
   /// The kernel reads a row of repacked taps as the channels of one pixel, through a view that overlaps itself.
   bool merges_columns = false;
 
@@ -52,6 +54,7 @@ struct EpilogueInput {
   DType dtype = DType::kFloat32;
   int slot = 0;                    ///< Among those of its kind.
   const Tensor* values = nullptr;  ///< Of a constant, which varies by channel, or a scalar.
+  bool in_vectors = false;         ///< A strided operand whose channels can be read four at a time.
   std::size_t step_input = 0;      ///< Of the residual, which is [rows, channels], or a strided operand.
 };
 
@@ -64,7 +67,9 @@ struct Plan {
   std::vector<Term> terms;
   Program epilogue;
   std::vector<EpilogueInput> epilogue_inputs;
-  Problem problem;  ///< With no rows yet.
+  Problem problem;          ///< With no rows yet.
+  std::int64_t pixels = 1;  ///< Of the node's, in one of `output`'s: see pixel_groups.hpp.
+  std::shared_ptr<const Tensor> grouped_weights = {};
 
   /// Whether the two terms are the parts of one convolution's input.
   bool reads_concat() const { return terms.back().first_weight > 0; }

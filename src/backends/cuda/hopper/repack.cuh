@@ -1,6 +1,7 @@
 // Rewrites an input that bulk copies cannot read well, such as a three-channel image, as a padded tensor whose pixels
 // are kFoldY x kFoldX blocks of the input's and a multiple of 16 bytes. The host defines:
 //   Out, kChannels, kFoldY, kFoldX, kPackedChannels
+//   kStrideY, kStrideX, kStrideChannel    within a packed pixel
 //   ELEMENT    an expression over INPUT(type, i)
 #pragma once
 
@@ -27,10 +28,10 @@ DEV void repack_chunk(const RepackParameters& p, u32 pixel, u32 chunk) {
   Wide<Out> values[kVector];
   UNROLL
   for (int i = 0; i < kVector; ++i) {
-    const u32 at = chunk * kVector + i, channel = at % kChannels;
-    const u32 dx = at / kChannels % kFoldX, dy = at / kChannels / kFoldX;
+    const u32 at = chunk * kVector + i, channel = at / kStrideChannel % kChannels;
+    const u32 dx = at / kStrideX % kFoldX, dy = at / kStrideY % kFoldY;
     values[i] = p.pad_value;
-    if (dy < kFoldY && y + dy < p.height && x + dx < p.width) values[i] = ELEMENT;
+    if (at < kFoldY * kFoldX * kChannels && y + dy < p.height && x + dx < p.width) values[i] = ELEMENT;
   }
   store<kVector>(static_cast<Out*>(p.output) + (u64(pixel) * kPixelChunks + chunk) * kVector, values);
 }
@@ -39,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(256) hopper_repack(const __grid_con
   const u32 index = blockIdx.x * 256 + threadIdx.x;
   wait_for_previous_kernel();
   release_next_kernel();
-  if constexpr (kPixelChunks <= 2) {  // A whole pixel a thread makes every position in it a constant.
+  if constexpr (kPixelChunks <= kMostChunksAThread) {  // A whole pixel a thread makes every position in it a constant.
     if (index >= p.chunks / kPixelChunks) return;
     UNROLL
     for (int chunk = 0; chunk < kPixelChunks; ++chunk) repack_chunk(p, index, chunk);

@@ -42,8 +42,9 @@ Program without_round_trips(const Program& program) {
 }
 
 TrimmedEpilogue trim(const Plan& plan) {
-  // Only integer sums and constants are sure to hold no NaN, which saturates to zero.
-  const bool finite = !is_float(plan.input_type) && plan.inputs.size() == plan.terms.size();
+  // Only integers and their scales are sure to hold no NaN, which saturates to zero.
+  const bool finite = std::none_of(plan.inputs.begin(), plan.inputs.end(),
+                                   [](const Operand& input) { return is_float(input.dtype()); });
   TrimmedEpilogue trimmed{finite ? without_round_trips(plan.epilogue) : plan.epilogue};
   std::vector<Instruction>& code = trimmed.program.code;
   Instruction& last = code.back();
@@ -83,7 +84,8 @@ std::string argument_source(const EpilogueInput& input) {
   if (input.kind == EpilogueInput::kSum) return "sum";
   if (input.kind == EpilogueInput::kSecondSum) return "second_sum";
   if (input.kind == EpilogueInput::kResidual) return "residual";
-  if (input.kind == EpilogueInput::kStrided) return format("STRIDED({}, {})", device_type(input.dtype), input.slot);
+  if (input.kind == EpilogueInput::kStrided)
+    return format("STRIDED({}, {}, {})", device_type(input.dtype), input.slot, input.in_vectors ? 4 : 1);
   return format("{}({}({}))", is_float(input.dtype) ? "__uint_as_float" : "i32",
                 input.kind == EpilogueInput::kScalar ? "SCALAR" : "CONSTANT", input.slot);
 }
@@ -160,9 +162,11 @@ KernelSource repack_source(const Plan& plan) {
   return {"hopper_repack",
           format("#include \"kernels/scalar.cuh\"\nusing Out = {};\n"
                  "constexpr unsigned kChannels = {}, kFoldY = {}, kFoldX = {}, kPackedChannels = {};\n"
+                 "constexpr unsigned kStrideY = {}, kStrideX = {}, kStrideChannel = {};\n"
                  "{}#define ELEMENT element({})\n#include \"hopper/repack.cuh\"\n",
                  device_type(plan.input_type), term.channels(), term.axes[0].fold, term.axes[1].fold,
-                 term.packed_channels, device_function("element", term.repack, types), join(arguments))};
+                 term.packed_channels, term.packed_strides[0], term.packed_strides[1], term.packed_strides[2],
+                 device_function("element", term.repack, types), join(arguments))};
 }
 
 }  // namespace kiln::cuda::hopper

@@ -19,6 +19,10 @@ bool fits_tensor_map(const Axis& axis) {
          small(axis.pad_end);
 }
 
+const Tensor* weights_of(const Plan& plan, const Node& node) {
+  return plan.grouped_weights ? plan.grouped_weights.get() : node.inputs[1].constant();
+}
+
 // Adds or inserts axes of size 1, to make [N, H, W, C] of a rank-3 convolution's operand or of one that broadcasts.
 Operand as_image(Operand operand, std::size_t rank) {
   const auto insert = [&](std::ptrdiff_t axis) {
@@ -61,7 +65,8 @@ void plan_repack_inputs(Plan& plan, Term& term, Value x, const Lowering& lowerin
 }
 
 // Folding a stride into the channels turns a 7x7 stride-2 filter on 3 channels into a 4x4 one on 12.
-bool plan_repack_layout(Term& term, std::int64_t element_bytes) {
+bool plan_repack_layout(const Plan& plan, Term& term) {
+  const std::int64_t element_bytes = plan.element_bytes();
   std::int64_t channels = term.channels();
   for (Axis& axis : term.axes) {
     const bool wanted = term.channels() * element_bytes < 64 || axis.stride > kLargestStride;
@@ -70,6 +75,14 @@ bool plan_repack_layout(Term& term, std::int64_t element_bytes) {
     if (!fits_tensor_map({axis.folded_taps(), axis.stride / axis.fold, axis.dilation})) return false;
   }
   term.packed_channels = round_up(channels, 16 / element_bytes);
+  const auto& [y, x] = term.axes;
+  if (x.folded_taps() > 1) {  // With x outermost, what a window does not reach of its last pixel need not be read.
+    term.packed_strides = {term.channels(), y.fold * term.channels(), 1};
+  } else if (plan.inputs[term.first_input].strides[2] == 1) {  // Patches keep the order in which they lie in memory.
+    term.packed_strides = {x.fold, 1, y.fold * x.fold};
+  } else {
+    term.packed_strides = {x.fold * term.channels(), term.channels(), 1};
+  }
   term.merges_columns = term.groups == 1 && term.axes[1].dilation == 1;
   return true;
 }
@@ -97,6 +110,7 @@ bool add_convolution(Plan& plan, Term& term, const op::Conv& conv, Value x, cons
     const std::int64_t taps = term.weights->shape()[i + 1];
     Axis& axis = term.axes[i + 4 - rank];
     axis = {taps, window.strides[i], taps > 1 ? window.dilations[i] : 1, window.pads_begin[i], window.pads_end[i]};
+    if (i + 3 == rank) axis.stride *= plan.pixels;
     padded = padded || axis.pad_begin != 0 || axis.pad_end != 0;
     pointwise = pointwise && taps == 1 && axis.stride == 1 && !padded;
     direct = direct && fits_tensor_map(axis);
@@ -110,7 +124,7 @@ bool add_convolution(Plan& plan, Term& term, const op::Conv& conv, Value x, cons
   const std::int64_t pixel_bytes = term.channels() * plan.element_bytes();
   if (!direct || term.pad_value != 0 || pixel_bytes % 16 || (pixel_bytes < 32 && !pointwise)) {
     plan_repack_inputs(plan, term, x, lowering);
-    return plan_repack_layout(term, plan.element_bytes());
+    return plan_repack_layout(plan, term);
   }
   Operand input = suits_bulk_copies(strided(x)) ? strided(x) : dense(x);
   if (const auto matrix = as_matrix(input); matrix && pointwise) {
@@ -133,7 +147,7 @@ bool add_matrix_product(Plan& plan, Term& term, const Node& node) {
   term.is_matrix = true;
   if (term.channels() * plan.element_bytes() % 16 == 0) return true;
   term.repack = Program::cast(a.dtype(), a.dtype());
-  return plan_repack_layout(term, plan.element_bytes());
+  return plan_repack_layout(plan, term);
 }
 
 // Adds one operand of a batch as [batch, batch, rows, K]. Says whether its rows, rather than K, are contiguous.
@@ -183,7 +197,7 @@ bool add_concat_parts(Plan& plan, const Node& node, const Lowering& lowering) {
   for (const Value part : concat.inputs) {
     if (!part.dim(-1).is_constant() || part.dim(-1) == 0 || part.dim(-1).value() * plan.element_bytes() % 64)
       return false;
-    Term term{.first_input = split.inputs.size(), .weights = node.inputs[1].constant(), .first_weight = first_weight};
+    Term term{.first_input = split.inputs.size(), .weights = weights_of(plan, node), .first_weight = first_weight};
     if (!add_convolution(split, term, *conv, part, lowering) || !term.repack.empty()) return false;
     first_weight += term.channels();
     split.terms.push_back(std::move(term));
@@ -204,7 +218,11 @@ bool add_operands(Plan& plan, Term& term, const Node& node, const Lowering& lowe
 
 std::int64_t Term::tap_channels() const {
   if (groups != merged_groups) return channels() / groups * merged_groups;
-  return repack.empty() ? channels() : packed_channels * (merges_columns ? axes[1].folded_taps() : 1);
+  if (repack.empty()) return channels();
+  const Axis& x = axes[1];
+  const std::int64_t whole = x.folded_taps() - 1;
+  if (!merges_columns || whole == 0) return packed_channels;
+  return whole * packed_channels + (x.taps - whole * x.fold) * packed_strides[1];
 }
 
 Shape packed_shape(const Term& term, const Shape& output) {
@@ -233,7 +251,7 @@ bool suits_bulk_copies(const Operand& operand) {
 
 bool add_term(Plan& plan, const Node& node, const Lowering& lowering) {
   const Value x = node.inputs[0];
-  Term term{.first_input = plan.inputs.size(), .weights = node.inputs[1].constant()};
+  Term term{.first_input = plan.inputs.size(), .weights = weights_of(plan, node)};
   if (product(node.inputs[1].shape()) == 0 || !x.dim(-1).is_constant() || x.dtype() != plan.input_type ||
       node.inputs[1].dtype() != plan.weight_type) {
     return false;
