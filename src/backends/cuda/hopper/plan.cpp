@@ -128,10 +128,12 @@ bool place_epilogue_inputs(Plan& plan, const std::vector<Value>& operands) {
     EpilogueInput input{kStrided, value.dtype(), 0, value.constant(), false, plan.inputs.size()};
     const bool tabled = input.values && size_of(input.dtype) <= 4 && input.dtype != DType::kUInt32;
     const auto matrix = value.shape() == plan.output.shape ? as_matrix(strided(value)) : std::nullopt;
-    if (tabled && input.values->size() == 1 && counts[kScalar] < kMaxScalars) {
+    const std::int64_t count = tabled ? input.values->size() : 0;
+    const bool by_channel = count > 1 && value.dim(-1) == count && count * plan.pixels == plan.channels();
+    // A refit in place changes memory alone, so no weight may be a launch's parameter.
+    if (count == 1 && !value.is_weight() && counts[kScalar] < kMaxScalars) {
       input.kind = kScalar;
-    } else if (tabled && value.rank() > 0 && value.dim(-1) == input.values->size() &&
-               input.values->size() * plan.pixels == plan.channels() && counts[kConstant] < kMaxConstants) {
+    } else if ((count == 1 || by_channel) && counts[kConstant] < kMaxConstants) {
       input.kind = kConstant;
     } else if (matrix && !counts[kResidual] && size_of(input.dtype) == size_of(plan.output.dtype()) &&
                (size_of(input.dtype) != 2 || is_half(input.dtype))) {
