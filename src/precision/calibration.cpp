@@ -12,8 +12,10 @@
 namespace kiln {
 namespace {
 
-/// With a tolerance and no validation data, one feed in this many is held out.
-constexpr std::int64_t kHeldOutPeriod = 4;
+/// One feed in this many is deferred, and with a tolerance and no validation data one in as many is held out.
+constexpr std::int64_t kHeldOutPeriod = 4, kFirstDeferred = 2;
+/// A tensor with fewer rows than this, and than the model's others, is a pooled one. It is never clipped.
+constexpr std::int64_t kFewestTrustedRows = 512;
 
 Config as_fp32() {
   Config config;
@@ -69,8 +71,24 @@ Observer& Calibration::observer() {
 void Calibration::take(const Feed& feed, bool calibrates) {
   if (calibrates && !config_.tolerance.empty() && config_.validation.empty())
     calibrates = feeds_++ % kHeldOutPeriod != 1;
-  observer().observe(feed, calibrates && !candidates_.empty());
-  (calibrates ? seen_ : held_out_).offer(feed);
+  if (!calibrates) {
+    observer().observe(feed, false);
+    held_out_.offer(feed);
+    return;
+  }
+  const std::int64_t index = calibrating_feeds_++;
+  if (index < kFirstDeferred) earliest_.push_back(feed);
+  for (const Feed& now :
+       index % kHeldOutPeriod == kFirstDeferred ? deferred_.offer(feed) : std::vector<Feed>(1, feed)) {
+    observer().observe(now, !candidates_.empty());
+  }
+}
+
+void Calibration::observe_deferred() {
+  for (double done = 0; const Feed& feed : deferred_.feeds()) {
+    context_.reporter.progress("Observing the last samples", ++done / static_cast<double>(deferred_.feeds().size()));
+    observer().observe(feed, !candidates_.empty());
+  }
 }
 
 void Calibration::observe(const Batch& batch) {
@@ -144,10 +162,13 @@ void Calibration::read_cache(std::string_view text, const std::string& origin) {
 TensorRanges Calibration::ranges(std::string_view method) const {
   if (batches_ == 0 || !observer_) return cached_;
   TensorRanges result;
+  std::int64_t most_rows = 0;
+  for (const Observer::Record& record : observer_->records()) most_rows = std::max(most_rows, record.statistics.rows());
   for (const Observer::Record& record : observer_->records()) {
     const Statistics& seen = record.statistics;
-    if (is_usable(seen.extremes()))
-      result[record.value] = {seen.range(method), seen.channel_extremes(), seen.channel_means()};
+    if (!is_usable(seen.extremes())) continue;
+    const bool pooled = seen.rows() < std::min(kFewestTrustedRows, most_rows / 8);
+    result[record.value] = {pooled ? seen.extremes() : seen.range(method), seen.channels(), pooled};
   }
   return result;
 }
@@ -167,6 +188,7 @@ void Calibration::write_cache(std::string_view method) const {
 
 DecidedGraph Calibration::finish() {
   calibration_feeds_.flush();
+  if (batches_ > 0 && !observer_) refuse("the calibration data has no samples");
   if (!config_.tolerance.empty() && held_out_.feeds().empty()) {
     refuse(
         "tolerance needs samples that calibration has not seen: give `validation`, or at least two samples as "

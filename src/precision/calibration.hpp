@@ -37,6 +37,7 @@ class Calibration {
 
   void take(const Feed& feed, bool calibrates);
   Observer& observer();
+  void observe_deferred();
   void read(const DataStream& stream, bool calibrates);
   void read_cache(std::string_view text, const std::string& origin);
   void write_cache(std::string_view method) const;
@@ -55,9 +56,11 @@ class Calibration {
   std::optional<Observer> observer_;
   TensorRanges cached_;
   Rebatcher calibration_feeds_, validation_feeds_;
-  /// Choices are made on the first, and judged on the second.
-  FeedSample seen_{24}, held_out_{128};
-  std::int64_t batches_ = 0, feeds_ = 0;
+  /// Methods are compared on calibration data that their ranges have not seen yet, so `deferred_` is observed last.
+  /// With too little data for that, they are compared on `earliest_`. The result is judged on `held_out_`.
+  FeedSample deferred_{16}, held_out_{128};
+  std::vector<Feed> earliest_;
+  std::int64_t batches_ = 0, feeds_ = 0, calibrating_feeds_ = 0;
 };
 
 }  // namespace kiln

@@ -1,6 +1,7 @@
 #include "precision/feeds.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -130,17 +131,19 @@ void Rebatcher::flush() {
   consume_(rows_of(feed, 0, fewest));
 }
 
-void FeedSample::offer(const Feed& feed) {
-  if (offered_++ % spacing_ != 0) return;
+std::vector<Feed> FeedSample::offer(const Feed& feed) {
+  if (offered_++ % spacing_ != 0) return {feed};
   feeds_.push_back(feed);
   std::size_t bytes = 0;
   for (const Feed& kept : feeds_) {
     for (const Tensor& tensor : kept) bytes += tensor.bytes();
   }
-  if (feeds_.size() <= capacity_ && (bytes <= kMostSampleBytes || feeds_.size() <= 2)) return;
-  for (std::size_t i = 1; 2 * i < feeds_.size(); ++i) feeds_[i] = feeds_[2 * i];
-  feeds_.resize((feeds_.size() + 1) / 2);
+  if (feeds_.size() <= capacity_ && (bytes <= kMostSampleBytes || feeds_.size() <= 2)) return {};
+  std::vector<Feed> dropped;
+  for (std::size_t i = 0; const Feed& each : std::exchange(feeds_, {}))
+    (i++ % 2 == 0 ? feeds_ : dropped).push_back(each);
   spacing_ *= 2;
+  return dropped;
 }
 
 }  // namespace kiln

@@ -39,7 +39,8 @@ class Rebatcher {
 class FeedSample {
  public:
   explicit FeedSample(std::size_t capacity) : capacity_(capacity) {}
-  void offer(const Feed& feed);
+  /// Returns the feeds that it does not keep: this one, or some that it had.
+  std::vector<Feed> offer(const Feed& feed);
   const std::vector<Feed>& feeds() const { return feeds_; }
 
  private:

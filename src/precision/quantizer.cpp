@@ -6,56 +6,6 @@
 namespace kiln {
 namespace {
 
-/// A channel that calibration saw as quiet may yet speak, so none is taken as smaller than this share of the largest.
-constexpr double kQuietestChannel = 1.0 / 32;
-/// A zero point costs work in every epilogue, so it must make the steps this much finer.
-constexpr double kZeroPointGain = 1.15;
-
-struct GroupEncoding {
-  Encoding encoding;
-  double step = 1;
-  std::vector<double> factors;  ///< Each channel's scale is its factor times the step.
-};
-
-bool is_depthwise(const Node* layer) { return layer->op.is<op::Conv>() && layer->inputs[1].dim(-1) == 1; }
-
-GroupEncoding encode_group(const TensorGroup& group, const TensorRanges& ranges, double equalization) {
-  Interval range;
-  std::vector<Interval> channels;
-  bool by_channel = group.keeps_channels && equalization > 0;
-  for (const Value member : group.members) {
-    const auto found = ranges.find(member);
-    if (found == ranges.end()) continue;
-    const TensorRange& own = found->second;
-    range.include(own.range);
-    by_channel = by_channel && member.dim(-1) == std::ssize(own.channels);
-    if (by_channel) channels.resize(own.channels.size());
-    for (std::size_t c = 0; by_channel && c < channels.size(); ++c) channels[c].include(own.channels[c]);
-  }
-  GroupEncoding result;
-  if (by_channel) {
-    const double power = std::all_of(group.layers.begin(), group.layers.end(), is_depthwise) ? 1 : equalization;
-    Interval all, scaled;
-    for (const Interval& channel : channels) all.include(channel);
-    for (const Interval& channel : channels) {
-      const double factor = std::pow(std::max(channel.peak() / all.peak(), kQuietestChannel), power);
-      result.factors.push_back(factor);
-      scaled.include({std::max(channel.low, range.low) / factor, std::min(channel.high, range.high) / factor});
-    }
-    range = scaled;
-  }
-  // Padding with anything but zeros is slow.
-  const bool padded =
-      std::any_of(group.layers.begin(), group.layers.end(), [](const Node* n) { return pads_input(*n); });
-  const double unsigned_step = (range.high - range.low) / 255, signed_step = range.peak() / 127;
-  const bool is_unsigned = range.low == 0 || (!padded && signed_step > kZeroPointGain * unsigned_step);
-  result.step = std::max(is_unsigned ? unsigned_step : signed_step, 1e-30);
-  result.encoding = {is_unsigned ? DType::kUInt8 : DType::kInt8, by_channel ? result.factors : std::vector{1.0},
-                     is_unsigned ? std::llround(-range.low / result.step) : 0};
-  for (double& scale : result.encoding.scales) scale *= result.step;
-  return result;
-}
-
 /// One number for each input channel, shaped to broadcast over the layer's weights.
 Value along_input_channels(Builder& b, const Node& layer, const std::vector<double>& numbers) {
   const Value weights = layer.inputs[1];
@@ -79,8 +29,10 @@ class Int8Rewrite {
  public:
   Int8Rewrite(Quantizer& quantizer, const Int8Plan& plan, const TensorRanges& ranges, const QuantizerOptions& options)
       : quantizer_(quantizer), plan_(plan), ranges_(ranges), corrects_(options.bias_correction) {
-    for (const TensorGroup& group : plan.groups)
-      encodings_.push_back(encode_group(group, ranges, options.equalization));
+    for (const TensorGroup& group : plan.groups) {
+      encodings_.push_back(
+          encode_group(group, ranges, options.equalization, quantizer.factors(group, ranges, options.equalization)));
+    }
     for (const Node* layer : plan.layers) layers_[layer] = {};
   }
 
@@ -128,8 +80,8 @@ class Int8Rewrite {
     Builder& b = rewriter.builder();
     const GroupEncoding& input = encoding_for(node.inputs[0]);
     const auto known = ranges_.find(node.inputs[0]);
-    const Quantizer::Weights& weights =
-        quantizer_.weights(node, input.factors, known == ranges_.end() ? std::vector<double>{} : known->second.means);
+    const Quantizer::Weights& weights = quantizer_.weights(
+        node, input.factors, known == ranges_.end() ? std::vector<ChannelStatistics>{} : known->second.channels);
     const Value values = b.add(weights.values);
     const Value scale = fold_binary(b, BinaryFn::kMul, b.add(weights.scales), float_literal(b, {input.step}));
     Value offset = bias_of(rewriter.graph(), node);
@@ -157,7 +109,7 @@ class Int8Rewrite {
 }  // namespace
 
 const Quantizer::Weights& Quantizer::weights(const Node& layer, const std::vector<double>& factors,
-                                             const std::vector<double>& means) {
+                                             const std::vector<ChannelStatistics>& channels) {
   if (const auto known = weights_.find({layer.position, factors}); known != weights_.end()) return known->second;
   Builder b(evaluator_);
   const auto fold = [&](const Op& op, const std::vector<Value>& operands) { return b.fold(op, operands)[0]; };
@@ -172,9 +124,10 @@ const Quantizer::Weights& Quantizer::weights(const Node& layer, const std::vecto
   const Value step = fold_reshape(b, scales, along), zero = scalar(b, DType::kInt8, 0);
   const Value values = fold(op::Quantize{}, {real, step, zero});
   Weights result{*values.as<op::Constant>(), *scales.as<op::Constant>(), std::nullopt};
-  if (!means.empty()) {
-    std::vector<double> scaled = means;
-    for (std::size_t c = 0; c < factors.size(); ++c) scaled[c] /= factors[c];
+  if (!channels.empty()) {
+    std::vector<double> scaled;
+    for (std::size_t c = 0; c < channels.size(); ++c)
+      scaled.push_back(channels[c].mean / (factors.empty() ? 1 : factors[c]));
     const Value lost = fold(op::Binary{BinaryFn::kSub}, {real, fold(op::Dequantize{}, {values, step, zero})});
     const Value error = fold(times, {lost, along_input_channels(b, layer, scaled)});
     // The means belong to the old weights' activations, so a refit replays the correction as zeros.
@@ -182,6 +135,20 @@ const Quantizer::Weights& Quantizer::weights(const Node& layer, const std::vecto
                          fold(times, {scales, float_literal(b, {0})}).as<op::Constant>()->recipe};
   }
   return weights_[{layer.position, factors}] = std::move(result);
+}
+
+const std::vector<double>& Quantizer::factors(const TensorGroup& group, const TensorRanges& ranges, Equalization mode) {
+  std::vector<std::size_t> key(1, static_cast<std::size_t>(mode));
+  for (const Value member : group.members) key.push_back(member.id());
+  for (const Node* layer : group.layers) key.push_back(layer->output().id());
+  const auto [entry, is_new] = factors_.try_emplace(key);
+  if (is_new) entry->second = equalizing_factors(group, ranges, mode);
+  return entry->second;
+}
+
+void Quantizer::forget() {
+  weights_.clear();
+  factors_.clear();
 }
 
 Graph Quantizer::run(const Int8Plan& plan, const TensorRanges& ranges, const QuantizerOptions& options) {

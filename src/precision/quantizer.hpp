@@ -2,26 +2,17 @@
 #pragma once
 
 #include <map>
-#include <unordered_map>
+#include <optional>
+#include <utility>
+#include <vector>
 
-#include "precision/int8_plan.hpp"
-#include "precision/integer_ops.hpp"
-#include "precision/statistics.hpp"
+#include "precision/encodings.hpp"
 
 namespace kiln {
 
-/// What is known of a tensor. The channels' entries are empty without data.
-struct TensorRange {
-  Interval range;
-  std::vector<Interval> channels = {};
-  std::vector<double> means = {};
-};
-using TensorRanges = std::unordered_map<Value, TensorRange>;
-
 struct QuantizerOptions {
-  /// How much of the spread between an input's channels moves into the weights: from 0, none, to 1. A depthwise
-  /// convolution takes all of it at no cost.
-  double equalization = 0;
+  /// Moves part of the spread between an input's channels into the weights, where that promises less error.
+  Equalization equalization = Equalization::kNone;
   /// Adds to the bias what rounding the weights takes from the mean result.
   bool bias_correction = false;
 };
@@ -38,13 +29,19 @@ class Quantizer {
     std::optional<op::Constant> mean_error;
   };
   /// The weights of `layer` for an input whose channels are divided by `factors`, which may be empty.
-  const Weights& weights(const Node& layer, const std::vector<double>& factors, const std::vector<double>& means);
+  const Weights& weights(const Node& layer, const std::vector<double>& factors,
+                         const std::vector<ChannelStatistics>& channels);
+  /// The group's equalising factors, which do not depend on how `ranges` clips.
+  const std::vector<double>& factors(const TensorGroup& group, const TensorRanges& ranges, Equalization mode);
+  /// Call when the statistics have changed.
+  void forget();
 
  private:
   const Graph& graph_;
   Evaluator evaluator_;
   /// A search builds many graphs from the same few sets of weights.
   std::map<std::pair<std::size_t, std::vector<double>>, Weights> weights_;
+  std::map<std::vector<std::size_t>, std::vector<double>> factors_;
 };
 
 }  // namespace kiln

@@ -14,8 +14,8 @@ namespace {
 
 /// Later data may be larger than the samples.
 constexpr double kOverflowMargin = 2;
-/// Equalisation fits the channels' ranges to the samples, so it must earn its place.
-constexpr double kEqualizationGain = 0.95;
+/// Tighter ranges cost most on the rare inputs that a small sample lacks, so they must lower the error to this share.
+constexpr double kClippingGain = 0.95;
 /// Ranking layers takes a build for each, and needs few feeds.
 constexpr std::size_t kRankingFeeds = 6;
 /// Up to this many wide layers are each tried narrow again.
@@ -35,9 +35,12 @@ PrecisionSearch::PrecisionSearch(Calibration& calibration)
       config_(calibration.config_),
       reporter_(calibration.context_.reporter),
       quantizer_(calibration.graph_, calibration.context_.evaluator),
-      seen_((known_.seen_.feeds().empty() ? known_.held_out_ : known_.seen_).feeds()),
-      judged_((known_.held_out_.feeds().empty() ? known_.seen_ : known_.held_out_).feeds()) {
-  best_ = {config_.calibrator.empty() ? "minmax" : config_.calibrator, {0, true}, known_.candidates_, {}};
+      seen_(!known_.deferred_.feeds().empty() ? known_.deferred_.feeds()
+            : !known_.earliest_.empty()       ? known_.earliest_
+                                              : known_.held_out_.feeds()),
+      judged_(known_.held_out_.feeds().empty() ? seen_ : known_.held_out_.feeds()) {
+  best_ = {
+      config_.calibrator.empty() ? "minmax" : config_.calibrator, {Equalization::kNone, true}, known_.candidates_, {}};
 }
 
 Int8Plan PrecisionSearch::plan(const Choice& choice) {
@@ -109,21 +112,22 @@ void PrecisionSearch::choose_method() {
     reporter_.progress("Choosing INT8 ranges", tried++ / (kCalibrationMethods.size() + 3));
     const double error = seen_error(choice, false, seen_.size());
     reporter_.debug(format("{}, equalisation {}, bias correction {}: error {:.4g}", choice.method,
-                           choice.options.equalization, choice.options.bias_correction, error));
+                           static_cast<int>(choice.options.equalization), choice.options.bias_correction, error));
     if (!(error < lowest * gain)) return;
     lowest = error;
     best_ = choice;
   };
+  consider(best_, 1);
+  for (const Equalization mode : {Equalization::kCautious, Equalization::kBold}) {
+    Choice choice = best_;
+    choice.options.equalization = mode;
+    consider(choice, kClippingGain);
+  }
   for (const std::string_view method : kCalibrationMethods) {
     Choice choice = best_;
     choice.method = method;
-    if (config_.calibrator.empty() || config_.calibrator == method) consider(choice, 1);
-  }
-  for (const double equalization : {0.5, 0.8}) {
-    Choice choice = best_;
-    choice.options.equalization = equalization;
-    consider(choice, kEqualizationGain);
-    if (best_.options.equalization != equalization) break;
+    if (config_.calibrator.empty() && method != "minmax")
+      consider(choice, best_.method == "minmax" ? kClippingGain : 1);
   }
   Choice uncorrected = best_;
   uncorrected.options.bias_correction = false;
@@ -232,15 +236,22 @@ void PrecisionSearch::meet_tolerance() {
 }
 
 DecidedGraph PrecisionSearch::run() {
+  if (!judged_.empty()) {
+    judged_expected_ = results(known_.fp32_graph(), judged_);
+    seen_expected_ = &seen_ == &judged_ ? judged_expected_ : results(known_.fp32_graph(), seen_);
+  }
+  if (known_.batches_ > 0 && !seen_.empty() && !best_.int8_layers.empty()) choose_method();
+  if (!known_.deferred_.feeds().empty()) {
+    known_.observe_deferred();
+    ranges_.clear();
+    quantizer_.forget();
+  }
   keep_overflowing_wide();
   drop_layers_without_range();
   if (!judged_.empty()) {
     report_.metric = config_.metric_function ? "custom" : config_.metric;
     report_.held_out = !known_.held_out_.feeds().empty();
     for (const Feed& feed : judged_) report_.samples += has_batch_axis(known_.graph_) ? feed[0].shape()[0] : 1;
-    judged_expected_ = results(known_.fp32_graph(), judged_);
-    seen_expected_ = &seen_ == &judged_ ? judged_expected_ : results(known_.fp32_graph(), seen_);
-    if (known_.batches_ > 0 && !best_.int8_layers.empty()) choose_method();
     if (!config_.tolerance.empty()) meet_tolerance();
     const std::vector<double> errors = judged_errors(best_);
     for (std::size_t i = 0; i < errors.size(); ++i) report_.errors[known_.graph_.outputs()[i].name] = errors[i];
@@ -249,7 +260,7 @@ DecidedGraph PrecisionSearch::run() {
   }
   if (!best_.int8_layers.empty()) {
     report_.method = known_.batches_ == 0 ? "cache" : best_.method;
-    if (best_.options.equalization > 0) report_.method += ", equalisation";
+    if (best_.options.equalization != Equalization::kNone) report_.method += ", equalisation";
     if (best_.options.bias_correction && known_.batches_ > 0) report_.method += ", bias correction";
   }
   return {build(best_, true, known_.context_), report_};

@@ -48,14 +48,16 @@ void Statistics::observe(const Tensor& tensor) {
   lows_.resize(channels);
   highs_.resize(channels);
   sums_.resize(channels);
+  squares_.resize(channels);
   float *const lows = lows_.data(), *const highs = highs_.data();
-  double* const sums = sums_.data();
+  double *const sums = sums_.data(), *const squares = squares_.data();
   for (const float *row = floats.as<float>(), *end = row + size; row != end; row += channels) {
     for (std::int64_t c = 0; c < channels; ++c) {
       const float x = std::isfinite(row[c]) ? row[c] : 0;
       lows[c] = std::min(lows[c], x);
       highs[c] = std::max(highs[c], x);
       sums[c] += x;
+      squares[c] += double{x} * x;
     }
   }
   rows_ += size / channels;
@@ -88,16 +90,13 @@ Interval Statistics::range(std::string_view method) const {
   return {std::max(extremes_.low, -limit), std::min(extremes_.high, limit)};
 }
 
-std::vector<Interval> Statistics::channel_extremes() const {
-  std::vector<Interval> result;
-  for (std::size_t c = 0; c < lows_.size() && !ragged_; ++c) result.push_back({lows_[c], highs_[c]});
+std::vector<ChannelStatistics> Statistics::channels() const {
+  std::vector<ChannelStatistics> result;
+  for (std::size_t c = 0; c < sums_.size() && !ragged_; ++c) {
+    const double mean = sums_[c] / static_cast<double>(rows_), square = squares_[c] / static_cast<double>(rows_);
+    result.push_back({{lows_[c], highs_[c]}, mean, std::max(square - mean * mean, 0.0)});
+  }
   return result;
-}
-
-std::vector<double> Statistics::channel_means() const {
-  std::vector<double> means;
-  for (std::size_t c = 0; c < sums_.size() && !ragged_; ++c) means.push_back(sums_[c] / static_cast<double>(rows_));
-  return means;
 }
 
 double Statistics::step_in_bins(std::size_t bins) const {

@@ -19,6 +19,11 @@ struct Interval {
   void include(const Interval& other);
 };
 
+struct ChannelStatistics {
+  Interval extremes;
+  double mean = 0, variance = 0;
+};
+
 class Statistics {
  public:
   /// Infinities and NaN are left out. Channels are the last axis.
@@ -27,9 +32,10 @@ class Statistics {
   const Interval& extremes() const { return extremes_; }
   /// The extremes, less the outliers that `method` would rather clip.
   Interval range(std::string_view method) const;
-  /// Both are empty if the number of channels varied.
-  std::vector<Interval> channel_extremes() const;
-  std::vector<double> channel_means() const;
+  /// Empty if the number of channels varied.
+  std::vector<ChannelStatistics> channels() const;
+  /// How many numbers each channel has had.
+  std::int64_t rows() const { return rows_; }
 
  private:
   void count(const float* elements, std::int64_t size);
@@ -42,7 +48,7 @@ class Statistics {
 
   Interval extremes_;
   std::vector<float> lows_, highs_;
-  std::vector<double> sums_;
+  std::vector<double> sums_, squares_;
   std::int64_t rows_ = 0;
   bool ragged_ = false;
   /// A histogram of the magnitudes that are not zero. Its bins double in width as larger ones come.

@@ -48,13 +48,21 @@ def test_each_method(method):
     assert error(engine, CNN, images(9, seed=20)) < 0.03
 
 
-def test_the_default_method_is_the_best_one():
-    data = images(16)
-    errors = [
-        error(int8(calibration=[data], calibrator=method, strict_types=True), CNN, data)
-        for method in (None, "entropy", "minmax", "percentile", "mse")
-    ]
-    assert errors[0] <= 1.1 * min(errors[1:])
+def test_the_default_method_is_chosen_by_measured_error():
+    net = Net()
+    model = net.model(net.Tanh(net.dense(net.input("x", ["n", 32]), 32, 32)))
+    data, unseen = normal(1024, 32), normal(64, 32, seed=2)
+    data[0] = 80
+    chosen, minmax = (error(int8(model, calibration=[data], calibrator=way), model, unseen) for way in (None, "minmax"))
+    assert chosen < minmax / 4
+
+
+def test_channels_that_calibration_saw_as_quiet_are_not_clipped():
+    """Each sample wakes one channel of many, as a classifier's last features do."""
+    net = Net()
+    model = net.model(net.dense(net.Relu(net.input("x", ["n", 128])), 128, 16))
+    data = normal(128, 128) * np.float32(0.1) + np.eye(128, dtype=np.float32) * 10
+    assert error(int8(model, calibration=[data[:32]]), model, data[32:]) < 0.03
 
 
 def test_a_relu_result_uses_all_256_steps():
