@@ -58,6 +58,7 @@ std::span<const OpRule> convolution_rules();
 std::span<const OpRule> elementwise_rules();
 std::span<const OpRule> image_rules();
 std::span<const OpRule> indexing_rules();
+std::span<const OpRule> list_rules();
 std::span<const OpRule> network_rules();
 std::span<const OpRule> quantization_rules();
 std::span<const OpRule> shape_rules();

@@ -13,7 +13,7 @@ const std::map<std::string_view, const OpRule*>& all_rules() {
   static const auto rules = [] {
     std::map<std::string_view, const OpRule*> by_name;
     for (const auto table : {control_rules(), convolution_rules(), elementwise_rules(), image_rules(), indexing_rules(),
-                             network_rules(), quantization_rules(), shape_rules()}) {
+                             list_rules(), network_rules(), quantization_rules(), shape_rules()}) {
       for (const OpRule& rule : table) by_name[rule.op] = &rule;
     }
     return by_name;
@@ -30,7 +30,9 @@ const OpRule* find_rule(std::string_view op) {
 
 std::vector<std::string> rule_names() {
   std::vector<std::string> names;
-  for (const auto& entry : all_rules()) names.emplace_back(entry.first);
+  for (const auto& entry : all_rules()) {
+    if (entry.first != kKeepAll) names.emplace_back(entry.first);
+  }
   return names;
 }
 
@@ -116,20 +118,25 @@ Value Converter::value(Edge edge) {
 
 std::vector<Value> Converter::call_function(std::string_view name, const std::string& prefix, Builder& builder,
                                             const std::vector<Value>& arguments) {
-  if (depth_ >= kMaxControlFlowDepth) refuse("If and While nest deeper than {}", kMaxControlFlowDepth);
   const Body& body = model_->graph().function(name);
   if (body.arguments.size() != arguments.size()) {
     refuse("it passes {} arguments to a function of {}", arguments.size(), body.arguments.size());
   }
   FlatGraph graph(model_->graph(), body, prefix);
-  const std::vector<Edge> results = graph.results();
+  return call_part(graph, graph.arguments(), graph.results(), builder, arguments);
+}
+
+std::vector<Value> Converter::call_part(FlatGraph& graph, const std::vector<Edge>& arguments,
+                                        const std::vector<Edge>& results, Builder& builder,
+                                        const std::vector<Value>& values) {
+  if (depth_ >= kMaxControlFlowDepth) refuse("If and While nest deeper than {}", kMaxControlFlowDepth);
   prune(*model_, graph, results, {}, builder);
   Converter converter(*model_, graph, builder);
   converter.depth_ = depth_ + 1;
-  for (int i = 0; i < std::ssize(arguments); ++i) converter.feed({i, 0}, arguments[i]);
-  std::vector<Value> values;
-  for (const Edge result : results) values.push_back(converter.value(result));
-  return values;
+  for (std::size_t i = 0; i < arguments.size(); ++i) converter.feed(arguments[i], values[i]);
+  std::vector<Value> built_results;
+  for (const Edge result : results) built_results.push_back(converter.value(result));
+  return built_results;
 }
 
 }  // namespace kiln::tensorflow

@@ -24,6 +24,9 @@ class Converter {
   /// Builds a library function into `builder`. `prefix` starts the names of its nodes.
   std::vector<Value> call_function(std::string_view name, const std::string& prefix, Builder& builder,
                                    const std::vector<Value>& arguments);
+  /// Builds the part of `graph` that leads from `arguments`, which have these values, to `results`.
+  std::vector<Value> call_part(FlatGraph& graph, const std::vector<Edge>& arguments, const std::vector<Edge>& results,
+                               Builder& builder, const std::vector<Value>& values);
 
  private:
   Value built(Edge edge);

@@ -32,8 +32,7 @@ FlatGraph::FlatGraph(const GraphDef& library, const Body& body, const std::strin
   std::vector<Edge> arguments;
   for (const std::string_view name : body.arguments) {
     arguments.push_back({size(), 0});
-    cut(arguments.back());
-    nodes_.push_back({.def = &argument, .name = prefix + std::string(name), .op = "_Arg", .linked = true});
+    nodes_.push_back({.def = &argument, .name = prefix + std::string(name), .op = kArgument, .linked = true});
   }
   instantiate(body, prefix, std::move(arguments), 0);
 }

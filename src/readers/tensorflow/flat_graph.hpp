@@ -2,6 +2,8 @@
 
 #include <compare>
 #include <deque>
+#include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -20,6 +22,18 @@ struct Edge {
 /// A node that only passes each input on to the output of the same number. A call becomes one when it is inlined.
 inline constexpr std::string_view kForward = "IdentityN";
 
+/// A node that stands for a function's argument or a loop's variable. It is always cut.
+inline constexpr std::string_view kArgument = "_Arg";
+
+/// A dropout mask that keeps everything. Its input is its shape.
+inline constexpr std::string_view kKeepAll = "_KeepAll";
+
+/// A loop whose condition and body lie in the graph itself, between these edges.
+struct Frame {
+  std::vector<Edge> variables, next;
+  Edge condition;
+};
+
 struct FlatNode {
   const NodeDef* def = nullptr;
   std::string name;  ///< Its own name, with its callers' before it only if that is needed to make it unique.
@@ -28,6 +42,7 @@ struct FlatNode {
   std::vector<int> controls = {};
   int scope = 0;
   bool linked = false;
+  std::shared_ptr<const Frame> frame = {};  ///< Of a While that has no functions.
 };
 
 /// A graph or a function with its calls inlined. A node is linked, and a call inlined, only when first asked for, so
@@ -41,7 +56,8 @@ class FlatGraph {
   /// A node as it stands, which has no inputs yet if it is not linked.
   const FlatNode& peek(int id) const { return nodes_[id]; }
   int size() const { return static_cast<int>(nodes_.size()); }
-  /// A function's results.
+  /// A function's arguments and results.
+  std::vector<Edge> arguments() const { return scopes_[0].arguments; }
   std::vector<Edge> results() { return results_of(0); }
 
   /// The tensor "name" or "name:k", among the nodes inlined so far.
@@ -53,7 +69,7 @@ class FlatGraph {
   /// Makes an edge an input: nothing behind it is visited on its account.
   void cut(Edge edge) { cuts_.insert(edge); }
   FlatGraph without_cuts() const;
-  bool is_cut(Edge edge) const { return cuts_.contains(edge); }
+  bool is_cut(Edge edge) const { return cuts_.contains(edge) || nodes_[edge.node].op == kArgument; }
   /// Where an edge's value is made or fed, past forwarding nodes, and with `past_copies` past Identity and its like.
   Edge source(Edge edge, bool past_copies = false);
 

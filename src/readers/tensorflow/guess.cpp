@@ -103,7 +103,7 @@ std::vector<Edge> guess_outputs(FlatGraph& graph, bool required) {
     const FlatNode& node = graph.node(id);
     if (is_bookkeeping(graph, node)) continue;
     const std::string_view origin = graph.node(node.op == "Identity" ? graph.source({id, 0}, true).node : id).op;
-    const bool stored = origin == "Const" || origin.starts_with("Var");
+    const bool stored = origin == "Const" || origin == "Exit" || origin.starts_with("Var");
     for (int output = 0; output < output_count(node); ++output) (stored ? constants : outputs).push_back({id, output});
   }
   if (outputs.empty()) outputs = constants;

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "readers/tensorflow/converter.hpp"
+#include "readers/tensorflow/ops_lists.hpp"
 
 namespace kiln::tensorflow {
 namespace {
@@ -31,32 +32,8 @@ Value convert_ensure_shape(Call& c) {
   return reshape(c.b, c.in(0), shape);
 }
 
+Value refuse_stray_frame_node(Call&) { refuse("it is not part of a whole loop"); }
 Value refuse_open_branch(Call&) { refuse("its condition must be a constant; pin it with 'constants'"); }
-
-// A tensor list is held as one tensor, whose axis 0 is the list. Until an element is stored its shape may be unknown;
-// such a list is an empty tensor of a type that no TensorFlow tensor has here.
-constexpr DType kUnfilledList = DType::kUInt4;
-
-Value convert_list_reserve(Call& c) {
-  return c.b.add(op::Expand{{c.exact_dims(1, 1, 0)[0], 0}}, {c.b.literal(Tensor::zeros(kUnfilledList, {1, 0}))});
-}
-
-Value filled_list(Value list) {
-  if (list.dtype() == kUnfilledList) refuse("it reads a list in which nothing is stored");
-  return list;
-}
-
-Value convert_list_set(Call& c) {
-  Value list = c.in(0);
-  const Value item = unsqueeze(c.b, c.in(2), {0});
-  if (c.def.flag("resize_if_index_out_of_bounds")) refuse("a list that grows is not supported");
-  if (list.dtype() == kUnfilledList) {
-    Shape shape = item.shape();
-    shape[0] = list.dim(0);
-    list = full(c.b, item.dtype(), shape, 0);
-  }
-  return c.b.add(op::ScatterND{}, {list, reshape(c.b, c.in(1), {1, 1}), item});
-}
 
 /// TensorFlow's truth: a scalar is true unless it is zero, and any other tensor unless it is empty.
 Value truth_of(Builder& b, Value x) {
@@ -65,6 +42,10 @@ Value truth_of(Builder& b, Value x) {
 
 std::vector<Value> call_attribute(Call& c, std::string_view attribute, Builder& builder,
                                   const std::vector<Value>& args) {
+  if (const Frame* frame = c.node.frame.get()) {
+    const std::vector<Edge> results = attribute == "body" ? frame->next : std::vector{frame->condition};
+    return c.converter.call_part(c.converter.graph(), frame->variables, results, builder, args);
+  }
   return c.converter.call_function(c.def.function(attribute), format("{}/{}/", c.node.name, attribute), builder, args);
 }
 
@@ -110,18 +91,24 @@ Value convert_if(Call& c) {
   return c.several(c.b.add_multi(choice, operands));
 }
 
+std::vector<std::size_t> differing(FlatGraph& graph, const std::vector<Edge>& before, const std::vector<Edge>& after) {
+  std::vector<std::size_t> positions;
+  for (std::size_t i = 0; i < after.size(); ++i) {
+    if (graph.source(after[i], true) != before[i]) positions.push_back(i);
+  }
+  return positions;
+}
+
 /// The positions of the loop variables that the body changes.
 std::vector<std::size_t> changing_variables(const Call& c) {
+  if (c.node.frame) return differing(c.converter.graph(), c.node.frame->variables, c.node.frame->next);
   const GraphDef& library = c.converter.model().graph();
   FlatGraph body(library, library.function(c.def.function("body")));
   const std::vector<Edge> results = body.results();
-  if (results.size() != c.inputs.size())
-    refuse("its body gives {} results for {} variables", results.size(), c.inputs.size());
-  std::vector<std::size_t> changing;
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    if (body.source(results[i], true) != Edge{static_cast<int>(i), 0}) changing.push_back(i);
+  if (results.size() != c.inputs.size() || body.arguments().size() != c.inputs.size()) {
+    refuse("its body does not take and give its {} variables", c.inputs.size());
   }
-  return changing;
+  return differing(body, body.arguments(), results);
 }
 
 Value convert_while(Call& c) {
@@ -183,30 +170,30 @@ constexpr OpRule kControlRules[] = {
     {"Const", convert_const},
     {"DeepCopy", first_input},
     {"EnsureShape", convert_ensure_shape},
+    {"Enter", refuse_stray_frame_node},
+    {"Exit", refuse_stray_frame_node},
+    {"GuaranteeConst", first_input},
     {"Identity", first_input},
     {"IdentityN", [](Call& c) { return c.several(c.inputs); }},
     {"If", convert_if},
+    {"LoopCond", refuse_stray_frame_node},
     {"Merge", refuse_open_branch, 0, "output, value_index"},
+    {"NextIteration", refuse_stray_frame_node},
     {"NoOp", [](Call&) { return Value(); }},
     {"PartitionedCall", [](Call& c) { return c.several(c.inputs); }},
     {"Placeholder", [](Call&) -> Value { refuse("it is not fed"); }},
     {"PlaceholderV2", [](Call&) -> Value { refuse("it is not fed"); }},
     {"PlaceholderWithDefault", first_input},
     {"PreventGradient", first_input},
+    {"Print", first_input},
     {"ReadVariableOp", first_input},
+    {"RefIdentity", first_input},
     {"Snapshot", first_input},
     {"StatefulPartitionedCall", [](Call& c) { return c.several(c.inputs); }},
     {"StatelessIf", convert_if},
     {"StatelessWhile", convert_while},
     {"StopGradient", first_input},
     {"Switch", refuse_open_branch, 0, "output_false, output_true"},
-    {"TensorListFromTensor", first_input},
-    {"TensorListGather", [](Call& c) { return gather(c.b, filled_list(c.in(0)), c.in(1), 0); }},
-    {"TensorListGetItem", [](Call& c) { return gather(c.b, filled_list(c.in(0)), c.in(1), 0); }},
-    {"TensorListLength", [](Call& c) { return dim_scalar(c.b, c.in(0).dim(0), DType::kInt32); }},
-    {"TensorListReserve", convert_list_reserve},
-    {"TensorListSetItem", convert_list_set},
-    {"TensorListStack", [](Call& c) { return filled_list(c.in(0)); }},
     {"VarHandleOp", convert_variable},
     {"Variable", convert_variable},
     {"VariableV2", convert_variable},

@@ -74,6 +74,14 @@ Value convert_atan2(Call& c) {
   return where(c.b, negative(x), turn, angle);
 }
 
+Value convert_broadcast_select(Call& c) {
+  // A condition that is one value throughout, as a dropout mask that keeps everything is, decides now.
+  const auto uniform = c.in(0).as<op::Expand>() ? c.in(0).input(0).scalar() : std::nullopt;
+  if (!uniform) return where(c.b, c.in(0), c.in(1), c.in(2));
+  const Shape shapes[] = {c.in(0).shape(), c.in(1).shape(), c.in(2).shape()};
+  return expand(c.b, c.in(*uniform != 0 ? 1 : 2), c.b.broadcast_shapes(shapes));
+}
+
 Value convert_select(Call& c) {
   Value condition = c.in(0);
   // Select's vector picks whole rows.
@@ -182,7 +190,7 @@ constexpr OpRule kElementwiseRules[] = {
     {"Round", convert_round},
     {"Rsqrt", [](Call& c) { return unary(c.b, U::kReciprocal, unary(c.b, U::kSqrt, c.in(0))); }},
     {"Select", convert_select},
-    {"SelectV2", [](Call& c) { return where(c.b, c.in(0), c.in(1), c.in(2)); }},
+    {"SelectV2", convert_broadcast_select},
     {"Selu", [](Call& c) { return mul(c.b, elu_of(c.b, c.in(0), 1.6732632423543772), 1.0507009873554805); }},
     {"Softsign", [](Call& c) { return divide(c.b, c.in(0), add(c.b, unary(c.b, U::kAbs, c.in(0)), 1.0)); }},
     {"Square", [](Call& c) { return mul(c.b, c.in(0), c.in(0)); }},

@@ -93,7 +93,36 @@ Value convert_suppression(Call& c) {
   return {};
 }
 
+/// Suppresses within each class, and gives each picture's best boxes of all classes, padded with zeros.
+Value convert_combined_suppression(Call& c) {
+  Builder& b = c.b;
+  if (c.def.flag("pad_per_class")) refuse("'pad_per_class' is not supported");
+  const Value boxes = move_axis(b, c.in(0), 2, 1), scores = move_axis(b, c.in(1), 2, 1);
+  const Dim pictures = scores.dim(0), classes = scores.dim(1), count = scores.dim(2), kinds = boxes.dim(1);
+  const Dim most = c.exact_dims(3, 1, 1)[0];
+  // Where each class has boxes of its own, each is a picture of one class.
+  const Value grouped = reshape(b, scores, {pictures * kinds, kinds == Dim(1) ? classes : 1, count});
+  const Value rows = b.add(
+      op::NonMaxSuppression{b.fresh_symbol("kept")},
+      {reshape(b, boxes, {pictures * kinds, count, 4}), grouped, cast(b, c.in(2), DType::kInt64), c.in(4), c.in(5)});
+  const Value none = scalar(b, DType::kFloat32, -std::numeric_limits<double>::infinity());
+  Value kept = b.add(op::ScatterND{}, {expand(b, none, grouped.shape()), rows, b.add(op::GatherND{}, {grouped, rows})});
+  kept = b.add(op::Pad{PadMode::kConstant, {0, 0}, {0, most}}, {reshape(b, kept, {pictures, classes * count}), none});
+  const std::vector<Value> best = b.add_multi(op::TopK{1, most}, {kept});
+  const Value valid = less_than(b, none, best[0]);
+  const auto or_zero = [&](Value test, Value x) { return where(b, test, x, scalar(b, x.dtype(), 0)); };
+  const Value place = or_zero(valid, best[1]);
+  const Value box = unsqueeze(b, binary(b, BinaryFn::kMod, place, dim_scalar(b, kinds * count)), {2});
+  Value corners = b.add(op::GatherND{1}, {reshape(b, boxes, {pictures, kinds * count, 4}), box});
+  if (c.def.flag("clip_boxes", true)) corners = clip(b, corners, 0, 1);
+  return c.several({or_zero(unsqueeze(b, valid, {2}), corners), or_zero(valid, best[0]),
+                    cast(b, divide(b, place, dim_scalar(b, count)), DType::kFloat32),
+                    reduce(b, ReduceFn::kSum, cast(b, valid, DType::kInt32), {1}, false)});
+}
+
 constexpr OpRule kImageRules[] = {
+    {"CombinedNonMaxSuppression", convert_combined_suppression, 0,
+     "nmsed_boxes, nmsed_scores, nmsed_classes, valid_detections"},
     {"CropAndResize", convert_crop_and_resize},
     {"NonMaxSuppression", convert_suppression, 1},
     {"NonMaxSuppressionV2", convert_suppression, 2},

@@ -36,6 +36,21 @@ Value convert_cumulate(Call& c) {
                  {c.in(0)});
 }
 
+bool is_filled_with(Value x, double number) { return (x.as<op::Expand>() ? x.input(0) : x).scalar() == number; }
+
+/// Keras 2 writes layer normalisation as a batch norm of [1, rows, width, 1], with ones and zeros for its parameters.
+/// This normalises the last axes of what was reshaped so instead; none if it is not that.
+Value as_layer_norm(Call& c, Value x, double epsilon) {
+  if (!c.channels_first() || x.dim(0) != Dim(1) || !x.as<op::Reshape>()) return {};
+  if (!is_filled_with(c.in(1), 1) || !is_filled_with(c.in(2), 0)) return {};
+  const Value source = x.input(0);
+  for (int first = source.rank() - 1; first >= 0; --first) {
+    if (product(std::span(source.shape()).subspan(first)) != product(std::span(x.shape()).subspan(2))) continue;
+    return reshape(c.b, c.b.add(op::Norm{axis_range(first, source.rank()), epsilon}, {source}), x.shape());
+  }
+  return {};
+}
+
 Value convert_batch_norm(Call& c) {
   // The statistics are float32 even where x is narrower.
   const Value x = cast(c.b, c.in(0), c.in(1).dtype());
@@ -44,11 +59,12 @@ Value convert_batch_norm(Call& c) {
   if (!c.def.flag("is_training", true)) {
     return cast(c.b, batch_norm(c.b, x, channel, c.in(1), c.in(2), c.in(3), c.in(4), epsilon), c.in(0).dtype());
   }
-  // The batch's own statistics. This is also how Keras 2 writes layer normalisation.
+  // The batch's own statistics.
   Ints axes = axis_range(0, x.rank());
   axes.erase(axes.begin() + channel);
   const Value scale = along_axis(c.b, c.in(1), channel, x.rank()), offset = along_axis(c.b, c.in(2), channel, x.rank());
-  const Value y = cast(c.b, c.b.add(op::Norm{axes, epsilon}, {x, scale, offset}), c.in(0).dtype());
+  const Value rows = as_layer_norm(c, x, epsilon);
+  const Value y = cast(c.b, rows ? rows : c.b.add(op::Norm{axes, epsilon}, {x, scale, offset}), c.in(0).dtype());
   if (c.def.real("exponential_avg_factor", 1) != 1) return y;
   const Value mean = reduce(c.b, ReduceFn::kMean, x, axes, true), centred = sub(c.b, x, mean);
   Dim count = 1;

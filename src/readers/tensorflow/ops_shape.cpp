@@ -185,7 +185,12 @@ Value convert_broadcast_args(Call& c) {
 
 Value filled_like(Call& c) { return full(c.b, c.in(0).dtype(), c.in(0).shape(), c.variant); }
 
+Value convert_keep_all(Call& c) {
+  return full(c.b, c.def.op == "Floor" ? c.def.dtype("T") : DType::kBool, c.dims(0, 0), 1);
+}
+
 constexpr OpRule kShapeRules[] = {
+    {kKeepAll, convert_keep_all},
     {"BroadcastArgs", convert_broadcast_args},
     {"BroadcastTo", [](Call& c) { return expand(c.b, c.in(0), c.dims(1, 0)); }},
     {"Concat", convert_concat},

@@ -1,9 +1,11 @@
 #include "readers/tensorflow/prune.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "readers/tensorflow/converter.hpp"
+#include "readers/tensorflow/frames.hpp"
 
 namespace kiln::tensorflow {
 namespace {
@@ -21,7 +23,8 @@ bool writes_variable(std::string_view op) {
 }
 
 /// Follows TensorFlow's rule: a Switch kills one of its outputs, a node with a dead input is dead, and a Merge passes
-/// on its one live input. Switches and Merges that are decided become forwarding nodes.
+/// on its one live input. Switches and Merges that are decided become forwarding nodes. Dropout that drops
+/// nothing is a branch that is not taken too.
 class BranchFolder {
  public:
   BranchFolder(Model& model, FlatGraph& graph, const std::map<Edge, Tensor>& pinned, const Builder& builder)
@@ -43,12 +46,13 @@ class BranchFolder {
     if (merge && live.size() == 1) {
       node.op = kForward;
       node.inputs = live;
-    } else if (is_switch(node) && is_constant(node.inputs[1])) {
-      const auto condition = scratch_.known_value(converter_.value(node.inputs[1]));
-      if (!condition || condition->size() != 1) return;
-      dead_edges_.insert({id, condition->to_doubles()[0] != 0 ? 0 : 1});
+    } else if (const auto condition = is_switch(node) ? number(node.inputs[1]) : std::nullopt) {
+      dead_edges_.insert({id, *condition != 0 ? 0 : 1});
       node.op = kForward;
       node.inputs[1] = node.inputs[0];
+    } else if (const auto shape = shape_of_idle_dropout(node)) {
+      node.op = kKeepAll;
+      node.inputs = {*shape};
     }
     if (find_rule(node.op) != nullptr && !is_placeholder(node.op) &&
         std::all_of(node.inputs.begin(), node.inputs.end(), [&](Edge edge) { return is_constant(edge); })) {
@@ -63,6 +67,34 @@ class BranchFolder {
  private:
   bool is_constant(Edge edge) const {
     return graph_.is_cut(edge) ? pinned_.contains(edge) : constant_nodes_.contains(edge.node);
+  }
+
+  std::optional<double> number(Edge edge) {
+    const auto known = is_constant(edge) ? scratch_.known_value(converter_.value(edge)) : std::nullopt;
+    return known && known->size() == 1 ? std::optional(known->to_doubles()[0]) : std::nullopt;
+  }
+
+  /// The shape of a draw from [`low`, `low` + 1), which is written as RandomUniform * 1 + a + b.
+  std::optional<Edge> shape_of_draw(Edge edge, double low, int depth = 4) {
+    edge = graph_.source(edge, true);
+    if (graph_.is_cut(edge) || depth == 0) return {};
+    const FlatNode& node = graph_.node(edge.node);
+    if (node.op == "RandomUniform" && node.inputs.size() == 1 && low == 0) return node.inputs[0];
+    const bool adds = node.op == "Add" || node.op == "AddV2";
+    if ((!adds && node.op != "Mul") || node.inputs.size() != 2) return {};
+    for (const int side : {0, 1}) {
+      const auto other = number(node.inputs[1 - side]);
+      if (other && (adds || *other == 1)) return shape_of_draw(node.inputs[side], low - (adds ? *other : 0), depth - 1);
+    }
+    return {};
+  }
+
+  /// Dropout's mask is floor(keep_prob + draw) or draw >= rate. Gives its shape if it keeps everything.
+  std::optional<Edge> shape_of_idle_dropout(const FlatNode& node) {
+    if (node.op == "Floor" && node.inputs.size() == 1) return shape_of_draw(node.inputs[0], 1);
+    if (node.op != "GreaterEqual" || node.inputs.size() != 2) return {};
+    const auto shape = shape_of_draw(node.inputs[0], 0);
+    return shape && number(node.inputs[1]) == 0 ? shape : std::nullopt;
   }
 
   FlatGraph& graph_;
@@ -126,6 +158,7 @@ void refuse_unsupported(const GraphDef& library, FlatGraph& graph, const std::ve
 
 std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& outputs,
                        const std::map<Edge, Tensor>& pinned, const Builder& builder) {
+  gather_frames(graph, outputs);
   const std::vector<int> everything = graph.needed(outputs, FlatGraph::Follow::kDataAndControl);
   BranchFolder folder(model, graph, pinned, builder);
   for (const int id : everything) folder.visit(id);
@@ -134,9 +167,8 @@ std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& 
   }
 
   const std::vector<int> order = graph.needed(outputs);
-  const bool has_loop = std::any_of(order.begin(), order.end(), [&](int id) { return graph.node(id).op == "Exit"; });
   for (const int id : order) {
-    if (!has_loop && is_switch(graph.node(id))) refuse_open_switch(graph, graph.node(id));
+    if (is_switch(graph.node(id))) refuse_open_switch(graph, graph.node(id));
   }
   const std::set<int> read(order.begin(), order.end());
   for (const int id : everything) {

@@ -8,7 +8,7 @@ import tensorkiln
 from tensorkiln import Input
 
 EXPORTS = exports("tensorflow")
-KERAS = ["keras_cnn", "keras_decoder", "keras_transformer", "keras_recurrent", "module"]
+KERAS = ["keras_cnn", "keras_decoder", "keras_transformer", "keras_recurrent", "frozen_recurrent", "module"]
 INFERENCE = {"outputs": ["logits"], "constants": {"is_training": False}}
 
 
@@ -34,6 +34,11 @@ def test_space_to_batch_becomes_dilation():
     assert len(engine.segments) == 1
 
 
+def test_dropout_with_a_pinned_keep_prob_goes():
+    engine = tensorkiln.build(EXPORTS / "ops/dropouts/model", outputs=["y1"], constants={"keep_prob": 1})
+    assert ops_of(engine) == ["MatMul"]
+
+
 def test_a_keras_image_model_is_only_fused_layers():
     engine = tensorkiln.build(EXPORTS / "keras_cnn/model")
     assert ops_of(engine) == ["Conv", "Pool", "Conv", "Conv", "Reduce", "MatMul"]
@@ -43,6 +48,29 @@ def test_a_keras_image_model_is_only_fused_layers():
 def test_a_keras_transformer_has_whole_attention_and_norms():
     ops = ops_of(tensorkiln.build(EXPORTS / "keras_transformer/model"))
     assert (ops.count("Attention"), ops.count("Norm"), ops.count("Softmax")) == (1, 3, 0)
+
+
+def test_both_of_keras_2s_layer_norms_are_whole():
+    assert ops_of(tensorkiln.build(EXPORTS / "ops/keras2_layer_norms/model", outputs=["y0"])) == ["Norm", "Norm"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "model", "settings", "weight"),
+    [
+        ("keras_cnn", "model", {}, "stem/kernel"),
+        ("keras_transformer", "model", {}, "embedding/embeddings"),
+        ("scenarios/two_towers", "model", {}, "Const"),
+        ("version1", "checkpoint", INFERENCE, "conv/kernel"),
+    ],
+)
+def test_refits_by_name_and_from_the_model(folder, model, settings, weight):
+    inputs, expected = recorded(EXPORTS / folder)
+    engine = tensorkiln.build(EXPORTS / folder / model, optimization_level=0, **settings)
+    assert weight in [spec.name for spec in engine.weights]
+    engine.refit({spec.name: np.full(spec.shape, 0.5, spec.dtype) for spec in engine.weights})
+    assert not any(np.allclose(result, expected[name], atol=0.01) for name, result in engine.run(inputs).items())
+    engine.refit(EXPORTS / folder / model)
+    assert_matches(engine.run(inputs), expected, 2e-5)
 
 
 def test_a_signature_is_fed_by_its_sorted_keys():
@@ -80,6 +108,7 @@ def test_a_tensor_inside_a_function_can_be_an_output():
         ("version1/checkpoint", {"outputs": ["logits"]}, "from is_training:0; pin it with 'constants'"),
         ("version1/checkpoint", {"outputs": ["logit"]}, "Did you mean 'logits'"),
         ("version1/checkpoint", INFERENCE | {"constants": {"is_training": True}}, "RandomUniform"),
+        ("ops/dropouts/model", {"constants": {"keep_prob": 0.5}}, "RandomUniform"),
         ("ops/dilated/model", {"signature": "serve"}, "no signatures"),
     ],
 )

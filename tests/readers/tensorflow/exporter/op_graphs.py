@@ -139,6 +139,15 @@ def normalisation(f):
     )
 
 
+def keras2_layer_norms(f):
+    x = f(-2, -3, 8)
+    rows = tf.shape(x)[0] * tf.shape(x)[1]
+    flat = tf.reshape(x, [1, rows, 8, 1])
+    fused = v1.nn.fused_batch_norm(flat, tf.ones([rows]), tf.zeros([rows]), data_format="NCHW")[0]
+    x = tf.reshape(fused, tf.shape(x)) * f.positive(8) + f.weight(8)
+    return nn.batch_normalization(x, *nn.moments(x, [2], keepdims=True), f.weight(8), f.positive(8), 1e-12)
+
+
 def resizes(f):
     x = f(-2, -5, 7, 3)
     modes = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
@@ -212,7 +221,56 @@ def loops(f):
     )
 
 
+class Cell:
+    """The least that dynamic_rnn takes for a cell."""
+
+    state_size = output_size = 4
+
+    def __init__(self, f):
+        self.kernel = f.weight(7, 4)
+
+    def get_initial_state(self, inputs, batch_size, dtype):
+        return tf.zeros([batch_size, 4], dtype)
+
+    def __call__(self, x, state):
+        return (tf.tanh(tf.concat([x, state], 1) @ self.kernel),) * 2
+
+
+def version1_loops(f):
+    v1.disable_control_flow_v2()
+    lines, lengths, w = f(-3, -6, 3), f.given([5, 2, 4], np.int32), f.weight(3, 3)
+    outputs, state = v1.nn.dynamic_rnn(Cell(f), lines, lengths, dtype=tf.float32)
+
+    def inner(line):
+        return tf.while_loop(lambda i, _: i < lengths[1], lambda i, h: (i + 1, tf.sin(h @ w)), (0, line))[1]
+
+    # The variable that nothing reads must not have the model refused.
+    _, doubled, _ = tf.while_loop(
+        lambda i, *_: i < 3, lambda i, h, noise: (i + 1, h * 2, noise + tf.random.normal([])), (0, lines, 0.0)
+    )
+    results = outputs, state, tf.map_fn(inner, lines), doubled
+    v1.enable_control_flow_v2()
+    return results
+
+
+def combined_suppression(f):
+    corners, scores = f(-2, -9, 3, 2, low=-0.1, high=0.5), f(-2, -9, 3)
+    boxes = tf.concat([corners, corners + 0.55], -1)
+    return (
+        list(image.combined_non_max_suppression(boxes[:, :, :1], scores, 2, 5, 0.4, -1.0)),
+        list(image.combined_non_max_suppression(boxes, scores, 9, 30, 0.3, 0.1, clip_boxes=False)),
+    )
+
+
+def dropouts(f):
+    """As TensorFlow 1.12 wrote it, and as later releases do."""
+    x, keep = f(-2, 4), v1.placeholder_with_default(1.0, [], "keep_prob")
+    draw = tf.random.uniform(tf.shape(x)) * (tf.constant(1.0) - 0.0) + 0.0
+    return x / keep * tf.floor(keep + draw), nn.dropout(x, 1 - keep) @ f.weight(4, 3)
+
+
 GRAPHS = [
     *(unary, binary, slicing, shapes, indexing, einsums, convolutions, conv3d_transpose, dilated, blocks),
     *(normalisation, resizes, detection, quantisers, quantised_network, branches, loops),
+    *(version1_loops, combined_suppression, dropouts, keras2_layer_norms),
 ]

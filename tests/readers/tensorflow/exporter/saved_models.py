@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 from recording import Feeder, generator, record
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 v1 = tf.compat.v1
 
@@ -61,11 +62,27 @@ def keras_transformer(folder):
     export_keras(folder, model, {"ids": words, "mask": (np.arange(7) < [[7], [4]]).astype(np.int32)})
 
 
-def keras_recurrent(folder):
+def recurrent_model():
     line = keras.Input((None, 4), name="line")
     x = layers.Conv1D(6, 3, dilation_rate=2, padding="causal")(line)
     x = layers.GRU(5)(layers.Bidirectional(layers.LSTM(4, return_sequences=True))(x))
-    export_keras(folder, keras.Model(line, x), {"line": pictures("line", 3, 1, 6, 4)[:, 0]})
+    return keras.Model(line, x), pictures("line", 3, 1, 6, 4)[:, 0]
+
+
+def keras_recurrent(folder):
+    model, line = recurrent_model()
+    export_keras(folder, model, {"line": line})
+
+
+def frozen_recurrent(folder):
+    """Freezing lowers each While to Enter, Merge, Switch and Exit."""
+    folder.mkdir(parents=True)
+    model, line = recurrent_model()
+    traced = tf.function(lambda x: model(x)).get_concrete_function(tf.TensorSpec([None, None, 4], name="line"))
+    frozen = convert_variables_to_constants_v2(traced).graph.as_graph_def()
+    assert any(node.op == "Exit" for node in frozen.node)
+    (folder / "model").write_bytes(frozen.SerializeToString())
+    record(folder, {"line:0": line}, {"Identity:0": model(line)})
 
 
 class Module(tf.Module):
@@ -153,5 +170,5 @@ def application(name, scale):
     return export
 
 
-SMALL = [keras_cnn, keras_decoder, keras_transformer, keras_recurrent, module, version1]
+SMALL = [keras_cnn, keras_decoder, keras_transformer, keras_recurrent, frozen_recurrent, module, version1]
 LARGE = [application("ResNet50", 1), application("MobileNetV2", 1), application("EfficientNetB0", 64)]
