@@ -27,3 +27,8 @@ find_package(ZLIB REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
 find_package(Snappy REQUIRED)
+
+find_path(KILN_NVTX_INCLUDE nvtx3/nvToolsExt.h HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include)
+if(NOT KILN_NVTX_INCLUDE)
+  message(NOTICE "No CUDA toolkit was found, so NVTX ranges for profilers are left out. GPU engines still work.")
+endif()

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/executor.hpp"
+#include "runtime/profiler_ranges.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -36,7 +37,7 @@ BoundSegment::BoundSegment(const PlanSegment& segment, const Bindings& symbols, 
     auto launch =
         with_context([&] { return step.nodes[0]->describe(); }, [&] { return step.kernel->bind(arguments, symbols); });
     workspace_bytes_ = std::max(workspace_bytes_, launch->workspace_bytes());
-    calls_.push_back({&step, std::move(launch), std::move(arguments)});
+    calls_.push_back({&step, with_profiler_range(std::move(launch), step), std::move(arguments)});
   }
 }
 

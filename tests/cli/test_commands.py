@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -217,3 +218,14 @@ def test_results_that_cannot_be_written_are_a_failure(kiln):
         assert (
             subprocess.run([kiln.path, "passes"], stdout=full, stderr=subprocess.DEVNULL, check=False).returncode == 1
         )
+
+
+def test_nvtx_ranges_name_the_layers(kiln, lenet, lenet_engine, tmp_path):
+    headers, recorder = Path("/usr/local/cuda/include"), tmp_path / "recorder.so"
+    if not (headers / "nvtx3").is_dir():
+        pytest.skip("no CUDA toolkit")
+    source = Path(__file__).with_name("nvtx_recorder.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-I", headers, source, "-o", recorder], check=True)
+    result = kiln("run", lenet_engine, "-i", lenet / "boot.png", env={**os.environ, "NVTX_INJECTION64_PATH": recorder})
+    layers = tensorkiln.load(lenet_engine).layers
+    assert result.stderr.splitlines() == [line for layer in layers for line in (f"push {layer.name}", "pop")]
