@@ -15,20 +15,21 @@ namespace {
 
 constexpr int kOldestCapability = 80;
 
-bool wants_portable_kernels() {
+DeviceProperties with_kernel_switch(DeviceProperties properties) {
   const char* value = std::getenv("KILN_CUDA_KERNELS");
   const std::string_view name = value && *value ? value : "best";
   if (name != "best" && name != "portable") {
     refuse("KILN_CUDA_KERNELS is '{}', and must be 'best' or 'portable'", printable(name));
   }
-  return name == "portable";
+  properties.portable = name == "portable";
+  return properties;
 }
 
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::optional<Gpu> gpu, const DeviceProperties& properties, const BackendOptions& options)
-      : library_(gpu, properties, options), ordinal_(gpu ? gpu->ordinal() : 0) {
-    if (!wants_portable_kernels() && properties.capability == 90) hopper_.emplace(library_);
+      : library_(gpu, with_kernel_switch(properties), options), ordinal_(gpu ? gpu->ordinal() : 0) {
+    if (library_.properties().uses_warpgroups()) hopper_.emplace(library_);
   }
 
   std::string name() const override { return format("cuda:{}", ordinal_); }

@@ -15,7 +15,9 @@ struct DeviceProperties {
   int capability = 0;  ///< 80 for sm_80.
   int sm_count = 0;
   int shared_per_block = 0, shared_per_sm = 0;  ///< Bytes. Each resident block takes 1 KiB beyond its own.
+  bool portable = false;                        ///< Whether to keep to the kernels that every GPU can run.
 
+  bool uses_warpgroups() const { return capability == 90 && !portable; }
   /// "sm_80", or "sm_90a"
   std::string architecture() const;
 };

@@ -33,7 +33,15 @@ void define_attention_sizes(Model& m, DType type) {
   const Value many = m.input(type, {12, 128, 12, 32}), past = m.input(type, {2, 777, 2, 256});
   m.output(m.add(op::Attention{0.5}, {many, many, many, m.input(type, {12, 1, 1, 128}, {-4, 0})}));
   m.output(m.add(op::Attention{0.1, true}, {m.input(type, {2, 1, 8, 256}), past, past}));
-  m.output(quantized(m, m.add(op::Attention{0.5, true}, {many, many, many}), kI8));
+  const Value queries = m.input(type, {8, 100, 8, 64}), keys = m.input(type, {8, 141, 2, 64});
+  m.output(m.add(op::Attention{0.4}, {queries, keys, keys, m.input(kF32, {8, 100, 141}, {-4, 0})}));
+  const Value deep = m.input(type, {4, 132, 8, 128});
+  m.output(m.add(op::Attention{0.2, true}, {deep, deep, narrow(m, deep, 3, 8, 16), m.input(type, {132, 132})}));
+  m.output(m.add(op::Attention{0.2}, {deep, deep, deep}));
+  const Value whole = m.input(type, {4, 128, 12, 64}), far = m.input(type, {4, 512, 12, 64});
+  m.output(m.add(op::Attention{0.4}, {whole, whole, whole, m.input(type, {4, 1, 128, 128})}));
+  m.output(m.add(op::Attention{0.4}, {whole, far, far}));
+  if (type == kF16) m.output(quantized(m, m.add(op::Attention{0.5, true}, {many, many, many}), kI8));
 }
 
 void define_residual_norms(Model& m, DType type) {
@@ -90,9 +98,9 @@ void define_concats(Model& m, DType type) {
   m.output(rectified(m, mul(m, joined, m.weight(type, {56}))));
 }
 
-void define_quantized_layers(Model& m) {
-  const Value x = m.input(kU8, {odd_batch(m), 13, 11, 48});
-  const Value real = m.add(op::Dequantize{}, {x, scalar(m, kF32, 0.02), scalar(m, kU8, 3)});
+void define_quantized_layers(Model& m, DType type) {
+  const Value x = m.input(type, {odd_batch(m), 13, 11, 48});
+  const Value real = m.add(op::Dequantize{}, {x, scalar(m, kF32, 0.02), scalar(m, type, 3)});
   m.output(concat(m, {m.add(op::Pool{PoolFn::kMax, {3, 3}, padded_window(1, 1), {0, 0}}, {x}), x}, 3));
   m.output(quantized(m, m.add(op::Pool{PoolFn::kAverage, {2, 2}, padded_window(2, 0), {0, 0}}, {real}), kU8));
   m.output(quantized(m, reduce(m, ReduceFn::kMean, real, {1, 2}, false), kU8));
@@ -106,12 +114,25 @@ void define_chains(Model& m, DType type) {
   m.output(cast(m, to_channels_first(m, x), kF64));
 }
 
+void define_free_sizes(Model& m, DType type) {
+  const Dim n = m.dynamic("n", {2, 3}), rows = m.dynamic("rows", {70, 5}), columns = m.dynamic("columns", {41, 64});
+  const Value x = m.input(type, {n, rows, columns}), image = m.input(type, {n, rows, columns, 16});
+  m.output(m.add(op::MatMul{true}, {x, x}));
+  m.output(m.add(op::MatMul{}, {x, m.input(type, {n, columns, rows})}));
+  m.output(m.add(op::Norm{{1}}, {x}));
+  m.output(transpose(m, x, {0, 2, 1}));
+  m.output(m.add(op::Conv{padded_window(1, 2), 16}, {image, m.weight(type, {16, 5, 5, 1})}));
+  m.output(m.add(op::ConvTranspose{padded_window(2, 1)}, {image, m.weight(type, {8, 3, 3, 16})}));
+  const Value queries = m.input(type, {n, columns, rows, 16});
+  m.output(m.add(op::Attention{0.3}, {queries, queries, queries}));
+}
+
 }  // namespace
 
 OpCases gpu_layer_cases() {
   OpCases cases;
   cases.add("MergedAttention", {kF16, kBF16}, define_merged_attention);
-  cases.add("AttentionSizes", {kF16}, define_attention_sizes);
+  cases.add("AttentionSizes", {kF16, kBF16}, define_attention_sizes);
   cases.add("ResidualNorms", {kF16, kF32}, define_residual_norms);
   cases.add("LongRows", {kF16, kF32}, define_long_rows);
   cases.add("Depthwise", {kF16, kF32, kU8, kI8}, define_depthwise);
@@ -122,8 +143,9 @@ OpCases gpu_layer_cases() {
     define_tiled_products(m, kF32);
   });
   cases.add("Concats", {kF16, kF32}, define_concats);
-  cases.add("QuantizedLayers", define_quantized_layers);
+  cases.add("QuantizedLayers", {kU8, kI8}, define_quantized_layers);
   cases.add("Chains", {kF16, kF32}, define_chains);
+  cases.add("FreeSizes", {kF16, kF32}, define_free_sizes);
   return cases;
 }
 

@@ -101,9 +101,10 @@ TEST(GpuKernels, EveryFamilyCompilesForAmpereAndHopper) {
   if (!cuda::compiler_info().problem.empty()) GTEST_SKIP() << cuda::compiler_info().problem;
   for (const int capability : {80, 90}) {
     std::set<std::string> families;
-    for (const std::string name : {"MergedAttention_float16", "LongRows_float16", "Depthwise_uint8", "Chains_float16",
-                                   "Cumulate_int64", "Scatter_float16", "GridSample_float16", "RoiAlign_float32",
-                                   "TiledProducts_float16", "TiledProducts_float32"}) {
+    for (const std::string name :
+         {"MergedAttention_float16", "AttentionSizes_bfloat16", "FreeSizes_float32", "LongRows_float16",
+          "Depthwise_uint8", "Chains_float16", "Cumulate_int64", "Scatter_float16", "GridSample_float16",
+          "RoiAlign_float32", "TiledProducts_float16", "TiledProducts_float32"}) {
       std::set<std::string> seen;
       for (const LoweredLayer& layer : lower_model(case_named(name), capability)) {
         if (seen.insert(layer.family).second) expect_to_compile(layer.variants.at(0), capability);

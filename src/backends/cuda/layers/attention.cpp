@@ -12,11 +12,11 @@ struct AttentionSizes {
   Dim heads, queries, keys;  ///< `heads` counts those of every batch.
   std::int64_t depth = 0, values = 0;
 
-  /// As attention.cuh lays it out, for {QUERY_WARPS, KEY_WARPS, WARP_KEYS}.
+  /// As attention.cuh lays it out, for {QUERY_WARPS, KEY_WARPS, WARP_KEYS, WARPGROUPS}.
   std::int64_t shared_bytes(const Ints& variant) const {
-    const std::int64_t pitch = round_up(depth, 16) * 2 + 16, value_pitch = round_up(values, 16) * 2 + 16;
+    const std::int64_t key_bytes = round_up(depth, 64) * 2, value_bytes = round_up(values, 64) * 2;
     const std::int64_t rows = variant[0] * 16, tile = variant[1] * variant[2], stages = keys.max() > tile ? 2 : 1;
-    return std::max(rows * pitch + stages * tile * (pitch + value_pitch),
+    return std::max(rows * key_bytes + stages * tile * (key_bytes + value_bytes),
                     variant[1] * rows * (round_up(values, 16) + 8) * 4);
   }
 };
@@ -26,18 +26,25 @@ std::vector<Ints> attention_variants(const AttentionSizes& sizes, const DevicePr
   const std::int64_t queries = sizes.queries.evaluate(symbols), keys = sizes.keys.evaluate(symbols);
   const std::int64_t warps = sizes.heads.evaluate(symbols) * ceil_div(queries, 16);
   // Registers hold a warp's scores beside its queries and values.
-  const std::int64_t many = sizes.depth + sizes.values > 256 ? 32 : 64;
+  const std::int64_t many = sizes.depth + sizes.values > 256 ? 32 : 64, values = round_up(sizes.values, 16);
   std::vector<Ints> variants;
   if (keys > 32 && (warps <= 2 * gpu.sm_count || queries <= 16)) {
-    variants = {
-        {1, 4, keys > 128 ? many : 32}, {2, 4, keys > 128 ? many : 32}, {1, 8, keys > 128 ? 32 : 16}, {2, 2, many}};
+    const std::int64_t part = keys > 128 ? many : 32;
+    variants = {{1, 4, part, 0}, {2, 4, part, 0}, {2, 2, many, 0}};
   } else if (queries <= 32) {
-    variants = {{queries <= 16 ? 1 : 2, 1, keys <= 32 ? 32 : many}};
+    variants = {{queries <= 16 ? 1 : 2, 1, keys <= 32 ? 32 : many, 0}};
   } else {
     // Blocks of equal size, so that the last one is not nearly empty.
     const auto even = [&](std::int64_t most) { return ceil_div(ceil_div(queries, 16), ceil_div(queries, 16 * most)); };
-    variants = {{even(4), 1, many}, {even(8), 1, many}, {even(4), 1, 32}, {even(8), 1, 32}};
-    if (warps <= 8 * gpu.sm_count) variants.push_back({2, 2, many});
+    // The tuner checks its winner against the first variant, which so is the plainer form.
+    variants = {{even(4), 1, many, 0}};
+    if (gpu.uses_warpgroups() && (values <= 32 || values % 64 == 0)) {
+      variants.insert(variants.end(),
+                      {{4, 1, many, 1}, keys >= 512 && many == 64 ? Ints{4, 1, 128, 1} : Ints{8, 1, many, 1}});
+    } else {
+      variants.push_back({even(8), 1, many, 0});
+    }
+    if (warps <= 8 * gpu.sm_count) variants.push_back({2, 2, many, 0});
   }
   std::vector<Ints> fitting;
   for (Ints& variant : variants) {
@@ -47,7 +54,7 @@ std::vector<Ints> attention_variants(const AttentionSizes& sizes, const DevicePr
       fitting.push_back(variant);
     }
   }
-  return fitting.empty() ? std::vector<Ints>{{2, 1, 16}} : fitting;
+  return fitting.empty() ? std::vector<Ints>{{2, 1, 16, 0}} : fitting;
 }
 
 /// Defines where one head of q, k or v starts, and how far apart its rows are.
@@ -67,7 +74,7 @@ void define_bias(Generator& g, Value value, const Shape& scores) {
   std::vector<std::string> strides;
   for (const Dim& stride : bias.strides) strides.push_back(g.size(stride));
   g.define_type("Bias", bias.dtype());
-  g.define("BIAS_WIDTH", contiguous_width(bias, width_dividing(scores[3], 2)));
+  g.define("BIAS_WIDTH", contiguous_width(bias, width_dividing(scores[3], 4)));
   g.define("BIAS(batch, head, query, key)", format("{} + (batch * {} + head * {} + query * {} + key * {})",
                                                    g.input(bias), strides[0], strides[1], strides[2], strides[3]));
 }
@@ -113,7 +120,7 @@ Step lower_attention(Generator g, const Node& node) {
   const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {
     return attention_variants(sizes, gpu, symbols);
   };
-  return std::move(g).finish({"attention", {"QUERY_WARPS", "KEY_WARPS", "WARP_KEYS"}, candidates, plan});
+  return std::move(g).finish({"attention", {"QUERY_WARPS", "KEY_WARPS", "WARP_KEYS", "WARPGROUPS"}, candidates, plan});
 }
 
 }  // namespace kiln::cuda

@@ -1,93 +1,156 @@
 // Attention without the matrix of scores: keys pass through shared memory, and each query keeps a running maximum, sum
 // and weighted values. A warp takes 16 queries and WARP_KEYS keys of each tile; KEY_WARPS above 1 share out the keys,
-// which shortens the kernel when there are too few queries to fill the GPU.
+// which shortens the kernel when there are too few queries to fill the GPU. With WARPGROUPS, four warps multiply as
+// one.
+#if WARPGROUPS
+#include "layers/warpgroup.cuh"
+#else
 #include "layers/mma.cuh"
+#endif
 
 constexpr int kThreads = QUERY_WARPS * KEY_WARPS * 32, kQueries = QUERY_WARPS * 16, kKeys = KEY_WARPS * WARP_KEYS;
 constexpr int kDepth = divide_up(DEPTH, 16) * 16, kValues = divide_up(VALUES, 16) * 16;
-constexpr int kPitch = kDepth * 2 + 16, kValuePitch = kValues * 2 + 16, kStageBytes = kKeys * (kPitch + kValuePitch);
+constexpr int kKeyBytes = divide_up(DEPTH, 64) * kPitch,
+              kStageBytes = kKeys * (kKeyBytes + divide_up(VALUES, 64) * kPitch);
+/// So many queries go through the same instructions.
+constexpr int kTogether = WARPGROUPS ? 64 : 16;
 /// A row of results is followed by its maximum and its sum.
 constexpr int kResultPitch = kValues + 8;
 // Without a bias the scale joins the exponent's. With one it cannot: float's lowest, a usual mask, would overflow.
 constexpr bool kLateScale = !HAS_BIAS && SCALE > 1e-9 && SCALE < 1e9;
 constexpr f32 kExponent = kLateScale ? f32(SCALE) * kLog2E : kLog2E;
 
-/// Copies kRows rows from `first` on, with zeros beyond `count` rows and beyond kLength elements.
-template <int kRows, int kLength, int kRowPitch>
+/// Copies kRows rows from `first` on, with zeros beyond `count` rows and beyond kLength elements. Keys and values are
+/// reordered so that, of every 16, a lane's scores are those of 4 neighbours, whose bias it loads at once.
+template <int kRows, int kLength, bool kReordered>
 DEV void copy_rows(char* to, const T* from, int stride, int first, int count) {
-  constexpr int kChunks = kRowPitch / 16 - 1;
+  constexpr int kStep = kThreads / 8;
   UNROLL
-  for (int start = 0; start < kRows * kChunks; start += kThreads) {
-    const u32 item = start + threadIdx.x;
-    const int row = item / kChunks, chunk = item % kChunks;
-    const bool present = first + row < count && chunk * 8 < kLength;
-    if (start + kThreads > kRows * kChunks && row >= kRows) break;
-    copy_async<16>(to + row * kRowPitch + chunk * 16, from + (present ? (first + row) * stride + chunk * 8 : 0),
-                   present);
+  for (int start = 0; start < kRows; start += kStep) {
+    const u32 row = start + threadIdx.x / 8;
+    const u32 place = kReordered ? (row & ~14) | (row & 2) << 2 | (row & 12) >> 1 : row;
+    if (start + kStep > kRows && row >= kRows) break;
+    UNROLL
+    for (int panel = 0; panel < divide_up(kLength, 64); ++panel) {
+      const u32 chunk = panel * 8 + threadIdx.x % 8;
+      const bool present = first + int(row) < count && chunk * 8 < kLength;
+      if (chunk >= divide_up(kLength, 16) * 2) break;
+      copy_async<16>(to + tile_offset<kRows>(place, chunk), from + int((first + row) * stride + chunk * 8), present);
+    }
   }
 }
 
 DEV f32 finite_or_zero(f32 peak) { return peak == -infinity() ? 0 : peak; }
 
-/// A lane holds two queries, 8 apart, and two of every 8 keys or values.
+/// A lane holds two queries, 8 apart, and for each a quarter of the scores and of the values.
 struct Softmax {
   u32 queries[kDepth / 16][4];
-  f32 bias[WARP_KEYS / 8][4];
   f32 peak[2] = {-infinity(), -infinity()}, sum[2] = {}, values[kValues / 8][4] = {};
+#if HAS_BIAS
+  Vec<Bias, BIAS_WIDTH> bias[2][WARP_KEYS / 4 / BIAS_WIDTH];
+  DEV f32 bias_of(int r, int e) const { return widen(bias[r][e / BIAS_WIDTH].at[e % BIAS_WIDTH]); }
+#else
+  DEV f32 bias_of(int, int) const { return 0; }
+#endif
 
-  /// The first `present` keys exist, and of a lane's own only those before `visible` count. kWhole: all of them do.
-  template <bool kWhole>
-  DEV void add(const char* keys, const char* rows, int present, const int (&visible)[2]) {
-    f32 scores[WARP_KEYS / 8][4] = {};
-    u32 right[4];
+  /// Which key a lane's score `e` is for, counted from its first.
+  static DEV constexpr int key_of(int e) { return e / 4 * 16 + e % 4; }
+
+  template <int kCount>
+  DEV void multiply_keys(f32 (&scores)[kCount / 8][4], const char* keys) {
+#if WARPGROUPS
+    run_warpgroup(scores, queries, [&]() INLINED {
+      UNROLL
+      for (int j = 0; j < kCount; j += 64) {
+        UNROLL
+        for (int d = 0; d < kDepth / 16; ++d) {
+          warpgroup_mma<T, smaller(kCount, 64), false>(scores + j / 8, queries[d], keys, tile_offset<kKeys>(j, d * 2));
+        }
+      }
+    });
+#else
     UNROLL
-    for (int j = 0; j < WARP_KEYS / 16; ++j) {
-      if (!kWhole && j * 16 >= present) break;
+    for (int j = 0; j < kCount / 16; ++j) {
       UNROLL
       for (int d = 0; d < kDepth / 16; ++d) {
-        load_matrices(right, keys + j * 16 * kPitch + d * 32 + b_lane_offset(kPitch));
+        u32 right[4];
+        load_matrices(right, tile_place<kKeys>(keys, b_lane_offset<kKeys>(0), j * 16, d * 2));
         mma<T, T>(scores[2 * j], queries[d], right);
         mma<T, T>(scores[2 * j + 1], queries[d], right + 2);
       }
     }
-    UNROLL
-    for (int r = 0; r < 2; ++r) {
-      f32 highest = peak[r];
+#endif
+  }
+
+  template <int kCount>
+  DEV void multiply_values(u32 (&weights)[kCount / 16][4], const char* rows) {
+#if WARPGROUPS
+    run_warpgroup(values, weights, [&]() INLINED {
       UNROLL
-      for (int e = 0; e < WARP_KEYS / 4; ++e) {
-        f32& score = scores[e / 2][2 * r + e % 2];
-        if (!kLateScale) score = score * f32(SCALE) + (HAS_BIAS ? bias[e / 2][2 * r + e % 2] : 0);
-        if (!kWhole && e / 2 * 8 + e % 2 >= visible[r]) score = -infinity();
-        highest = fmaxf(highest, score);
+      for (int j = 0; j < kCount / 16; ++j) {
+        UNROLL
+        for (int d = 0; d < kValues; d += 64) {
+          warpgroup_mma<T, smaller(kValues, 64), true>(values + d / 8, weights[j], rows,
+                                                       tile_offset<kKeys>(j * 16, d / 8));
+        }
       }
-      highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
-      highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 2));
-      const f32 base = finite_or_zero(highest), decay = quick_exp2((peak[r] - base) * kExponent);
-      peak[r] = highest;
-      sum[r] *= decay;
-      UNROLL
-      for (int e = 0; e < WARP_KEYS / 4; ++e) {
-        f32& score = scores[e / 2][2 * r + e % 2];
-        sum[r] += score =
-            quick_exp2(kLateScale && kSame<T, f16> ? score * kExponent - base * kExponent : (score - base) * kExponent);
-      }
-      UNROLL
-      for (int e = 0; e < kValues / 4; ++e) values[e / 2][2 * r + e % 2] *= decay;
-    }
+    });
+#else
     UNROLL
-    for (int j = 0; j < WARP_KEYS / 16; ++j) {
-      if (!kWhole && j * 16 >= present) break;
-      u32 weights[4];
-      UNROLL
-      for (int r = 0; r < 4; ++r)
-        weights[r] = pack_pair<T>(scores[2 * j + r / 2][r % 2 * 2], scores[2 * j + r / 2][r % 2 * 2 + 1]);
+    for (int j = 0; j < kCount / 16; ++j) {
       UNROLL
       for (int d = 0; d < kValues / 16; ++d) {
-        load_matrices<true>(right, rows + j * 16 * kValuePitch + d * 32 + a_lane_offset(kValuePitch));
-        mma<T, T>(values[2 * d], weights, right);
-        mma<T, T>(values[2 * d + 1], weights, right + 2);
+        u32 right[4];
+        load_matrices<true>(right, tile_place<kKeys>(rows, a_lane_offset<kKeys>(0), j * 16, d * 2));
+        mma<T, T>(values[2 * d], weights[j], right);
+        mma<T, T>(values[2 * d + 1], weights[j], right + 2);
       }
     }
+#endif
+  }
+
+  /// Turns the scores of query `r` into weights, and scales what came before them to their maximum.
+  template <int kCount, bool kWhole>
+  DEV void weigh(f32 (&scores)[kCount / 8][4], int r, int visible) {
+    f32 highest = peak[r];
+    UNROLL
+    for (int e = 0; e < kCount / 4; ++e) {
+      f32& score = scores[e / 2][2 * r + e % 2];
+      if (!kLateScale) score = score * f32(SCALE) + bias_of(r, e);
+      if (!kWhole && key_of(e) >= visible) score = -infinity();
+      highest = fmaxf(highest, score);
+    }
+    highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
+    highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 2));
+    const f32 base = finite_or_zero(highest), decay = quick_exp2((peak[r] - base) * kExponent);
+    peak[r] = highest;
+    sum[r] *= decay;
+    UNROLL
+    for (int e = 0; e < kCount / 4; ++e) {
+      f32& score = scores[e / 2][2 * r + e % 2];
+      sum[r] += score =
+          quick_exp2(kLateScale && kSame<T, f16> ? score * kExponent - base * kExponent : (score - base) * kExponent);
+    }
+    UNROLL
+    for (int e = 0; e < kValues / 4; ++e) values[e / 2][2 * r + e % 2] *= decay;
+  }
+
+  /// Takes in kCount keys. Of a lane's own only those before `visible` count, unless kWhole. A warp without
+  /// queries only keeps its group company.
+  template <int kCount, bool kWhole>
+  DEV void add(const char* keys, bool has_queries, const int (&visible)[2]) {
+    f32 scores[kCount / 8][4] = {};
+    multiply_keys<kCount>(scores, keys);
+    if (!WARPGROUPS || has_queries) {
+      weigh<kCount, kWhole>(scores, 0, visible[0]);
+      weigh<kCount, kWhole>(scores, 1, visible[1]);
+    }
+    u32 weights[kCount / 16][4];
+    UNROLL
+    for (int i = 0; i < kCount / 4; ++i) {
+      weights[i / 4][i % 4] = pack_pair<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+    }
+    multiply_values<kCount>(weights, keys + kKeys * kKeyBytes);
   }
 
   DEV void save(f32* results) {
@@ -130,62 +193,70 @@ KERNEL(attention, kThreads) {
   const u32 tiles = divide_up(QUERIES, kQueries);
   const int first = blockIdx.x % tiles * kQueries, head = blockIdx.x / tiles % HEADS,
             batch = blockIdx.x / tiles / HEADS;
-  const int warp_query = threadIdx.x / 32 % QUERY_WARPS * 16, key_warp = threadIdx.x / 32 / QUERY_WARPS;
-  const int query = first + warp_query + threadIdx.x / 4 % 8, lane_key = threadIdx.x % 4 * 2;
+  // The shuffle tells the compiler that the branches on `warp` never split a warp.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp_query = warp % QUERY_WARPS * 16, key_warp = warp / QUERY_WARPS;
+  const int query = first + warp_query + threadIdx.x / 4 % 8, lane_key = threadIdx.x % 4 * 4;
+  const int group_query = first + warp_query / kTogether * kTogether;
   const auto keys_of = [&](int q) { return CAUSAL ? min(KEYS, q + KEYS - QUERIES + 1) : KEYS; };
   const int keys = keys_of(first + kQueries - 1);
-  char* stages = shared_memory + kQueries * kPitch;
+  char* stages = shared_memory + kQueries * kKeyBytes;
   const auto copy_tile = [&](int start) INLINED {
     char* stage = stages + u32(start) / kKeys % 2 * kStageBytes;
     if (start < keys) {
-      copy_rows<kKeys, DEPTH, kPitch>(stage, K_DATA(batch, head), K_STRIDE, start, keys);
-      copy_rows<kKeys, VALUES, kValuePitch>(stage + kKeys * kPitch, V_DATA(batch, head), V_STRIDE, start, keys);
+      copy_rows<kKeys, DEPTH, true>(stage, K_DATA(batch, head), K_STRIDE, start, keys);
+      copy_rows<kKeys, VALUES, true>(stage + kKeys * kKeyBytes, V_DATA(batch, head), V_STRIDE, start, keys);
     }
     commit_copies();
   };
   begin(p);
-  copy_rows<kQueries, DEPTH, kPitch>(shared_memory, Q_DATA(batch, head), Q_STRIDE, first, QUERIES);
+  copy_rows<kQueries, DEPTH, false>(shared_memory, Q_DATA(batch, head), Q_STRIDE, first, QUERIES);
   copy_tile(0);
   Softmax softmax;
   NO_UNROLL
   for (int start = 0; start < keys; start += kKeys) {
-    copy_tile(start + kKeys);
-    const int key = start + key_warp * WARP_KEYS, present = keys_of(first + warp_query + 15) - key;
-    const bool active = first + warp_query < QUERIES && present > 0;
+    const int key = start + key_warp * WARP_KEYS, present = keys_of(group_query + kTogether - 1) - key;
 #if HAS_BIAS
     UNROLL
-    for (int e = 0; e < WARP_KEYS / 2; e += BIAS_WIDTH) {
-      const int column = min(key + e / 4 * 8 + lane_key + e % 2, KEYS - BIAS_WIDTH);
-      Wide<Bias> loaded[BIAS_WIDTH];
-      load<BIAS_WIDTH>(BIAS(batch, head, min(query + e / 2 % 2 * 8, QUERIES - 1), column), loaded);
+    for (int e = 0; e < WARP_KEYS / 4; e += BIAS_WIDTH) {
+      const int column = min(key + lane_key + Softmax::key_of(e), KEYS - BIAS_WIDTH);
       UNROLL
-      for (int j = 0; j < BIAS_WIDTH; ++j) softmax.bias[e / 4][e % 4 + j] = f32(loaded[j]);
-    }
-#endif
-    wait_for_copies<1>();
-    __syncthreads();
-    if (start == 0) {
-      UNROLL
-      for (int d = 0; d < kDepth / 16; ++d) {
-        load_matrices(softmax.queries[d], shared_memory + warp_query * kPitch + d * 32 + a_lane_offset(kPitch));
+      for (int r = 0; r < 2; ++r) {
+        softmax.bias[r][e / BIAS_WIDTH] =
+            load_raw<BIAS_WIDTH>(BIAS(batch, head, min(query + r * 8, QUERIES - 1), column));
       }
     }
-    if (active) {
-      const char* stage = stages + u32(start) / kKeys % 2 * kStageBytes;
-      const char* key_rows = stage + key_warp * WARP_KEYS * kPitch;
-      const char* value_rows = stage + kKeys * kPitch + key_warp * WARP_KEYS * kValuePitch;
-      const int visible[2] = {keys_of(query) - key - lane_key, keys_of(query + 8) - key - lane_key};
-      if (key + WARP_KEYS <= keys_of(first + warp_query))
-        softmax.add<true>(key_rows, value_rows, present, visible);
-      else
-        softmax.add<false>(key_rows, value_rows, present, visible);
-    }
-    __syncthreads();
-  }
-  if (keys <= 0) {  // The queries are still on their way into the memory that the results take.
+#endif
     wait_for_copies<0>();
+#if WARPGROUPS
+    publish_to_warpgroups();
+#endif
     __syncthreads();
+    copy_tile(start + kKeys);
+    // Warpgroups load them anew for each tile: CUDA 13.0 can overwrite a wgmma's operand that a later turn still needs.
+    if (WARPGROUPS || start == 0) {
+      UNROLL
+      for (int d = 0; d < kDepth / 16; ++d) {
+        load_matrices(softmax.queries[d],
+                      tile_place<kQueries>(shared_memory, a_lane_offset<kQueries>(warp_query), 0, d * 2));
+      }
+    }
+    if (group_query < QUERIES && present > 0) {
+      const char* rows = stages + u32(start) / kKeys % 2 * kStageBytes + key_warp * WARP_KEYS * kPitch;
+      const int visible[2] = {keys_of(query) - key - lane_key, keys_of(query + 8) - key - lane_key};
+      const bool has_queries = first + warp_query < QUERIES;
+      // With fixed sizes, the compiler drops the forms that never come up.
+      const bool ragged = CAUSAL || KEYS % WARP_KEYS != 0;
+      if (!ragged || key + WARP_KEYS <= keys_of(group_query))
+        softmax.add<WARP_KEYS, true>(rows, has_queries, visible);
+      else if (WARP_KEYS > 16 && (CAUSAL ? present : KEYS % WARP_KEYS) <= 16)
+        softmax.add<16, false>(rows, has_queries, visible);
+      else
+        softmax.add<WARP_KEYS, false>(rows, has_queries, visible);
+    }
   }
+  wait_for_copies<0>();  // With no keys, the queries are still on their way into the memory that the results take.
+  __syncthreads();
   f32* results = reinterpret_cast<f32*>(shared_memory);
   softmax.save(results + (key_warp * kQueries + warp_query) * kResultPitch);
   __syncthreads();

@@ -11,32 +11,25 @@ namespace {
 
 /// The kernel is unrolled over every tap and over the pixels between them.
 constexpr std::int64_t kMaxDepthwiseTaps = 128, kMaxDepthwiseReach = 48;
+constexpr std::int64_t kDepthwiseThreads = 128;
 
 struct DepthwiseSizes {
   Dim images, height, width;
-  std::int64_t channels = 0;
+  std::int64_t channels = 0, group = 0;
 
-  std::int64_t threads(const Ints& variant, const Bindings& symbols) const {
-    return images.evaluate(symbols) * ceil_div(height.evaluate(symbols), variant[1]) *
-           ceil_div(width.evaluate(symbols), variant[2]) * (channels / variant[0]);
+  std::int64_t blocks(const Ints& variant, const Bindings& symbols) const {
+    const std::int64_t together = group > 0 ? group : channels;
+    const std::int64_t tiles = images.evaluate(symbols) * ceil_div(height.evaluate(symbols), variant[1]) *
+                               ceil_div(width.evaluate(symbols), variant[2]);
+    return ceil_div(tiles * (together / variant[0]), kDepthwiseThreads) * (channels / together);
   }
 };
 
 /// {WIDTH, TILE_Y, TILE_X}. A larger tile loads and converts less for each result, but makes fewer and longer threads.
 std::vector<Ints> depthwise_variants(const DepthwiseSizes& sizes, const Ints& kernel, const Window& window, int limit,
                                      int sm_count, const Bindings& symbols) {
-  constexpr std::array<std::array<std::int64_t, 3>, 12> kTiles = {{{2, 1, 1},
-                                                                   {4, 1, 1},
-                                                                   {2, 1, 4},
-                                                                   {4, 1, 2},
-                                                                   {4, 2, 2},
-                                                                   {8, 1, 2},
-                                                                   {8, 2, 2},
-                                                                   {4, 2, 4},
-                                                                   {4, 4, 2},
-                                                                   {2, 2, 7},
-                                                                   {2, 4, 4},
-                                                                   {2, 4, 7}}};
+  constexpr std::array<std::array<std::int64_t, 3>, 8> kTiles = {
+      {{2, 1, 1}, {4, 1, 1}, {2, 1, 2}, {4, 1, 2}, {2, 2, 2}, {4, 2, 2}, {4, 2, 4}, {2, 2, 7}}};
   std::vector<std::pair<double, Ints>> ranked;
   for (const auto& [channels, rows, columns] : kTiles) {
     const Ints variant = {std::min<std::int64_t>(channels, limit), kernel[0] == 1 ? 1 : rows, columns};
@@ -50,12 +43,12 @@ std::vector<Ints> depthwise_variants(const DepthwiseSizes& sizes, const Ints& ke
     const auto instructions =
         static_cast<double>(60 + loads * (width + 5) + taps * 4 + pixels * (width * (taps + 4) + 20));
     // One warp issues about an instruction in three cycles, and an SM four instructions a cycle.
-    const double warps_per_scheduler = static_cast<double>(sizes.threads(variant, symbols)) / (128.0 * sm_count);
+    const double warps_per_scheduler = static_cast<double>(sizes.blocks(variant, symbols)) / sm_count;
     ranked.emplace_back(instructions * (warps_per_scheduler + 3), variant);
   }
   std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
   std::vector<Ints> variants;
-  for (std::size_t i = 0; i < std::min<std::size_t>(ranked.size(), 5); ++i) variants.push_back(ranked[i].second);
+  for (std::size_t i = 0; i < std::min<std::size_t>(ranked.size(), 4); ++i) variants.push_back(ranked[i].second);
   return variants;
 }
 
@@ -108,16 +101,18 @@ Step lower_depthwise(Generator g) {
   g.define("IMAGES", x.shape[0]);
   g.define("IMAGE_STRIDE", x.strides[0]);
   g.define("PAD_VALUE", is_float(x.dtype()) ? 0 : conv.pad_value);
-  const int limit = contiguous_width(x, width_dividing(channels, vector_limit(x.dtype())));
+  const int limit = contiguous_width(x, width_dividing(channels, 4));
   for (int width = limit; width >= std::min(limit, 2); width /= 2) define_epilogue(g, width);
 
-  const DepthwiseSizes sizes{x.shape[0], out[0], out[1], channels};
+  const int group = taps > 9 && channels % 16 == 0 ? width_dividing(channels, 32) : 0;
+  g.define("GROUP", group);
+  const DepthwiseSizes sizes{x.shape[0], out[0], out[1], channels, group};
   const auto candidates = [&, sm_count = g.gpu().sm_count](const Bindings& symbols) {
     return depthwise_variants(sizes, kernel, window, limit, sm_count, symbols);
   };
   return std::move(g).finish(
       {"depthwise", {"WIDTH", "TILE_Y", "TILE_X"}, candidates, [sizes](const Ints& variant, const Bindings& symbols) {
-         return LaunchPlan{{launch_over(sizes.threads(variant, symbols), 128)}};
+         return LaunchPlan{{launch_over(sizes.blocks(variant, symbols) * kDepthwiseThreads, kDepthwiseThreads)}};
        }});
 }
 

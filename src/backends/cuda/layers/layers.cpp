@@ -42,13 +42,14 @@ Step write_elements(Generator& g, const Operand& result, int width, const std::s
   g.define("COUNT", count);
   g.define("WIDTH", width);
   g.define_write(compute_type(result.dtype()), result, width);
-  return std::move(g).finish({"elementwise",
-                              {"THREADS", "TURNS"},
-                              [](const Bindings&) { return std::vector<Ints>{{128, 1}}; },
-                              [count, width](const Ints& variant, const Bindings& symbols) {
-                                const std::int64_t threads = ceil_div(count.evaluate(symbols) / width, variant[1]);
-                                return LaunchPlan{{launch_over(threads, variant[0])}};
-                              }});
+  // A GPU starts only about one block a nanosecond, which many small ones would be bound by.
+  const auto candidates = [&, many = std::int64_t{g.gpu().sm_count} * 2048](const Bindings& symbols) {
+    return std::vector<Ints>{{count.evaluate(symbols) / width > many ? 256 : 128}};
+  };
+  const auto plan = [count, width](const Ints& variant, const Bindings& symbols) {
+    return LaunchPlan{{launch_over(count.evaluate(symbols) / width, variant[0])}};
+  };
+  return std::move(g).finish({"elementwise", {"THREADS"}, candidates, plan});
 }
 
 Step write_transposed(Generator& g, const ElementwiseWork& work, std::size_t axis) {
@@ -133,7 +134,7 @@ std::optional<Step> lower_as_follower(const Node& node, const Lowering& lowering
 
 /// Whether the Hopper template may take this product, once it is lowered by itself.
 bool may_have_faster_kernel(const Node& node, const Device& device) {
-  return device.properties().capability == 90 && !node.op.is<op::ConvTranspose>() && !is_depthwise(node) &&
+  return device.properties().uses_warpgroups() && !node.op.is<op::ConvTranspose>() && !is_depthwise(node) &&
          uses_tensor_cores(node.inputs[0].dtype(), device.config());
 }
 
@@ -216,7 +217,8 @@ std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device
   const std::vector<ElementwiseWork> works = elementwise_work(node);
   if (!works.empty() && !op.is<op::Concat>()) return {lower_work(std::move(g), works[0])};
   if (can_compute(node)) {
-    const int width = width_dividing(result.rank() > 0 ? result.dim(-1) : Dim(1), vector_limit(result.dtype()));
+    const int limit = size_of(result.dtype()) == 1 ? 16 : vector_limit(result.dtype());
+    const int width = width_dividing(result.rank() > 0 ? result.dim(-1) : Dim(1), limit);
     return {write_elements(g, whole(result), width, g.compute(node, width))};
   }
   std::vector<Step> copies;

@@ -1,11 +1,11 @@
 // Asynchronous copies and warp-wide matrix instructions, as every GPU from sm_80 on has them.
 #pragma once
 
-extern __shared__ __align__(128) char shared_memory[];
+extern __shared__ __align__(1024) char shared_memory[];
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-/// Copies 4, 8 or 16 bytes to shared memory, or if not `present` zeros.
+/// Copies 4, 8 or 16 bytes to shared memory, or if not `present` zeros, and then never reads `from`.
 template <int kBytes>
 DEV void copy_async(void* to, const void* from, bool present) {
   if constexpr (kBytes == 16) {
@@ -40,11 +40,28 @@ DEV void load_matrices(u32 (&r)[4], const char* row) {
   }
 }
 
-// Where a lane points load_matrices, in 16 rows of 32 bytes. The first order gives an A operand, or when transposed
+// A tile in shared memory is panels of kRows rows of 128 bytes, whose 16-byte chunks are shuffled by the row, so that
+// eight rows fall in different banks. Padding would do that too, but halves the speed of the copies.
+constexpr int kPitch = 128;
+template <int kRows>
+DEV u32 tile_offset(u32 row, u32 chunk) {
+  return (chunk / 8 * kRows + row) * kPitch + (chunk % 8 ^ row % 8) * 16;
+}
+/// A place that is known at compile time to be `rows` below `from`, with the bits of `chunks` flipped in its chunk.
+template <int kRows>
+DEV const char* tile_place(const char* tile, u32 from, u32 rows, u32 chunks) {
+  return tile + (from ^ (chunks ^ rows) % 8 * 16) + (chunks / 8 * kRows + rows) * kPitch;
+}
+
+// Where a lane points load_matrices, in 16 rows of 2 chunks. The first order gives an A operand, or when transposed
 // two B operands from rows along K; the second gives two B operands from rows along N.
-DEV int a_lane_offset(int pitch) { return threadIdx.x % 16 * pitch + threadIdx.x / 16 % 2 * 16; }
-DEV int b_lane_offset(int pitch) {
-  return (threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8) * pitch + threadIdx.x / 8 % 2 * 16;
+template <int kRows>
+DEV u32 a_lane_offset(int row, int chunk = 0) {
+  return tile_offset<kRows>(row + threadIdx.x % 16, chunk + threadIdx.x / 16 % 2);
+}
+template <int kRows>
+DEV u32 b_lane_offset(int row) {
+  return tile_offset<kRows>(row + threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8, threadIdx.x / 8 % 2);
 }
 
 /// Adds the product of 16 rows and 8 columns over 32 bytes of K. Lane l holds columns l % 4 * 2 and the next, of rows

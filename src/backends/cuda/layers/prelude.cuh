@@ -5,7 +5,7 @@
 
 #define INLINED __attribute__((always_inline))
 #define READER(name) [&](u32 at, auto* values) INLINED { name(p, at, values); }
-#define KERNEL(name, threads) extern "C" __global__ void __launch_bounds__(threads) name(const Params p)
+#define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Params p)
 
 /// The further operands of a kernel's last program, for N neighbouring results.
 template <int N>

@@ -5,11 +5,12 @@
 constexpr int kThreads = WARPS_M * WARPS_N * 32;
 constexpr int kWarpM = TILE_M / WARPS_M, kWarpN = TILE_N / WARPS_N;
 constexpr int kChunk = 16 / sizeof(A), kSlab = 8 * kChunk;  // In elements.
-// Padding puts the rows that a warp reads together in different banks.
-constexpr int kPitch = 128 + 16;
-constexpr int kPitchB = B_ALONG_N ? (TILE_N + 8) * sizeof(B) : kPitch;
-constexpr int kStageBytes = TILE_M * kPitch + (B_ALONG_N ? kSlab : TILE_N) * kPitchB;
+constexpr int kRowsOfB = B_ALONG_N ? kSlab : TILE_N;
+constexpr int kStageBytes = (TILE_M + (B_ALONG_N ? divide_up(TILE_N, kSlab) * kSlab : TILE_N)) * kPitch;
 constexpr int kSumPitch = TILE_N + 8;
+/// A warp that issues a slab's copies all at once stalls on them, so a long product spreads them among its steps.
+constexpr bool kSpread = TENSOR_CORES && A_WIDTH == kChunk && B_WIDTH == kChunk && MOST_K > 3 * kSlab;
+constexpr int kSteps = 4, kAllSteps = -1;
 
 /// Fills 16 bytes of shared memory in pieces of kWidth elements. `locate(e, offset)` says where element e is, or that
 /// it is `kAbsent` instead.
@@ -25,7 +26,7 @@ DEV void copy_chunk(char* to, const T* data, Locate locate) {
       UNROLL
       for (int j = 0; j < kWidth; ++j) gathered.at[e + j] = present ? data[offset + j] : convert<T>(kAbsent);
     } else if (kAbsent == 0 || present) {
-      copy_async<kBytes>(to + e * sizeof(T), data + (present ? offset : 0), present);
+      copy_async<kBytes>(to + e * sizeof(T), data + offset, present);
     } else {
       fill<kWidth>(gathered.at, convert<T>(kAbsent));
       store_raw(reinterpret_cast<T*>(to) + e, reinterpret_cast<const Vec<T, kWidth>&>(gathered));
@@ -34,46 +35,46 @@ DEV void copy_chunk(char* to, const T* data, Locate locate) {
   if constexpr (kBytes < 4) store_raw(reinterpret_cast<T*>(to), gathered);
 }
 
-/// A thread copies one chunk of every so many rows. Rows beyond the matrices repeat the last one.
+/// A thread copies one chunk of every so many rows. Rows beyond the matrices are not read.
 struct Loader {
   static constexpr int kRowStep = kThreads / 8, kRowsA = TILE_M / kRowStep, kRowsB = TILE_N / kRowStep;
+  static_assert(kRowStep % 8 == 0);
   const Params& p;
   const Geometry& geometry;
-  const int n;
+  const int m, n, row = threadIdx.x / 8, chunk = threadIdx.x % 8;
   Geometry::Row rows[kRowsA];
 
-  DEV Loader(const Params& params, const Geometry& shape, int m, int first_n) : p(params), geometry(shape), n(first_n) {
+  DEV Loader(const Params& params, const Geometry& shape, int first_m, int first_n)
+      : p(params), geometry(shape), m(first_m), n(first_n) {
     UNROLL
-    for (int j = 0; j < kRowsA; ++j) rows[j] = geometry.a_row(min(m + int(threadIdx.x / 8) + j * kRowStep, M - 1));
+    for (int j = 0; j < kRowsA; ++j) rows[j] = geometry.a_row(m + row + j * kRowStep);
   }
 
-  DEV void load_a(int slab, char* stage) const {
-    const int row = threadIdx.x / 8, k = slab * kSlab + threadIdx.x % 8 * kChunk;
-    char* to = stage + row * kPitch + threadIdx.x % 8 * 16;
+  DEV void load_a(int slab, char* stage, int step = kAllSteps) const {
+    char* to = stage + tile_offset<TILE_M>(row, chunk);
     UNROLL
     for (int j = 0; j < kRowsA; ++j) {
+      if (step != kAllSteps && step != j * kSteps / kRowsA) continue;
       copy_chunk<A_WIDTH, PAD_VALUE>(to + j * kRowStep * kPitch, A_DATA, [&](int e, int& offset) INLINED {
-        const Geometry::Tap tap = geometry.tap(k + e);
+        const Geometry::Tap tap = geometry.tap(slab * kSlab + chunk * kChunk + e);
         offset = rows[j].offset + tap.a;
-        return geometry.inside(rows[j], tap);
+        return geometry.inside(rows[j], tap) & (j * kRowStep < M - m - row);
       });
     }
   }
 
-  DEV void load_b(int slab, char* stage) const {
-    const int row = threadIdx.x / 8, k = slab * kSlab + threadIdx.x % 8 * kChunk;
-    char* to = stage + row * kPitch + threadIdx.x % 8 * 16;
+  DEV void load_b(int slab, char* stage, int step = kAllSteps) const {
     UNROLL
     for (int j = 0; j < kRowsB; ++j) {
-      constexpr int kAcross = TILE_N / kChunk;
-      const int depth = (threadIdx.x + j * kThreads) / kAcross, column = (threadIdx.x + j * kThreads) % kAcross;
-      char* place = B_ALONG_N ? stage + depth * kPitchB + column * 16 : to + j * kRowStep * kPitch;
-      copy_chunk<B_WIDTH, 0>(place + TILE_M * kPitch, B_DATA, [&](int e, int& offset) INLINED {
-        const Geometry::Tap tap = geometry.tap(B_ALONG_N ? slab * kSlab + depth : k + e);
-        offset =
-            geometry.b_row(B_ALONG_N ? min(n + column * kChunk + e, N - B_WIDTH) : min(n + row + j * kRowStep, N - 1)) +
-            tap.b;
-        return tap.exists;
+      if (step != kAllSteps && step != j * kSteps / kRowsB) continue;
+      constexpr int kAcross = B_ALONG_N ? TILE_N / kChunk : 8;
+      const int line = threadIdx.x / kAcross + j * (kThreads / kAcross), first = threadIdx.x % kAcross * kChunk;
+      char* to = stage + TILE_M * kPitch + tile_offset<kRowsOfB>(line, threadIdx.x % kAcross);
+      copy_chunk<B_WIDTH, 0>(to, B_DATA, [&](int e, int& offset) INLINED {
+        const Geometry::Tap tap = geometry.tap(slab * kSlab + (B_ALONG_N ? line : first + e));
+        const int column = n + (B_ALONG_N ? first + e : line);
+        offset = geometry.b_row(column) + tap.b;
+        return tap.exists & (column < N);
       });
     }
   }
@@ -81,7 +82,7 @@ struct Loader {
 
 #if TENSOR_CORES
 
-/// One warp's part of the tile. `a` and `b` point at its first row and column.
+/// One warp's part of the tile, from row `m` and column `n` on.
 struct Accumulators {
   Sum sums[kWarpM / 16][kWarpN / 8][4] = {};
 
@@ -93,35 +94,49 @@ struct Accumulators {
     }
   }
 
-  DEV void add(const char* a, const char* b, int depth) {
-    UNROLL
-    for (int step = 0; step < 4; ++step) {
-      if (step * 2 * kChunk >= depth) break;
-      u32 left[kWarpM / 16][4], right[4];
+  struct Fragments {
+    u32 left[kWarpM / 16][4], right[kWarpN / 16][4];
+
+    DEV void load(const char* a, const char* b, int m, int n, int step) {
       UNROLL
       for (int i = 0; i < kWarpM / 16; ++i) {
-        load_matrices(left[i], a + i * 16 * kPitch + step * 32 + a_lane_offset(kPitch));
+        load_matrices(left[i], tile_place<TILE_M>(a, a_lane_offset<TILE_M>(m), i * 16, step * 2));
         round(left[i]);
       }
       UNROLL
       for (int j = 0; j < kWarpN / 16; ++j) {
         if constexpr (!B_ALONG_N) {
-          load_matrices(right, b + j * 16 * kPitch + step * 32 + b_lane_offset(kPitch));
+          load_matrices(right[j], tile_place<TILE_N>(b, b_lane_offset<TILE_N>(n), j * 16, step * 2));
         } else if constexpr (sizeof(B) == 2) {
-          load_matrices<true>(right, b + step * 16 * kPitchB + j * 32 + a_lane_offset(kPitchB));
+          load_matrices<true>(right[j], tile_place<kSlab>(b, a_lane_offset<kSlab>(0, n / kChunk), step * 16, j * 2));
         } else {
           UNROLL
           for (int r = 0; r < 4; ++r) {
-            const char* line = b + (step * 8 + r % 2 * 4 + threadIdx.x % 4) * kPitchB;
-            right[r] = reinterpret_cast<const u32*>(line)[j * 16 + r / 2 * 8 + threadIdx.x / 4 % 8];
+            const int line = step * 8 + r % 2 * 4 + threadIdx.x % 4,
+                      column = n + j * 16 + r / 2 * 8 + threadIdx.x / 4 % 8;
+            right[j][r] = reinterpret_cast<const u32*>(b + tile_offset<kSlab>(line, column / 4))[column % 4];
           }
         }
-        round(right);
+        round(right[j]);
+      }
+    }
+  };
+
+  /// Adds one slab, and calls `meanwhile` with each step.
+  template <class Meanwhile>
+  DEV void add(const char* a, const char* b, int m, int n, Meanwhile meanwhile) {
+    constexpr int kUsed = smaller(kSteps, divide_up(MOST_K, 2 * kChunk));
+    Fragments fragments[2];
+    fragments[0].load(a, b, m, n, 0);
+    UNROLL
+    for (int step = 0; step < kUsed; ++step) {
+      if (step + 1 < kUsed) fragments[(step + 1) % 2].load(a, b, m, n, step + 1);
+      meanwhile(step);
+      const Fragments& now = fragments[step % 2];
+      UNROLL
+      for (int j = 0; j < kWarpN / 8; ++j) {
         UNROLL
-        for (int i = 0; i < kWarpM / 16; ++i) {
-          mma<A, B>(sums[i][2 * j], left[i], right);
-          mma<A, B>(sums[i][2 * j + 1], left[i], right + 2);
-        }
+        for (int i = 0; i < kWarpM / 16; ++i) mma<A, B>(sums[i][j], now.left[i], now.right[j / 2] + j % 2 * 2);
       }
     }
   }
@@ -146,19 +161,24 @@ struct Accumulators {
 
   DEV int column(int j) const { return B_ALONG_N ? j / 4 * 32 + lane_n * 4 + j % 4 : j * 8 + lane_n; }
 
-  DEV void add(const char* a, const char* b, int depth) {
+  template <class Meanwhile>
+  DEV void add(const char* a, const char* b, int m, int n, Meanwhile) {
+    const auto read = [](const char* from, f32* values)
+                          INLINED { load<4>(reinterpret_cast<const f32*>(from), values); };
+    const u32 from_a = tile_offset<TILE_M>(m + lane_m, 0);
+    const u32 from_b = B_ALONG_N ? tile_offset<kSlab>(0, n / 4 + lane_n) : tile_offset<TILE_N>(n + lane_n, 0);
 #pragma unroll(kM* kN > 32 ? 4 : 8)
-    for (int k = 0; k < smaller(kSlab, depth); k += 4) {
+    for (u32 k = 0; k < smaller(kSlab, MOST_K); k += 4) {
       f32 left[kM][4];
       UNROLL
-      for (int i = 0; i < kM; ++i) load<4>(reinterpret_cast<const f32*>(a + (i * 4 + lane_m) * kPitch) + k, left[i]);
+      for (int i = 0; i < kM; ++i) read(tile_place<TILE_M>(a, from_a ^ k * 4, i * 4, 0), left[i]);
       UNROLL
       for (int j = 0; j < kN; ++j) {
         // Four depths of column j, or four columns at depth j % 4.
         f32 right[4];
-        load<4>(B_ALONG_N ? reinterpret_cast<const f32*>(b + (k + j % 4) * kPitchB) + column(j / 4 * 4)
-                          : reinterpret_cast<const f32*>(b + column(j) * kPitch) + k,
-                right);
+        read(B_ALONG_N ? tile_place<kSlab>(b + k / 8 * 8 * kPitch, from_b, k % 8 + j % 4, j / 4 * 8)
+                       : tile_place<TILE_N>(b, from_b ^ k * 4, j * 8, 0),
+             right);
         UNROLL
         for (int e = 0; e < 4; ++e) {
           UNROLL
@@ -230,16 +250,24 @@ KERNEL(product, kThreads) {
       wait_for_copies<STAGES - 2>();
       __syncthreads();
     }
-    if (slab + STAGES - 1 < slabs) {
-      loader.load_a(first + slab + STAGES - 1, shared_memory + stage * kStageBytes);
-      if (!B_CONSTANT || slab >= 0) loader.load_b(first + slab + STAGES - 1, shared_memory + stage * kStageBytes);
+    const bool more = slab + STAGES - 1 < slabs;
+    const int next = more ? first + slab + STAGES - 1 : all;
+    char* to = shared_memory + stage * kStageBytes;
+    if (more && (!kSpread || slab < 0)) {
+      loader.load_a(next, to);
+      if (!B_CONSTANT || slab >= 0) loader.load_b(next, to);
+    }
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+    if (slab >= 0) {
+      const char* a = shared_memory + stage * kStageBytes;
+      // Beyond the last slab this copies zeros, which is cheaper than a branch.
+      accumulators.add(a, a + TILE_M * kPitch, warp_m, warp_n, [&](int step) INLINED {
+        if (kSpread) loader.load_a(next, to, step), loader.load_b(next, to, step);
+      });
     }
     commit_copies();
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
-    if (slab < 0) continue;
-    const char* a = shared_memory + stage * kStageBytes;
-    accumulators.add(a + warp_m * kPitch, a + TILE_M * kPitch + warp_n * (B_ALONG_N ? sizeof(B) : kPitch), FIRST_DEPTH);
   }
+  wait_for_copies<0>();
   __syncthreads();
   Sum* tile = reinterpret_cast<Sum*>(shared_memory);
   accumulators.save(tile + warp_m * kSumPitch + warp_n);

@@ -24,8 +24,9 @@ constexpr std::size_t kProductCandidates = 5;
 
 /// As product_tiles.cuh lays it out.
 std::int64_t tile_shared_bytes(const ProductSizes& sizes, std::int64_t m, std::int64_t n, std::int64_t stages) {
-  const std::int64_t b_bytes = sizes.b_along_n ? kSlabBytes * (n + 8) : n * (kSlabBytes + 16);
-  return std::max(stages * (m * (kSlabBytes + 16) + b_bytes), m * (n + 8) * 4);
+  const std::int64_t b_rows =
+      sizes.b_along_n ? round_up(n, kSlabBytes / static_cast<std::int64_t>(size_of(sizes.dtype))) : n;
+  return std::max(stages * (m + b_rows) * kSlabBytes, m * (n + 8) * 4);
 }
 
 struct RankedVariant {
@@ -41,7 +42,7 @@ std::vector<Ints> rank_products(const ProductSizes& sizes, const DevicePropertie
   const auto bytes = static_cast<std::int64_t>(size_of(sizes.dtype));
   const auto real = [](std::int64_t value) { return static_cast<double>(value); };
   // Rough figures for one SM, in cycles. They only order a shortlist, which the tuner then times.
-  constexpr double kLatency = 600, kBytesPerCycle = 40, kSecondKernel = 3000;
+  constexpr double kLatency = 600, kBytesPerCycle = 48, kSecondKernel = 3000;
   const double products_per_cycle = sizes.tensor_cores ? 3000 / real(bytes) : 100;
 
   const std::int64_t vectors = ceil_div(k, sizes.a_width), teams = count / sizes.width;

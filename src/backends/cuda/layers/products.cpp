@@ -169,7 +169,7 @@ Step lower_product(Generator g) {
   g.define("A_WIDTH", sizes.a_width);
   g.define("B_ALONG_N", sizes.b_along_n);
   g.define("TENSOR_CORES", sizes.tensor_cores);
-  g.define("FIRST_DEPTH", std::min<std::int64_t>(sizes.k.max(), 128));
+  g.define("MOST_K", std::min(sizes.k.max(), kMaxElements));
   g.define("WIDTH", sizes.width);
   g.define("COUNT", sizes.count);
   define_epilogue(g, sizes.width);

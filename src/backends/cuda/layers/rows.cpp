@@ -92,7 +92,9 @@ void define_norm(Generator& g, const Node& node, int width) {
 std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams, std::int64_t vectors,
                                 std::int64_t neighbours, bool keeps) {
   constexpr std::int64_t kMaxKept = 4, kMaxThreads = 512, kMaxCluster = 8;
-  const std::int64_t across = std::min<std::int64_t>(8, std::bit_ceil<std::uint64_t>(neighbours));
+  // Neighbouring teams read 128 bytes together, or as few as 32 where that spreads the rows over more of the GPU.
+  std::int64_t across = std::min<std::int64_t>(8, std::bit_ceil<std::uint64_t>(neighbours));
+  while (across > 2 && teams / across < 2 * std::int64_t{gpu.sm_count}) across /= 2;
   const std::int64_t enough = std::int64_t{gpu.sm_count} * 512;
   const auto turns = [&](std::int64_t lanes) { return ceil_div(vectors, lanes); };
   const auto variant = [&](std::int64_t team, std::int64_t cluster) {
@@ -103,8 +105,8 @@ std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams,
   std::int64_t team = 1, cluster = 1;
   while (team * across < 32 && turns(team) > (teams * team < enough ? 1 : kMaxKept)) team *= 2;
   while (team * across < kMaxThreads && turns(team) > (keeps || teams * team < enough ? kMaxKept : 16)) team *= 2;
-  while (gpu.capability >= 90 && cluster < kMaxCluster && turns(team * cluster) > kMaxKept &&
-         ceil_div(teams, across) * cluster < gpu.sm_count) {
+  while (gpu.capability >= 90 && !gpu.portable && cluster < kMaxCluster && turns(team * cluster) > kMaxKept &&
+         ceil_div(teams, across) * cluster * 2 <= gpu.sm_count) {
     cluster *= 2;
   }
   std::vector<Ints> variants = {variant(team, cluster)};

@@ -22,9 +22,57 @@ DEV int pad_source(int at, int size, bool& inside) {
   return phase < size ? phase : period - edge - phase;
 }
 
+/// The running maxima or sums of a pool.
+template <class T, int N, bool kMax, bool kPacked = kMax && sizeof(T) == 1 && N % 4 == 0>
+struct PoolTotals {
+  using Total = Either<kMax || kIsFloat<T>, T, Either<(sizeof(T) < 4), i32, i64>>;
+  Total totals[N];
+
+  DEV PoolTotals() { fill<N>(totals, kMax ? lowest<T>() : T(0)); }
+  DEV void add(const T* x, bool counts) {
+    UNROLL
+    for (int j = 0; j < N; ++j) {
+      if (counts) totals[j] = kMax ? fn_max(totals[j], Total(x[j])) : totals[j] + x[j];
+    }
+  }
+  DEV void finish(T* y, int count) const {
+    UNROLL
+    for (int j = 0; j < N; ++j) {
+      if constexpr (kMax)
+        y[j] = totals[j];
+      else if constexpr (kIsFloat<T>)
+        y[j] = totals[j] * (T(1) / count);
+      else
+        y[j] = T(totals[j] / count);
+    }
+  }
+};
+
+/// Bytes are compared two at a time, as the 16-bit floats that have their bits.
+template <class T, int N>
+struct PoolTotals<T, N, true, true> {
+  static constexpr u32 kSigns = kIsSigned<T> ? 0x80808080 : 0;
+  u32 totals[N / 4][2] = {};
+
+  DEV void add(const T* x, bool counts) {
+    u32 words[N / 4];
+    memcpy(words, x, N);
+    UNROLL
+    for (int j = 0; j < N / 2; ++j) {
+      const u32 pair = __byte_perm(words[j / 2] ^ kSigns, 0, !counts ? 0x4444 : j % 2 ? 0x4341 : 0x4240);
+      asm("max.f16x2 %0, %0, %1;" : "+r"(totals[j / 2][j % 2]) : "r"(pair));
+    }
+  }
+  DEV void finish(T* y, int) const {
+    u32 words[N / 4];
+    UNROLL
+    for (int j = 0; j < N / 4; ++j) words[j] = (totals[j][0] | totals[j][1] << 8) ^ kSigns;
+    memcpy(y, words, N);
+  }
+};
+
 template <int N, int kTaps, bool kMax, bool kCountPadding, int kRank, class T, class Read>
 DEV void pool(const Axis (&axes)[kRank], int channels, u32 i, T* y, Read read) {
-  using Total = Either<kMax || kIsFloat<T>, T, Either<(sizeof(T) < 4), i32, i64>>;
   int first[kRank];
   u32 rest = i / channels;
   UNROLL
@@ -33,8 +81,7 @@ DEV void pool(const Axis (&axes)[kRank], int channels, u32 i, T* y, Read read) {
     rest /= axes[d].out;
   }
   const int image = rest * axes[0].in * axes[0].pitch + i % channels;
-  Total total[N];
-  fill<N>(total, kMax ? lowest<T>() : T(0));
+  PoolTotals<T, N, kMax> totals;
   int counted = 0;
 #pragma unroll(kTaps <= 16 ? kTaps : 4)
   for (int tap = 0; tap < kTaps; ++tap) {
@@ -53,20 +100,9 @@ DEV void pool(const Axis (&axes)[kRank], int channels, u32 i, T* y, Read read) {
     T x[N];
     if (axes[0].in * axes[0].pitch > 0) read(inside ? at : image, x);
     counted += kCountPadding ? padded : inside;
-    UNROLL
-    for (int j = 0; j < N; ++j) {
-      if (inside) total[j] = kMax ? fn_max(total[j], Total(x[j])) : total[j] + x[j];
-    }
+    totals.add(x, inside);
   }
-  UNROLL
-  for (int j = 0; j < N; ++j) {
-    if constexpr (kMax)
-      y[j] = total[j];
-    else if constexpr (kIsFloat<T>)
-      y[j] = total[j] * (T(1) / max(counted, 1));
-    else
-      y[j] = T(total[j] / max(counted, 1));
-  }
+  totals.finish(y, max(counted, 1));
 }
 
 enum class Interpolation { kNearest, kLinear, kCubic };
