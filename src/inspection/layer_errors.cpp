@@ -33,6 +33,8 @@ class Counterparts {
     if (const auto named = by_name_.find(source_name(result.buffer)); named != by_name_.end()) {
       if (product(result.shape) == product(result.buffer.shape())) return named->second;
     }
+    // A conversion that the compiler added goes by the name of the node that it serves, not by its result.
+    if (step.nodes[0]->op.is<op::Cast>()) return {};
     Value last;
     for (const Node* node : step.nodes) {
       for (const SourceNode& source : node->sources) {
