@@ -70,10 +70,12 @@ def race(runs: list[Run], feeds: list[Feeds], seconds: float) -> list[float]:
     """Each one's median milliseconds for all of `feeds`. They take turns, so that a slow spell falls on all alike."""
     turns = 9
     times: list[list[float]] = [[] for _ in runs]
-    for _ in range(turns):
+    give_up = time.perf_counter() + 3 * seconds * len(runs)
+    for turn in range(turns):
+        if turn >= 3 and time.perf_counter() > give_up:
+            break
         for run, taken in zip(runs, times, strict=True):
             time.sleep(SETTLE_SECONDS)
-            run(feeds[0])  # Wakes the threads.
             deadline = time.perf_counter() + seconds / turns
             while True:
                 start = time.perf_counter()

@@ -10,7 +10,7 @@ bool suits_pairing(const Product& product, const Device& device, Index rows) {
   // In vector multiply-adds for each row: what pairs save, and what balancing the row and its results costs.
   const Index saved = words / (kGroupVectors * lanes) * (cols - cols % (2 * lanes)) * 8 / 10;
   const Index spent = (element_count(product.kernel) > 1 ? 8 : 5) * words / lanes + 3 * cols / lanes + 40;
-  return saved > spent;
+  return 10 * saved > 13 * spent;
 }
 
 bool balance_weights(Device& device, const PanelLayout& layout, std::byte* matrix) {

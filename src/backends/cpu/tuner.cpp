@@ -216,10 +216,10 @@ void choose_algorithms(const std::shared_ptr<Device>& device, std::span<Step* co
   }
   if (has_timed) timings->save();
 
-  if (!options.loading && level > 0) choices["pairing"] = "allowed";
+  if (!options.loading && level == 0) choices["products"] = "plain";
   for (const Step* step : steps) {
     auto* kernel = dynamic_cast<CpuKernel*>(step->kernel.get());
-    if (kernel != nullptr && choices.contains("pairing")) kernel->allow_pairing(symbols);
+    if (kernel != nullptr && !choices.contains("products")) kernel->allow_pairing(symbols);
   }
 }
 

@@ -204,6 +204,21 @@ TEST_P(CpuKernels, PairProducts) {
   EXPECT_TRUE(uses_kernel(engine, "conv_paired"));
 }
 
+TEST_P(CpuKernels, GiveTheSameBitsAtEveryThreadCount) {
+  const Tensor input = random_tensor(kF32, {101, 200});
+  const TensorView view = input.view();
+  const auto result = [&](int threads) {
+    const Engine engine = build_on("cpu", [&](Model& m) {
+      m.config.optimization_level = 1;
+      m.config.threads = threads;
+      m.output(m.add(op::MatMul{}, {m.input(input), m.weight(kF32, {200, 330})}));
+    });
+    return engine.run({&view, 1})[0].to_doubles();
+  };
+  const std::vector<double> alone = result(1);
+  for (const int threads : {2, 3, 16}) EXPECT_TRUE(result(threads) == alone) << threads << " threads";
+}
+
 TEST_P(CpuKernels, KeepTheDigitsOfUnevenRowsFeaturesAndColumns) {
   constexpr std::int64_t kSize = 192, kRows = 9;
   const auto scale = [](std::int64_t i, std::int64_t span) { return std::pow(10.0, i * 7 % (2 * span + 1) - span); };

@@ -129,7 +129,8 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
   }
 }
 
-/// One lane of a group. Pairs and plain words alternate, which keeps all the units busy.
+/// One lane of a group. Pairs and plain words alternate, which keeps all the units busy. Every row takes them in the
+/// same order, so that its place in a strip does not change its bits.
 template <int Rows, int Vectors>
 KILN_INLINE void multiply_group(Floats (&sums)[Rows][Vectors], const std::byte* const (&a)[Rows], Index at,
                                 const std::byte* b) {
@@ -137,14 +138,18 @@ KILN_INLINE void multiply_group(Floats (&sums)[Rows][Vectors], const std::byte* 
   KILN_UNROLL for (int g = 0; g < kGroupVectors; ++g) {
     KILN_UNROLL for (int v = 0; v < Vectors; ++v) right[g][v] = load(b + g * kPanelRowBytes + v * kVectorBytes);
   }
-  KILN_UNROLL for (int r = 0; r < Rows; ++r) {
-    const Floats first = broadcast(a[r] + at), second = broadcast(a[r] + at + kVectorBytes);
-    KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
-      accumulate<Word::kFloat>(sums[r][v], first + right[1][v], second + right[0][v]);
+  constexpr int kLag = 1;
+  KILN_UNROLL for (int r = 0; r < Rows + kLag; ++r) {
+    if (r < Rows) {
+      const Floats third = broadcast(a[r] + at + 2 * kVectorBytes);
+      KILN_UNROLL for (int v = 0; v < Vectors; ++v) accumulate<Word::kFloat>(sums[r][v], third, right[2][v]);
     }
-    const int other = (r + Rows / 2) % Rows;
-    const Floats third = broadcast(a[other] + at + 2 * kVectorBytes);
-    KILN_UNROLL for (int v = 0; v < Vectors; ++v) accumulate<Word::kFloat>(sums[other][v], third, right[2][v]);
+    if (const int behind = r - kLag; behind >= 0) {
+      const Floats first = broadcast(a[behind] + at), second = broadcast(a[behind] + at + kVectorBytes);
+      KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        accumulate<Word::kFloat>(sums[behind][v], first + right[1][v], second + right[0][v]);
+      }
+    }
   }
 }
 
