@@ -150,7 +150,9 @@ def int8_table(options: argparse.Namespace) -> None:
         path, feeds = model_path(name), sample_inputs(name)
         quantized = quantized_by_onnxruntime(name, feeds)
         runs = [
-            kiln_run(build_kiln(path, feeds, options.threads, precision="int8", calibration=[feeds], calibrator="minmax")),
+            kiln_run(
+                build_kiln(path, feeds, options.threads, precision="int8", calibration=[feeds], calibrator="minmax")
+            ),
             kiln_run(build_kiln(path, feeds, options.threads, optimization_level=0)),
             onnxruntime_run(quantized, options.threads),
             openvino_run(quantized, options.threads, feeds),
@@ -220,14 +222,20 @@ def overhead_table(options: argparse.Namespace) -> None:
 
     engine = tensorkiln.build(LENET, device="cpu", threads=options.threads)
     (spec,) = engine.inputs
-    feeds = {spec.name: np.ones([1, *spec.shape[1:]], spec.dtype)}
+    feeds = {spec.name: np.ones([1, *map(int, spec.shape[1:])], spec.dtype)}
     runs = [kiln_run(engine), onnxruntime_run(LENET, options.threads), openvino_run(LENET, options.threads, feeds)]
     print_header("Through Python", "Tensorkiln, µs", *(f"{peer}, µs" for peer in PEERS))
     print_row("LeNet-5, batch 1", *(round(1000 * taken) for taken in race(runs, [feeds], options.seconds)))
 
 
 def main() -> None:
-    tables = {"latency": latency_table, "int8": int8_table, "start": start_table, "overhead": overhead_table, "scaling": scaling_table}
+    tables = {
+        "latency": latency_table,
+        "int8": int8_table,
+        "start": start_table,
+        "overhead": overhead_table,
+        "scaling": scaling_table,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NETWORK", default=NETWORKS)
     parser.add_argument("--tables", nargs="+", choices=tables, default=[name for name in tables if name != "scaling"])

@@ -53,6 +53,8 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
     prepared_ = workspace.per_thread(held_rows_ * prepared_stride_);
     held_part_ = workspace.per_thread(sizeof(Index));
   }
+  has_large_output_ =
+      !by_rows && epilogue_.is_direct() && output.dtype == DType::kFloat32 && output.size() > kBlockBytes;
   if (!epilogue_.is_direct()) results_ = workspace.per_thread(4 * kMaxStripRows * block_panels_ * layout_.panel_cols());
 }
 
@@ -73,7 +75,10 @@ void Gemm::locate_left(const Product& product, const TensorView& left, std::vect
   }
 
   const Index size = bytes_of(left.dtype);
-  const bool is_dense = !padded && (strides.back() == size || shape.back() == 1);
+  const bool has_dense_rows = strides.back() == size || shape.back() == 1;
+  if (has_dense_rows && layout_.word == Word::kFloat && !layout_.paired && is_mostly_padding(slides))
+    find_live_taps(slides);
+  const bool is_dense = has_dense_rows && (!padded || !live_taps_.empty());
   const bool is_words = size == layout_.element_bytes() && !layout_.shifted && layout_.depth * size % 4 == 0;
   if (is_dense && !is_words && layout_.taps == 1) widen_ = left_conversion(product, layout_);
   if (widen_ != nullptr || (is_dense && is_words)) {
@@ -94,7 +99,7 @@ void Gemm::locate_left(const Product& product, const TensorView& left, std::vect
     const Index spacing = slide.dilation * strides[axis];
     shape[axis] = slide.out;
     strides[axis] *= slide.stride;
-    if (axis + 1 == slides.size() && spacing == 4 * run_words_) {
+    if (axis + 1 == slides.size() && spacing == 4 * run_words_ && live_taps_.empty()) {
       run_words_ *= slide.kernel;
       continue;
     }
@@ -106,6 +111,30 @@ void Gemm::locate_left(const Product& product, const TensorView& left, std::vect
   }
   if (widen_ != nullptr) strides.back() = size;
   left_rows_ = Grid(shape, {strides});
+}
+
+void Gemm::find_live_taps(const std::vector<Slide>& slides) {
+  live_taps_ = {1};
+  Index inner_taps = 1;
+  for (std::size_t axis = slides.size() - 1; axis > 0; inner_taps *= slides[axis--].kernel) {
+    const std::vector<std::uint64_t> inner = std::exchange(live_taps_, {});
+    for (Index position = 0; position < slides[axis].out; ++position) {
+      std::uint64_t copies = 0;
+      for (Index tap = 0; tap < slides[axis].kernel; ++tap) {
+        if (slides[axis].is_inside(position, tap)) copies |= std::uint64_t{1} << tap * inner_taps;
+      }
+      for (const std::uint64_t taps : inner) live_taps_.push_back(taps * copies);
+    }
+  }
+}
+
+Index Gemm::skip_padding(Index row, Index most, Index* runs) const {
+  const auto taps_at = [&](Index offset) { return live_taps_[(row + offset) % std::ssize(live_taps_)]; };
+  const std::uint64_t taps = taps_at(0);
+  for (std::size_t tap = 0; tap < runs_.size(); ++tap) runs[tap] = (taps >> tap & 1) != 0 ? runs_[tap] : kSkippedRun;
+  Index count = 1;
+  while (count < most && taps_at(count) == taps) ++count;
+  return count;
 }
 
 void Gemm::divide_work() {
@@ -169,18 +198,28 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
   const Index strips = ceil_div(rows.count, layout_.routines->strip_rows), height = rows.count / strips,
               taller = rows.count % strips;
   const Word word = layout_.paired ? Word::kPaired : layout_.word;
-  const Multiply kernels[] = {device_->routines.multiply(word, static_cast<int>(height)),
-                              device_->routines.multiply(word, static_cast<int>(height) + 1)};
+  const auto kernel_for = [&](Index count) { return device_->routines.multiply(word, static_cast<int>(count)); };
+  const Multiply kernels[] = {kernel_for(height), kernel_for(height + 1)};
+  const bool skips = !live_taps_.empty();
   // The strips that pass over one block share the fetching of the next, a cache line at a time at most.
-  const bool fetches = strips > 1 && panels * panel_bytes > kBlockBytes, direct = epilogue_.is_direct();
+  const bool fetches = !skips && strips > 1 && panels * panel_bytes > kBlockBytes, direct = epilogue_.is_direct();
   const bool holds_all = held_rows_ >= rows.count;
 
+  // With few weights, it is the next strip that is fetched.
+  const Index row_bytes = 4 * layout_.words();
+  const bool fetches_rows =
+      !fetches && blocks == 1 && runs_.size() == 1 && left_rows_.is_even(0) && left_rows_.stride(0) == row_bytes;
+
+  Index live_runs[kMaxSkippableTaps];
   Strip strip;
+  strip.is_large = has_large_output_;
   strip.head = epilogue_.head();
-  strip.runs = runs_.data();
+  strip.runs = skips ? live_runs : runs_.data();
   strip.run_count = std::ssize(runs_);
   strip.run_words = run_words_;
   strip.ahead_step = fetches ? std::min(kCacheLine, ceil_div(4 * layout_.turn_words() * width, strips)) : 0;
+  if (fetches_rows)
+    strip.ahead_step = std::min(kCacheLine, ceil_div(4 * layout_.turn_words() * (height + 1), end_panel - first_panel));
   for (Index block = 0, panel = first_panel; block < blocks; ++block) {
     const Index end = first_panel + (end_panel - first_panel) * (block + 1) / blocks;
     const Index col = panel * width + (is_grouped_ ? rows.matrix * layout_.cols : 0);
@@ -194,8 +233,10 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
                         : nullptr;
     if (excess_ != nullptr) strip.excess = excess_->from(matrices_[rows.matrix] * panels + panel, word_offsets_.data());
     strip.cols = std::min(layout_.cols, end * width) - panel * width;
-    for (Index s = 0, row = top; s < strips; ++s, strip.ahead += share) {
-      const Index count = height + (s < taller ? 1 : 0);
+    for (Index s = 0, row = top; row < top + rows.count; ++s, strip.ahead += share) {
+      const Index count = skips ? skip_padding(row, std::min(height, top + rows.count - row), live_runs)
+                                : height + (s < taller ? 1 : 0);
+      if (fetches_rows) strip.ahead = left + (row + count) * row_bytes;
       if (held_rows_ > 0) {
         std::byte* first =
             prepared_.in(operands.workspace, thread) + kCacheLine + (holds_all ? row - top : 0) * prepared_stride_;
@@ -208,7 +249,7 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
           direct ? epilogue_.output_at(operands.addresses, row, col) : results_.in<float>(operands.workspace, thread);
       strip.out_stride = direct ? epilogue_.output_stride() : strip.cols;
       epilogue_.place_head(strip.head, operands.addresses, row, col);
-      kernels[count - height](strip);
+      (skips ? kernel_for(count) : kernels[count - height])(strip);
       if (!direct) epilogue_.finish(operands.addresses, {row, count, col, strip.cols}, strip.out, strip.cols);
       row += count;
     }

@@ -34,6 +34,9 @@ class Gemm {
   };
 
   void locate_left(const Product& product, const TensorView& left, std::vector<Slide> slides, Workspace& workspace);
+  void find_live_taps(const std::vector<Slide>& slides);
+  /// Lists the runs of `row`, without its padding, and returns for how many of `most` rows from there they hold.
+  Index skip_padding(Index row, Index most, Index* runs) const;
   void divide_work();
   void multiply(const Operands& operands, const Rows& rows, Index first_panel, Index end_panel, int thread) const;
   void point_at_rows(Strip& strip, const std::byte* left, Index row, Index count) const;
@@ -49,10 +52,13 @@ class Gemm {
   Grid left_rows_;
   const ExcessWeights* excess_;
   Ints runs_, word_offsets_;
+  /// With padding that is skipped: for each position of one image, a bit for each tap that lies inside it.
+  std::vector<std::uint64_t> live_taps_;
   Index left_offset_ = 0, group_stride_ = 0, run_words_ = 0;
 
   bool is_grouped_ = false;  ///< Matrices lie side by side in the output, rather than one below the other.
-  Ints matrices_;            ///< For each group or batch entry, which packed matrix it uses.
+  bool has_large_output_ = false;
+  Ints matrices_;  ///< For each group or batch entry, which packed matrix it uses.
   Index rows_ = 0, block_panels_ = 1, row_parts_ = 1, col_parts_ = 1;
   /// A thread keeps this many prepared rows while the blocks of weights pass over them; 0 if rows are read in place.
   Index held_rows_ = 0, prepared_stride_ = 0;

@@ -19,6 +19,20 @@ std::optional<TensorView> constant_view(const Operand& operand) {
 
 }  // namespace
 
+bool is_mostly_padding(const std::vector<Slide>& slides) {
+  if (slides.back().dilation < 4) return false;
+  double share = 1;
+  Index taps = 1;
+  for (const Slide& slide : slides) {
+    Index inside = 0;
+    for (Index i = 0; i < slide.out * slide.kernel; ++i)
+      inside += slide.is_inside(i / slide.kernel, i % slide.kernel) ? 1 : 0;
+    share *= static_cast<double>(inside) / static_cast<double>(slide.out * slide.kernel);
+    taps *= slide.kernel;
+  }
+  return share < 0.65 && taps <= kMaxSkippableTaps;
+}
+
 std::optional<Product> Product::of(const Node& node) {
   const Value left = node.inputs[0], right = node.inputs[1];
   if (left.dtype() != DType::kFloat32 && !(is_byte(left.dtype()) && is_byte(right.dtype()))) return std::nullopt;

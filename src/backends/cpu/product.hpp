@@ -14,8 +14,16 @@ struct Slide {
 
   /// The positions that the filter covers, padding included.
   Index extent() const { return (out - 1) * stride + (kernel - 1) * dilation + 1; }
+  bool is_inside(Index position, Index tap) const {
+    const Index at = position * stride + tap * dilation - pad;
+    return at >= 0 && at < in;
+  }
   bool reads_padding() const { return pad > 0 || extent() - pad > in; }
 };
+
+/// Whether a widely dilated filter finds mostly padding, so that taps are better skipped than read from a padded copy.
+bool is_mostly_padding(const std::vector<Slide>& slides);
+constexpr Index kMaxSkippableTaps = 64;
 
 struct Product {
   /// Empty if no kernel here takes the node's types.

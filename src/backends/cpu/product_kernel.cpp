@@ -19,8 +19,9 @@ std::string ProductKernel::name() const {
 
 void ProductKernel::allow_pairing(const Bindings& symbols) {
   const Ints shape = evaluate(product_.node->output().shape(), symbols);
-  product_.paired =
-      algorithm_ == Algorithm::kDirect && suits_pairing(product_, device(), count_of(shape, 0, shape.size() - 1));
+  const Ints left = evaluate(product_.inputs[0].shape, symbols);
+  product_.paired = algorithm_ == Algorithm::kDirect && !is_mostly_padding(product_.slides(left, shape, symbols)) &&
+                    suits_pairing(product_, device(), count_of(shape, 0, shape.size() - 1));
 }
 
 std::size_t ProductKernel::weight_bytes() const {

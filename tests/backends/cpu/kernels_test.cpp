@@ -269,6 +269,15 @@ TEST_P(CpuKernels, ConvolveByWinograd) {
   }
 }
 
+TEST_P(CpuKernels, SkipThePaddingOfWidelyDilatedFilters) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kF32, {2, m.dynamic("h", {9, 30, 1}), m.dynamic("w", {14, 31, 5}), 20});
+    m.output(biased_conv(m, x, 37, 3, sliding(1, 12, 12), Activation::kClamp));
+    m.output(biased_conv(m, x, 6, 3, sliding(2, 25, 24), Activation::kSilu, 2));
+    m.output(m.add(op::Conv{{{1}, {8}, {32}, {0}}}, {m.input(kF32, {3, x.dim(2), 20}), m.weight(kF32, {16, 5, 20})}));
+  });
+}
+
 TEST_P(CpuKernels, ConvolveDepthwise) {
   check_cpu([](Model& m) {
     const Value x = m.input(kF32, {2, 9, m.dynamic("w", {14, 17, 3}), 21});

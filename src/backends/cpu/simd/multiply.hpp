@@ -87,6 +87,19 @@ KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], 
   KILN_EACH_SUM store(out + r * stride + v * kLanes, sums[r][v]);
 }
 
+/// Fetches what `finish_tile` will touch, while the sums are being made.
+template <int Rows, int Vectors>
+KILN_INLINE void fetch_for_tile(const Strip& strip, Index col) {
+  if (!strip.is_large) return;
+  const auto fetch = [&](const float* first, Index stride) {
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+      KILN_UNROLL for (int i = 0; i < Vectors * kLanes; i += 16) __builtin_prefetch(first + r * stride + col + i);
+    }
+  };
+  fetch(strip.out, strip.out_stride);
+  if (strip.head.addends[1] != nullptr) fetch(strip.head.addends[1], strip.head.strides[1]);
+}
+
 /// The panels from `col` up to `end`, each `Vectors` wide.
 template <Word Kind, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, Index end) {
@@ -95,6 +108,7 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
   const std::byte* b = strip.b + col * 4 * strip.run_count * strip.run_words;
   const std::byte* ahead = strip.ahead;
   for (; col < end; col += kPanelCols) {
+    if (Kind == Word::kFloat) fetch_for_tile<Rows, Vectors>(strip, col);
     Floats sums[Rows][Vectors];
     KILN_EACH_SUM sums[r][v] = Floats{};
     if (Kind != Word::kFloat && strip.initial != nullptr) {
@@ -102,6 +116,10 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
     }
     for (Index run = 0; run < strip.run_count; ++run) {
       Index at = strip.runs[run];
+      if (Kind == Word::kFloat && at == kSkippedRun) {
+        b += strip.run_words * kPanelRowBytes;
+        continue;
+      }
       for (const Index stop = at + 4 * (strip.run_words & ~Index{3}); at != stop; at += 16, b += 4 * kPanelRowBytes) {
         // Hiding the index keeps the compiler from stepping a pointer for each row.
         asm("" : "+r"(at));

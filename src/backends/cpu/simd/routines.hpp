@@ -90,6 +90,9 @@ struct Excess {
   const Index* word_offsets;  ///< Where each word of a row lies, in bytes.
 };
 
+/// In place of a run's offset, for a tap that lies in the padding.
+constexpr Index kSkippedRun = INT64_MIN;
+
 /// A few rows times packed panels. A row is `run_count` runs of `run_words` words, at byte offsets `runs` from `a`.
 struct Strip {
   const std::byte* a[kMaxStripRows];
@@ -102,10 +105,11 @@ struct Strip {
   float* out;
   Index out_stride;
   Head head;
-  /// Weights that are needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner
+  /// What is needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner
   /// loop.
   const std::byte* ahead;
   Index ahead_step;
+  bool is_large;  ///< Whether the output and the residual are unlikely to be in the cache.
 };
 using Multiply = void (*)(const Strip& strip);
 
