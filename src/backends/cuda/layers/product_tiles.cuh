@@ -8,9 +8,6 @@ constexpr int kChunk = 16 / sizeof(A), kSlab = 8 * kChunk;  // In elements.
 constexpr int kRowsOfB = B_ALONG_N ? kSlab : TILE_N;
 constexpr int kStageBytes = (TILE_M + (B_ALONG_N ? divide_up(TILE_N, kSlab) * kSlab : TILE_N)) * kPitch;
 constexpr int kSumPitch = TILE_N + 8;
-/// A warp that issues a slab's copies all at once stalls on them, so a long product spreads them among its steps.
-constexpr bool kSpread = TENSOR_CORES && A_WIDTH == kChunk && B_WIDTH == kChunk && MOST_K > 3 * kSlab;
-constexpr int kSteps = 4, kAllSteps = -1;
 
 /// Fills 16 bytes of shared memory in pieces of kWidth elements. `locate(e, offset)` says where element e is, or that
 /// it is `kAbsent` instead.
@@ -50,11 +47,10 @@ struct Loader {
     for (int j = 0; j < kRowsA; ++j) rows[j] = geometry.a_row(m + row + j * kRowStep);
   }
 
-  DEV void load_a(int slab, char* stage, int step = kAllSteps) const {
+  DEV void load_a(int slab, char* stage) const {
     char* to = stage + tile_offset<TILE_M>(row, chunk);
     UNROLL
     for (int j = 0; j < kRowsA; ++j) {
-      if (step != kAllSteps && step != j * kSteps / kRowsA) continue;
       copy_chunk<A_WIDTH, PAD_VALUE>(to + j * kRowStep * kPitch, A_DATA, [&](int e, int& offset) INLINED {
         const Geometry::Tap tap = geometry.tap(slab * kSlab + chunk * kChunk + e);
         offset = rows[j].offset + tap.a;
@@ -63,10 +59,9 @@ struct Loader {
     }
   }
 
-  DEV void load_b(int slab, char* stage, int step = kAllSteps) const {
+  DEV void load_b(int slab, char* stage) const {
     UNROLL
     for (int j = 0; j < kRowsB; ++j) {
-      if (step != kAllSteps && step != j * kSteps / kRowsB) continue;
       constexpr int kAcross = B_ALONG_N ? TILE_N / kChunk : 8;
       const int line = threadIdx.x / kAcross + j * (kThreads / kAcross), first = threadIdx.x % kAcross * kChunk;
       char* to = stage + TILE_M * kPitch + tile_offset<kRowsOfB>(line, threadIdx.x % kAcross);
@@ -94,10 +89,10 @@ struct Accumulators {
     }
   }
 
-  struct Fragments {
-    u32 left[kWarpM / 16][4], right[kWarpN / 16][4];
-
-    DEV void load(const char* a, const char* b, int m, int n, int step) {
+  DEV void add(const char* a, const char* b, int m, int n) {
+    UNROLL
+    for (int step = 0; step < smaller(4, divide_up(MOST_K, 2 * kChunk)); ++step) {
+      u32 left[kWarpM / 16][4], right[4];
       UNROLL
       for (int i = 0; i < kWarpM / 16; ++i) {
         load_matrices(left[i], tile_place<TILE_M>(a, a_lane_offset<TILE_M>(m), i * 16, step * 2));
@@ -106,37 +101,23 @@ struct Accumulators {
       UNROLL
       for (int j = 0; j < kWarpN / 16; ++j) {
         if constexpr (!B_ALONG_N) {
-          load_matrices(right[j], tile_place<TILE_N>(b, b_lane_offset<TILE_N>(n), j * 16, step * 2));
+          load_matrices(right, tile_place<TILE_N>(b, b_lane_offset<TILE_N>(n), j * 16, step * 2));
         } else if constexpr (sizeof(B) == 2) {
-          load_matrices<true>(right[j], tile_place<kSlab>(b, a_lane_offset<kSlab>(0, n / kChunk), step * 16, j * 2));
+          load_matrices<true>(right, tile_place<kSlab>(b, a_lane_offset<kSlab>(0, n / kChunk), step * 16, j * 2));
         } else {
           UNROLL
           for (int r = 0; r < 4; ++r) {
             const int line = step * 8 + r % 2 * 4 + threadIdx.x % 4,
                       column = n + j * 16 + r / 2 * 8 + threadIdx.x / 4 % 8;
-            right[j][r] = reinterpret_cast<const u32*>(b + tile_offset<kSlab>(line, column / 4))[column % 4];
+            right[r] = reinterpret_cast<const u32*>(b + tile_offset<kSlab>(line, column / 4))[column % 4];
           }
         }
-        round(right[j]);
-      }
-    }
-  };
-
-  /// Adds one slab, and calls `meanwhile` with each step.
-  template <class Meanwhile>
-  DEV void add(const char* a, const char* b, int m, int n, Meanwhile meanwhile) {
-    constexpr int kUsed = smaller(kSteps, divide_up(MOST_K, 2 * kChunk));
-    Fragments fragments[2];
-    fragments[0].load(a, b, m, n, 0);
-    UNROLL
-    for (int step = 0; step < kUsed; ++step) {
-      if (step + 1 < kUsed) fragments[(step + 1) % 2].load(a, b, m, n, step + 1);
-      meanwhile(step);
-      const Fragments& now = fragments[step % 2];
-      UNROLL
-      for (int j = 0; j < kWarpN / 8; ++j) {
+        round(right);
         UNROLL
-        for (int i = 0; i < kWarpM / 16; ++i) mma<A, B>(sums[i][j], now.left[i], now.right[j / 2] + j % 2 * 2);
+        for (int i = 0; i < kWarpM / 16; ++i) {
+          mma<A, B>(sums[i][2 * j], left[i], right);
+          mma<A, B>(sums[i][2 * j + 1], left[i], right + 2);
+        }
       }
     }
   }
@@ -161,8 +142,7 @@ struct Accumulators {
 
   DEV int column(int j) const { return B_ALONG_N ? j / 4 * 32 + lane_n * 4 + j % 4 : j * 8 + lane_n; }
 
-  template <class Meanwhile>
-  DEV void add(const char* a, const char* b, int m, int n, Meanwhile) {
+  DEV void add(const char* a, const char* b, int m, int n) {
     const auto read = [](const char* from, f32* values)
                           INLINED { load<4>(reinterpret_cast<const f32*>(from), values); };
     const u32 from_a = tile_offset<TILE_M>(m + lane_m, 0);
@@ -250,24 +230,17 @@ KERNEL(product, kThreads) {
       wait_for_copies<STAGES - 2>();
       __syncthreads();
     }
-    const bool more = slab + STAGES - 1 < slabs;
-    const int next = more ? first + slab + STAGES - 1 : all;
-    char* to = shared_memory + stage * kStageBytes;
-    if (more && (!kSpread || slab < 0)) {
-      loader.load_a(next, to);
-      if (!B_CONSTANT || slab >= 0) loader.load_b(next, to);
-    }
-    stage = stage + 1 == STAGES ? 0 : stage + 1;
-    if (slab >= 0) {
-      const char* a = shared_memory + stage * kStageBytes;
-      // Beyond the last slab this copies zeros, which is cheaper than a branch.
-      accumulators.add(a, a + TILE_M * kPitch, warp_m, warp_n, [&](int step) INLINED {
-        if (kSpread) loader.load_a(next, to, step), loader.load_b(next, to, step);
-      });
+    if (slab + STAGES - 1 < slabs) {
+      char* to = shared_memory + stage * kStageBytes;
+      loader.load_a(first + slab + STAGES - 1, to);
+      if (!B_CONSTANT || slab >= 0) loader.load_b(first + slab + STAGES - 1, to);
     }
     commit_copies();
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
+    if (slab < 0) continue;
+    const char* a = shared_memory + stage * kStageBytes;
+    accumulators.add(a, a + TILE_M * kPitch, warp_m, warp_n);
   }
-  wait_for_copies<0>();
   __syncthreads();
   Sum* tile = reinterpret_cast<Sum*>(shared_memory);
   accumulators.save(tile + warp_m * kSumPitch + warp_n);
