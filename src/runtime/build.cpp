@@ -26,6 +26,7 @@ void report_segments(const Compiled& compiled) {
 }
 
 Engine compile(Model model) {
+  check_device_works(model.config.device);
   check_exclusions(*model.graph, model.config);
   std::unique_ptr<LiveCalibration> live;
   if (is_live(model.config)) {

@@ -34,6 +34,12 @@ void check_device_name(const std::string& name) {
   refuse("'{}' is none of auto, cpu, cuda, cuda:N and reference", printable(name));
 }
 
+void check_device_works(const std::string& name) {
+  const std::optional<int> ordinal = cuda_ordinal(name);
+  const std::string problem = ordinal ? cuda::probe(*ordinal).run_problem : "";
+  if (!problem.empty()) fail("cannot use the device cuda:{}: {}", ordinal.value_or(0), problem);
+}
+
 std::string resolve_device(const std::string& name, const Reporter& reporter) {
   check_device_name(name);
   if (const auto ordinal = cuda_ordinal(name)) return format("cuda:{}", *ordinal);

@@ -13,6 +13,8 @@ enum class Place { kDevice, kFallback };
 /// "cpu", "reference" or "cuda:N" for what the user wrote. Refuses anything but those, "cuda" and "auto".
 std::string resolve_device(const std::string& name, const Reporter& reporter);
 void check_device_name(const std::string& name);
+/// Fails if a GPU that is named cannot be used, so that a build says so before its long steps.
+void check_device_works(const std::string& name);
 
 class Devices {
  public:
