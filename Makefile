@@ -27,7 +27,7 @@ test: build-all ## Run every test that this machine can
 	XDG_CACHE_HOME=$(abspath $(BUILD)/cache) $(BUILD)/bin/kiln_tests --gtest_brief=1
 
 # Each framework has an environment of its own, since they want different NumPys.
-EXPORTERS := tensorflow
+EXPORTERS := tensorflow mxnet paddle paddle2
 framework_python = $(abspath $(FRAMEWORKS))/$(1)/bin/python
 test-frameworks: build-all $(patsubst %,$(FRAMEWORKS)/%/.installed,$(EXPORTERS) triton) ## Compare with the frameworks themselves; serve with Triton (several GB)
 	$(foreach name,$(EXPORTERS),KILN_$(shell echo $(name) | tr a-z A-Z)_PYTHON=$(call framework_python,$(name))) \

@@ -87,8 +87,8 @@ void step_round(Generator& g, const Item& x) {
   using enum UnaryFn;
   if (!x.exact) return;
   if (g.chance(0.6)) return g.keep(unary(g.m, g.one_of({kFloor, kCeil, kRound, kSign}), x.value), true);
-  const Value finite = where(g.m, unary(g.m, kIsNan, x.value), scalar(g.m, kF32, 0), x.value);
-  g.keep(cast(g.m, cast(g.m, finite, g.one_of({kI32, kI64, kI8, kBool, kF16, kF64})), kF32), true);
+  const Value finite = where(g.m, unary(g.m, kIsNan, x.value), scalar(g.m, g.dtype, 0), x.value);
+  g.keep(cast(g.m, cast(g.m, finite, g.one_of({kI32, kI64, kI8, kBool, kF16, kF64})), g.dtype), true);
 }
 
 /// Integers that no float holds.
@@ -103,15 +103,7 @@ void step_large_integers(Generator& g, const Item& x) {
   if (g.chance(0.5)) large = reduce(m, g.one_of({ReduceFn::kSum, ReduceFn::kMax}), large, {axis}, true);
   if (g.chance(0.3)) large = m.add(op::Cumulate{ReduceFn::kSum, axis}, {large});
   g.keep(large);
-  g.keep(cast(m, binary(m, kMod, large, 3.0), kF32), true);
-}
-
-void step_quantize(Generator& g, const Item& x) {
-  if (!x.exact) return;
-  const bool is_signed = g.chance(0.7);
-  const Value scale = scalar(g.m, kF32, g.one_of({0.125, 0.0078125}));
-  const Value zero = scalar(g.m, is_signed ? kI8 : kU8, is_signed ? g.one_of({0, 0, -5}) : 120);
-  g.keep(g.m.add(op::Dequantize{}, {g.m.add(op::Quantize{}, {x.value, scale, zero}), scale, zero}));
+  g.keep(cast(m, binary(m, kMod, large, 3.0), g.dtype), true);
 }
 
 void step_reduce(Generator& g, const Item& x) {
@@ -153,10 +145,15 @@ void step_steep(Generator& g, const Item& x) {
 }  // namespace
 
 std::vector<Step> arithmetic_steps() {
-  return {step_unary,   step_unary,  step_unary,          step_partial_function,   step_binary, step_binary,
-          step_binary,  step_binary, step_clip,           step_spelled_activation, step_select, step_round,
-          step_reduce,  step_reduce, step_large_integers, step_quantize,           step_rank,   step_steep,
-          step_cumulate};
+  return {step_unary,          step_unary,
+          step_unary,          step_partial_function,
+          step_binary,         step_binary,
+          step_binary,         step_binary,
+          step_clip,           step_spelled_activation,
+          step_select,         step_round,
+          step_reduce,         step_reduce,
+          step_large_integers, step_rank,
+          step_steep,          step_cumulate};
 }
 
 }  // namespace kiln::harness

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <map>
 #include <random>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -22,7 +24,7 @@ struct Item {
 class Generator {
  public:
   /// Without `exact_inputs`, as in INT8, no value counts as exact.
-  Generator(Model& model, std::uint64_t seed, bool exact_inputs);
+  Generator(Model& model, DType float_type, std::uint64_t seed, bool exact_inputs);
 
   /// Adds `steps` steps. The outputs are whatever nothing reads, and some values that something does.
   void grow(int steps);
@@ -52,16 +54,23 @@ class Generator {
   void keep(Value value, bool exact = false);
 
   Model& m;
+  const DType dtype;
+  /// Whether products take their weights from int8, as in a quantised model.
+  bool quantised_weights = false;
   /// Whether a step may turn one NaN into several, as Winograd's transforms do.
   bool spreads_nan = false;
 
  private:
   Shape first_shape();
+  Dim dynamic(const std::string& name, const Ints& runs);
+  Shape loosened(Shape shape);
   bool is_small(Value value) const;
 
   std::mt19937_64 random_;
   bool exact_inputs_;
+  bool is_network_;  ///< Mostly convolutions, on images that are large enough for the tiled kernels.
   std::int64_t most_elements_;
+  std::map<std::string, Ints, std::less<>> runs_;  ///< The values that each dynamic size takes.
   Bindings largest_;
   std::vector<Item> items_;
   std::vector<Value> results_;
@@ -73,6 +82,12 @@ using Step = void (*)(Generator& g, const Item& x);
 std::vector<Step> arithmetic_steps();
 std::vector<Step> movement_steps();
 std::vector<Step> layer_steps();
+std::vector<Step> network_steps();
+std::vector<Step> composite_steps();
+
+/// A dense layer on the last axis, which must be `is_narrow`.
+Value project(Generator& g, Value x, std::int64_t width);
+inline bool is_narrow(const Dim& size) { return size.is_constant() && size.value() > 0 && size.value() <= 128; }
 
 /// Whether `axis` has at least one element in every run.
 inline bool is_filled(Value x, int axis) { return x.dim(axis).min() > 0; }

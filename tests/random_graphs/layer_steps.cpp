@@ -1,4 +1,4 @@
-// Neural-network layers, whole or spelled out as exporters do.
+// Convolutions, pools and matrix products.
 #include <algorithm>
 #include <cmath>
 
@@ -7,10 +7,17 @@
 namespace kiln::harness {
 namespace {
 
-/// Weights of this magnitude keep a sum of `terms` products as large as one operand.
-double magnitude_for(std::int64_t terms) { return std::sqrt(3.0 / static_cast<double>(terms)); }
-
-bool is_narrow(const Dim& size) { return size.is_constant() && size.value() > 0 && size.value() <= 128; }
+/// They keep a sum of `terms` products as large as one operand.
+Value random_weights(Generator& g, const Ints& shape, std::int64_t terms, int output_axis) {
+  const double magnitude = std::sqrt(3.0 / static_cast<double>(terms));
+  if (!g.quantised_weights) return g.weight(shape, magnitude);
+  Ints along(shape.size(), 1);
+  along[output_axis] = g.chance(0.5) ? shape[output_axis] : 1;
+  std::vector<double> steps(along[output_axis]);
+  for (double& step : steps) step = std::exp2(std::floor(std::log2(magnitude / 100)) + g.between(0, 1));
+  const Value scales = g.m.literal(Tensor::from_doubles(g.dtype, along, steps));
+  return g.m.add(op::Dequantize{}, {g.m.weight(kI8, shape, {-128, 127}), scales, scalar(g.m, kI8, 0)});
+}
 
 /// Runs `layer`, which takes channels last, on an image in either layout.
 template <class Layer>
@@ -25,7 +32,7 @@ void on_image(Generator& g, Value x, const Layer& layer) {
   if (g.chance(0.15)) {
     op::Pad pad{PadMode::kConstant, Shape(x.rank()), Shape(x.rank())};
     pad.begin[first_spatial] = g.between(0, 2), pad.end[first_spatial] = g.between(0, 1);
-    x = g.m.add(pad, {x, scalar(g.m, kF32, g.chance(0.8) ? 0 : 1)});
+    x = g.m.add(pad, {x, scalar(g.m, g.dtype, g.chance(0.8) ? 0 : 1)});
   }
   const Value y = layer(first ? to_channels_last(g.m, x) : x);
   g.keep(first ? to_channels_first(g.m, y) : y);
@@ -33,7 +40,7 @@ void on_image(Generator& g, Value x, const Layer& layer) {
   const Value z = g.items().back().value;
   if (z.rank() != y.rank() || !is_narrow(z.dim(first ? 1 : -1))) return;
   const Ints channels = {z.dim(first ? 1 : -1).value()};
-  const Value variance = g.m.weight(kF32, channels, {0.5, 1.5}), gamma = g.weight(channels);
+  const Value variance = g.m.weight(g.dtype, channels, {0.5, 1.5}), gamma = g.weight(channels);
   g.keep(batch_norm(g.m, z, first ? 1 : -1, gamma, g.weight(channels, 0.5), g.weight(channels, 0.25), variance, 1e-3));
 }
 
@@ -64,7 +71,7 @@ Value random_filters(Generator& g, Value x, const Ints& kernel, std::int64_t& gr
                                                  : groups * g.width()};
   shape.insert(shape.end(), kernel.begin(), kernel.end());
   shape.push_back(channels / groups);
-  return g.weight(shape, magnitude_for(element_count(kernel) * shape.back()));
+  return random_weights(g, shape, element_count(kernel) * shape.back(), 0);
 }
 
 void step_conv(Generator& g, const Item& item) {
@@ -112,14 +119,6 @@ void step_resize(Generator& g, const Item& item) {
   });
 }
 
-Value project(Generator& g, Value x, std::int64_t width) {
-  const std::int64_t depth = x.dim(-1).value();
-  const bool transposed = g.chance(0.5);
-  const Value weights = g.weight(transposed ? Ints{width, depth} : Ints{depth, width}, magnitude_for(depth));
-  const Value sums = g.m.add(op::MatMul{transposed}, {x, weights});
-  return g.chance(0.7) ? add(g.m, sums, g.weight({width}, 0.5)) : sums;
-}
-
 void step_dense(Generator& g, const Item& x) {
   if (x.value.rank() < 2 || !is_narrow(x.value.dim(-1))) return;
   for (int count = g.one_of({1, 1, 1, 3}); count > 0; --count) {
@@ -138,64 +137,81 @@ void step_product(Generator& g, const Item& item) {
   g.keep(mul(g.m, sums, 0.0625));
 }
 
-void step_softmax(Generator& g, const Item& x) {
-  g.keep(softmax(g.m, x.value, g.chance(0.5) ? -1 : g.axis_of(x.value), g.chance(0.3)));
+/// Quantised input and weights. Scales are powers of two, so that the sums are exact and round one way.
+void step_quantised_layer(Generator& g, const Item& x) {
+  if (!x.exact) return;
+  const auto on_grid = [&](Value real, double step) {
+    const bool is_signed = g.chance(0.6);
+    const Value scale = scalar(g.m, g.dtype, step);
+    const Value zero = scalar(g.m, is_signed ? kI8 : kU8, is_signed ? g.one_of({0, 0, -5}) : g.one_of({0, 120}));
+    return g.m.add(op::Dequantize{}, {g.m.add(op::Quantize{}, {real, scale, zero}), scale, zero});
+  };
+  const Item operand{on_grid(x.value, g.one_of({0.125, 0.0078125}))};
+  g.keep(operand.value);
+  g.quantised_weights = true;
+  g.one_of<Step>({step_conv, step_conv, step_conv_transpose, step_dense})(g, operand);
+  g.quantised_weights = false;
+  const Value sums = g.items().back().value;
+  const Value moved = sums.as<op::Transpose>() ? sums.input(0) : sums;
+  if (is_product(moved.node().op) && moved.input(1).as<op::Dequantize>()) g.keep(on_grid(sums, 0.0078125));
 }
 
-/// A large epsilon keeps a row that is nearly constant from magnifying rounding errors.
-void step_norm(Generator& g, const Item& item) {
-  Model& m = g.m;
-  const Value x = item.value;
-  const Ints axes = g.chance(0.5) ? Ints{x.rank() - 1} : g.axes_of(x);
-  const double epsilon = g.one_of({0.125, 0.5});
-  const bool rms = g.chance(0.3);
-  if (g.chance(0.5)) {
-    std::vector<Value> operands = {x};
-    for (std::int64_t more = g.between(0, 2); more > 0; --more) operands.push_back(g.partner(x).value);
-    return g.keep(m.add(op::Norm{axes, epsilon, rms}, operands));
-  }
-  if (!std::all_of(axes.begin(), axes.end(), [&](auto axis) { return is_filled(x, axis); })) return;
-  const Ints mean_axes = g.chance(0.9) ? axes : Ints{axes[0]};
-  const Value centred = rms ? x : sub(m, x, reduce(m, ReduceFn::kMean, x, mean_axes, true));
-  const Value squares = g.chance(0.5) ? mul(m, centred, centred) : binary(m, BinaryFn::kPow, centred, 2.0);
-  const Value deviation = unary(m, UnaryFn::kSqrt, add(m, reduce(m, ReduceFn::kMean, squares, axes, true), epsilon));
-  if (g.chance(0.2)) g.keep(g.chance(0.5) ? centred : deviation);
-  g.keep(g.chance(0.5) ? divide(m, centred, deviation) : mul(m, centred, unary(m, UnaryFn::kReciprocal, deviation)));
+void step_activation(Generator& g, const Item& x) {
+  const Value sum = g.chance(0.5) ? add(g.m, x.value, g.partner(x.value).value) : x.value;
+  g.keep(g.chance(0.7) ? unary(g.m, UnaryFn::kRelu, sum) : mul(g.m, sum, unary(g.m, UnaryFn::kSigmoid, sum)));
 }
 
-void step_attention(Generator& g, const Item& item) {
-  Model& m = g.m;
-  const Value x = item.value;
-  if (x.rank() != 3 || !is_narrow(x.dim(2)) || !is_filled(x, 1) || x.dim(1).min() > 80) return;
-  const std::int64_t heads = g.between(1, 2), depth = g.one_of({1, 5, 8, 16, 32});
-  const Dim batch = x.dim(0), length = x.dim(1);
-  const auto part = [&] { return reshape(m, project(g, x, heads * depth), {batch, length, heads, depth}); };
-  const Value q = part(), k = part(), v = part();
-  const double scale = g.one_of({0.5, 1.0}) / std::sqrt(depth);
-  const bool causal = g.chance(0.3);
-  const Value bias = g.chance(0.5) ? reshape(m, narrow(m, x, 2, 0, 1), {batch, 1, 1, length}) : Value();
-  g.spreads_nan = true;
-  Value mixed;
-  if (g.chance(0.3)) {
-    mixed = m.add(op::Attention{scale, causal}, bias ? std::vector{q, k, v, bias} : std::vector{q, k, v});
-  } else {
-    Value scores = mul(m, matmul(m, transpose(m, q, {0, 2, 1, 3}), transpose(m, k, {0, 2, 3, 1})), scale);
-    if (bias) scores = add(m, scores, bias);
-    const Value positions = m.add(op::Iota{length}), hidden = less_than(m, unsqueeze(m, positions, {1}), positions);
-    if (causal) scores = where(m, hidden, scalar(m, kF32, g.one_of({-HUGE_VAL, -1e4, -1.0})), scores);
-    const Value weights = softmax(m, scores, g.chance(0.9) ? -1 : -2);
-    if (g.chance(0.1)) g.keep(weights);
-    mixed = transpose(m, matmul(m, weights, transpose(m, v, {0, 2, 1, 3})), {0, 2, 1, 3});
-  }
-  g.keep(reshape(m, mixed, {batch, length, heads * depth}));
+void step_squeeze_and_excite(Generator& g, const Item& item) {
+  on_image(g, item.value, [&](Value x) {
+    const Value means = reduce(g.m, ReduceFn::kMean, x, axis_range(1, x.rank() - 1), true);
+    return mul(g.m, x, unary(g.m, UnaryFn::kSigmoid, project(g, means, x.dim(-1).value())));
+  });
+}
+
+void step_flatten_into_dense(Generator& g, const Item& x) {
+  if (x.value.rank() < 3) return;
+  const Value rows = flatten(g.m, x.value, 1);
+  if (rows.dim(1).is_constant() && rows.dim(1) != 0) g.keep(project(g, rows, g.width()));
 }
 
 }  // namespace
 
+Value project(Generator& g, Value x, std::int64_t width) {
+  const std::int64_t depth = x.dim(-1).value();
+  const bool transposed = g.chance(0.5);
+  const Value weights = random_weights(g, transposed ? Ints{width, depth} : Ints{depth, width}, depth, !transposed);
+  const Value sums = g.m.add(op::MatMul{transposed}, {x, weights});
+  return g.chance(0.7) ? add(g.m, sums, g.weight({width}, 0.5)) : sums;
+}
+
 std::vector<Step> layer_steps() {
-  return {step_conv, step_conv,   step_conv,      step_conv,     step_conv_transpose, step_pool,
-          step_pool, step_resize, step_dense,     step_dense,    step_product,        step_softmax,
-          step_norm, step_norm,   step_attention, step_attention};
+  return {step_conv,
+          step_conv,
+          step_conv,
+          step_conv_transpose,
+          step_pool,
+          step_pool,
+          step_resize,
+          step_dense,
+          step_dense,
+          step_product,
+          step_quantised_layer,
+          step_flatten_into_dense};
+}
+
+std::vector<Step> network_steps() {
+  return {step_conv,
+          step_conv,
+          step_conv,
+          step_conv,
+          step_conv,
+          step_activation,
+          step_activation,
+          step_activation,
+          step_pool,
+          step_conv_transpose,
+          step_squeeze_and_excite,
+          step_quantised_layer};
 }
 
 }  // namespace kiln::harness

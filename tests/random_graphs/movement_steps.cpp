@@ -69,7 +69,7 @@ void step_pad(Generator& g, const Item& x) {
     pad.begin[axis] = g.between(pad.mode == kConstant && least > 1 ? -1 : 0, most);
     pad.end[axis] = g.between(0, most);
   }
-  g.keep(g.m.add(pad, {x.value, scalar(g.m, kF32, g.chance(0.6) ? 0 : g.number())}), x.exact);
+  g.keep(g.m.add(pad, {x.value, scalar(g.m, g.dtype, g.chance(0.6) ? 0 : g.number())}), x.exact);
 }
 
 void step_tile(Generator& g, const Item& x) {
@@ -118,7 +118,7 @@ void step_positions(Generator& g, const Item& x) {
   const Dim size = x.value.dim(axis);
   const Value positions = along_axis(g.m, g.m.add(op::Iota{size}), axis, x.value.rank());
   const Value is_early = less_than(g.m, positions, dim_scalar(g.m, floor_div(size, 2)));
-  g.keep(where(g.m, is_early, x.value, scalar(g.m, kF32, g.number())), x.exact);
+  g.keep(where(g.m, is_early, x.value, scalar(g.m, g.dtype, g.number())), x.exact);
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <span>
 #include <string>
 #include <tuple>
 
@@ -15,7 +14,7 @@
 namespace kiln::harness {
 namespace {
 
-constexpr int kQuickSeeds = 60, kMostSteps = 12, kMostReports = 3;
+constexpr int kQuickSeeds = 60, kQuickGpuSeeds = 6, kMostSteps = 12, kMostReports = 5;
 /// A run whose values grow beyond this root mean square proves little, and is left out.
 constexpr double kLargestScale = 8;
 
@@ -29,7 +28,9 @@ struct Trial {
 
   bool is_int8() const { return precision == Precision::kInt8; }
   Generator grow(Model& model) const {
-    Generator generator(model, seed, !is_int8());
+    // A third of the narrow graphs are narrow in the model itself.
+    const DType narrow = precision == Precision::kFp16 ? kF16 : precision == Precision::kBf16 ? kBF16 : kF32;
+    Generator generator(model, seed % 3 == 0 ? narrow : kF32, seed, !is_int8());
     generator.grow(steps);
     return generator;
   }
@@ -52,13 +53,15 @@ double error_limit(Precision precision) {
 /// Multiples of 1/16, which every precision holds and which often tie. Some graphs also get a NaN.
 std::vector<Feed> coarse_feeds(const Model& model, const Trial& trial) {
   std::vector<Feed> feeds = model.feeds();
-  for (const Feed& feed : feeds) {
-    for (const Tensor& input : feed) {
-      if (input.dtype() != kF32) continue;
-      for (float& element : std::span(input.as<float>(), input.size())) element = std::round(element * 16) / 16;
+  for (Feed& feed : feeds) {
+    for (Tensor& input : feed) {
+      if (!is_float(input.dtype())) continue;
+      std::vector<double> elements = input.to_doubles();
+      for (double& element : elements) element = std::round(element * 16) / 16;
+      const bool gets_nan = &input == feed.data() && trial.seed % 7 == 0 && !trial.is_int8() && !elements.empty();
+      if (gets_nan) elements[trial.seed % elements.size()] = NAN;
+      input = Tensor::from_doubles(input.dtype(), input.shape(), elements);
     }
-    if (trial.seed % 7 == 0 && !trial.is_int8() && feed[0].size() > 0)
-      feed[0].as<float>()[trial.seed % feed[0].size()] = NAN;
   }
   return feeds;
 }
@@ -69,6 +72,8 @@ Engine build_for(const Trial& trial, const std::vector<Feed>& feeds) {
     m.config.precision = trial.precision;
     m.config.strict_types = g.chance(0.2);
     m.config.threads = g.one_of({1, 1, 3});
+    // On a CPU, level 1 picks the cleverer kernels without timing them, so a seed still repeats.
+    m.config.optimization_level = trial.device != "cuda" && g.chance(0.7);
     m.config.log = [](auto&&...) {};
     if (g.chance(0.15))
       m.config.disable_passes.emplace_back(all_passes()[g.between(0, std::ssize(all_passes()) - 1)].name);
@@ -155,6 +160,8 @@ TEST_P(RandomGraphs, GiveTheReferencesAnswers) {
   SKIP_WITHOUT(device);
   // Each precision has graphs of its own, so that the quick run sees more of them.
   unsigned long first = kQuickSeeds * static_cast<unsigned long>(parse_precision(precision)), count = kQuickSeeds;
+  // Compiling its kernels takes a GPU seconds for each graph.
+  if (std::string(device) == "cuda") count = kQuickGpuSeeds;
   if (const char* chosen = std::getenv("KILN_RANDOM_GRAPHS")) {
     ASSERT_EQ(std::sscanf(chosen, "%lu:%lu", &first, &count), 2) << "KILN_RANDOM_GRAPHS is not FIRST:COUNT";
   }

@@ -28,7 +28,7 @@ def test_lenet5_scores_as_in_mxnet(corpus, device):
     images = images.reshape(-1, 1, 28, 28).astype(np.float32) / 255
     folder = exports("mxnet") / "lenet5"
     inputs = [tensorkiln.Input("data", shape=(-1, 1, 28, 28))]
-    engine = tensorkiln.build(folder / "model", device=device, inputs=inputs, max_batch_size=128, optimization_level=0)
+    engine = tensorkiln.build(folder / "model", device=device, inputs=inputs, max_batch_size=128)
     scores = [engine.run([images[start : start + 128]])["softmax_output"] for start in range(0, len(images), 128)]
     in_mxnet = json.loads((folder / "score.json").read_text())["correct"]
     assert in_mxnet > 9500
@@ -39,7 +39,7 @@ def test_lenet5_scores_as_in_mxnet(corpus, device):
 def test_resnet_v2(resnet_v2, device, precision, rtol, atol):
     inputs, expected = recorded(resnet_v2)
     shapes = [tensorkiln.Input("data", shape=inputs["data"].shape)]
-    engine = tensorkiln.build(resnet_v2, device=device, precision=precision, inputs=shapes, optimization_level=0)
+    engine = tensorkiln.build(resnet_v2, device=device, precision=precision, inputs=shapes)
     ((name, logits),) = expected.items()
     assert len(logits) == 32
     assert not np.allclose(logits, logits.mean(0), rtol, atol)

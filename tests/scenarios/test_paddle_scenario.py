@@ -39,7 +39,7 @@ SETTINGS = {
 def test_resnet(paddle_resnet, settings, device):
     inputs, expected = recorded(paddle_resnet)
     ((name, logits),) = expected.items()
-    engine = tensorkiln.build(paddle_resnet, device=device, optimization_level=0, **SETTINGS[settings](inputs["x"]))
+    engine = tensorkiln.build(paddle_resnet, device=device, **SETTINGS[settings](inputs["x"]))
     assert np.abs(standardised(logits[:1]) - standardised(logits[1:2])).max() > 0.01
     # A shape's second run is the one that a GPU replays.
     for batch in (1, 1, 2, 4, 4):
@@ -49,11 +49,13 @@ def test_resnet(paddle_resnet, settings, device):
 
 def test_post_training_quantisation_runs_in_int8(paddle_resnet_ptq, device):
     inputs, expected = recorded(paddle_resnet_ptq)
-    engine = tensorkiln.build(paddle_resnet_ptq, device=device, optimization_level=0)
+    engine = tensorkiln.build(paddle_resnet_ptq, device=device)
     assert {layer.precision for layer in engine.layers if layer.op in ("Conv", "MatMul")} == {"int8"}
     (result,) = engine.run(inputs).values()
-    # Paddle simulates in floats, so a value on the edge between two codes may take the other.
-    assert error_against_spread(result, expected["logits"]) < 0.05
+    # A value on the edge between two codes may take either, and a deep model magnifies that. Paddle's own answer to an
+    # input that differs in its last bits shows by how much.
+    noise = error_against_spread(expected["nudged"], expected["logits"])
+    assert error_against_spread(result, expected["logits"]) < max(1.5 * noise, 0.02)
 
 
 @pytest.mark.parametrize(
@@ -66,5 +68,5 @@ def test_post_training_quantisation_runs_in_int8(paddle_resnet_ptq, device):
 def test_ocr_classifier(corpus, form, path, device):
     inputs, expected = recorded(exports("paddle") / "corpus", form)
     shapes = [Input("x", shape=(-1, *inputs["x"].shape[1:]))]
-    engine = tensorkiln.build(corpus / path, device=device, inputs=shapes, optimization_level=0)
+    engine = tensorkiln.build(corpus / path, device=device, inputs=shapes)
     assert_matches(engine.run(inputs), expected, 2e-5)

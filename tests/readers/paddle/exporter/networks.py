@@ -58,9 +58,10 @@ def export_quantised(folder, layer, *shape):
     observed(paddle.to_tensor(x))
     quantised = ptq.convert(observed)
     # Paddle 3 cannot save such a model with an open size, nor load the saved one: the layer itself answers.
-    answer = quantised(paddle.to_tensor(x)).numpy()
+    answers = {"logits": quantised(paddle.to_tensor(x)).numpy()}
+    answers["nudged"] = quantised(paddle.to_tensor(x * np.float32(1 + 3e-7))).numpy()
     save(folder, quantised, {"x": x}, {"x": shape})
-    record(folder, {"x": x}, {"logits": answer})
+    record(folder, {"x": x}, answers)
 
 
 def export_small(folder):
