@@ -25,7 +25,8 @@ std::optional<Rows> sliced_rows(const Node& node) {
     if (slice->steps[axis] != 1) return std::nullopt;
     if (slice->sizes[axis] == whole[axis] && slice->starts[axis] == 0) continue;
     const bool few = slice->sizes[axis].max() <= std::max<std::int64_t>(1, whole[axis].min() / 2);
-    if (rows || !few || axis + 1 == std::ssize(whole)) return std::nullopt;
+    // An axis of size 1 looks like one that broadcasts, so no operand would be cut.
+    if (rows || !few || whole[axis] == 1 || axis + 1 == std::ssize(whole)) return std::nullopt;
     rows = Rows{axis, slice->starts[axis], slice->sizes[axis]};
   }
   return rows;

@@ -15,6 +15,18 @@ void step_softmax(Generator& g, const Item& x) {
   g.keep(softmax(g.m, x.value, g.chance(0.5) ? -1 : g.axis_of(x.value), g.chance(0.3)));
 }
 
+void step_spelled_softmax(Generator& g, const Item& item) {
+  Model& m = g.m;
+  const Value x = item.value;
+  const int axis = g.axis_of(x);
+  if (!is_filled(x, axis)) return;
+  const Value shifted = sub(m, x, reduce(m, ReduceFn::kMax, x, {axis}, true)),
+              powers = unary(m, UnaryFn::kExp, shifted);
+  const Value total = reduce(m, ReduceFn::kSum, powers, g.chance(0.8) ? Ints{axis} : Ints{axis, 0}, true);
+  if (g.chance(0.2)) g.keep(powers);
+  g.keep(g.chance(0.7) ? divide(m, powers, total) : sub(m, shifted, unary(m, UnaryFn::kLog, total)));
+}
+
 /// A large epsilon keeps a row that is nearly constant from magnifying rounding errors.
 void step_norm(Generator& g, const Item& item) {
   Model& m = g.m;
@@ -142,9 +154,9 @@ void step_loop(Generator& g, const Item& x) {
 }  // namespace
 
 std::vector<Step> composite_steps() {
-  return {step_softmax,          step_softmax,    step_norm,      step_norm,      step_norm,
-          step_distributed_norm, step_group_norm, step_attention, step_attention, step_attention,
-          step_attention,        step_if,         step_loop};
+  return {step_softmax,    step_spelled_softmax, step_norm,      step_norm,      step_norm,      step_distributed_norm,
+          step_group_norm, step_attention,       step_attention, step_attention, step_attention, step_if,
+          step_loop};
 }
 
 }  // namespace kiln::harness

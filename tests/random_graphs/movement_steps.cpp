@@ -94,6 +94,24 @@ void step_gather(Generator& g, const Item& x) {
   g.keep(gather(g.m, x.value, random_indices(g, g.one_of<Ints>({{}, {1}, {3}, {2, 2}}), size), axis), x.exact);
 }
 
+/// Indices that count, forwards or backwards, as position embeddings have them.
+void step_counted_gather(Generator& g, const Item& x) {
+  const int axis = g.axis_of(x.value);
+  if (!is_filled(x.value, axis)) return;
+  const std::int64_t skipped = g.between(0, 1);
+  Value indices = add(g.m, g.m.add(op::Iota{x.value.dim(axis) - skipped}), static_cast<double>(skipped));
+  if (g.chance(0.2)) indices = sub(g.m, -1.0, indices);
+  if (g.chance(0.3)) indices = expand(g.m, indices, {2, 1});
+  g.keep(gather(g.m, x.value, indices, axis), x.exact);
+}
+
+/// As a class token is taken.
+void step_one_row(Generator& g, const Item& x) {
+  const int axis = g.axis_of(x.value);
+  if (!is_filled(x.value, axis)) return;
+  g.keep(narrow(g.m, x.value, axis, g.chance(0.5) ? 0 : x.value.dim(axis) - 1, 1), x.exact);
+}
+
 /// One index on each line, so that no two updates meet.
 void step_scatter(Generator& g, const Item& x) {
   const int axis = g.axis_of(x.value);
@@ -124,9 +142,10 @@ void step_positions(Generator& g, const Item& x) {
 }  // namespace
 
 std::vector<Step> movement_steps() {
-  return {step_transpose, step_transpose, step_transpose, step_reshape,  step_reshape,  step_reshape,
-          step_slice,     step_split,     step_concat,    step_concat,   step_pad,      step_pad,
-          step_tile,      step_gather,    step_scatter,   step_compress, step_positions};
+  return {step_transpose, step_transpose, step_transpose,      step_reshape, step_reshape,
+          step_reshape,   step_slice,     step_split,          step_concat,  step_concat,
+          step_pad,       step_pad,       step_tile,           step_gather,  step_scatter,
+          step_compress,  step_positions, step_counted_gather, step_one_row};
 }
 
 }  // namespace kiln::harness
