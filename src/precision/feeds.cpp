@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/compose.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -11,6 +12,8 @@ namespace {
 
 /// A feed has at most this many rows, and fewer if they hold more than one 3 x 300 x 300 image.
 constexpr std::int64_t kMostFeedRows = 8, kMostFeedElements = 1 << 18;
+/// A batch whose rows affect each other stays whole up to this size.
+constexpr std::int64_t kMostWholeElements = 1 << 21;
 constexpr std::size_t kMostSampleBytes = std::size_t{64} << 20;
 
 Tensor as_input(Tensor tensor, const Port& port) {
@@ -85,6 +88,44 @@ bool have_equal_rows(const Feed& a, const Feed& b) {
   });
 }
 
+/// The sizes along which a node combines elements, or counts them.
+Shape mixed_sizes(const Node& node) {
+  const Op& op = node.op;
+  if (op.is<op::Iota>() || op.is<op::Dims>()) return dims_in(op);
+  if (node.inputs.empty()) return {};
+  const Value x = node.inputs[0];
+  Ints axes;
+  if (const auto* a = op.as<op::Reduce>()) axes = a->axes;
+  if (const auto* a = op.as<op::Norm>()) axes = a->axes;
+  if (const auto* a = op.as<op::Softmax>()) axes = {a->axis};
+  if (const auto* a = op.as<op::Cumulate>()) axes = {a->axis};
+  if (const auto* a = op.as<op::ArgReduce>()) axes = {a->axis};
+  if (const auto* a = op.as<op::TopK>()) axes = {a->axis};
+  if (const auto* a = op.as<op::Gather>()) axes = {a->axis};
+  if (op.is<op::MatMul>()) axes = {-1};
+  if (op.is<op::Conv>() || op.is<op::ConvTranspose>() || op.is<op::Pool>()) axes = axis_range(1, x.rank());
+  Shape sizes;
+  for (const std::int64_t axis : axes) sizes.push_back(x.dim(axis));
+  if (op.is<op::Attention>()) sizes.push_back(node.inputs[1].dim(1));
+  const auto* slice = op.as<op::Slice>();
+  for (int axis = 0; slice && axis < x.rank(); ++axis) {
+    if (slice->sizes[axis] != x.dim(axis) || slice->steps[axis] != 1) sizes.push_back(x.dim(axis));
+  }
+  return sizes;
+}
+
+/// Whether one row's results may depend on the others, as when the first axis is time.
+bool rows_interact(const Graph& graph) {
+  const Dim& rows = graph.inputs()[0].value.dim(0);
+  for (const Node* node : graph.nodes()) {
+    for (const Dim& size : mixed_sizes(*node)) {
+      const Shape symbols = size.symbols();
+      if (std::find(symbols.begin(), symbols.end(), rows) != symbols.end()) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 bool has_batch_axis(const Graph& graph) {
@@ -107,8 +148,8 @@ void Rebatcher::push(const Batch& batch) {
   }
   if (elements == 0) return;
   // Even one small batch gives several feeds, so that some can be held out.
-  const std::int64_t wanted =
-      std::min({kMostFeedRows, kMostFeedElements * rows_in(feed) / elements, rows_in(feed) / 4});
+  std::int64_t wanted = std::min({kMostFeedRows, kMostFeedElements * rows_in(feed) / elements, rows_in(feed) / 4});
+  if (elements <= kMostWholeElements && rows_interact(graph_)) wanted = rows_in(feed);
   const Dim& size = graph_.inputs()[0].value.dim(0);
   const std::int64_t fewest = std::max<std::int64_t>(size.min(), 1), each = std::clamp(wanted, fewest, size.max());
   if (!pending_.empty() && !have_equal_rows(pending_, feed)) flush();

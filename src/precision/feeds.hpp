@@ -21,7 +21,7 @@ DataStream open_calibrator(Calibrator& calibrator, const Graph& graph, const Pre
 bool has_batch_axis(const Graph& graph);
 
 /// Cuts batches into feeds of a few rows, so that observing every tensor takes little memory, or joins them up to the
-/// size that the graph needs.
+/// size that the graph needs. Rows that affect each other stay together.
 class Rebatcher {
  public:
   Rebatcher(const Graph& graph, std::function<void(const Feed&)> consume);

@@ -77,6 +77,10 @@ TEST(Slices, MoveAheadOfWorkOnRows) {
   check("reference", define);
 }
 
+TEST(Slices, OfNothingFromOneRowStayEmpty) {
+  check("reference", [](Model& m) { m.output(narrow(m, unary(m, UnaryFn::kSin, m.input(kF32, {1, 5})), 0, 0, 0)); });
+}
+
 TEST(Slices, StayBehindWorkAcrossRows) {
   expect_ops("Norm Slice",
              [](Model& m) { m.output(narrow(m, m.add(op::Norm{{0, 1}}, {m.input(kF32, {4, 3})}), 0, 1, 1)); });
