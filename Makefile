@@ -9,7 +9,7 @@ PYTHON := PYTHONPATH=$(abspath $(BUILD)/python) $(abspath $(VENV))/bin/python
 CONFIGURE := cmake --preset default --log-level=NOTICE -DKILN_WERROR=$(if $(CI),ON,OFF)
 
 .NOTPARALLEL:
-.PHONY: build demo install test test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
+.PHONY: build demo install test test-random test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
 
 build: ## Build the library and the kiln command, in build/default
 	@scripts/install-packages.sh build
@@ -33,6 +33,9 @@ test-frameworks: build-all $(patsubst %,$(FRAMEWORKS)/%/.installed,$(EXPORTERS) 
 	$(foreach name,$(EXPORTERS),KILN_$(shell echo $(name) | tr a-z A-Z)_PYTHON=$(call framework_python,$(name))) \
 	  $(PYTHON) -m pytest tests/frameworks --ignore tests/frameworks/test_with_triton.py
 	PYTHONPATH=$(abspath $(BUILD)/python) $(call framework_python,triton) -m pytest tests/frameworks/test_with_triton.py
+
+test-random: build-all ## Compare many random graphs with the reference; SEEDS=FIRST:COUNT chooses them
+	KILN_RANDOM_GRAPHS=$(or $(SEEDS),1000:2000) $(BUILD)/bin/kiln_tests --gtest_filter='*RandomGraphs*'
 
 test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in clean environments, and use them
 	@scripts/install-packages.sh build

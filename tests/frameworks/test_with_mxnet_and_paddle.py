@@ -5,6 +5,7 @@ $KILN_<KIND>_PYTHON names each one's interpreter. $KILN_<KIND>_LARGE may name a 
 
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -20,7 +21,7 @@ import tensorkiln
 TESTS = Path(__file__).parents[1]
 LARGE = {
     "mxnet": ["resnet50_v2", "resnet50_v1", "mobilenetv2_0.5", "squeezenet1.1", "densenet121"],
-    "paddle": ["resnet50", "resnet18_ptq", "mobilenet_v3_small", "shufflenet_v2_x0_5"],
+    "paddle": ["resnet50", "resnet50_again", "resnet18_ptq", "mobilenet_v3_small", "shufflenet_v2_x0_5"],
 }
 KINDS = ["mxnet", "paddle", "paddle2"]
 pytestmark = pytest.mark.skipif(
@@ -78,13 +79,23 @@ def test_paddle_resnet50(large, settings, device):
     test_paddle_scenario.test_resnet(large("paddle") / "resnet50", settings, device)
 
 
+def test_paddle_resnet50_refitted_from_another_parameter_file(large, device, tmp_path):
+    engine, other = build(large("paddle") / "resnet50", device), large("paddle") / "resnet50_again"
+    inputs, expected = recorded(other)
+    ((name, logits),) = expected.items()
+    assert error_against_spread(engine.run(inputs)[name], logits) > 1
+    engine.refit(shutil.copy(other / "model.pdiparams", tmp_path))
+    engine.save(tmp_path / "engine")
+    assert error_against_spread(tensorkiln.load(tmp_path / "engine").run(inputs)[name], logits) < 1e-3
+
+
 def test_paddle_resnet18_in_int8(large, device):
     test_paddle_scenario.test_post_training_quantisation_runs_in_int8(large("paddle") / "resnet18_ptq", device)
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("mxnet", name) for name in LARGE["mxnet"][1:]] + [("paddle", name) for name in LARGE["paddle"][2:]],
+    [("mxnet", name) for name in LARGE["mxnet"][1:]] + [("paddle", name) for name in LARGE["paddle"][3:]],
 )
 def test_model_zoo(large, kind, name, device):
     inputs, expected = recorded(large(kind) / name)

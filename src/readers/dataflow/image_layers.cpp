@@ -95,6 +95,20 @@ Value resize_image(Builder& b, Value x, op::Resize how, bool channels_last) {
   return image_back(b, b.add(how, {image}), channels_last);
 }
 
+Value cell_coordinates(Builder& b, const Dim& height, const Dim& width, DType dtype) {
+  const Value columns = expand(b, counting(b, width), {height, width});
+  return cast(b, stack(b, {columns, expand(b, counting(b, height, 0, 2), {height, width})}, 2), dtype);
+}
+
+Value affine_grid(Builder& b, Value theta, const Shape& plane, bool align_corners) {
+  const DType dtype = theta.dtype();
+  const auto span = [&](const Dim& size) { return align_corners ? max(size - 1, 1) : size; };
+  const Value doubled = affine(b, cell_coordinates(b, plane[0], plane[1], dtype), 2, align_corners ? 0 : 1);
+  const Value centred = sub(b, divide(b, doubled, dims_tensor(b, {span(plane[1]), span(plane[0])}, dtype)), 1.0);
+  const Value points = concat(b, {centred, full(b, dtype, {plane[0], plane[1], 1}, 1)}, 2);
+  return b.add(op::MatMul{true}, {points, unsqueeze(b, theta, {1})});
+}
+
 Value group_norm(Builder& b, Value x, const Dim& groups, Value scale, Value bias, double epsilon) {
   const Value grouped = groups == x.dim(1) ? x : replace_axes(b, x, 1, 2, {groups, floor_div(x.dim(1), groups)});
   const auto per_channel = [&](Value values) {

@@ -60,6 +60,10 @@ Value adaptive_pool(Builder& b, Value x, PoolFn fn, const Shape& sizes, bool cha
 Dim scaled_size(const Dim& size, double scale);
 /// `how` has the mode, and a size and a scale (or none at all) for each spatial axis only.
 Value resize_image(Builder& b, Value x, op::Resize how, bool channels_last);
+/// [H, W, (x, y)]: each cell's column and row.
+Value cell_coordinates(Builder& b, const Dim& height, const Dim& width, DType dtype);
+/// Where the transforms `theta` [N, 2, 3] send each cell of `plane`, as GridSample takes it.
+Value affine_grid(Builder& b, Value theta, const Shape& plane, bool align_corners);
 /// Statistics over each group of channels and all positions. `scale` and `bias` have a value a channel, or are none.
 Value group_norm(Builder& b, Value x, const Dim& groups, Value scale, Value bias, double epsilon);
 /// Moves square blocks of pixels out of the channels, or into them. With `blocks_outer` a channel's number counts

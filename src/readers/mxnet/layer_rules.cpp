@@ -190,9 +190,15 @@ Value pad_rule(Builder& b, const Call& c) {
                   scalar(b, c[0].dtype(), c.real("constant_value", 0)));
 }
 
+Value affine_points(Builder& b, const Call& c, Value theta) {
+  if (c.text("transform_type") != "affine") unsupported(format("transform_type '{}'", c.text("transform_type")));
+  return affine_grid(b, reshape(b, theta, {theta.dim(0), 2, 3}), to_shape(c.per_axis("target_shape", 2, 0)), true);
+}
+
 Value bilinear_sampler_rule(Builder& b, const Call& c) {
+  const Value grid = c.type() == "SpatialTransformer" ? affine_points(b, c, c[1]) : to_channels_last(b, c[1]);
   const op::GridSample sample{Interpolation::kLinear, GridPadding::kZeros, true};
-  return to_channels_first(b, b.add(sample, {to_channels_last(b, c[0]), to_channels_last(b, c[1])}));
+  return to_channels_first(b, b.add(sample, {to_channels_last(b, c[0]), grid}));
 }
 
 }  // namespace
@@ -223,7 +229,8 @@ std::vector<Rule> layer_rules() {
        identity_rule},
       {"UpSampling", upsampling_rule},
       {"_contrib_BilinearResize2D", bilinear_resize_rule},
-      {"BilinearSampler", bilinear_sampler_rule},
+      {"BilinearSampler|SpatialTransformer", bilinear_sampler_rule},
+      {"GridGenerator", [](B b, C c) { return to_channels_first(b, affine_points(b, c, c[0])); }},
       {"Crop", crop_rule},
       {"Pad|pad", pad_rule},
       {"depth_to_space", [](B b, C c) { return depth_to_space(b, c[0], c.integer("block_size"), true); }},

@@ -1,4 +1,5 @@
 // What PaddleDetection's single-stage detectors end in, and RoiAlign.
+#include <algorithm>
 #include <cmath>
 
 #include "readers/paddle/rules.hpp"
@@ -37,11 +38,7 @@ Values yolo_box_rule(Builder& b, const Call& c) {
   const Value image = unsqueeze(b, flip(b, cast(b, c[1], dtype), {1}), {1, 2, 3});
   const Value cell_size = divide(b, image, dims_tensor(b, {width, height}, dtype));
 
-  const Value cells = cast(
-      b,
-      stack(b, {expand(b, counting(b, width), {height, width}), expand(b, counting(b, height, 0, 2), {height, width})},
-            2),
-      dtype);
+  const Value cells = cell_coordinates(b, height, width, dtype);
   const double stretch = c.real("scale_x_y", 1);
   const Value centre =
       mul(b, add(b, affine(b, unary(b, UnaryFn::kSigmoid, parts[0]), stretch, (1 - stretch) / 2), cells), cell_size);
@@ -57,6 +54,60 @@ Values yolo_box_rule(Builder& b, const Call& c) {
   for (Value& result : results)
     result = replace_axes(b, keep_where(b, is_kept, result, 0), 1, 4, {height * width * anchor_count});
   return results;
+}
+
+/// The width and height of each of a cell's prior boxes, in pixels.
+std::vector<double> prior_sizes(const Call& c) {
+  std::vector<double> ratios = {1}, sizes;
+  for (const double ratio : c.reals("aspect_ratios")) {
+    if (std::any_of(ratios.begin(), ratios.end(), [&](double known) { return std::fabs(known - ratio) < 1e-6; }))
+      continue;
+    ratios.push_back(ratio);
+    if (c.flag("flip")) ratios.push_back(1 / ratio);
+  }
+  const std::vector<double> least = c.reals("min_sizes"), most = c.reals("max_sizes");
+  for (std::size_t i = 0; i < least.size(); ++i) {
+    const std::ptrdiff_t second = std::ssize(sizes) + 2;
+    for (const double ratio : ratios)
+      sizes.insert(sizes.end(), {least[i] * std::sqrt(ratio), least[i] / std::sqrt(ratio)});
+    if (i >= most.size()) continue;
+    sizes.insert(c.flag("min_max_aspect_ratios_order") ? sizes.begin() + second : sizes.end(), 2,
+                 std::sqrt(least[i] * most[i]));
+  }
+  return sizes;
+}
+
+/// -> boxes and variances, both [H, W, priors, 4].
+Values prior_box_rule(Builder& b, const Call& c) {
+  const DType dtype = c[0].dtype();
+  const std::vector<double> sizes = prior_sizes(c), steps = {c.real("step_w", 0), c.real("step_h", 0)};
+  const Value image = dims_tensor(b, {c[1].dim(3), c[1].dim(2)}, dtype);
+  const Value step = steps[0] == 0 || steps[1] == 0
+                         ? divide(b, image, dims_tensor(b, {c[0].dim(3), c[0].dim(2)}, dtype))
+                         : b.literal(Tensor::from_doubles(dtype, {2}, steps));
+  const Value cells = unsqueeze(b, cell_coordinates(b, c[0].dim(2), c[0].dim(3), dtype), {2});
+  const Value centre = mul(b, add(b, cells, c.real("offset", 0.5)), step);
+  const Value half = mul(b, b.literal(Tensor::from_doubles(dtype, {std::ssize(sizes) / 2, 2}, sizes)), 0.5);
+  const Value boxes = concat(b, {divide(b, sub(b, centre, half), image), divide(b, add(b, centre, half), image)}, -1);
+  const Value variances = b.literal(Tensor::from_doubles(dtype, {4}, c.reals("variances")));
+  return {c.flag("clip") ? clip(b, boxes, 0, 1) : boxes, expand(b, variances, boxes.shape())};
+}
+
+/// (priors [M, 4], their variances, changes [N, M, 4] or with axis 1 [M, N, 4]) -> boxes.
+Value box_coder_rule(Builder& b, const Call& c) {
+  if (c.text("code_type") != "decode_center_size") unsupported("encoding boxes, as in training,");
+  const auto aligned = [&](Value rows) { return unsqueeze(b, rows, {c.integer("axis", 0)}); };
+  const double extra = c.flag("box_normalized", true) ? 0 : 1;
+  const Values corners = split_evenly(b, aligned(c[0]), -1, 2);
+  Value changes = c.optional(1) ? mul(b, c[2], aligned(c[1])) : c[2];
+  if (!c.optional(1) && !c.reals("variance").empty()) {
+    changes = mul(b, changes, b.literal(Tensor::from_doubles(changes.dtype(), {4}, c.reals("variance"))));
+  }
+  const Values change = split_evenly(b, changes, -1, 2);
+  const Value size = affine(b, sub(b, corners[1], corners[0]), 1, extra);
+  const Value centre = add(b, mul(b, add(b, change[0], 0.5), size), corners[0]);
+  const Value half = mul(b, unary(b, UnaryFn::kExp, change[1]), mul(b, size, 0.5));
+  return concat(b, {sub(b, centre, half), affine(b, add(b, centre, half), 1, -extra)}, -1);
 }
 
 /// Makes all but the best `count` scores of each row -inf. A negative count keeps all.
@@ -107,6 +158,8 @@ std::vector<Rule> detection_rules() {
   return {
       {"roi_align", roi_align_rule, "X ROIs RoisNum"},
       {"yolo_box", yolo_box_rule, "X ImgSize > Boxes Scores"},
+      {"prior_box", prior_box_rule, "Input Image > Boxes Variances"},
+      {"box_coder", box_coder_rule, "PriorBox PriorBoxVar TargetBox > OutputBox"},
       {"multiclass_nms3", multiclass_nms_rule, "BBoxes Scores RoisNum > Out Index NmsRoisNum"},
   };
 }

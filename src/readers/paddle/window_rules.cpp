@@ -116,17 +116,33 @@ Value grid_sample_rule(Builder& b, const Call& c) {
 Value affine_grid_rule(Builder& b, const Call& c) {
   const Shape sizes = c.sizes(1, "output_shape");
   if (sizes.size() != 4) unsupported("a grid that is not two-dimensional");
-  const DType dtype = c[0].dtype();
-  const Shape plane = {sizes[2], sizes[3]};
-  const auto coordinate = [&](int axis) {
-    const bool corners = c.flag("align_corners", true);
-    const Value doubled = affine(b, cast(b, counting(b, plane[axis], axis, 2), dtype), 2, corners ? 0 : 1);
-    return expand(
-        b, sub(b, divide(b, doubled, dim_scalar(b, corners ? max(plane[axis] - 1, 1) : plane[axis], dtype)), 1.0),
-        plane);
+  return affine_grid(b, c[0], {sizes[2], sizes[3]}, c.flag("align_corners", true));
+}
+
+/// Samples every tap at its shifted place; a pointwise convolution then does the rest.
+Value deformable_conv_rule(Builder& b, const Call& c) {
+  const Value x = c[0], weights = c[2];
+  for (const Value operand : {x, c[1], weights}) expect_rank(operand, 4, 4);
+  const Ints kernel = kernel_sizes(weights);
+  const Window window = window_attributes(c, to_channels_last(b, x), kernel);
+  const Dim batch = x.dim(0), groups = c.integer("deformable_groups", 1), channels = floor_div(x.dim(1), groups);
+  const Dim taps = element_count(kernel), height = c[1].dim(2), width = c[1].dim(3);
+  const Value shifts = reshape(b, c[1], {batch * groups, kernel[0], kernel[1], 2, height, width});
+  const auto coordinate = [&](int i) {
+    const Value tap = mul(b, counting(b, kernel[i], i, 4), static_cast<double>(window.dilations[i]));
+    const Value start = affine(b, counting(b, c[1].dim(2 + i), 2 + i, 4), static_cast<double>(window.strides[i]),
+                               -static_cast<double>(window.pads_begin[i].value()));
+    const Value pixel = add(b, slice_at(b, shifts, 3, i), cast(b, add(b, tap, start), x.dtype()));
+    return sub(b, divide(b, affine(b, pixel, 2, 1), dim_scalar(b, x.dim(2 + i), x.dtype())), 1.0);
   };
-  const Value points = stack(b, {coordinate(1), coordinate(0), full(b, dtype, plane, 1)}, 2);
-  return b.add(op::MatMul{true}, {points, unsqueeze(b, c[0], {1})});
+  const Value grid =
+      reshape(b, stack(b, {coordinate(1), coordinate(0)}, -1), {batch * groups, taps * height, width, 2});
+  const Value images = to_channels_last(b, replace_axes(b, x, 0, 2, {batch * groups, channels}));
+  Value samples = reshape(b, b.add(op::GridSample{}, {images, grid}), {batch, groups, taps, height, width, channels});
+  if (c.optional(3)) samples = mul(b, samples, reshape(b, c[3], {batch, groups, taps, height, width, 1}));
+  const Value columns = replace_axes(b, transpose(b, samples, {0, 3, 4, 1, 5, 2}), 3, 6, {x.dim(1) * taps});
+  const Value filters = reshape(b, weights, {weights.dim(0), 1, 1, weights.dim(1) * taps});
+  return to_channels_first(b, b.add(op::Conv{Window::plain(2), c.integer("groups", 1)}, {columns, filters}));
 }
 
 /// [N, C * taps, positions]
@@ -153,6 +169,7 @@ std::vector<Rule> window_rules() {
       {"conv2d|conv3d|depthwise_conv2d", conv_rule, "Input Filter Bias > Output"},
       {"conv2d_transpose|conv3d_transpose|depthwise_conv2d_transpose", conv_transpose_rule,
        "Input Filter output_size Bias > Output"},
+      {"deformable_conv|deformable_conv_v1", deformable_conv_rule, "Input Offset Filter Mask > Output"},
       {"pool2d|pool3d|max_pool2d_with_index|max_pool3d_with_index", pool_rule, "X ksize"},
       {"nearest_interp|linear_interp|bilinear_interp|trilinear_interp|bicubic_interp|"
        "nearest_interp_v2|linear_interp_v2|bilinear_interp_v2|trilinear_interp_v2|bicubic_interp_v2",

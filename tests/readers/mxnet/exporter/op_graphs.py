@@ -176,6 +176,8 @@ def resampling(f):
         S.contrib.BilinearResize2D(x, scale_height=2, scale_width=1.5),
         S.contrib.BilinearResize2D(x, f(1, 1, 4, 3), mode="like"),
         S.BilinearSampler(x, f(1, 2, 3, 3, low=-1.2, high=1.2)),
+        S.GridGenerator(f(1, 6), "affine", (3, 2)),
+        S.SpatialTransformer(x, f(1, 6, low=-0.6, high=0.6), (3, 2), "affine", "bilinear"),
     ]
 
 

@@ -78,7 +78,10 @@ def export_small(folder):
 def export_large(folder, names):
     for name in names:
         export = export_quantised if name.endswith("_ptq") else export_layer
-        export(folder / name, getattr(models, name.removesuffix("_ptq"))(), 4, 3, 224, 224)
+        # Parameters are named as in a process of their own, and the folder's name seeds their values.
+        with paddle.utils.unique_name.guard():
+            network = getattr(models, name.removesuffix("_ptq").removesuffix("_again"))()
+            export(folder / name, network, 4, 3, 224, 224)
 
 
 def record_corpus(folder, corpus):

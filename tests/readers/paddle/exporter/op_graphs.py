@@ -176,6 +176,25 @@ def detection(f):
     ]
 
 
+def priors(f):
+    features, image, ops = f(1, 2, -3, -2), f(1, 1, -12, -10), P.vision.ops
+    boxes, changes = f.given([[1, 1, 6, 5], [0, 2, 9, 9], [2, 2, 4, 7]]), f(3, 3, 4)
+    return [
+        ops.prior_box(features, image, [2.0, 4.0], [5.0, 6.0], [2.0, 1.0], flip=True, clip=True),
+        ops.prior_box(features, image, [3.0], [5.0], [2.0], steps=[4.0, 3.0], min_max_aspect_ratios_order=True),
+        ops.box_coder(boxes, f(3, 4, low=0.1, high=0.3), changes, "decode_center_size"),
+        ops.box_coder(boxes, [0.1, 0.1, 0.2, 0.2], changes, "decode_center_size", box_normalized=False, axis=1),
+    ]
+
+
+def deformable(f):
+    x, conv = f(2, 4, 5, 6), P.vision.ops.deform_conv2d
+    return [
+        conv(x, f(2, 12, 3, 5), f.weight(3, 4, 3, 2)),
+        conv(x, f(2, 36, 3, 3), f.weight(4, 2, 3, 3), None, 2, 1, 1, 2, 2, f(2, 18, 3, 3, low=0, high=1)),
+    ]
+
+
 def suppression(f):
     corner = f.random.uniform(0, 1, (2, 12, 2))
     boxes = f.given(np.concatenate([corner, corner + f.random.uniform(0.5, 1, (2, 12, 2))], -1))
@@ -195,4 +214,4 @@ def suppression(f):
 
 
 GRAPHS = [unary, binary, activations, reductions, convolutions, pools, norms, products, reshapes, creation, slices]
-GRAPHS += [indexing, resampling, detection, suppression]
+GRAPHS += [indexing, resampling, detection, priors, deformable, suppression]
