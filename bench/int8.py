@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import onnx
 from cpu import kiln_run, onnxruntime_run, print_header, print_row
-from models import MODELS, Feeds, cache_folder, model_path
+from models import MODELS, Feeds, cache_folder, model_path, sample_inputs
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -74,7 +74,7 @@ def trained_lenet(digits: Array) -> Path:
     if not path.exists():
         import torch
 
-        sys.path.append(str(Path(__file__).parents[1] / "examples" / "fashion_mnist"))
+        sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "fashion_mnist"))
         from train import train
 
         images = torch.tensor(digits[:, :-1]).reshape(-1, 1, 28, 28)
@@ -105,14 +105,14 @@ def lenet_table(options: argparse.Namespace) -> None:
     print_row("Accuracy", *(f"{(answers(run, batches).argmax(1) == labels).mean():.2%}" for run in runs.values()))
 
 
-def photos(corpus: Path, side: int) -> tuple[Array, Array]:
-    """The centre of each photo as uint8 RGB [N, side, side, 3], and the labels."""
+def photos(corpus: Path) -> tuple[Array, Array]:
+    """The centre of each photo as uint8 RGB [N, 224, 224, 3], and the labels."""
     rows = [line.split("\t") for line in (corpus / "imagenet_samples" / "labels.tsv").read_text().splitlines()[1:]]
     crops = []
     for name, *_ in rows:
         image = Image.open(corpus / "imagenet_samples" / name).convert("RGB")
         left, top = (image.width - 224) // 2, (image.height - 224) // 2
-        crops.append(np.asarray(image.crop((left, top, left + 224, top + 224)).resize((side, side))))
+        crops.append(np.asarray(image.crop((left, top, left + 224, top + 224))))
     return np.stack(crops), np.array([int(row[1]) for row in rows])
 
 
@@ -140,7 +140,7 @@ def float32_squeezenet(corpus: Path) -> Path:
 
 def classifier(name: str, corpus: Path) -> tuple[Path, list[Feeds], list[Feeds], Array]:
     """The model, every fifth photo to calibrate on, and the other 200 with their labels."""
-    pixels, labels = photos(corpus, 224)
+    pixels, labels = photos(corpus)
     if name == "squeezenet":
         path, key, images = float32_squeezenet(corpus), "data_0", pixels[..., ::-1] - np.float32([104, 117, 123])
     else:
@@ -208,14 +208,15 @@ def minilm_table(options: argparse.Namespace) -> None:
 
 
 def detector_table(options: argparse.Namespace) -> None:
-    path, frames = model_path("detector"), photos(options.corpus, MODELS["detector"].size)[0][::10]
-    batches = [{"x": frame[None]} for frame in frames]
-    seen, unseen = batches[:17], batches[17:]
+    """The weights are random, and BatchNorm has the statistics of random frames, so those are its data."""
+    path, batches = model_path("detector"), [sample_inputs("detector", seed=seed) for seed in range(1, 11)]
+    seen, unseen = batches[:8], batches[8:]
     engine = options.build(path, precision="int8", calibration=seen)
     expected = answers(onnxruntime_run(path, options.threads), unseen)
     peer = onnxruntime_run(quantized_by_onnxruntime(path, seen), options.threads)
     print_header("detector", "Boxes, relative L2", "Scores, relative L2")
-    for title, run in (("Tensorkiln INT8", kiln_run(engine)), ("ONNX Runtime INT8", peer)):
+    half = kiln_run(options.build(path, precision="fp16", strict_types=True))
+    for title, run in (("Tensorkiln FP16", half), ("Tensorkiln INT8", kiln_run(engine)), ("ONNX Runtime INT8", peer)):
         own = answers(run, unseen)
         print_row(title, distance(own[:, :4], expected[:, :4]), distance(own[:, 4:], expected[:, 4:]))
     print(f"\n{int8_share(engine)} products in INT8; {method_of(engine)}")

@@ -8,6 +8,7 @@
 #include "precision/search.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -20,6 +21,15 @@ constexpr std::int64_t kFewestTrustedRows = 512;
 Config as_fp32() {
   Config config;
   config.precision = Precision::kFp32;
+  return config;
+}
+
+/// A model is measured in float32, so one that is narrow itself must be told to become so again.
+Config with_own_precision(const Graph& model, Config config) {
+  for (const Node* node : model.nodes()) {
+    if (config.precision || !is_product(node->op) || !is_half(node->inputs[0].dtype())) continue;
+    config.precision = node->inputs[0].dtype() == DType::kFloat16 ? Precision::kFp16 : Precision::kBf16;
+  }
   return config;
 }
 
@@ -43,7 +53,7 @@ bool is_live(const Config& config) { return config.calibration.path == "live"; }
 
 Calibration::Calibration(const Graph& model, const Config& config, const PassContext& context,
                          const PrecisionHost& host)
-    : config_(config),
+    : config_(with_own_precision(model, config)),
       context_(context),
       quiet_{context.evaluator, {}, context.disabled, {}},
       host_(host),
@@ -80,14 +90,14 @@ void Calibration::take(const Feed& feed, bool calibrates) {
   if (index < kFirstDeferred) earliest_.push_back(feed);
   for (const Feed& now :
        index % kHeldOutPeriod == kFirstDeferred ? deferred_.offer(feed) : std::vector<Feed>(1, feed)) {
-    observer().observe(now, !candidates_.empty());
+    observer().observe(now, wants_int8(config_));
   }
 }
 
 void Calibration::observe_deferred() {
   for (double done = 0; const Feed& feed : deferred_.feeds()) {
     context_.reporter.progress("Observing the last samples", ++done / static_cast<double>(deferred_.feeds().size()));
-    observer().observe(feed, !candidates_.empty());
+    observer().observe(feed, wants_int8(config_));
   }
 }
 
@@ -173,6 +183,15 @@ TensorRanges Calibration::ranges(std::string_view method) const {
   return result;
 }
 
+std::vector<std::pair<Value, double>> Calibration::peaks() const {
+  std::vector<std::pair<Value, double>> result;
+  for (const auto& [value, known] : cached_) result.emplace_back(value, known.range.peak());
+  std::sort(result.begin(), result.end(), [](const auto& p, const auto& q) { return p.first.id() < q.first.id(); });
+  if (!observer_) return result;
+  for (const Observer::Record& record : observer_->records()) result.emplace_back(record.value, record.peak);
+  return result;
+}
+
 void Calibration::write_cache(std::string_view method) const {
   if (config_.calibration_cache.empty() && !config_.calibrator_object) return;
   CachedRanges entries;
@@ -196,7 +215,7 @@ DecidedGraph Calibration::finish() {
   }
   PrecisionSearch search(*this);
   DecidedGraph decided = search.run();
-  if (batches_ > 0 && !candidates_.empty()) write_cache(search.method());
+  if (batches_ > 0 && wants_int8(config_)) write_cache(search.method());
   return decided;
 }
 

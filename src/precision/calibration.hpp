@@ -4,6 +4,8 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "precision/feeds.hpp"
 #include "precision/metrics.hpp"
@@ -42,6 +44,8 @@ class Calibration {
   void read_cache(std::string_view text, const std::string& origin);
   void write_cache(std::string_view method) const;
   TensorRanges ranges(std::string_view method) const;
+  /// The largest magnitude of each tensor that data or a cache tells of.
+  std::vector<std::pair<Value, double>> peaks() const;
 
   Config config_;
   /// Trial graphs are built with the quiet one.
@@ -58,7 +62,7 @@ class Calibration {
   Rebatcher calibration_feeds_, validation_feeds_;
   /// Methods are compared on calibration data that their ranges have not seen yet, so `deferred_` is observed last.
   /// With too little data for that, they are compared on `earliest_`. The result is judged on `held_out_`.
-  FeedSample deferred_{16}, held_out_{128};
+  FeedSample deferred_{16}, held_out_{1024};
   std::vector<Feed> earliest_;
   std::int64_t batches_ = 0, feeds_ = 0, calibrating_feeds_ = 0;
 };

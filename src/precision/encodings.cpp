@@ -42,8 +42,10 @@ std::vector<Interval> channel_ranges(const TensorGroup& group, const TensorRange
   const auto median = peaks.begin() + std::ssize(peaks) / 2;
   std::nth_element(peaks.begin(), median, peaks.end());
   // A channel that was quiet may yet speak, and any may exceed what was seen of it.
-  const double quietest = mode == Equalization::kBold ? *median / 4 : *median;
-  const double headroom = mode == Equalization::kBold ? 1.5 : 4;
+  const double quietest = mode == Equalization::kHalfway ? all.peak() / 32
+                          : mode == Equalization::kBold  ? *median / 4
+                                                         : *median;
+  const double headroom = mode == Equalization::kHalfway ? 1 : mode == Equalization::kBold ? 1.5 : 4;
   for (Interval& channel : channels) {
     channel.include({-quietest, quietest});
     channel = {std::max(channel.low * headroom, all.low), std::min(channel.high * headroom, all.high)};
@@ -137,6 +139,11 @@ std::vector<double> equalizing_factors(const TensorGroup& group, const TensorRan
   if (channels.size() < 2 || group.layers.empty()) return {};
   Interval all;
   for (const Interval& channel : channels) all.include(channel);
+  std::vector<double> best, factors(channels.size());
+  if (mode == Equalization::kHalfway) {
+    for (const Interval& channel : channels) best.push_back(std::sqrt(channel.peak() / all.peak()));
+    return best;
+  }
   std::vector<RoundingNoise> layers;
   std::vector<double> reach(channels.size());
   for (const Node* layer : group.layers) {
@@ -151,7 +158,6 @@ std::vector<double> equalizing_factors(const TensorGroup& group, const TensorRan
     return sum;
   };
   // Activations are best served by factors that follow their ranges, and weights by the inverse of their own.
-  std::vector<double> best, factors(channels.size());
   double lowest = kEqualizationGain * noise_of({});
   for (const double share : {0.3, 0.45, 0.6, 0.75, 1.0}) {
     for (const double weight_share : {0.0, 1 - share}) {

@@ -19,9 +19,13 @@ struct TensorRange {
 };
 using TensorRanges = std::unordered_map<Value, TensorRange>;
 
-/// How far the ranges that calibration saw in single channels are trusted. Sparse features, which fire on few inputs,
-/// need caution.
-enum class Equalization { kNone, kCautious, kBold };
+/// Ways to split the spread between an input's channels with the weights that read them. No one suits every model.
+enum class Equalization {
+  kNone,
+  kCautious,  ///< By predicted noise, with much headroom in each channel: for features that fire on few inputs.
+  kHalfway,   ///< The square root of each range: for transformers, whose outliers mislead the prediction.
+  kBold,      ///< By predicted noise, with little headroom: for depthwise networks.
+};
 
 struct GroupEncoding {
   Encoding encoding;
@@ -29,8 +33,7 @@ struct GroupEncoding {
   std::vector<double> factors;  ///< Each channel's scale is its factor times the step; empty if they are equal.
 };
 
-/// Equalisation: a factor by which to divide each channel, and multiply the weights that read it, so that rounding
-/// both adds the least noise to the layers' results. Empty if that gains little.
+/// A factor by which to divide each channel, and multiply the weights that read it. Empty if that gains little.
 std::vector<double> equalizing_factors(const TensorGroup& group, const TensorRanges& ranges, Equalization mode);
 
 GroupEncoding encode_group(const TensorGroup& group, const TensorRanges& ranges, Equalization mode,

@@ -188,10 +188,14 @@ class ExplicitLowering {
 
 }  // namespace
 
+bool has_integer_products(const Graph& graph) {
+  return std::any_of(graph.nodes().begin(), graph.nodes().end(),
+                     [](const Node* node) { return is_product(node->op) && is_8bit(node->inputs[0].dtype()); });
+}
+
 bool is_quantized(const Graph& graph) {
-  return std::any_of(graph.nodes().begin(), graph.nodes().end(), [](const Node* node) {
-    return node->op.is<op::Dequantize>() || (is_product(node->op) && is_8bit(node->inputs[0].dtype()));
-  });
+  return has_integer_products(graph) || std::any_of(graph.nodes().begin(), graph.nodes().end(),
+                                                    [](const Node* node) { return node->op.is<op::Dequantize>(); });
 }
 
 Graph lower_explicit_quantization(const Graph& graph, const Config& config, const PassContext& context) {

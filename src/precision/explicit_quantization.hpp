@@ -6,6 +6,7 @@ namespace kiln {
 
 /// Whether the model brings scales of its own.
 bool is_quantized(const Graph& graph);
+bool has_integer_products(const Graph& graph);
 
 /// Turns each product between Dequantize nodes into an integer product, and runs pools, concatenations and views
 /// between a Dequantize and a Quantize on the integers. Takes a graph that is simplified but not fused.

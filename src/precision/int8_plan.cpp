@@ -39,6 +39,7 @@ class Int8Planner {
   Int8Planner(const Graph& graph, const Config& config, const std::function<bool(Value)>& has_range)
       : graph_(graph),
         config_(config),
+        has_range_(has_range),
         feeds_output_(feeding_outputs(graph)),
         is_layer_(graph.nodes().size()),
         covered_(graph.value_count()),
@@ -97,7 +98,7 @@ class Int8Planner {
     }
     if (!wanted_[result.id()] || !moves_covered(node)) return;
     // A small part of a tensor, such as a class token, deserves a range of its own.
-    if (node.op.is<op::Slice>() && result.dim(-1) == node.inputs[0].dim(-1)) return;
+    if (node.op.is<op::Slice>() && result.dim(-1) == node.inputs[0].dim(-1) && has_range_(result)) return;
     plan_.from_integers[result.id()] = true;
     for (const Value input : node.inputs) {
       wanted_[input.id()] = true;
@@ -144,6 +145,7 @@ class Int8Planner {
 
   const Graph& graph_;
   const Config& config_;
+  const std::function<bool(Value)>& has_range_;
   std::vector<bool> feeds_output_, is_layer_, covered_, wanted_;
   std::vector<std::size_t> parent_;
   Int8Plan plan_;

@@ -46,7 +46,7 @@ class Narrowing {
       const Value result = node->output();
       auto assigned = assigned_precision(*node, config);
       if (assigned == Precision::kInt8) assigned.reset();
-      const bool widened = assigned ? float_type_of(*assigned) == kWide : kept.layers.contains(source_name(result));
+      const bool widened = assigned ? float_type_of(*assigned) == kWide : kept.layers.contains(layer_name(*node));
       layer_type_[node->position] = widened ? kWide : assigned ? float_type_of(*assigned) : fallback;
       if (kept.tensors.contains(source_name(result))) hazards_[result.id()] = Hazard::kHuge;
       for (std::size_t i = 0; i < node->inputs.size() && is_view(node->op); ++i) {

@@ -7,10 +7,10 @@
 
 namespace kiln {
 
-/// What measurement adds to the rules. Both go by `source_name`.
+/// What measurement adds to the rules.
 struct KeptWide {
-  std::set<std::string> tensors;  ///< Stored as float32, and read so.
-  std::set<std::string> layers;   ///< The results of layers that compute in float32.
+  std::set<std::string> tensors;  ///< By `source_name`: stored as float32, and read so.
+  std::set<std::string> layers;   ///< By `layer_name`: they compute in float32.
 };
 
 /// The float type of the layers that `layer_precisions` does not name; nothing leaves the model's own.

@@ -41,6 +41,9 @@ DecidedGraph optimize_for_precision(const Graph& model, const Config& config, co
   check_precision_settings(model, config);
   const bool has_sources = !config.calibration.empty() || !config.validation.empty() || config.calibrator_object ||
                            !config.calibration_cache.empty();
+  if (!config.calibration.empty() && !config.precision && config.layer_precisions.empty() && config.tolerance.empty()) {
+    context.reporter.warn("`calibration` is given but `precision` is not, so nothing is quantised: set it to int8");
+  }
   if (has_sources) {
     Calibration calibration(model, config, context, host);
     calibration.read_sources();
@@ -48,6 +51,11 @@ DecidedGraph optimize_for_precision(const Graph& model, const Config& config, co
   }
   Graph graph = simplify(model, context);
   if (is_quantized(graph)) graph = lower_explicit_quantization(graph, config, context);
+  if (wants_int8(config) && !has_integer_products(graph)) {
+    context.reporter.warn(
+        "the model's own scales make no layer INT8, which takes those of both operands; give `calibration` data for a "
+        "float model");
+  }
   return {narrow_floats(fuse(graph, context), config, context), {}};
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "precision/explicit_quantization.hpp"
 #include "precision/hazards.hpp"
 #include "precision/layer_rules.hpp"
 #include "support/format.hpp"
@@ -20,6 +21,19 @@ constexpr double kClippingGain = 0.95;
 constexpr std::size_t kRankingFeeds = 6;
 /// Up to this many wide layers are each tried narrow again.
 constexpr std::size_t kMostRetriedLayers = 12;
+
+/// Outputs such as a language model's logits are far larger than the inputs, which bound a sample.
+constexpr std::size_t kMostExpectedBytes = std::size_t{256} << 20;
+
+/// Runs the feeds, and drops those whose results there is no room for.
+RunResults expected_results(const Runner& run, std::vector<Feed>& feeds) {
+  RunResults all;
+  for (std::size_t bytes = 0; all.size() < feeds.size() && bytes < kMostExpectedBytes;) {
+    for (const Tensor& tensor : all.emplace_back(run(feeds[all.size()]))) bytes += tensor.bytes();
+  }
+  feeds.resize(all.size());
+  return all;
+}
 
 std::string listed(std::vector<std::string> names) {
   constexpr std::size_t kShown = 8;
@@ -73,16 +87,15 @@ std::vector<double> PrecisionSearch::judged_errors(const Choice& choice) {
 }
 
 void PrecisionSearch::keep_overflowing_wide() {
-  if (!known_.observer_ || default_float_type(config_) == DType::kBFloat16) return;
+  if (default_float_type(config_) == DType::kBFloat16) return;
   if (default_float_type(config_) != DType::kFloat16 && config_.layer_precisions.empty()) return;
   const std::vector<Hazard> hazards = find_hazards(known_.graph_, DType::kFloat16);
   std::vector<std::string> names;
-  for (const Observer::Record& record : known_.observer_->records()) {
-    if (record.peak * kOverflowMargin <= highest_of(DType::kFloat16)) continue;
-    const std::string name = source_name(record.value);
-    if (best_.kept.tensors.insert(name).second && hazards[record.value.id()] == Hazard::kNone) {
-      names.push_back(
-          format("'{}' ({:.3g})", is_made_up_name(name) ? layer_name(record.value.node()) : name, record.peak));
+  for (const auto& [value, peak] : known_.peaks()) {
+    if (peak * kOverflowMargin <= highest_of(DType::kFloat16)) continue;
+    const std::string name = source_name(value);
+    if (best_.kept.tensors.insert(name).second && hazards[value.id()] == Hazard::kNone) {
+      names.push_back(format("'{}' ({:.3g})", is_made_up_name(name) ? layer_name(value.node()) : name, peak));
     }
   }
   if (!names.empty()) reporter_.warn(format("these tensors would overflow FP16, and stay FP32: {}", listed(names)));
@@ -99,17 +112,24 @@ void PrecisionSearch::drop_layers_without_range() {
   if (!names.empty()) {
     reporter_.warn(
         format("calibration saw only zeros or NaN at the input of these layers, which stay wide: {}", listed(names)));
-  } else if (served.empty()) {
-    reporter_.warn(
-        "no layer of this model has an INT8 form, which takes a Conv or MatMul with constant weights; all "
-        "its tensors stay wide");
   }
+  if (!known_.candidates_.empty()) return;
+  if (has_integer_products(known_.graph_)) {
+    return reporter_.warn("the model's own scales cover every INT8 layer, so none comes from the calibration data");
+  }
+  reporter_.warn(
+      "no layer of this model has an INT8 form, which takes a Conv or MatMul with constant weights; all its tensors "
+      "stay wide");
+  for (const auto& [value, peak] : known_.peaks()) {
+    if (peak == 0 && !is_made_up_name(value.name())) names.push_back(source_name(value));
+  }
+  if (!names.empty()) reporter_.warn(format("calibration saw only zeros or NaN in these tensors: {}", listed(names)));
 }
 
 void PrecisionSearch::choose_method() {
   double lowest = HUGE_VAL, tried = 0;
   const auto consider = [&](const Choice& choice, double gain) {
-    reporter_.progress("Choosing INT8 ranges", tried++ / (kCalibrationMethods.size() + 3));
+    reporter_.progress("Choosing INT8 ranges", tried++ / (kCalibrationMethods.size() + 4));
     const double error = seen_error(choice, false, seen_.size());
     reporter_.debug(format("{}, equalisation {}, bias correction {}: error {:.4g}", choice.method,
                            static_cast<int>(choice.options.equalization), choice.options.bias_correction, error));
@@ -118,7 +138,7 @@ void PrecisionSearch::choose_method() {
     best_ = choice;
   };
   consider(best_, 1);
-  for (const Equalization mode : {Equalization::kCautious, Equalization::kBold}) {
+  for (const Equalization mode : {Equalization::kCautious, Equalization::kHalfway, Equalization::kBold}) {
     Choice choice = best_;
     choice.options.equalization = mode;
     consider(choice, kClippingGain);
@@ -154,14 +174,14 @@ PrecisionSearch::Layers PrecisionSearch::int8_layers() {
 PrecisionSearch::Layers PrecisionSearch::half_layers() {
   const std::optional<DType> type = default_float_type(config_);
   Layers layers{.narrow = type == DType::kBFloat16 ? "bf16" : "fp16", .wide = "fp32", .narrow_floats = true};
-  std::vector<std::string> keys;
+
   for (const Graph graph = build(best_, false, known_.quiet_); const Node* node : graph.nodes()) {
     if (!type || !is_half(*type) || node->inputs.empty() || node->results.empty() || is_view(node->op)) continue;
     if (node->output().dtype() != DType::kFloat32 || assigned_precision(*node, config_)) continue;
-    layers.names.push_back(layer_name(*node));
-    keys.push_back(source_name(node->output()));
+    const std::string name = layer_name(*node);
+    if (std::count(layers.names.begin(), layers.names.end(), name) == 0) layers.names.push_back(name);
   }
-  layers.with_wide = [keys, base = best_](const std::vector<bool>& wide) {
+  layers.with_wide = [keys = layers.names, base = best_](const std::vector<bool>& wide) {
     Choice choice = base;
     for (std::size_t i = 0; i < keys.size(); ++i) {
       if (wide[i]) choice.kept.layers.insert(keys[i]);
@@ -212,8 +232,13 @@ bool PrecisionSearch::widen_fewest(const Layers& layers) {
   }
   best_ = layers.with_wide(wide);
   std::vector<std::string> widened;
+  const std::ptrdiff_t listed_before = std::ssize(report_.layers);
   for (const std::size_t i : order) {
-    report_.layers.push_back({layers.names[i], wide[i] ? layers.wide : layers.narrow, effects[i]});
+    const PrecisionReport::LayerEffect effect{layers.names[i], wide[i] ? layers.wide : layers.narrow, effects[i]};
+    const auto end = report_.layers.begin() + listed_before;
+    const auto known = std::find_if(report_.layers.begin(), end, [&](const auto& e) { return e.name == effect.name; });
+    if (known != end && wide[i] && known->precision == "fp32") continue;
+    (known == end ? report_.layers.emplace_back() : *known) = effect;
     if (wide[i]) widened.push_back(layers.names[i]);
   }
   if (!widened.empty()) {
@@ -225,7 +250,13 @@ bool PrecisionSearch::widen_fewest(const Layers& layers) {
 
 void PrecisionSearch::meet_tolerance() {
   const Layers int8 = int8_layers();
-  const bool met = (!int8.names.empty() && widen_fewest(int8)) || widen_fewest(half_layers());
+  const std::vector<const Node*> all_int8 = best_.int8_layers;
+  bool met = !int8.names.empty() && widen_fewest(int8);
+  if (!met && (met = widen_fewest(half_layers())) && !int8.names.empty()) {
+    // What FP16 spoiled is mended, so the other layers may be INT8 after all.
+    best_.int8_layers = all_int8;
+    widen_fewest(int8_layers());
+  }
   reporter_.progress("Meeting the tolerance", 1);
   if (!met) {
     refuse(
@@ -237,8 +268,11 @@ void PrecisionSearch::meet_tolerance() {
 
 DecidedGraph PrecisionSearch::run() {
   if (!judged_.empty()) {
-    judged_expected_ = results(known_.fp32_graph(), judged_);
-    seen_expected_ = &seen_ == &judged_ ? judged_expected_ : results(known_.fp32_graph(), seen_);
+    const Runner run = known_.host_.compile(known_.fp32_graph());
+    seen_expected_ = expected_results(run, seen_);
+    const bool same = known_.held_out_.feeds().empty() || known_.earliest_.empty();
+    if (same) judged_ = seen_;
+    judged_expected_ = same ? seen_expected_ : expected_results(run, judged_);
   }
   if (known_.batches_ > 0 && !seen_.empty() && !best_.int8_layers.empty()) choose_method();
   if (!known_.deferred_.feeds().empty()) {

@@ -52,7 +52,7 @@ class PrecisionSearch {
   const Reporter& reporter_;
   Quantizer quantizer_;
   std::map<std::string, TensorRanges> ranges_;
-  const std::vector<Feed>&seen_, &judged_;
+  std::vector<Feed> seen_, judged_;
   RunResults seen_expected_, judged_expected_;
   Choice best_;
   PrecisionReport report_;

@@ -1,5 +1,7 @@
 import logging
+import mmap
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +117,28 @@ def test_files_and_folders_calibrate_as_arrays_do(tmp_path):
         assert distance(answer(int8(calibration=tmp_path / name, calibrator="minmax"), data), expected) < 0.01
 
 
+def test_memory_does_not_grow_with_the_data():
+    def batches():
+        for index in range(400):
+            if index in (150, 399):
+                pages.append(int(Path("/proc/self/statm").read_text().split()[1]))
+            yield np.full((1, 256, 256), index, np.float32)
+
+    net, pages = Net(), []
+    int8(net.model(net.dense(net.input("x", ["n", 256, 256]), 256, 1)), calibration=batches(), calibrator="minmax")
+    assert (pages[1] - pages[0]) * mmap.PAGESIZE < 16 << 20  # The batches in between hold 62 MiB.
+
+
+def test_a_cache_serves_a_slice_of_a_tensor_that_it_names(tmp_path):
+    net = Net()
+    first_row = net.Gather(net.input("x", ["n", 4, 8]), np.int64(0), axis=1)
+    model = net.model(net.dense(first_row, 8, 8, "dense"))
+    (tmp_path / "cache").write_text("TRT-8600-MinMaxCalibration\nx: 3d010a14\n")
+    engine = int8(model, calibration_cache=tmp_path / "cache")
+    assert "dense" in int8_nodes(engine)
+    assert error(engine, model, normal(5, 4, 8)) < 0.03
+
+
 def test_a_folder_of_images(tmp_path, lenet):
     (tmp_path / "boot.png").write_bytes((lenet / "boot.png").read_bytes())
     assert int8_nodes(int8(calibration=tmp_path, preprocess={"scale": 1 / 255})) >= LAYERS
@@ -191,6 +215,7 @@ def test_a_weight_of_zero_builds(device, caplog):
     calibrator = Calibrator([normal(3, 4, seed=seed), normal(3, 4)] for seed in range(16))
     engine = int8(model, device, calibrator=calibrator, strict_types=True)
     assert not calibrator.batches
+    assert calibrator.cache.startswith(b"TRT-")
     np.testing.assert_array_equal(answer(engine, normal(3, 4), normal(3, 4)), np.zeros((3, 4)))
     assert any(record.levelno == logging.WARNING and "wide" in record.message for record in caplog.records)
 

@@ -40,6 +40,16 @@ def test_fp16_layers_are_widened_too(device):
     assert error(engine, model, normal(64, 32, seed=2)) < 0.01
 
 
+def test_a_layer_that_needs_fp32_leaves_the_others_in_int8():
+    model = one_fragile_layer(3000)
+    engine = build(model, precision="int8", strict_types=True, calibration=[normal(256, 32)], tolerance=0.05)
+    assert precision_of(engine, "fragile") == "fp32"
+    assert int8_nodes(engine) >= {"first", "second", "last"}
+    reported = {layer.name: layer.precision for layer in engine.precision_report.layers}
+    assert reported == {"first": "int8", "second": "int8", "fragile": "fp32", "last": "int8"}
+    assert error(engine, model, normal(64, 32, seed=2)) < 0.05
+
+
 def test_a_tolerance_out_of_reach_says_what_was_reached():
     settings = {"precision": "int8", "calibration": [normal(64, 32)], "layer_precisions": {"fragile": "int8"}}
     with pytest.raises(tensorkiln.InvalidError, match=r"cannot be met.* 0\.\d+ \(tolerance 0\.001\)"):
