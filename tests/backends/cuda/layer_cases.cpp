@@ -119,6 +119,9 @@ void define_free_sizes(Model& m, DType type) {
   const Value x = m.input(type, {n, rows, columns}), image = m.input(type, {n, rows, columns, 16});
   m.output(m.add(op::MatMul{true}, {x, x}));
   m.output(m.add(op::MatMul{}, {x, m.input(type, {n, columns, rows})}));
+  m.output(m.add(op::MatMul{}, {m.input(type, {n, 3, 1}), m.input(type, {n, 1, 1})}));
+  m.output(m.add(op::ScatterElements{1, ScatterFn::kMax},
+                 {x, m.input(kI64, {n, 2, columns}, {0, 4}), narrow(m, x, 1, 1, 2)}));
   m.output(m.add(op::Norm{{1}}, {x}));
   m.output(transpose(m, x, {0, 2, 1}));
   m.output(m.add(op::Conv{padded_window(1, 2), 16}, {image, m.weight(type, {16, 5, 5, 1})}));

@@ -125,7 +125,7 @@ std::string Generator::offset(std::string_view index, const Shape& shape, const 
     }
     below = below * axis.size;
   }
-  return terms.empty() ? "0" : format("int({})", join(terms, " + "));
+  return terms.empty() ? "0" : format("static_cast<int>({})", join(terms, " + "));
 }
 
 std::string Generator::input(const Operand& operand) {

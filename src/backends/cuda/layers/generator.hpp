@@ -27,7 +27,7 @@ struct LaunchPlan {
 struct KernelFamily {
   std::string name;                ///< Of the template in layers/, and of its entry point.
   std::vector<std::string> knobs;  ///< Macros; a variant is a value for each.
-  /// The variants worth timing, the likeliest first. Called only while lowering.
+  /// The variants worth timing, the likeliest first. Called only while lowering; without a Lowering, with no symbols.
   std::function<std::vector<Ints>(const Bindings&)> candidates;
   std::function<LaunchPlan(const Ints& variant, const Bindings&)> plan;
 };

@@ -42,10 +42,8 @@ Step write_elements(Generator& g, const Operand& result, int width, const std::s
   g.define("COUNT", count);
   g.define("WIDTH", width);
   g.define_write(compute_type(result.dtype()), result, width);
-  // A GPU starts only about one block a nanosecond, which many small ones would be bound by.
-  const auto candidates = [&, many = std::int64_t{g.gpu().sm_count} * 2048](const Bindings& symbols) {
-    return std::vector<Ints>{{count.evaluate(symbols) / width > many ? 256 : 128}};
-  };
+  // A GPU starts only about one block a nanosecond, which smaller ones would be bound by.
+  const auto candidates = [](const Bindings&) { return std::vector<Ints>{{256}}; };
   const auto plan = [count, width](const Ints& variant, const Bindings& symbols) {
     return LaunchPlan{{launch_over(count.evaluate(symbols) / width, variant[0])}};
   };
