@@ -2,7 +2,7 @@
 
 python bench/real_models.py                          # all of them; exports are kept in the folder KILN_MODELS
 python bench/real_models.py gpt2 --exporter dynamo
-python bench/real_models.py --device cuda --random-weights
+python bench/real_models.py --device cuda --random-weights --jobs 16
 """
 
 import argparse
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -131,13 +132,13 @@ def export(name: str, exporter: str, pretrained: bool) -> None:
     path.with_suffix(".partial").rename(path)
 
 
-def exported(name: str, exporter: str, pretrained: bool) -> Path:
+def exported(name: str, exporter: str, pretrained: bool) -> Path | None:
     """Exports in a process of its own, so that PyTorch's threads and memory do not disturb the timing."""
     path = model_file(name, exporter, pretrained)
     if not path.exists():
         code = f"import real_models; real_models.export({name!r}, {exporter!r}, {pretrained})"
-        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=True, stdout=sys.stderr)
-    return path
+        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=False, stdout=sys.stderr)
+    return path if path.exists() else None
 
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
@@ -180,7 +181,7 @@ def measure(name: str, path: Path, device: str, threads: int) -> tuple[float, fl
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(path, options)
-    engine = tensorkiln.build(path, device=device, threads=threads)
+    engine = tensorkiln.build(path, device=device, threads=threads, optimization_level=0)
     errors: list[float] = []
     for sizes in MODELS[name].sizes:
         feeds = sample_inputs(name, sizes)
@@ -203,26 +204,31 @@ def main() -> None:
     parser.add_argument("--exporter", choices=EXPORTERS, help="default: both")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--random-weights", action="store_true", help="download only each model's configuration")
+    parser.add_argument("--random-weights", action="store_true", help="the same architectures, with no download")
+    parser.add_argument("--jobs", type=int, default=1, help="how many models to export at once")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in MODELS]:
         parser.error(f"unknown model {unknown[0]}; choose from {', '.join(MODELS)}")
 
+    exporters = [arguments.exporter] if arguments.exporter else EXPORTERS
+    rows = [(name, exporter) for name in arguments.names or MODELS for exporter in exporters]
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        paths = list(pool.map(lambda row: exported(row[0], row[1], not arguments.random_weights), rows))
+
     print("| Model | Exporter | Error | In reference kernels | ms | ONNX Runtime on the CPU, ms |")
     print("|---|---|---|---|---|---|")
     failed = False
-    for name in arguments.names or MODELS:
-        for exporter in [arguments.exporter] if arguments.exporter else EXPORTERS:
-            try:
-                path = exported(name, exporter, not arguments.random_weights)
-                error, share, (ours, theirs) = measure(name, path, arguments.device, arguments.threads)
-            except (subprocess.CalledProcessError, tensorkiln.Error) as problem:
-                cause = problem if isinstance(problem, tensorkiln.Error) else "PyTorch could not export it"
-                print(f"| {name} | {exporter} | failed: {cause} | | | |", flush=True)
-                failed = True
-                continue
-            print(f"| {name} | {exporter} | {error:.1e} | {share:.1%} | {ours:.1f} | {theirs:.1f} |", flush=True)
-            failed |= error > LARGEST_ERROR or share > LARGEST_REFERENCE_SHARE
+    for (name, exporter), path in zip(rows, paths, strict=True):
+        try:
+            if path is None:
+                raise tensorkiln.Error("PyTorch could not export it")
+            error, share, (ours, theirs) = measure(name, path, arguments.device, arguments.threads)
+        except tensorkiln.Error as problem:
+            print(f"| {name} | {exporter} | failed: {problem} | | | |", flush=True)
+            failed = True
+            continue
+        print(f"| {name} | {exporter} | {error:.1e} | {share:.1%} | {ours:.1f} | {theirs:.1f} |", flush=True)
+        failed |= error > LARGEST_ERROR or share > LARGEST_REFERENCE_SHARE
     sys.exit(1 if failed else 0)
 
 

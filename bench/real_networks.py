@@ -8,6 +8,13 @@ import torch
 from real_models import MODELS, sample_inputs
 from torch import Tensor, nn
 
+# Where a pretrained model differs from its class's defaults, so that random weights need no network.
+CONFIGURATIONS: dict[str, dict[str, int]] = {
+    "dinov2": {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518, "patch_size": 14},
+    "detr": {"num_labels": 91},
+    "vit": {"num_labels": 1000},
+}
+
 
 class Plain(nn.Module):
     """Calls a model with plain tensors, and returns the wanted ones among its results."""
@@ -39,7 +46,7 @@ def from_transformers(name: str, pretrained: bool) -> nn.Module:
 
     spec = MODELS[name]
     kind = getattr(transformers, spec.kind)
-    model = kind.from_pretrained(spec.hub) if pretrained else kind(transformers.AutoConfig.from_pretrained(spec.hub))
+    model = kind.from_pretrained(spec.hub) if pretrained else kind(kind.config_class(**CONFIGURATIONS.get(name, {})))
     network: nn.Module = model.get_encoder() if name == "whisper" else model
     return network
 
