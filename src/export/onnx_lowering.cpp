@@ -2,6 +2,7 @@
 
 #include "ir/compose.hpp"
 #include "ir/rewrite.hpp"
+#include "passes/rules.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::onnx {
@@ -76,8 +77,12 @@ std::vector<Value> lower_node(Rewriter& rewriter, const Node& node) {
 }  // namespace
 
 Graph lower_for_onnx(const Graph& graph, Evaluator evaluator) {
-  return transform_with_subgraphs(graph, evaluator,
-                                  [&](const Graph& each) { return rewrite(each, evaluator, lower_node); });
+  PassContext context;
+  context.evaluator = evaluator;
+  // Attention comes apart down to exponentials, and other runtimes look for its Softmax.
+  return transform_with_subgraphs(graph, evaluator, [&](const Graph& each) {
+    return recognize_softmax(rewrite(each, evaluator, lower_node), context);
+  });
 }
 
 }  // namespace kiln::onnx

@@ -103,6 +103,7 @@ def test_each_precision(tmp_path, name, precision, error):
     assert_same_results(engine, model, feeds, error)
     wanted = {"fp32": onnx.TensorProto.FLOAT, "fp16": onnx.TensorProto.FLOAT16, "int8": onnx.TensorProto.INT8}
     assert wanted[precision] in weight_types(model)
+    assert any(node.op_type == "Softmax" for node in model.graph.node) == (name == "encoder")
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("fp16", 5e-3), ("int8", 1e-2)])

@@ -1,6 +1,7 @@
 """Subgraphs, functions and sequences."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx_models import assert_matches, normal, parse
 
@@ -101,6 +102,34 @@ def test_a_sequence_built_in_a_loop():
         front=0,
     )
     assert_matches(model, {"x": normal(3, 4)})
+
+
+def test_a_custom_op_in_a_function_gets_the_callers_attribute():
+    model = parse(
+        """g (float[n] x) => (float[n] y) { y = local.F<factor=3.0>(x) }
+        <domain: "local", opset_import: ["": 18, "com.microsoft": 1]>
+        F <factor> (x) => (y) { y = com.microsoft.BiasDropout<ratio: float = @factor>(x, "", x) }"""
+    )
+    seen = []
+
+    def shape_rule(node, inputs):
+        seen.append(node)
+        return inputs[:1]
+
+    op = tensorkiln.CustomOp("com.microsoft::BiasDropout", shape_rule, cpu=lambda node: lambda call: None)
+    tensorkiln.build(model, device="reference", custom_ops=[op])
+    (lone,) = onnx.load_from_string(seen[0].onnx).graph.node
+    assert seen[0].attributes == {"ratio": 3}
+    assert [(each.name, each.f) for each in lone.attribute] == [("ratio", 3)]
+    assert [bool(name) for name in lone.input] == [True, False, True]
+
+
+def test_the_fallback_takes_a_known_op_in_a_form_that_is_refused():
+    model = parse("g (float[2,3] x, int64[1] axes) => (float[?,?] y) { y = ReduceSum(x, axes) }")
+    engine = tensorkiln.build(model, device="cpu", fallback="onnxruntime")
+    for axis in (0, 1):
+        y = engine.run([normal(2, 3), [axis]])["y"]
+        np.testing.assert_allclose(y, normal(2, 3).sum(axis, keepdims=True), atol=1e-6)
 
 
 def test_functions_nest_and_pass_attributes_on():
