@@ -8,8 +8,7 @@ python bench/real_models.py --device cuda --random-weights --jobs 16
 import argparse
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -161,18 +160,8 @@ def largest_error(name: str, ours: list[NDArray[Any]], theirs: list[NDArray[Any]
     return max(relative_error(*pair) for pair in zip(ours, theirs, strict=True))
 
 
-def best_milliseconds(runs: list[Callable[[], object]], rounds: int) -> list[float]:
-    best = [float("inf")] * len(runs)
-    for _ in range(rounds):
-        for i, run in enumerate(runs):
-            started = time.perf_counter()
-            run()
-            best[i] = min(best[i], 1e3 * (time.perf_counter() - started))
-    return best
-
-
-def measure(name: str, path: Path, device: str, threads: int) -> tuple[float, float, list[float]]:
-    """The largest error, the share of the time in reference kernels, and our time and ONNX Runtime's."""
+def measure(name: str, path: Path, device: str, threads: int) -> tuple[float, float]:
+    """The largest error, and the share of the time in reference kernels."""
     import onnxruntime
 
     import tensorkiln
@@ -192,8 +181,7 @@ def measure(name: str, path: Path, device: str, threads: int) -> tuple[float, fl
         context.bind(key, value)
     times = np.min([context.profile() for _ in range(2)], axis=0)
     in_reference = sum(ms for ms, layer in zip(times, engine.layers, strict=True) if "reference" in layer.kernel)
-    speeds = best_milliseconds([lambda: engine.run(feeds), lambda: session.run(None, feeds)], 3)
-    return max(errors), float(in_reference / times.sum()), speeds
+    return max(errors), float(in_reference / times.sum())
 
 
 def main() -> None:
@@ -215,19 +203,18 @@ def main() -> None:
     with ThreadPoolExecutor(arguments.jobs) as pool:
         paths = list(pool.map(lambda row: exported(row[0], row[1], not arguments.random_weights), rows))
 
-    print("| Model | Exporter | Error | In reference kernels | ms | ONNX Runtime on the CPU, ms |")
-    print("|---|---|---|---|---|---|")
+    print("| Model | Exporter | Error | In reference kernels |\n|---|---|---|---|")
     failed = False
     for (name, exporter), path in zip(rows, paths, strict=True):
         try:
             if path is None:
                 raise tensorkiln.Error("PyTorch could not export it")
-            error, share, (ours, theirs) = measure(name, path, arguments.device, arguments.threads)
+            error, share = measure(name, path, arguments.device, arguments.threads)
         except tensorkiln.Error as problem:
-            print(f"| {name} | {exporter} | failed: {problem} | | | |", flush=True)
+            print(f"| {name} | {exporter} | failed: {problem} | |", flush=True)
             failed = True
             continue
-        print(f"| {name} | {exporter} | {error:.1e} | {share:.1%} | {ours:.1f} | {theirs:.1f} |", flush=True)
+        print(f"| {name} | {exporter} | {error:.1e} | {share:.1%} |", flush=True)
         failed |= error > LARGEST_ERROR or share > LARGEST_REFERENCE_SHARE
     sys.exit(1 if failed else 0)
 

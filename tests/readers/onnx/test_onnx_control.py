@@ -116,7 +116,7 @@ def test_a_custom_op_in_a_function_gets_the_callers_attribute():
         seen.append(node)
         return inputs[:1]
 
-    op = tensorkiln.CustomOp("com.microsoft::BiasDropout", shape_rule, cpu=lambda node: lambda call: None)
+    op = tensorkiln.CustomOp("com.microsoft::BiasDropout", shape_rule, cpu=lambda call: None)
     tensorkiln.build(model, device="reference", custom_ops=[op])
     (lone,) = onnx.load_from_string(seen[0].onnx).graph.node
     assert seen[0].attributes == {"ratio": 3}
