@@ -20,6 +20,7 @@ BuildRequest request_of(Entries entries) {
   const auto text = [&](const std::vector<std::string_view>& keys) {
     const Entry entry = take_entry(entries, keys).value_or(Entry());
     if (entry.is_json) refuse("'{}' must be a string, not {}", entry.spelled, printable(entry.text));
+    if (entry.text.find('\0') != std::string::npos) refuse("'{}' holds a NUL character", entry.spelled);
     return entry.text;
   };
   const std::string server = lowercase(text({"serving_type"}));

@@ -93,6 +93,7 @@ def test_what_a_killed_export_left_is_cleared(keys, tmp_path):
     [
         ({"model_name": "../m"}, "plain name"),
         ({"model_name": None}, "model_name"),
+        ({"export_path": "models\0"}, "NUL"),
         ({"export_path": None}, "export_path"),
         ({"input_model": None}, "names no model"),
         ({"input_model": "missing.onnx"}, "missing.onnx"),

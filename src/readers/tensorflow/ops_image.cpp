@@ -32,7 +32,7 @@ Value convert_crop_and_resize(Call& c) {
   const Value images = cast(b, c.in(0), DType::kFloat32), boxes = c.in(1);
   const Shape size = c.exact_dims(3, 2, 1);
   const bool nearest = c.def.text("method") == "nearest";
-  const Dim count = boxes.dim(0);
+  const Dim& count = boxes.dim(0);
   const auto as_float = [&](const Dim& value) { return cast(b, dim_scalar(b, value), DType::kFloat32); };
   // For each axis: the two neighbouring pixels of every sample, and the second one's share.
   struct Samples {
@@ -98,7 +98,7 @@ Value convert_combined_suppression(Call& c) {
   Builder& b = c.b;
   if (c.def.flag("pad_per_class")) refuse("'pad_per_class' is not supported");
   const Value boxes = move_axis(b, c.in(0), 2, 1), scores = move_axis(b, c.in(1), 2, 1);
-  const Dim pictures = scores.dim(0), classes = scores.dim(1), count = scores.dim(2), kinds = boxes.dim(1);
+  const Dim &pictures = scores.dim(0), &classes = scores.dim(1), &count = scores.dim(2), &kinds = boxes.dim(1);
   const Dim most = c.exact_dims(3, 1, 1)[0];
   // Where each class has boxes of its own, each is a picture of one class.
   const Value grouped = reshape(b, scores, {pictures * kinds, kinds == Dim(1) ? classes : 1, count});
