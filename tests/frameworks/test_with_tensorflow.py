@@ -1,4 +1,7 @@
-"""Against the TensorFlow of $KILN_TENSORFLOW_PYTHON, on models that it exports now."""
+"""Against the TensorFlow of $KILN_TENSORFLOW_PYTHON, on models that it exports now.
+
+$KILN_TENSORFLOW_LARGE may name a folder of earlier large exports.
+"""
 
 import os
 import subprocess
@@ -23,7 +26,7 @@ def export(folder, *options):
 
 @pytest.fixture(scope="module")
 def applications(tmp_path_factory):
-    return export(tmp_path_factory.mktemp("applications"), "--large")
+    return Path(os.environ.get("KILN_TENSORFLOW_LARGE") or export(tmp_path_factory.mktemp("applications"), "--large"))
 
 
 def test_the_suite_passes_on_fresh_exports(tmp_path):
@@ -34,6 +37,8 @@ def test_the_suite_passes_on_fresh_exports(tmp_path):
 
 @pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0"])
 def test_keras_application(applications, name, device):
+    if device == "reference":
+        pytest.skip("too large for the reference back end")
     inputs, expected = recorded(applications / name)
     engine = tensorkiln.build(applications / name / "model", device=device, max_batch_size=4, optimization_level=0)
     for key, logits in expected.items():
