@@ -32,9 +32,8 @@ def main() -> None:
     for path, engine, own in zip(options.models, engines, times, strict=True):
         ratio = statistics.median(own) / statistics.median(times[0])
         layers = dict(Counter(layer.op for layer in engine.layers))
-        print(
-            f"{path}: median {statistics.median(own):.1f} ms, least {min(own):.1f} ms, {ratio:.3f} of the first; {layers}"
-        )
+        figures = f"median {statistics.median(own):.1f} ms, least {min(own):.1f} ms, {ratio:.3f} of the first"
+        print(f"{path}: {figures}; {layers}")
 
 
 if __name__ == "__main__":
