@@ -59,7 +59,9 @@ def build(folder, device):
 
 
 def test_the_suite_passes_on_fresh_exports(tmp_path, corpus):
-    fresh = {f"KILN_{kind.upper()}_EXPORTS": str(export(kind, tmp_path / kind, "--corpus", corpus)) for kind in KINDS}
+    # Paddle 2 cannot run the corpus's PIR program.
+    options = {"mxnet": ["--corpus", corpus], "paddle": ["--corpus", corpus], "paddle2": []}
+    fresh = {f"KILN_{kind.upper()}_EXPORTS": str(export(kind, tmp_path / kind, *options[kind])) for kind in KINDS}
     suite = [
         TESTS / "readers/mxnet",
         TESTS / "readers/paddle",
