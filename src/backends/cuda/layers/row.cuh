@@ -35,7 +35,7 @@ struct Row {
   template <class Visit>
   DEV void each_further(Visit visit) {
     if (LENGTH <= KEEP * kLanes * kStep) return;
-    constexpr int kTogether = KEEP == 0 ? 8 : 4;
+    constexpr int kTogether = 4;
     NO_UNROLL
     for (int turn = KEEP; column(turn) < LENGTH; turn += kTogether) {
       Wide<T> values[kTogether][WIDTH];

@@ -94,7 +94,7 @@ std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams,
   constexpr std::int64_t kMaxKept = 4, kMaxThreads = 512, kMaxCluster = 8;
   // Neighbouring teams read 128 bytes together, or as few as 32 where that spreads the rows over more of the GPU.
   std::int64_t across = std::min<std::int64_t>(8, std::bit_ceil<std::uint64_t>(neighbours));
-  while (across > 2 && teams / across < 2 * std::int64_t{gpu.sm_count}) across /= 2;
+  while (across > 2 && teams / across < gpu.sm_count / 2) across /= 2;
   const std::int64_t enough = std::int64_t{gpu.sm_count} * 512;
   const auto turns = [&](std::int64_t lanes) { return ceil_div(vectors, lanes); };
   const auto variant = [&](std::int64_t team, std::int64_t cluster) {
@@ -111,6 +111,9 @@ std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams,
   }
   std::vector<Ints> variants = {variant(team, cluster)};
   if (cluster > 1) variants.push_back(variant(team, 1));
+  for (const std::int64_t narrower : {team / 2, team / 4}) {
+    if (!keeps && narrower * across >= 128) variants.push_back(variant(narrower, cluster));
+  }
   for (std::int64_t wider = team; wider * across < kMaxThreads && turns(wider) > 1 && variants.size() < 3;) {
     variants.push_back(variant(wider *= 2, 1));
   }
