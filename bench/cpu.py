@@ -144,7 +144,7 @@ def quantized_by_onnxruntime(name: str, feeds: Feeds) -> Path:
 
 
 def int8_table(options: argparse.Namespace) -> None:
-    titles = ["Tensorkiln", "Tensorkiln, direct FP32", *PEERS]
+    titles = ["Calibrated", "From the Q/DQ file", "Direct FP32", *PEERS]
     print_header("INT8, batch 1", *(f"{title}, ms" for title in titles), "Over direct FP32", "Over the faster peer")
     for name in [name for name in ("resnet50", "mobilenet_v2") if name in options.names]:
         path, feeds = model_path(name), sample_inputs(name)
@@ -153,12 +153,13 @@ def int8_table(options: argparse.Namespace) -> None:
             kiln_run(
                 build_kiln(path, feeds, options.threads, precision="int8", calibration=[feeds], calibrator="minmax")
             ),
+            kiln_run(build_kiln(quantized, feeds, options.threads)),
             kiln_run(build_kiln(path, feeds, options.threads, optimization_level=0)),
             onnxruntime_run(quantized, options.threads),
             openvino_run(quantized, options.threads, feeds),
         ]
-        ours, direct, *peers = race(runs, [feeds], options.seconds)
-        print_row(name, ours, direct, *peers, f"{direct / ours:.2f}", f"{min(peers) / ours:.2f}")
+        ours, from_file, direct, *peers = race(runs, [feeds], options.seconds)
+        print_row(name, ours, from_file, direct, *peers, f"{direct / ours:.2f}", f"{min(peers) / ours:.2f}")
 
 
 def scaling_table(options: argparse.Namespace) -> None:

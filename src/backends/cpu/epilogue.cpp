@@ -37,7 +37,10 @@ class Epilogue::Matcher {
       sources_.addends[i] = take_input(BinaryFn::kAdd);
       head_.strides[i] = grid_.stride(tensor(sources_.addends[i])) / 4;
     }
-    if (reach == Reach::kBytes) take_residual();
+    if (reach == Reach::kBytes) {
+      take_round_trip();
+      take_residual();
+    }
     while (take_bound()) at_ = reader();
     if (reach == Reach::kBytes) take_quantization();
     return at_;
@@ -97,6 +100,44 @@ class Epilogue::Matcher {
     return true;
   }
 
+  Encoding encoding_of(const EncodingSources& sources, DType type) const {
+    return {.scales = {.varies = is_one_row(sources.scales)}, .is_signed = type == DType::kInt8};
+  }
+
+  /// Moves on to the bytes that the current value is quantised to. If it is not, the position is left undefined.
+  bool follow_to_bytes(EncodingSources& sources, Encoding& encoding) {
+    if (!is_factors(input_of(partner(BinaryFn::kMul)))) return false;
+    sources.scales = take_input(BinaryFn::kMul);
+    const bool rounds = is(reader(), UnaryFn::kRound);
+    if (rounds) at_ = reader();
+    if (is_one_number(input_of(partner(BinaryFn::kAdd)))) sources.zero = take_input(BinaryFn::kAdd);
+    at_ = reader();
+    if (!is(at_, Opcode::kSaturate) || !is_byte(code_[at_].type)) return false;
+    encoding = encoding_of(sources, code_[at_].type);
+    encoding.rounds_first = rounds;
+    return true;
+  }
+
+  bool follow_from_bytes(EncodingSources& sources, Encoding& encoding) {
+    const DType type = code_[at_].type;
+    at_ = reader();
+    if (!is(at_, Opcode::kCast) || code_[at_].type != DType::kFloat32) return false;
+    if (is_one_number(input_of(partner(BinaryFn::kSub))) && code_[reader()].a == at_)
+      sources.zero = take_input(BinaryFn::kSub);
+    if (!is_factors(input_of(partner(BinaryFn::kMul)))) return false;
+    sources.scales = take_input(BinaryFn::kMul);
+    encoding = encoding_of(sources, type);
+    return true;
+  }
+
+  void take_round_trip() {
+    const int start = at_;
+    if (follow_to_bytes(sources_.to_bytes, head_.to_bytes) && follow_from_bytes(sources_.from_bytes, head_.from_bytes))
+      return;
+    sources_.to_bytes = sources_.from_bytes = {};
+    at_ = start;
+  }
+
   void take_residual() {
     const int product = partner(BinaryFn::kAdd);
     if (!is(product, BinaryFn::kMul)) return;
@@ -106,12 +147,10 @@ class Epilogue::Matcher {
     const int bytes = is(cast, Opcode::kCast) ? input_of(code_[cast].a) : 0;
     if (!has_rows(bytes) || !is_byte(inputs_[bytes]) || !is_factors(scales) || (has_zero && !is_one_number(zero)))
       return;
-    sources_.residual = bytes;
-    sources_.residual_scales = scales;
-    sources_.residual_zero = zero;
+    sources_.residual_bytes = bytes;
+    sources_.residual = {scales, zero};
     head_.residual = {.stride = grid_.stride(tensor(bytes)),
-                      .scales = {.varies = is_one_row(scales)},
-                      .is_signed = inputs_[bytes] == DType::kInt8};
+                      .encoding = encoding_of(sources_.residual, inputs_[bytes])};
     at_ = reader();
   }
 
@@ -128,21 +167,12 @@ class Epilogue::Matcher {
 
   /// Only as the program's end, with an output of even, dense rows.
   void take_quantization() {
-    if (!is_factors(input_of(partner(BinaryFn::kMul))) || !grid_.is_even(0) || grid_.step(0) != 1) return;
-    const int start = at_, scales = take_input(BinaryFn::kMul);
-    const bool rounds = is(reader(), UnaryFn::kRound);
-    if (rounds) at_ = reader();
-    const int zero = is_one_number(input_of(partner(BinaryFn::kAdd))) ? take_input(BinaryFn::kAdd) : 0;
-    const int last = reader();
-    const bool matches = last + 1 == std::ssize(code_) && is(last, Opcode::kSaturate) && is_byte(code_[last].type);
-    at_ = matches ? last : start;
-    if (!matches) return;
-    sources_.result_scales = scales;
-    sources_.result_zero = zero;
-    head_.rounds_first = rounds;
-    head_.result = {.stride = grid_.stride(0),
-                    .scales = {.varies = is_one_row(scales)},
-                    .is_signed = code_[last].type == DType::kInt8};
+    if (!grid_.is_even(0) || grid_.step(0) != 1) return;
+    head_.result.stride = grid_.stride(0);
+    const int start = at_;
+    if (follow_to_bytes(sources_.result, head_.result.encoding) && at_ + 1 == std::ssize(code_)) return;
+    sources_.result = {};
+    at_ = start;
   }
 
   Head& head_;
@@ -184,15 +214,21 @@ void Epilogue::place_head(Head& head, const Addresses& addresses, Index row, Ind
   for (int i = 0; i < 2 && sources_.addends[i] != 0; ++i) {
     head.addends[i] = floats(sources_.addends[i]) + row * head.strides[i] + col;
   }
-  if (sources_.residual != 0) {
-    head.residual.data = address(addresses.inputs[sources_.residual]) + row * head.residual.stride + col;
-    head.residual.zero = floats(sources_.residual_zero);
-    place(head.residual.scales, sources_.residual_scales);
+  const auto place_encoding = [&](Encoding& encoding, const EncodingSources& sources) {
+    place(encoding.scales, sources.scales);
+    encoding.zero = floats(sources.zero);
+  };
+  if (sources_.to_bytes.scales != 0) {
+    place_encoding(head.to_bytes, sources_.to_bytes);
+    place_encoding(head.from_bytes, sources_.from_bytes);
   }
-  if (sources_.result_scales != 0) {
+  if (sources_.residual_bytes != 0) {
+    head.residual.data = address(addresses.inputs[sources_.residual_bytes]) + row * head.residual.stride + col;
+    place_encoding(head.residual.encoding, sources_.residual);
+  }
+  if (sources_.result.scales != 0) {
     head.result.data = addresses.output + row * head.result.stride + col;
-    head.result.zero = floats(sources_.result_zero);
-    place(head.result.scales, sources_.result_scales);
+    place_encoding(head.result.encoding, sources_.result);
   }
 }
 

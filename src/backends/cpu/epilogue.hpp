@@ -17,7 +17,7 @@ class Epilogue {
            const TensorView& output, Reach reach);
 
   /// Whether a kernel may write the output itself, rather than scratch memory that it hands to `finish`.
-  bool is_direct() const { return !has_tail_ && (holds_sums_ || sources_.result_scales != 0); }
+  bool is_direct() const { return !has_tail_ && (holds_sums_ || sources_.result.scales != 0); }
   Index output_stride() const { return tail_.grid().stride(0) / 4; }
   float* output_at(const Addresses& addresses, Index row, Index col) const {
     return reinterpret_cast<float*>(addresses.output) + row * output_stride() + col;
@@ -40,9 +40,12 @@ class Epilogue {
  private:
   class Matcher;
   /// Which inputs the head reads; 0 is none.
+  struct EncodingSources {
+    int scales = 0, zero = 0;
+  };
   struct Sources {
-    int offsets = 0, scales = 0, addends[2] = {};
-    int residual = 0, residual_scales = 0, residual_zero = 0, result_scales = 0, result_zero = 0;
+    int offsets = 0, scales = 0, addends[2] = {}, residual_bytes = 0;
+    EncodingSources to_bytes, from_bytes, residual, result;
   };
 
   Sources sources_;

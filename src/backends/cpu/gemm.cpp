@@ -144,7 +144,7 @@ void Gemm::divide_work() {
   const Index wanted = ceil_div(tasks, matrices), threads = std::min<Index>(device_->pool.threads(), wanted);
   // Threads divide the rows where they can, as each then finds its input in its own cache, left by the layer before.
   if (blocks == 1) {
-    row_parts_ = std::min(strips, wanted);
+    row_parts_ = std::min(strips, wanted < 8 * threads ? wanted : 2 * wanted);
     col_parts_ = row_parts_ < threads ? std::min(panels, ceil_div(threads, row_parts_)) : 1;
     return;
   }
@@ -154,8 +154,10 @@ void Gemm::divide_work() {
   Index teams = threads;
   while (teams > 1 && (threads % teams != 0 || rows_ < teams * kRowsToHideMemory)) --teams;
   row_parts_ = round_up(ceil_div(rows_, longest), teams);
+  // Parts smaller than a block let threads of unequal speed end together, if each call still has some work to do.
+  const Index most = std::max(blocks, panels * layout_.words() / 256);
   const Index team = threads / std::gcd(threads, row_parts_);
-  col_parts_ = std::min(panels, round_up(std::min(blocks, ceil_div(2 * wanted, row_parts_)), team));
+  col_parts_ = std::min(panels, round_up(std::min(most, ceil_div(2 * wanted, row_parts_)), team));
 }
 
 const std::byte* Gemm::stage(const std::byte* left, void* workspace) const {

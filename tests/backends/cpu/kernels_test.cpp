@@ -170,6 +170,13 @@ TEST_P(CpuKernels, RequantiseInEveryEncoding) {
     const int sums = p.cast(p.input(0, kI32), kF32);
     int x = p.binary(BinaryFn::kMul, sums, p.input(1, kF32));
     x = p.binary(BinaryFn::kAdd, x, p.input(2, kF32));
+    if (has_zero || by_channel) {
+      x = p.binary(BinaryFn::kMul, x, p.input(5, kF32));
+      if (has_zero) x = p.binary(BinaryFn::kAdd, x, p.input(6, kF32));
+      x = p.cast(p.saturate(x, type), kF32);
+      if (has_zero) x = p.binary(BinaryFn::kSub, x, p.input(6, kF32));
+      x = p.binary(BinaryFn::kMul, x, p.input(4, kF32));
+    }
     int steps = p.cast(p.input(3, type), kF32);
     if (has_zero) steps = p.binary(BinaryFn::kSub, steps, p.input(6, kF32));
     x = p.binary(BinaryFn::kAdd, x, p.binary(BinaryFn::kMul, steps, p.input(4, kF32)));

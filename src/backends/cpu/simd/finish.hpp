@@ -58,6 +58,27 @@ struct Columns {
 
 #define KILN_EACH_SUM KILN_UNROLL for (int r = 0; r < Rows; ++r) KILN_UNROLL for (int v = 0; v < Vectors; ++v)
 
+/// Scales to steps, and takes off what is too large. With `is_signed` a NaN becomes 0, and otherwise it stays.
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE void encode(Floats (&x)[Rows][Vectors], const Encoding& to, Columns<Vectors, Ragged> at) {
+  const Floats scales[2] = {at.factors(to.scales, 0), at.factors(to.scales, Vectors - 1)};
+  KILN_EACH_SUM x[r][v] *= scales[v];
+  if (to.rounds_first) KILN_EACH_SUM x[r][v] = nearest(x[r][v]);
+  if (to.zero != nullptr) KILN_EACH_SUM x[r][v] += *to.zero;
+  if (to.is_signed) {
+    KILN_EACH_SUM x[r][v] = from_bits(bits(at_most(x[r][v], splat(127))) & (x[r][v] == x[r][v]));  // NOLINT
+  } else {
+    KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(255));
+  }
+}
+
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE void decode(Floats (&x)[Rows][Vectors], const Encoding& from, Columns<Vectors, Ragged> at) {
+  const Floats scales[2] = {at.factors(from.scales, 0), at.factors(from.scales, Vectors - 1)};
+  if (from.zero != nullptr) KILN_EACH_SUM x[r][v] -= *from.zero;
+  KILN_EACH_SUM x[r][v] *= scales[v];
+}
+
 /// Several rows at a time, so that each of the head's options costs one branch for them all.
 template <int Rows, int Vectors, bool Ragged>
 KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors, Ragged> at, Index row) {
@@ -72,17 +93,22 @@ KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors
   for (int i = 0; i < 2 && head.addends[i] != nullptr; ++i) {
     KILN_EACH_SUM x[r][v] += at.floats(head.addends[i] + (row + r) * head.strides[i], v);
   }
+  if (head.to_bytes.scales.values != nullptr) {
+    encode(x, head.to_bytes, at);
+    const Floats lowest = splat(head.to_bytes.is_signed ? -128 : 0);
+    KILN_EACH_SUM x[r][v] = nearest(x[r][v] > lowest ? x[r][v] : lowest);
+    decode(x, head.from_bytes, at);
+  }
   if (const ByteTensor& residual = head.residual; residual.data != nullptr) {
     const std::byte* first = residual.data + row * residual.stride;
-    const Floats scales[2] = {at.factors(residual.scales, 0), at.factors(residual.scales, Vectors - 1)};
     Floats y[Rows][Vectors];
-    if (residual.is_signed) {
+    if (residual.encoding.is_signed) {
       KILN_EACH_SUM y[r][v] = at.template bytes<std::int8_t>(first + r * residual.stride, v);
     } else {
       KILN_EACH_SUM y[r][v] = at.template bytes<std::uint8_t>(first + r * residual.stride, v);
     }
-    if (residual.zero != nullptr) KILN_EACH_SUM y[r][v] -= *residual.zero;
-    KILN_EACH_SUM x[r][v] += y[r][v] * scales[v];
+    decode(y, residual.encoding, at);
+    KILN_EACH_SUM x[r][v] += y[r][v];
   }
   if (head.low != -kInfinity) KILN_EACH_SUM x[r][v] = at_least(x[r][v], splat(head.low));
   if (head.high != kInfinity) KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(head.high));
@@ -95,17 +121,12 @@ KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors
                          : store(out + r * stride + v * kLanes, x[r][v]);
     return;
   }
-  const Floats scales[2] = {at.factors(result.scales, 0), at.factors(result.scales, Vectors - 1)};
-  KILN_EACH_SUM x[r][v] *= scales[v];
-  if (head.rounds_first) KILN_EACH_SUM x[r][v] = nearest(x[r][v]);
-  if (result.zero != nullptr) KILN_EACH_SUM x[r][v] += *result.zero;
+  encode(x, result.encoding, at);
   const Index stride = result.stride;
   std::byte* out = result.data + row * stride;
-  if (result.is_signed) {
-    KILN_EACH_SUM x[r][v] = from_bits(bits(at_most(x[r][v], splat(127))) & (x[r][v] == x[r][v]));  // NOLINT
+  if (result.encoding.is_signed) {
     KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::int8_t>(out + r * stride, x[r]);
   } else {
-    KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(255));
     KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::uint8_t>(out + r * stride, x[r]);
   }
 }

@@ -71,7 +71,7 @@ template <Word Kind, int Rows, int Vectors>
 KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], Index col) {
   const Head& head = strip.head;
   if (Kind != Word::kFloat || col + Vectors * kLanes > strip.cols || head.residual.data != nullptr ||
-      head.result.data != nullptr) {
+      head.result.data != nullptr || head.to_bytes.scales.values != nullptr) {
     Floats spilled[Rows][2];
     KILN_EACH_SUM spilled[r][v] = sums[r][v];
     return finish_sums(head, {Sums::kAsTheyAre, reinterpret_cast<float*>(spilled) - col, kPanelCols, Rows, col,

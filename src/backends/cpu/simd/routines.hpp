@@ -43,13 +43,18 @@ struct Factors {
   bool varies;
 };
 
-/// Rows of 8-bit integers.
-struct ByteTensor {
-  std::byte* data;
-  Index stride;
+/// Bytes stand for (byte - zero) * scale. Where they are made, `scales` holds the inverses.
+struct Encoding {
   Factors scales;
   const float* zero;
   bool is_signed;
+  bool rounds_first;  ///< Before the zero is added.
+};
+
+struct ByteTensor {
+  std::byte* data;
+  Index stride;
+  Encoding encoding;
 };
 
 /// The start of an epilogue, applied in this order while the sums are at hand. Null pointers are skipped.
@@ -57,11 +62,11 @@ struct Head {
   const std::int32_t* offsets;  ///< Added to integer sums, by column.
   Factors scales;               ///< Multiplies integer sums; without it they stay integers.
   const float* addends[2];
-  Index strides[2];     ///< Between the addends' rows.
-  ByteTensor residual;  ///< Adds (byte - zero) * scale.
+  Index strides[2];               ///< Between the addends' rows.
+  Encoding to_bytes, from_bytes;  ///< A round trip, which quantised models make before they add a residual.
+  ByteTensor residual;
   float low, high;
-  ByteTensor result;  ///< Takes x * scale + zero, saturated, in place of the 32-bit output.
-  bool rounds_first;  ///< Before the result's zero is added.
+  ByteTensor result;  ///< In place of the 32-bit output.
 };
 
 /// A block of sums, and where their 32-bit results go. Every pointer, a Head's too, is that of column 0.
