@@ -142,9 +142,16 @@ def classifier(name: str, corpus: Path) -> tuple[Path, list[Feeds], list[Feeds],
     """The model, every fifth photo to calibrate on, and the other 200 with their labels."""
     pixels, labels = photos(corpus)
     if name == "squeezenet":
-        path, key, images = float32_squeezenet(corpus), "data_0", pixels[..., ::-1] - np.float32([104, 117, 123])
+        path, key, images = (
+            float32_squeezenet(corpus),
+            "data_0",
+            pixels[..., ::-1] - np.array([104, 117, 123], np.float32),
+        )
     else:
-        mean, deviation = 255 * np.float32([0.485, 0.456, 0.406]), 255 * np.float32([0.229, 0.224, 0.225])
+        mean, deviation = (
+            255 * np.array([0.485, 0.456, 0.406], np.float32),
+            255 * np.array([0.229, 0.224, 0.225], np.float32),
+        )
         path, key, images = model_path(name), "x", (pixels - mean) / deviation
     batches = [{key: np.ascontiguousarray(image.transpose(2, 0, 1)[None])} for image in images]
     scored = np.arange(len(batches)) % 5 != 0

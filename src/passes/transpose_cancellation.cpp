@@ -51,6 +51,7 @@ Graph cancel_transposes(const Graph& graph, const PassContext& context) {
       return {dense ? dense : cancelled_reshape(b, operands[0], node.output().shape())};
     }
     if (const auto* transpose = node.op.as<op::Transpose>()) {
+      name_rearranged(b, operands[0], node.output());
       return {cancelled_transpose(b, operands[0], transpose->perm)};
     }
     if (const auto* matmul = node.op.as<op::MatMul>()) {

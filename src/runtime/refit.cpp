@@ -134,12 +134,18 @@ class Replay {
 
   Tensor compute(const Recipe& recipe) {
     std::unordered_map<const Recipe*, Tensor> computed;
-    return compute(recipe, computed);
+    Tensor result = compute(recipe, computed);
+    // An INT8 layer's weights, scales and offsets all start from the same few vectors.
+    for (const auto& [step, data] : computed) {
+      if (data.shape().size() == 1 && data.bytes() <= (std::size_t{64} << 10)) vectors_.emplace(step, data);
+    }
+    return result;
   }
 
   Tensor compute(const Recipe& recipe, std::unordered_map<const Recipe*, Tensor>& computed) {
     if (!recipe.param.empty()) return (fresh_.contains(recipe.param) ? fresh_ : params_.held).at(recipe.param);
     if (!recipe.op) return *recipe.data;
+    if (const auto known = vectors_.find(&recipe); known != vectors_.end()) return known->second;
     if (const auto known = computed.find(&recipe); known != computed.end()) return known->second;
     Builder builder(reference::evaluate);
     std::vector<Value> operands;
@@ -158,6 +164,7 @@ class Replay {
   const std::map<std::string, Tensor>& fresh_;
   const ParamIndex& params_;
   std::unordered_map<const Recipe*, RecipePointer> renewed_;
+  std::unordered_map<const Recipe*, Tensor> vectors_;
   std::unordered_set<const Recipe*> checked_;
   std::set<std::string> missing_;
 };

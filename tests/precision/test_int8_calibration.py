@@ -168,6 +168,17 @@ def test_a_cache_holds_the_steps_of_the_models_own_tensors(tmp_path):
     assert ranges[x] == pytest.approx(oracle(net.model(x), data).max(), 1e-5)
 
 
+def test_a_cache_reaches_tensors_whose_layout_changes(tmp_path):
+    net = Net()
+    first = net.Conv(net.input("x", ["n", 8, 6, 6]), net.normal(8, 8, 1, 1, scale=0.3))
+    pooled = net.AveragePool(net.conv(first, 8, 8, name="second"), kernel_shape=[2, 2])
+    model = net.model(net.conv(pooled, 8, 8, name="third"))
+    (tmp_path / "cache").write_text(f"TRT-8600-MinMaxCalibration\nx: 3d400000\n{first}: 3d400000\n{pooled}: 3d400000\n")
+    engine = int8(model, calibration_cache=tmp_path / "cache")
+    assert int8_nodes(engine) >= {"second", "third"}
+    assert error(engine, model, normal(4, 8, 6, 6)) < 0.05
+
+
 def test_unmatched_and_missing_cache_names_are_counted(tmp_path, caplog):
     net = Net()
     model = net.model(net.dense(net.Relu(net.dense(net.input("x", ["n", 8]), 8, 8, "first")), 8, 8, "second"))
