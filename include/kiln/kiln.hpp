@@ -5,6 +5,7 @@
 #include "kiln/custom_op.hpp"
 #include "kiln/engine.hpp"
 #include "kiln/error.hpp"
+#include "kiln/export.hpp"
 #include "kiln/info.hpp"
 #include "kiln/inspection.hpp"
 #include "kiln/log.hpp"

@@ -64,7 +64,8 @@ class BackendRep(base.BackendRep):
         if engine is None:
             raise InvalidError(f"Input {next(name for name in self._pinned if name not in feeds)!r} is missing.")
         results = engine.run({name: value for name, value in feeds.items() if name not in self._pinned})
-        named: tuple[Any, ...] = base.namedtupledict("Outputs", self._outputs)(*map(results.get, self._outputs))
+        make_tuple: Any = base.namedtupledict("Outputs", self._outputs)
+        named: tuple[Any, ...] = make_tuple(*(results[name] for name in self._outputs))
         return named
 
 

@@ -87,7 +87,7 @@ std::optional<std::vector<double>> take_channel_scales(Program& epilogue, const 
   if (!is_sums(times.a) || is_sums(times.b) || code[times.b].code != Opcode::kInput) return {};
   const Value factor = node.inputs[code[times.b].a + 1];
   if (!factor.constant() || (factor.rank() > 0 && factor.dim(-1) != factor.constant()->size())) return {};
-  const std::vector<double> scales = factor.constant()->to_doubles();
+  std::vector<double> scales = factor.constant()->to_doubles();
   if (!std::all_of(scales.begin(), scales.end(), [](double scale) { return scale > 1e-30; })) return {};
   times = {Opcode::kCast, times.type, times.a};
   return scales;
@@ -173,7 +173,7 @@ std::string GraphWriter::write_elementwise(const Node& node, const Program& prog
 /// A product's channels-last input `x` as ONNX wants it. Padding that Conv itself cannot do is done here.
 std::string GraphWriter::padded_input(const Node& product, const std::string& x, DType dtype, double fill) {
   if (product.op.is<op::MatMul>()) return x;
-  const std::string turned = channels_first(x, product.inputs[0].shape(), product.inputs[0].rank());
+  std::string turned = channels_first(x, product.inputs[0].shape(), product.inputs[0].rank());
   const auto* conv = product.op.as<op::Conv>();
   if (!conv || pads_itself(product, fill)) return turned;
   return text_.node("Pad", {turned, text_.sizes(pad_operand(conv->window, 1)), text_.number(dtype, fill)});
@@ -202,7 +202,7 @@ std::string GraphWriter::quantized_sums(const Node& node, Program& epilogue) {
                   text_.constant(Tensor::zeros(node.inputs[1].dtype(), shape))},
                  {{"axis", conv ? 0 : 1}});
   const std::string operand = text_.quantize_pair(padded_input(node, x.real, DType::kFloat32, fill), x.step);
-  const std::string sums = product_sums(node, operand, weights, false, fill);
+  std::string sums = product_sums(node, operand, weights, false, fill);
   if (shift == 0) return sums;
 
   std::vector<double> lost = channel_totals(node);

@@ -46,7 +46,7 @@ class Strips {
     }
     // A strip is about as wide as a box.
     const double wanted = widths > 0 ? (end - origin_) * static_cast<double>(all.size()) / widths : 1;
-    strips_.resize(static_cast<std::size_t>(std::clamp(wanted, 1.0, static_cast<double>(all.size() / 16 + 1))));
+    strips_.resize(static_cast<std::size_t>(std::clamp(wanted, 1.0, static_cast<double>(all.size()) / 16 + 1)));
     density_ = static_cast<double>(strips_.size()) / (end - origin_);
   }
 

@@ -95,7 +95,7 @@ Value sort_order(Builder& b, Value vector) { return b.add_multi(op::TopK{0, vect
 Items unique_op(Builder& b, const Call& c) {
   const Value x = c.has("axis") ? c[0] : flat_view(b, c[0]);
   const int axis = c.axis(x.rank(), 0);
-  const Dim count = x.dim(axis);
+  const Dim& count = x.dim(axis);
   const Value rows = flatten(b, move_axis(b, x, axis, 0), 1);
   constexpr std::int64_t kWidestRow = 1024;
   if (rows.dim(1).value() > kWidestRow) refuse("slices of more than {} elements are not supported", kWidestRow);

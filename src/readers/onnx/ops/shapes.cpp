@@ -194,7 +194,7 @@ Value center_crop_pad_op(Builder& b, const Call& c) {
 Value depth_to_space_op(Builder& b, const Call& c) {
   const Value x = c[0];
   expect_rank(x, 4, "the input");
-  const Dim block = c.positive("blocksize"), n = x.dim(0), h = x.dim(2), w = x.dim(3);
+  const Dim block = c.positive("blocksize"), &n = x.dim(0), &h = x.dim(2), &w = x.dim(3);
   const Dim depth = split_evenly(b, x.dim(1), block * block, "the number of channels");
   const Value cells = c.choice("mode", {"DCR", "CRD"}) == 0
                           ? transpose(b, reshape(b, x, {n, block, block, depth, h, w}), {0, 3, 4, 1, 5, 2})
@@ -205,7 +205,7 @@ Value depth_to_space_op(Builder& b, const Call& c) {
 Value space_to_depth_op(Builder& b, const Call& c) {
   const Value x = c[0];
   expect_rank(x, 4, "the input");
-  const Dim block = c.positive("blocksize"), n = x.dim(0), depth = x.dim(1);
+  const Dim block = c.positive("blocksize"), &n = x.dim(0), &depth = x.dim(1);
   const Dim h = split_evenly(b, x.dim(2), block, "the height"), w = split_evenly(b, x.dim(3), block, "the width");
   const Ints order = c.choice("mode", {"DCR", "CRD"}) == 0 ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4};
   return reshape(b, transpose(b, reshape(b, x, {n, depth, h, block, w, block}), order),

@@ -18,7 +18,7 @@ Value angle_of(Builder& b, Value turns, const Dim& period) {
 /// [..., samples, 1 or 2] to [..., bins, 2]. Samples past `length` are dropped, and missing ones are zeros.
 Value fourier(Builder& b, Value signal, const Dim& length, const Dim& bins, bool inverse) {
   b.require(length, Relation::kLessEqual, kLongestTransform, "a Fourier transform is longer than is supported");
-  const Dim used = min(signal.dim(-2), length), parts = signal.dim(-1);
+  const Dim used = min(signal.dim(-2), length), &parts = signal.dim(-1);
   if (parts != 1 && parts != 2) refuse("the signal's last axis must have size 1 or 2, not {}", to_string(parts));
   const Value turns = mul(b, positions(b, used, 0, 2), positions(b, bins, 1, 2));
   const Value angle = angle_of(b, binary(b, BinaryFn::kMod, turns, dim_scalar(b, length)), inverse ? length : -length);

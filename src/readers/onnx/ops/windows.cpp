@@ -231,7 +231,7 @@ Value deform_conv_op(Builder& b, const Call& c) {
   const Shape kernel = to_shape(kernel_of(c, c[1])), sizes = sub_shape(x, 2, 4);
   const Window window = explicit_window(c, 2);
   const Shape out = window_counts(sizes, kernel, window);
-  const Dim groups = c.positive("offset_group", 1), n = x.dim(0), taps = product(kernel);
+  const Dim groups = c.positive("offset_group", 1), &n = x.dim(0), taps = product(kernel);
   const Dim channels = split_evenly(b, x.dim(1), groups, "the number of channels");
   const Value offsets = reshape(b, widen(b, c[2]), {n * groups, kernel[0], kernel[1], 2, out[0], out[1]});
   std::vector<Value> coordinates;
