@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx_models import normal, parse
+from onnx_models import normal, oracle, parse
 
 import tensorkiln
 
@@ -88,8 +88,8 @@ def assert_same_results(engine, model, feeds, error):
 
 
 def allowed_error(engine, feed, source, **settings):
-    """ONNX Runtime skips some roundings to FP16. In an INT8 model that moves a few values by a step, and deeper layers
-    then round differently too, so the two differ as two draws of the quantisation noise do: by sqrt(2) of it."""
+    """Runtimes round floats differently. In an INT8 model that moves a few values by a step, and deeper layers then
+    round differently too, so the two differ as two draws of the quantisation noise do: by sqrt(2) of it."""
     exact = tensorkiln.build(source, device="cpu", optimization_level=0, **settings).run(feed)
     return 2**0.5 * max(np.linalg.norm(y - exact[name]) / np.linalg.norm(y) for name, y in engine.run(feed).items())
 
@@ -131,6 +131,14 @@ def test_the_other_source_formats(tmp_path, corpus, path, name, shape, precision
     )
     error = error or allowed_error(engine, [x], corpus / path, inputs=inputs)
     assert_same_results(engine, exported(engine, tmp_path), [{engine.inputs[0].name: x}], error)
+
+
+def test_int8_differs_only_where_a_value_moves_by_a_step(tmp_path):
+    source, (feed, _) = MODELS["encoder"]
+    engine = tensorkiln.build(source, device="reference", precision="int8", calibration=[feed])
+    ours, (theirs,) = engine.run(feed)["y"], oracle(exported(engine, tmp_path)).run(None, feed)
+    by_token = np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(ours, axis=-1)
+    assert np.median(by_token) < 1e-5
 
 
 def test_int8_takes_the_form_that_tensorrt_reads(tmp_path):
