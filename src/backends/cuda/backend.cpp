@@ -60,6 +60,7 @@ class CudaBackend final : public Backend {
 
   void finish(std::span<Step* const> steps, const Lowering& lowering,
               const std::function<Trial(const Bindings&)>& trial) override {
+    if (hopper_) hopper_->upload_weights(lowering);
     choose_kernels(library_, steps, lowering.shapes, trial);
     library_.save_code();
   }

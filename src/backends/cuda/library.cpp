@@ -9,6 +9,7 @@
 
 #include "backends/cuda/compiler.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln::cuda {
 namespace {
@@ -63,11 +64,23 @@ std::shared_ptr<void> Library::upload(const void* data, std::size_t bytes) {
   if (!gpu_) return nullptr;
   const Gpu::Scope scope(*gpu_);
   if (!upload_stream_) upload_stream_ = gpu_->create_stream(false);
-  Resource memory = gpu_->allocate(bytes);
+  const auto taken = static_cast<std::size_t>(round_up(static_cast<std::int64_t>(bytes), kUploadAlignment));
+  const bool is_reserved = reserved_ && taken <= reserved_bytes_;
+  Resource memory = is_reserved ? reserved_ : gpu_->allocate(bytes);
+  if (is_reserved) {
+    reserved_bytes_ -= taken;
+    reserved_ = Resource(memory, static_cast<char*>(memory.get()) + taken);
+  }
   if (bytes) check(driver().copy(memory.get(), data, bytes, upload_stream_.get()), "upload weights");
   check(driver().synchronize_stream(upload_stream_.get()), "upload weights");
   uploads_.emplace_back(memory, bytes);
   return memory;
+}
+
+void Library::reserve(std::size_t bytes) {
+  if (!gpu_ || bytes == 0) return;
+  reserved_ = gpu_->allocate(bytes);
+  reserved_bytes_ = bytes;
 }
 
 std::vector<WeightBlock> Library::uploads() const {

@@ -16,6 +16,8 @@ struct CompiledFunction {
   Handle handle = nullptr;
 };
 
+constexpr std::int64_t kUploadAlignment = 1024;
+
 /// The code and weights of one engine on one GPU, or with no `gpu` only the code.
 class Library final : public Device {
  public:
@@ -25,6 +27,9 @@ class Library final : public Device {
   const Config& config() const override { return options_.config; }
   Function request(KernelSource source) override;
   std::shared_ptr<void> upload(const void* data, std::size_t bytes) override;
+
+  /// The next uploads, of `bytes` in all when each is aligned, share one block: the driver rounds a block up to 2 MiB.
+  void reserve(std::size_t bytes);
 
   bool has_gpu() const { return gpu_.has_value(); }
   const Gpu& gpu() const;
@@ -45,7 +50,8 @@ class Library final : public Device {
   BackendOptions options_;
   DiskCache disk_;
   std::map<std::string, std::weak_ptr<CompiledFunction>> functions_;
-  Resource upload_stream_;
+  Resource upload_stream_, reserved_;
+  std::size_t reserved_bytes_ = 0;
   std::vector<std::pair<std::weak_ptr<void>, std::size_t>> uploads_;
 };
 

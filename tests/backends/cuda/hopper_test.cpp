@@ -55,6 +55,27 @@ Value project(Model& m, Value x, std::int64_t outputs, DType out, Value extra = 
   return with_tail(m, op::MatMul{}, x, w, outputs, out, extra, activation);
 }
 
+// A pointwise layer whose result, and `extra`, are stored with an odd zero point. Its scales are powers of two, so
+// every device meets the same ties.
+Value requantized(Model& m, Value x, Value extra, double zero) {
+  Program p;
+  std::vector<Value> operands = {x, m.weight(kI8, {40, 1, 1, x.dim(-1).value()})};
+  const auto operand = [&](Value value) {
+    operands.push_back(value);
+    return p.cast(p.input(static_cast<int>(operands.size()) - 2, value.dtype()), kF32);
+  };
+  const auto number = [&](double value) { return operand(m.literal(Tensor::from_doubles(kF32, {}, {value}))); };
+  int y = p.cast(p.input(0, kI32), kF32);
+  y = p.binary(BinaryFn::kMul, y, number(0x1p-10));
+  if (extra) {
+    const int stored = operand(extra);
+    y = p.binary(BinaryFn::kAdd, y, p.binary(BinaryFn::kSub, stored, number(zero)));
+  }
+  y = p.unary(UnaryFn::kRound, y);
+  p.saturate(p.binary(BinaryFn::kAdd, y, number(zero)), kU8);
+  return m.add(op::Conv{Window::plain(2), 1, 0, p}, operands);
+}
+
 // Batches that take, in turn, persistent and one-shot tiles.
 Dim batch(Model& m) { return m.dynamic("n", {67, 1, 2}); }
 
@@ -126,6 +147,10 @@ const HopperCase kHopperCases[] = {
        const Value sum = convolve(m, m.input(kU8, {n, 13, 11, 48}), {80}, kU8, skip);
        m.integer_slack = 2;  // A tie in each of two roundings.
        return sum;
+     }},
+    {"Int8ShortcutWithZeroPoints", "wgmma+shortcut", [](Model& m) {
+       const Value skip = requantized(m, m.input(kU8, {3, 9, 9, 80}), {}, 77);
+       return requantized(m, m.input(kU8, {3, 9, 9, 48}), skip, 77);
      }},
     {"ResidentWeights", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {batch(m), 25, 23, 32}), {128, 3, 1, 1}); }},
     {"Batch", "wgmma_batch", [](Model& m) {

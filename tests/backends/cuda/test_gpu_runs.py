@@ -99,15 +99,15 @@ def test_contexts_run_side_by_side(engine):
 def test_a_refit_reaches_a_weight_of_one_element(cache):
     graph = onnx.parser.parse_model(
         """<ir_version: 8, opset_import: ["": 17]> score (float[n, 64] x) => (float[n, 1] y) {
-            a = MatMul(x, w)  y = Add(a, b)
+            a = MatMul(x, w)  c = ReduceSum(b)  y = Add(a, c)
         }"""
     )
-    weights = {"w": WEIGHTS[0, :, :1].copy(), "b": np.float32([0.5])}
+    weights = {"w": WEIGHTS[0, :, :1].copy(), "b": np.float32([0.5, 1])}
     graph.graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
     engine = tensorkiln.build(graph, device="cuda", precision="fp16", timing_cache=str(cache))
     x = np.ones((3, 64), np.float32)
     engine.run([x])
-    engine.refit({"b": np.float32([-4])})
+    engine.refit({"b": np.float32([-3, -1])})
     np.testing.assert_allclose(engine.run([x])["y"], x @ weights["w"] - 4, atol=1e-2)
 
 

@@ -1,6 +1,7 @@
 #include "backends/cuda/hopper/hopper.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/cuda/hopper/expected.hpp"
 #include "backends/cuda/hopper/launch.hpp"
@@ -8,16 +9,16 @@
 #include "backends/cuda/hopper/sources.hpp"
 #include "backends/cuda/layers/layers.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln::cuda::hopper {
 namespace {
 
 class ProductKernel final : public TunableKernel {
  public:
-  ProductKernel(std::shared_ptr<const Layer> layer, std::size_t bytes)
-      : layer_(std::move(layer)), plan_(layer_->plan), bytes_(bytes) {}
+  explicit ProductKernel(std::shared_ptr<const Layer> layer) : layer_(std::move(layer)), plan_(layer_->plan) {}
 
-  std::size_t weight_bytes() const override { return bytes_; }
+  std::size_t weight_bytes() const override { return static_cast<std::size_t>(packed_bytes(plan_.problem)); }
 
   std::string family() const override {
     if (plan_.problem.batched) return "wgmma_batch";
@@ -67,7 +68,6 @@ class ProductKernel final : public TunableKernel {
  private:
   std::shared_ptr<const Layer> layer_;
   const Plan& plan_;
-  std::size_t bytes_;
 };
 
 }  // namespace
@@ -77,7 +77,7 @@ std::vector<Step> Products::lower(const Node& node, const Lowering& lowering) {
   if (!is_product(node.op)) return {};
   std::optional<Plan> plan = make_plan(node, whole(node.output()), lowering, device_.config());
   if (!plan) return {};
-  return {make_step(std::move(*plan), lowering)};
+  return {make_step(std::move(*plan))};
 }
 
 // Products that only the Concat reads write straight into its result. That pays unless it breaks one copy into many.
@@ -95,17 +95,26 @@ std::vector<Step> Products::lower_concat(const Node& node, const Lowering& lower
   std::vector<Step> steps;
   for (std::size_t i = 0; i < copies.size(); ++i) {
     if (plans[i]) plans[i]->nodes.push_back(&node);
-    steps.push_back(plans[i] ? make_step(std::move(*plans[i]), lowering) : lower_elementwise(node, copies[i], device_));
+    steps.push_back(plans[i] ? make_step(std::move(*plans[i])) : lower_elementwise(node, copies[i], device_));
   }
   return steps;
 }
 
-Step Products::make_step(Plan plan, const Lowering& lowering) {
-  const Tensor packed = pack_weights(plan);
-  for (const Term& term : plan.terms) {
-    if (term.weights && !plan.grouped_weights) lowering.release(*term.weights);
+void Products::upload_weights(const Lowering& lowering) {
+  std::int64_t bytes = 0;
+  for (const auto& layer : waiting_) bytes += round_up(packed_bytes(layer->plan.problem), kUploadAlignment);
+  device_.reserve(static_cast<std::size_t>(bytes));
+  for (const auto& layer : std::exchange(waiting_, {})) {
+    const Tensor packed = pack_weights(layer->plan);
+    for (const Term& term : layer->plan.terms) {
+      if (term.weights) lowering.release(*term.weights);
+    }
+    layer->weights = device_.upload(packed.data(), packed.bytes());
   }
-  Layer layer{plan, device_.properties(), device_.upload(packed.data(), packed.bytes())};
+}
+
+Step Products::make_step(Plan plan) {
+  Layer& layer = *waiting_.emplace_back(std::make_shared<Layer>(Layer{plan, device_.properties()}));
   for (const EpilogueInput& input : plan.epilogue_inputs) {
     if (input.kind == EpilogueInput::kScalar) layer.scalars.push_back(constant_words(*input.values)[0]);
   }
@@ -113,7 +122,7 @@ Step Products::make_step(Plan plan, const Lowering& lowering) {
   return {std::move(plan.nodes),
           std::move(plan.inputs),
           {plan.output},
-          std::make_shared<ProductKernel>(std::make_shared<Layer>(std::move(layer)), packed.bytes()),
+          std::make_shared<ProductKernel>(waiting_.back()),
           plan.input_type == DType::kFloat32 ? "tf32" : ""};
 }
 

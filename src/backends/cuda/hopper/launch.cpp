@@ -125,7 +125,7 @@ class ProductLaunch final : public Launch {
     if (repack_.chunks) {
       for (std::size_t i = 0; i < plan_.terms[0].input_count; ++i) repack_.inputs[i].data = arguments.inputs[i].data;
       repack_.output = arguments.workspace;
-      launch(queue, functions_[1], {{repack_blocks_, 1, 1}, {256, 1, 1}}, repack_);
+      launch(queue, functions_[1], {{repack_blocks_, 1, 1}, {kRepackThreads, 1, 1}}, repack_);
     }
     for (const EpilogueInput& input : plan_.epilogue_inputs) {
       if (input.kind == EpilogueInput::kStrided) p_.strided[input.slot].data = arguments.inputs[input.step_input].data;
@@ -145,7 +145,8 @@ class ProductLaunch final : public Launch {
     for (std::size_t i = 0; i < term.input_count; ++i) repack_.inputs[i] = strided_over(shapes.inputs[i], shape);
     const std::int64_t pixel_chunks = term.packed_channels * plan_.element_bytes() / 16;
     repack_.chunks = narrow_size(packed[0] * packed[1] * packed[2] * pixel_chunks);
-    repack_blocks_ = ceil_div(repack_.chunks / (pixel_chunks <= kMostChunksAThread ? pixel_chunks : 1), 256);
+    const int pixels = staged_pixels(narrow_size(term.axes[1].fold), narrow_size(16 * pixel_chunks));
+    repack_blocks_ = ceil_div(repack_.chunks, pixels ? pixels * pixel_chunks : kRepackThreads);
     repack_.packed_height = packed[1];
     repack_.packed_width = packed[2];
     repack_.height = shape[1];

@@ -92,6 +92,11 @@ std::size_t table_offset(const Problem& problem) {
   return problem.batched ? 0 : static_cast<std::size_t>(problem.steps) * problem.columns * problem.step_bytes;
 }
 
+std::int64_t packed_bytes(const Problem& problem) {
+  return static_cast<std::int64_t>(table_offset(problem)) +
+         std::int64_t{problem.columns + kTableOverhang} * problem.constants * 4;
+}
+
 std::vector<std::uint32_t> constant_words(const Tensor& values) {
   const Tensor wide = values.cast(is_float(values.dtype()) ? DType::kFloat32 : DType::kInt32);
   std::vector<std::uint32_t> words(wide.size());
@@ -102,8 +107,7 @@ std::vector<std::uint32_t> constant_words(const Tensor& values) {
 Tensor pack_weights(const Plan& plan) {
   const Problem& problem = plan.problem;
   const std::size_t step_bytes = problem.step_bytes, row_bytes = problem.steps * step_bytes;
-  const std::int64_t table_bytes = std::int64_t{problem.columns + kTableOverhang} * problem.constants * 4;
-  Tensor packed(DType::kUInt8, {static_cast<std::int64_t>(table_offset(problem)) + table_bytes});
+  Tensor packed(DType::kUInt8, {packed_bytes(problem)});
   std::vector<std::uint32_t> scratch(problem.group * row_bytes / 4);
   auto* rows = reinterpret_cast<std::byte*>(scratch.data());
   for (int first = 0; first < problem.columns && !problem.batched; first += problem.group) {
@@ -125,7 +129,7 @@ Tensor pack_weights(const Plan& plan) {
     }
   }
   std::byte* table = packed.as<std::byte>() + table_offset(problem);
-  std::memset(table, 0, table_bytes);
+  std::memset(table, 0, packed.bytes() - table_offset(problem));
   pack_table(plan, reinterpret_cast<std::uint32_t*>(table));
   return packed;
 }

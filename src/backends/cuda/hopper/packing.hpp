@@ -10,6 +10,7 @@ namespace kiln::cuda::hopper {
 
 /// The weights, and straight after them the table of constants.
 Tensor pack_weights(const Plan& plan);
+std::int64_t packed_bytes(const Problem& problem);
 std::size_t table_offset(const Problem& problem);
 
 /// A constant's elements as the bits of floats, or of ints.

@@ -52,8 +52,13 @@ struct ProductParameters {
   Strided strided[kMaxStrided];
 };
 
-// A thread repacks a whole pixel of up to this many 16-byte chunks, or else one chunk.
-constexpr int kMostChunksAThread = 4;
+constexpr int kRepackThreads = 256;
+
+// How many pixels a block repacks through shared memory, or 0 where each thread makes one 16-byte chunk by itself.
+constexpr int staged_pixels(int fold_x, int pixel_bytes) {
+  const int pixels = kRepackThreads / fold_x;
+  return (fold_x > 1 || pixel_bytes <= 32) && pixels * pixel_bytes <= 32 << 10 ? pixels : 0;
+}
 
 struct RepackParameters {
   Strided inputs[kMaxStrided];  // [batch, y, x, unused, channel]

@@ -11,6 +11,7 @@
 using namespace kiln::cuda::hopper;
 
 constexpr int kVector = 16 / sizeof(Out), kPixelChunks = kPackedChannels / kVector;
+constexpr u32 kPixelElements = kFoldY * kFoldX * kChannels;
 
 template <class T>
 DEV Wide<T> load_pixel(const Strided& input, u32 image, int y, int x, int dy, int dx, int channel) {
@@ -21,30 +22,68 @@ DEV Wide<T> load_pixel(const Strided& input, u32 image, int y, int x, int dy, in
 
 #define INPUT(type, k) load_pixel<type>(p.inputs[k], image, y, x, dy, dx, channel)
 
-DEV void repack_chunk(const RepackParameters& p, u32 pixel, u32 chunk) {
-  const u32 line = pixel / p.packed_width, image = line / p.packed_height;
-  const int x = (pixel - line * p.packed_width) * kFoldX - p.pad_x;
-  const int y = (line - image * p.packed_height) * kFoldY - p.pad_y;
+// The corner of a packed pixel in the input.
+struct Corner {
+  u32 image;
+  int y, x;
+
+  DEV Corner(const RepackParameters& p, u32 pixel) {
+    const u32 line = pixel / p.packed_width;
+    image = line / p.packed_height;
+    y = (line - image * p.packed_height) * kFoldY - p.pad_y;
+    x = (pixel - line * p.packed_width) * kFoldX - p.pad_x;
+  }
+
+  DEV Wide<Out> read(const RepackParameters& p, u32 dy, u32 dx, u32 channel) const {
+    return y + dy < p.height && x + dx < p.width ? Wide<Out>(ELEMENT) : Wide<Out>(p.pad_value);
+  }
+};
+
+DEV void repack_chunk(const RepackParameters& p, u32 index) {
+  const Corner corner(p, index / kPixelChunks);
   Wide<Out> values[kVector];
   UNROLL
   for (int i = 0; i < kVector; ++i) {
-    const u32 at = chunk * kVector + i, channel = at / kStrideChannel % kChannels;
-    const u32 dx = at / kStrideX % kFoldX, dy = at / kStrideY % kFoldY;
+    const u32 at = index % kPixelChunks * kVector + i;
     values[i] = p.pad_value;
-    if (at < kFoldY * kFoldX * kChannels && y + dy < p.height && x + dx < p.width) values[i] = ELEMENT;
+    if (at >= kPixelElements) continue;
+    values[i] = corner.read(p, at / kStrideY % kFoldY, at / kStrideX % kFoldX, at / kStrideChannel % kChannels);
   }
-  store<kVector>(static_cast<Out*>(p.output) + (u64(pixel) * kPixelChunks + chunk) * kVector, values);
+  store<kVector>(static_cast<Out*>(p.output) + u64(index) * kVector, values);
 }
 
-extern "C" __global__ void __launch_bounds__(256) hopper_repack(const __grid_constant__ RepackParameters p) {
-  const u32 index = blockIdx.x * 256 + threadIdx.x;
+// Neighbouring threads read neighbouring columns of the input, and write neighbouring chunks.
+template <int kPixels>
+DEV void repack_pixels(const RepackParameters& p) {
+  __shared__ uint4 chunks[kPixels * kPixelChunks];
+  const u32 slot = threadIdx.x / kFoldX, dx = threadIdx.x % kFoldX, pixel = blockIdx.x * kPixels + slot;
+  if (slot < kPixels && pixel < p.chunks / kPixelChunks) {
+    const Corner corner(p, pixel);
+    Out* const packed = reinterpret_cast<Out*>(chunks) + slot * kPackedChannels;
+    UNROLL
+    for (u32 i = 0; i < kFoldY * kChannels; ++i) {
+      const u32 dy = i / kChannels, channel = i % kChannels;
+      packed[dy * kStrideY + dx * kStrideX + channel * kStrideChannel] = convert<Out>(corner.read(p, dy, dx, channel));
+    }
+    for (u32 i = kPixelElements + dx; i < kPackedChannels; i += kFoldX) packed[i] = Out{};
+  }
+  __syncthreads();
+  const u32 first = blockIdx.x * kPixels * kPixelChunks;
+  UNROLL
+  for (u32 i = 0; i < kPixels * kPixelChunks; i += kRepackThreads) {
+    const u32 at = i + threadIdx.x;
+    if (at < kPixels * kPixelChunks && first + at < p.chunks) static_cast<uint4*>(p.output)[first + at] = chunks[at];
+  }
+}
+
+template <>
+DEV void repack_pixels<0>(const RepackParameters& p) {
+  const u32 index = blockIdx.x * kRepackThreads + threadIdx.x;
+  if (index < p.chunks) repack_chunk(p, index);
+}
+
+extern "C" __global__ void __launch_bounds__(kRepackThreads) hopper_repack(const __grid_constant__ RepackParameters p) {
   wait_for_previous_kernel();
   release_next_kernel();
-  if constexpr (kPixelChunks <= kMostChunksAThread) {  // A whole pixel a thread makes every position in it a constant.
-    if (index >= p.chunks / kPixelChunks) return;
-    UNROLL
-    for (int chunk = 0; chunk < kPixelChunks; ++chunk) repack_chunk(p, index, chunk);
-  } else if (index < p.chunks) {
-    repack_chunk(p, index / kPixelChunks, index % kPixelChunks);
-  }
+  repack_pixels<staged_pixels(kFoldX, 16 * kPixelChunks)>(p);
 }

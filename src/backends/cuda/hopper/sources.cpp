@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/codegen.hpp"
+#include "backends/cuda/hopper/rounding.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -15,37 +16,8 @@ struct TrimmedEpilogue {
   bool relu = false, saturate = false;
 };
 
-// Rounds in floats wherever a float is saturated to 8 bits only to be converted back: conversions are eight times
-// slower.
-Program without_round_trips(const Program& program) {
-  constexpr double kRounder = 0x1.8p23;  // Floats of this size are whole numbers.
-  Program result;
-  std::vector<int> moved;
-  for (Instruction step : program.code) {
-    int* const operands[] = {&step.a, &step.b, &step.c};
-    for (int i = 0; i < step.operand_count(); ++i) *operands[i] = moved[*operands[i]];
-    const bool widens = step.code == Opcode::kCast && step.type == DType::kFloat32;
-    const Instruction from = widens ? result.code[step.a] : Instruction{};
-    if (from.code == Opcode::kSaturate && size_of(from.type) == 1 && result.code[from.a].type == DType::kFloat32) {
-      const auto with = [&](BinaryFn fn, int x, double y) {
-        return result.binary(fn, x, result.literal(DType::kFloat32, kRounder + y));
-      };
-      const double lowest = is_signed(from.type) ? -128 : 0;
-      const int raised = with(BinaryFn::kMax, with(BinaryFn::kAdd, from.a, 0), lowest);
-      moved.push_back(with(BinaryFn::kSub, with(BinaryFn::kMin, raised, lowest + 255), 0));
-    } else {
-      moved.push_back(static_cast<int>(result.code.size()));
-      result.code.push_back(step);
-    }
-  }
-  return result;
-}
-
 TrimmedEpilogue trim(const Plan& plan) {
-  // Only integers and their scales are sure to hold no NaN, which saturates to zero.
-  const bool finite = std::none_of(plan.inputs.begin(), plan.inputs.end(),
-                                   [](const Operand& input) { return is_float(input.dtype()); });
-  TrimmedEpilogue trimmed{finite ? without_round_trips(plan.epilogue) : plan.epilogue};
+  TrimmedEpilogue trimmed{with_quick_rounding(plan)};
   std::vector<Instruction>& code = trimmed.program.code;
   Instruction& last = code.back();
   if (last.operand_count() != 1 || code[last.a].type != DType::kFloat32) return trimmed;

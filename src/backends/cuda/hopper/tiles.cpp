@@ -1,7 +1,7 @@
 #include "backends/cuda/hopper/tiles.hpp"
 
 #include <algorithm>
-#include <cstdio>
+#include <charconv>
 
 #include "backends/cuda/hopper/parameters.cuh"
 #include "support/format.hpp"
@@ -121,14 +121,24 @@ std::string to_string(const Tile& tile) {
 }
 
 Tile parse_tile(const std::string& name) {
+  // Every layer of a new shape comes here, so it is written for speed.
+  const char *at = name.data(), *const end = at + name.size();
+  const auto number = [&](int& value) {
+    at = std::from_chars(at, end, value = 0).ptr;
+    return value > 0;
+  };
+  const auto letter = [&](char wanted) { return at != end && *at == wanted && ++at; };
   Tile tile;
   int rows = 0;
-  tile.staged = std::sscanf(name.c_str(), "%3dx%3dw%1dt%1dp%1do%1ds%2d", &rows, &tile.columns, &tile.warpgroups,
-                            &tile.teams, &tile.per_sm, &tile.output_buffers, &tile.stages) == 7;
-  if (!tile.staged) std::sscanf(name.c_str(), "%*dx%*dw%*dk%1ds%2d", &tile.split, &tile.stages);
-  tile.keeps_weights = tile.staged && name.back() == 'r';
-  tile.slabs = rows / 64 / std::max(tile.warpgroups, 1);
-  if (tile.slabs < 1 || tile.stages < 1 || to_string(tile) != name) fail("'{}' names no tile", printable(name));
+  bool valid = number(rows) && letter('x') && number(tile.columns) && letter('w') && number(tile.warpgroups);
+  tile.staged = letter('t');
+  valid = valid && (tile.staged ? number(tile.teams) && letter('p') && number(tile.per_sm) && letter('o') &&
+                                      number(tile.output_buffers)
+                                : letter('k') && number(tile.split));
+  valid = valid && letter('s') && number(tile.stages);
+  tile.keeps_weights = tile.staged && letter('r');
+  if (!valid || at != end) fail("'{}' names no tile", printable(name));
+  tile.slabs = rows / 64 / tile.warpgroups;
   return tile;
 }
 
