@@ -57,7 +57,8 @@ format: $(VENV)/.test ## Format the C++ and Python sources
 bench: build-all $(VENV)/.bench ## Measure accuracy and speed beside other runtimes (downloads several GB)
 	$(PYTHON) bench/accuracy.py
 	$(PYTHON) bench/cpu.py
-	@if [ -e /dev/nvidiactl ]; then $(PYTHON) bench/gpu.py; else echo "No GPU: bench/gpu.py is left out."; fi
+	@if [ -e /dev/nvidiactl ]; then $(PYTHON) bench/gpu.py --peer compile && $(PYTHON) bench/gpu_builder.py; \
+	else echo "No GPU: bench/gpu.py is left out."; fi
 
 clean: ## Remove what was built
 	rm -rf build dist

@@ -2,6 +2,7 @@
 
 python bench/gpu.py resnet50_random:1,8,128 bert_base:1,32 resnet50_random:1:int8 --peer compile
 
+With no cases, it measures the table in docs/performance.md.
 A figure is the median device time of single runs, each a CUDA graph, with the inputs already on the GPU. Every case
 has a process of its own. They all compile at once, and then take turns alone on the GPU to tune and to be timed.
 """
@@ -25,6 +26,10 @@ from models import MODELS
 import tensorkiln
 
 TURN_SECONDS = 30
+TABLE = ["resnet50_random:1,8,128", "resnet50_random:1,128:int8", "mobilenet_v2:1"] + [
+    f"{name}:1,32"
+    for name in ("bert_base", "vit_b16", "efficientnet_b0", "convnext_tiny", "resnext50", "densenet121", "unet")
+]
 
 
 @dataclass
@@ -128,7 +133,7 @@ def run_cases(cases: list[Case], arguments: argparse.Namespace) -> Iterator[tupl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="+", type=cases_of, metavar="MODEL[:BATCH,...[:PRECISION]]")
+    parser.add_argument("cases", nargs="*", type=cases_of, metavar="MODEL[:BATCH,...[:PRECISION]]")
     parser.add_argument("--level", type=int, default=3, help="the optimization level")
     parser.add_argument("--peer", choices=MODES, help="time PyTorch too")
     parser.add_argument("--patience", type=float, default=1800, help="seconds for all cases to export and compile")
@@ -139,7 +144,7 @@ def main() -> None:
         logging.basicConfig(format="%(relativeCreated)6d ms %(process)d: %(message)s")
         logging.getLogger("tensorkiln").setLevel(logging.DEBUG)
     failed = []
-    for case, result in run_cases([case for cases in arguments.cases for case in cases], arguments):
+    for case, result in run_cases([case for cases in arguments.cases or map(cases_of, TABLE) for case in cases], arguments):
         if isinstance(result, Result):
             print(json.dumps(asdict(result)) if arguments.json else result, flush=True)
         if not (isinstance(result, Result) and result.error < LIMITS[case.precision]):
