@@ -11,9 +11,12 @@ import argparse
 import json
 import logging
 import multiprocessing
+import signal
 import sys
 import time
+import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Lock
@@ -44,7 +47,7 @@ class Result(Case):
     milliseconds: float
     error: float
     layers: int
-    peer_milliseconds: float | None
+    peer_milliseconds: float | None = None
 
     def __str__(self) -> str:
         line = f"{self.model:16} batch {self.batch:<4}{self.precision} {self.milliseconds:7.3f} ms"
@@ -80,11 +83,30 @@ def print_timeline(engine: tensorkiln.Engine, context: tensorkiln.Context) -> No
         end = kernel.time_range.end
 
 
+@contextmanager
+def excusing_peer(seconds: float) -> Iterator[None]:
+    """A peer that fails, or takes longer than this, is reported and costs only its own figure."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"PyTorch took over {seconds} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
 def run_case(case: Case, arguments: argparse.Namespace, parent: Connection, gpu: Lock) -> None:
     torch.set_num_threads(2)
     expected_ends(case.model, case.batch)
-    has_peer = arguments.peer and case.precision != "int8"
-    peer = Peer(case.model, case.batch, case.precision, arguments.peer, gpu) if has_peer else None
+    peer = None
+    if arguments.peer and case.precision != "int8":
+        with excusing_peer(arguments.patience):
+            peer = Peer(case.model, case.batch, case.precision, arguments.peer, gpu)
     has_turn = False
 
     def wait_for_turn(step: str = "timing kernels", _fraction: float = 0) -> None:
@@ -96,10 +118,13 @@ def run_case(case: Case, arguments: argparse.Namespace, parent: Connection, gpu:
     engine = build(case.model, [case.batch], case.precision, optimization_level=arguments.level, progress=wait_for_turn)
     wait_for_turn()
     bound = BoundEngine(engine, case.model, case.batch)
-    figures = bound.milliseconds(), bound.error(), len(engine.layers), peer.milliseconds() if peer else None
+    result = Result(case.model, case.batch, case.precision, bound.milliseconds(), bound.error(), len(engine.layers))
     if arguments.profile:
         print_timeline(engine, bound.context)
-    parent.send(Result(case.model, case.batch, case.precision, *figures))
+    if peer:
+        with excusing_peer(TURN_SECONDS / 2):
+            result.peer_milliseconds = peer.milliseconds()
+    parent.send(result)
 
 
 def receive(child: Connection, seconds: float) -> object:
@@ -119,7 +144,7 @@ def run_cases(cases: list[Case], arguments: argparse.Namespace) -> Iterator[tupl
         process.start()
         theirs.close()
         workers.append((case, process, ours))
-    deadline = time.monotonic() + arguments.patience
+    deadline = time.monotonic() + arguments.patience + TURN_SECONDS
     ready = [receive(child, max(deadline - time.monotonic(), 0)) for _, _, child in workers]
     for (_, process, _), is_ready in zip(workers, ready, strict=True):
         if not is_ready:
@@ -144,7 +169,9 @@ def main() -> None:
         logging.basicConfig(format="%(relativeCreated)6d ms %(process)d: %(message)s")
         logging.getLogger("tensorkiln").setLevel(logging.DEBUG)
     failed = []
-    for case, result in run_cases([case for cases in arguments.cases or map(cases_of, TABLE) for case in cases], arguments):
+    for case, result in run_cases(
+        [case for cases in arguments.cases or map(cases_of, TABLE) for case in cases], arguments
+    ):
         if isinstance(result, Result):
             print(json.dumps(asdict(result)) if arguments.json else result, flush=True)
         if not (isinstance(result, Result) and result.error < LIMITS[case.precision]):
