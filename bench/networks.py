@@ -150,7 +150,7 @@ def create(name: str) -> nn.Module:
     torch.manual_seed(0)
     network = untrained(name).eval()
     for key, parameter in network.named_parameters():
-        # Fresh biases, scales and classifier heads are constants, which would hide mistakes and let exporters merge them.
+        # Fresh biases, scales and heads are constants, which would hide mistakes and let exporters merge them.
         if key.endswith("layer_scale"):
             parameter.uniform_(0.1, 0.3)
         elif parameter.min() == parameter.max():

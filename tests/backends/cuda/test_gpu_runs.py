@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+
 import tensorkiln
 
 torch = pytest.importorskip("torch", reason="the GPU tests need PyTorch") if os.path.exists("/dev/nvidiactl") else None
