@@ -51,9 +51,8 @@ def main() -> None:
         build = median_seconds(lambda: tensorkiln.build(retrained, config))
         (fresh,) = tensorkiln.build(retrained, config).run(feeds).values()
     (refitted,) = engine.run(feeds).values()
-    print(
-        f"refit {refit:.2f} s, build with a warm cache {build:.2f} s, largest difference {np.abs(fresh - refitted).max():g}"
-    )
+    difference = np.abs(fresh - refitted).max()
+    print(f"refit {refit:.2f} s, build with a warm cache {build:.2f} s, largest difference {difference:g}")
 
 
 if __name__ == "__main__":

@@ -37,8 +37,10 @@ void UnsupportedOps::refuse_if_any(const std::string& model_format) const {
   for (const auto& [op, node, count] : entries_) {
     lines += format("\n  {} ({} node{}, such as '{}')", printable(op), count, count == 1 ? "" : "s", printable(node));
   }
-  refuse("the model uses {} unsupported {} op{}:{}\nCut them off by naming inner tensors in `inputs` or `outputs`; `kiln ops` lists what is supported.",
-         entries_.size(), model_format, entries_.size() == 1 ? "" : "s", lines);
+  refuse(
+      "the model uses {} unsupported {} op{}:{}\nCut them off by naming inner tensors in `inputs` or `outputs`; `kiln "
+      "ops` lists what is supported.",
+      entries_.size(), model_format, entries_.size() == 1 ? "" : "s", lines);
 }
 
 std::vector<Reader> all_readers() {
@@ -66,7 +68,8 @@ Reader find_reader(const ModelSource& source) {
     formats.emplace_back(reader.format);
   }
   if (!has_bytes && !is_folder(source.path)) refuse("cannot open {}: No such file or directory", name);
-  refuse("{} {} model in a format that Tensorkiln reads ({})", name, has_bytes ? "is not a" : "holds no", join(formats));
+  refuse("{} {} model in a format that Tensorkiln reads ({})", name, has_bytes ? "is not a" : "holds no",
+         join(formats));
 }
 
 }  // namespace kiln
