@@ -134,3 +134,25 @@ def test_gpu_tensors_stay_in_the_callers_stream(torch, compiled, net, cuda):
         y = fast(x.fill_(1))
     stream.synchronize()
     torch.testing.assert_close(y, net(x), rtol=1e-2, atol=1e-2)
+
+
+def test_a_transformer_takes_any_batch_and_length(torch, compiled, caplog):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    bert = transformers.BertModel(transformers.BertConfig(vocab_size=50, **sizes)).eval()
+
+    def tokens(batch, length):
+        return {
+            "input_ids": torch.randint(50, (batch, length)),
+            "attention_mask": torch.ones(batch, length).tril().long(),
+        }
+
+    fast = compiled(bert, dynamic=True)
+    ranges = [tensorkiln.Input(name, min=(1, 1), max=(8, 16)) for name in tokens(1, 1)]
+    engine = tensorkiln.build(bert, example_inputs=tokens(2, 5), inputs=ranges)
+    for feeds in (tokens(3, 7), tokens(4, 9)):
+        expected = bert(**feeds).last_hidden_state
+        assert_same(fast(**feeds).last_hidden_state, expected)
+        assert_same(next(iter(engine.run(feeds).values())), expected)
+    assert len(said(caplog, "Built an engine")) == 1
+    assert not said(caplog, "Left to PyTorch")

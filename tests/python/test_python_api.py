@@ -45,7 +45,8 @@ def test_an_engine_describes_itself(dense, device):
 @pytest.mark.parametrize(
     "x",
     [X.astype(">f4"), X.astype(float), X.tolist(), np.asfortranarray(X), X[::-1, ::-2].repeat(2, 1)[::-1], X[:, ::-1],
-     np.broadcast_to(X[0], (5, 4)), X.astype(ml_dtypes.bfloat16), np.frombuffer(b"\0" + X.tobytes(), "f4", -1, 1)[None, :4]],
+     np.broadcast_to(X[0], (5, 4)), X.astype(ml_dtypes.bfloat16),
+     np.frombuffer(b"\0" + X.tobytes(), "f4", -1, 1)[None, :4]],
 )  # fmt: skip
 def test_any_strides_and_float_types_are_taken(dense, x):
     y = tensorkiln.build(dense).run([x])["y"]
