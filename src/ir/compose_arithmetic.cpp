@@ -109,7 +109,7 @@ void pad_same(Window& window, Value x, const Ints& kernel, bool odd_first) {
   window.pads_begin.assign(kernel.size(), 0);
   window.pads_end.assign(kernel.size(), 0);
   for (std::size_t i = 0; i < kernel.size(); ++i) {
-    const Dim span = window_span(window, kernel, i), size = x.dim(static_cast<std::int64_t>(i) + 1),
+    const Dim span = window_span(window, kernel, i), &size = x.dim(static_cast<std::int64_t>(i) + 1),
               stride = window.strides[i];
     const Dim total = max((ceil_div(size, stride) - 1) * stride + span - size, 0), half = floor_div(total, 2);
     window.pads_begin[i] = odd_first ? total - half : half;
