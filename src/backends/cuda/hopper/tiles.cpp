@@ -151,9 +151,10 @@ double estimate_microseconds(const Tile& tile, const Problem& problem, const Dev
   const double rows = tile.rows(), columns = tile.columns;
   const auto steps = static_cast<double>(ceil_div(problem.steps, tile.split));
   const auto rounds = static_cast<double>(ceil_div(tile.count(problem) * tile.split, device.sm_count));
-  const double resident = std::min<double>(
-      {rounds, static_cast<double>(tile.staged ? tile.per_sm : 3), static_cast<double>(tile.blocks_per_sm(problem)),
-       static_cast<double>(device.shared_per_sm / (tile.shared_bytes(problem) + 1024))});
+  const int fitting = device.shared_per_sm / (tile.shared_bytes(problem) + 1024);
+  const double resident =
+      std::min<double>({rounds, static_cast<double>(tile.staged ? tile.per_sm : 3),
+                        static_cast<double>(tile.blocks_per_sm(problem)), static_cast<double>(fitting)});
   // Below 64 columns, reading the operands from shared memory takes longer than multiplying them.
   const double multiply = rows / 64 * problem.step_bytes / 32 * std::max(columns / 2, (64 + columns) / 4) / kCycles;
   const double fetched = (tile.keeps_weights ? rows + columns / rounds : rows + columns) * problem.step_bytes;
@@ -172,7 +173,7 @@ double estimate_microseconds(const Tile& tile, const Problem& problem, const Dev
   const double early = std::min<double>(steps, tile.stages) * step * columns / (rows + columns) / 2;
   const double exchange = tile.split > 1 ? 0.35 + rows * columns * 4 / 60e3 : 0;
   // A block that takes over half an SM keeps the next kernel from fetching its weights early.
-  const double crowding = tile.shared_bytes(problem) * resident > device.shared_per_sm / 2 ? 0.3 : 0;
+  const double crowding = tile.shared_bytes(problem) * resident > device.shared_per_sm / 2.0 ? 0.3 : 0;
   return 0.5 + rounds / resident + rounds * (steps * step + std::max(epilogue, traffic)) - early + exchange + crowding;
 }
 
