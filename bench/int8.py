@@ -160,9 +160,9 @@ def classifier(name: str, corpus: Path) -> tuple[Path, list[Feeds], list[Feeds],
 
 def classifier_table(name: str, options: argparse.Namespace) -> None:
     path, seen, unseen, labels = classifier(name, options.corpus)
-    start = time.perf_counter()
+    start = time.process_time()
     engine = options.build(path, precision="int8", calibration=seen)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     runs = {
         "FP32": onnxruntime_run(path, options.threads),
         "Tensorkiln INT8": kiln_run(engine),
@@ -173,7 +173,7 @@ def classifier_table(name: str, options: argparse.Namespace) -> None:
     for title, own in scores.items():
         right, same = (f"{(own.argmax(1) == other).mean():.1%}" for other in (labels, scores["FP32"].argmax(1)))
         print_row(title, right, same, distance(own, scores["FP32"]))
-    print(f"\n{int8_share(engine)} products in INT8; {method_of(engine)}; calibrated and built in {seconds:.1f} s")
+    print(f"\n{int8_share(engine)} products in INT8; {method_of(engine)}; calibrated and built in {seconds:.1f} CPU s")
 
 
 def sentence_batches(count: int) -> list[Feeds]:

@@ -18,7 +18,12 @@ std::vector<const Node*> epilogue_nodes(const Graph& graph, const Node& product,
     const Node& next = *graph.nodes()[*waiting.begin()];
     waiting.erase(waiting.begin());
     if (taken[next.position] || !is_elementwise(next.op) || next.output().shape() != value.shape()) break;
-    if ((operands += added_operands(next)) > kMaxFusedOperands) break;
+    operands += added_operands(next);
+    // The operands of a widening op that is already in the epilogue were counted with it.
+    if (is_widening(value.node()) && !nodes.empty() && std::count(next.inputs.begin(), next.inputs.end(), value) > 0) {
+      operands -= value.node().inputs.size() - 1;
+    }
+    if (operands > kMaxFusedOperands) break;
     nodes.push_back(&next);
     value = next.output();
     const auto users = graph.users(value);
