@@ -56,7 +56,7 @@ Value adaptive_pool(Builder& b, Value x, PoolFn fn, const Shape& sizes, bool cha
 
   Ints kernel;
   for (std::size_t i = 0; i < axes.size(); ++i) {
-    const Dim size = x.dim(axes[i]);
+    const Dim& size = x.dim(axes[i]);
     if (size.is_constant() && sizes[i].is_constant() && sizes[i].value() > 0 && size.value() % sizes[i].value() == 0) {
       kernel.push_back(size.value() / sizes[i].value());
     }

@@ -78,7 +78,7 @@ Value run_direction(Builder& b, Cell cell, Value x, const CellWeights& weights, 
   Values fixed = {flip(b, project(b, x, weights.input, weights.input_bias), reversed), weights.hidden,
                   weights.hidden_bias};
   if (counts) fixed.push_back(flip(b, counts, reversed));
-  const Dim steps = x.dim(0);
+  const Dim& steps = x.dim(0);
   if (!steps.is_constant() || steps == 0 || steps.value() > kLongestUnrolled) {
     return flip(b, loop_over_steps(b, cell, fixed, state), reversed);
   }

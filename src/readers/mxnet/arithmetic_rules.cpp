@@ -76,7 +76,7 @@ Values widest_cast_rule(Builder& b, const Call& c) {
 Value at_least_vector(Builder& b, Value x) { return x.rank() == 0 ? reshape(b, x, {1}) : x; }
 
 Ints reduced_axes(const Call& c) {
-  const Ints listed = axes_or_all(c[0], c.integers("axis"));
+  Ints listed = axes_or_all(c[0], c.integers("axis"));
   if (!c.flag("exclude") || c.integers("axis").empty()) return listed;
   Ints others = axis_range(0, c[0].rank());
   std::erase_if(others, [&](std::int64_t axis) { return std::binary_search(listed.begin(), listed.end(), axis); });

@@ -51,7 +51,7 @@ Value box_nms_rule(Builder& b, const Call& c) {
   expect_rank(c[0], 2, 8);
   const Value all = replace_axes(b, c[0], 0, c[0].rank() - 2, {product(sizes_between(c[0], 0, c[0].rank() - 2))});
   const std::int64_t class_column = c.integer("id_index", -1), first_coordinate = c.integer("coord_start", 2);
-  const Dim lists = all.dim(0);
+  const Dim& lists = all.dim(0);
   const Dim count = c.integer("topk", -1) > 0 ? min(all.dim(1), c.integer("topk")) : all.dim(1);
 
   Value scores = slice_at(b, all, 2, c.integer("score_index", 1));

@@ -48,7 +48,7 @@ std::vector<std::string> programs_for(const std::string& path) {
 
 /// A file of all the parameters, or else the folder that may have a file for each.
 std::string params_beside(const std::string& program) {
-  const std::string folder = folder_of(program);
+  std::string folder = folder_of(program);
   for (const std::string& path :
        {without_extension(program) + ".pdiparams", folder + "/__params__", folder + "/params"}) {
     if (is_file(path)) return path;

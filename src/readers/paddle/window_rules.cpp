@@ -125,7 +125,8 @@ Value deformable_conv_rule(Builder& b, const Call& c) {
   for (const Value operand : {x, c[1], weights}) expect_rank(operand, 4, 4);
   const Ints kernel = kernel_sizes(weights);
   const Window window = window_attributes(c, to_channels_last(b, x), kernel);
-  const Dim batch = x.dim(0), groups = c.integer("deformable_groups", 1), channels = floor_div(x.dim(1), groups);
+  const Dim& batch = x.dim(0);
+  const Dim groups = c.integer("deformable_groups", 1), channels = floor_div(x.dim(1), groups);
   const Dim taps = element_count(kernel), height = c[1].dim(2), width = c[1].dim(3);
   const Value shifts = reshape(b, c[1], {batch * groups, kernel[0], kernel[1], 2, height, width});
   const auto coordinate = [&](int i) {
