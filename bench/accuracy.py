@@ -67,7 +67,9 @@ def measure(name: str, cases: list[Feeds], config: tensorkiln.Config, devices: l
             engine = built_elsewhere(model_path(name), config.replace(device=device, precision=precision))
             errors: list[float] = []
             for feeds, rows in zip(
-                cases[: PLAIN_CASES[name] if device == "reference" else None], expected, strict=False
+                cases[: PLAIN_CASES[name.removesuffix("_random")] if device == "reference" else None],
+                expected,
+                strict=False,
             ):
                 pairs = zip(next(iter(engine.run(feeds).values())), rows, strict=True)
                 errors += [float(np.linalg.norm(actual - row) / np.linalg.norm(row)) for actual, row in pairs]
@@ -86,12 +88,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photos", type=Path, default=corpus / "imagenet_samples")
     parser.add_argument("--devices", nargs="+", default=[*gpus, "cpu", "reference"])
+    parser.add_argument("--random-weights", action="store_true", help="the same architectures, with no download")
     options = parser.parse_args()
+    resnet, minilm = ("resnet50_random", "minilm_random") if options.random_weights else ("resnet50", "minilm")
 
     tokens = [tensorkiln.Input(name, min=(1, 1), opt=(8, 128), max=(32, 256)) for name in sample_inputs("minilm")]
     print("| Model | Device | Precision | Items | Median error | Largest error |\n|---|---|---|--:|--:|--:|")
-    passed = measure("resnet50", image_cases(options.photos), tensorkiln.Config(max_batch_size=8), options.devices)
-    passed &= measure("minilm", text_cases(), tensorkiln.Config(inputs=tokens), options.devices)
+    passed = measure(resnet, image_cases(options.photos), tensorkiln.Config(max_batch_size=8), options.devices)
+    passed &= measure(minilm, text_cases(), tensorkiln.Config(inputs=tokens), options.devices)
     sys.exit(0 if passed else f"An error is over its limit: {LIMITS}")
 
 
