@@ -86,6 +86,9 @@ class Planner {
       const auto use = [&](const Operand& operand, bool writes) {
         const auto [entry, is_new] = indices.emplace(operand.buffer, segment.buffers.size());
         if (is_new) segment.buffers.push_back(make_buffer(operand.buffer, writes, segment.place, at));
+        if (writes && segment.buffers[entry->second].kind == Buffer::Kind::kImported) {
+          fail("the kernel of {} would write a tensor after it is read", step.nodes[0]->describe());
+        }
         segment.buffers[entry->second].last_step = at;
         used.push_back(entry->second);
         for (const Shape& dims : {operand.buffer.shape(), operand.shape, operand.strides, Shape{operand.offset}}) {

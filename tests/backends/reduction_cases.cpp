@@ -59,6 +59,9 @@ void define_norm(Model& m, DType type) {
   m.output(m.add(op::Norm{{3}}, {x, scale, bias}));
   m.output(m.add(op::Norm{{3}, 1e-6, true}, {x, scale}));
   m.output(m.add(op::Norm{{2, 3}}, {x}));
+  const Value kept = unary(m, UnaryFn::kNeg, x);
+  m.output(kept);
+  m.output(m.add(op::Norm{{3}}, {kept, scale, kept}));
   m.output(m.add(op::Norm{{1, 2}}, {x, scale, bias}));
   m.output(m.add(op::Norm{{1, 3}, 0.1}, {x, m.weight(type, {4, 1}), m.input(type, {5, 4, 67})}));
   m.output(m.add(op::Norm{{1}}, {m.input(type, {2, 1})}));

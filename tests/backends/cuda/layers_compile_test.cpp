@@ -48,8 +48,11 @@ std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
   for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
     if (std::ranges::none_of((*node)->outputs(), is_due) || !lowering.owns(**node)) continue;
     for (const Step& step : cuda::lower_layer(**node, lowering, gpu)) {
-      for (const Operand& input : step.inputs) needed.insert(input.buffer.id());
       for (const Operand& output : step.outputs) written.insert(output.buffer.id());
+      for (const Operand& input : step.inputs) {
+        EXPECT_FALSE(written.contains(input.buffer.id())) << (*node)->describe() << " reads what is not written yet";
+        needed.insert(input.buffer.id());
+      }
       const auto& kernel = dynamic_cast<const cuda::TunableKernel&>(*step.kernel);
       layers.push_back({kernel.family()});
       for (const std::string& variant : kernel.candidates(arguments_of(step, shapes[0], Memory::cuda()))) {
@@ -89,6 +92,17 @@ TEST(GpuFusion, ANormAddsItsResidualAndQuantisesItsResult) {
 TEST(GpuFusion, AConcatIsWrittenInPlaceOrReadInPlace) {
   EXPECT_EQ(families_of("Concats_float16"),
             (FamilyCounts{{"product", 1}, {"depthwise", 1}, {"softmax", 1}, {"elementwise", 3}}));
+}
+
+TEST(GpuFusion, ANormDoesNotStoreWhatIsAlsoItsBias) {
+  const auto layers = lower_model(
+      [](Model& m) {
+        const Value x = unary(m, UnaryFn::kTanh, m.input(kF32, {3, 8}));
+        m.output(x);
+        m.output(m.add(op::Norm{{1}}, {x, m.weight(kF32, {8}), x}));
+      },
+      80);
+  EXPECT_EQ(layers.size(), 2);
 }
 
 void expect_to_compile(const std::vector<cuda::KernelSource>& sources, int capability) {

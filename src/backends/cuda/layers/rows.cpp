@@ -59,6 +59,7 @@ std::string read_and_keep(Generator& g, const Node& norm, int width) {
   const Value x = norm.inputs[0];
   const Lowering& lowering = g.lowering();
   if (!is_elementwise(x.node().op) || !lowering.owns(x.node()) || !lowering.is_needed(x)) return {};
+  if (std::count(norm.inputs.begin(), norm.inputs.end(), x) > 1) return {};  // Its scale or bias would be unwritten.
   // A follower's other operands may come from nodes after the Norm that read x, and the step runs after those.
   const std::size_t position = g.last_position();
   for (const Node* user : lowering.graph.users(x)) {
