@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
@@ -53,6 +54,7 @@ def check_all(cases, device):
     assert passes >= FEWEST_PASSES
 
 
+@pytest.mark.skipif(not onnx.__version__.startswith("1.24."), reason="the vectors differ between releases of onnx")
 def test_every_node_test_passes_or_is_a_listed_refusal():
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")  # This takes longer than running them, so one test serves both devices.

@@ -34,7 +34,7 @@ def test_matches_paddle(kind, name, fixed, device):
 
 
 def test_an_encoder_has_whole_attention_and_norms(kind):
-    ops = [layer.op for layer in tensorkiln.build(exports(kind) / "encoder", optimization_level=0).layers]
+    ops = [layer.op for layer in tensorkiln.build(exports(kind) / "encoder", device="cpu", optimization_level=0).layers]
     assert (ops.count("Attention"), ops.count("Norm"), ops.count("Softmax")) == (1, 3, 0)
 
 

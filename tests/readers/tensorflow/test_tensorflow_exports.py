@@ -46,7 +46,7 @@ def test_a_keras_image_model_is_only_fused_layers():
 
 
 def test_a_keras_transformer_has_whole_attention_and_norms():
-    ops = ops_of(tensorkiln.build(EXPORTS / "keras_transformer/model"))
+    ops = ops_of(tensorkiln.build(EXPORTS / "keras_transformer/model", device="cpu"))
     assert (ops.count("Attention"), ops.count("Norm"), ops.count("Softmax")) == (1, 3, 0)
 
 
