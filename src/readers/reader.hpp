@@ -62,8 +62,8 @@ struct Reader {
   void (*read)(const ModelSource& source, ReadContext& context);
   std::vector<std::string> (*supported_ops)();
   /// The arrays of a bare parameter file of this format, under their names in the model; nothing for any other file.
-  std::optional<std::map<std::string, Tensor>> (*read_weights)(const ModelSource& source,
-                                                               const std::vector<std::string>& stored_weights) = nullptr;
+  std::optional<std::map<std::string, Tensor>> (*read_weights)(
+      const ModelSource& source, const std::vector<std::string>& stored_weights) = nullptr;
 };
 
 /// Collects the ops that a reader does not know, so that one message lists them all.
