@@ -99,7 +99,8 @@ class Replay {
         if (!constant || !constant->recipe || renewed(constant->recipe) == constant->recipe) return {};
         const RecipePointer recipe = renewed(constant->recipe);
         if (!is_complete(*recipe)) return {};
-        Tensor data = compute(*recipe);
+        const Tensor data = compute(*recipe);
+        large_steps_.clear();
         if (to_shape(data.shape()) != node.output().shape() || data.dtype() != node.output().dtype()) {
           refuse("a weight's recipe does not give its type");
         }
@@ -133,27 +134,18 @@ class Replay {
   }
 
   Tensor compute(const Recipe& recipe) {
-    std::unordered_map<const Recipe*, Tensor> computed;
-    Tensor result = compute(recipe, computed);
-    // An INT8 layer's weights, scales and offsets all start from the same few vectors.
-    for (const auto& [step, data] : computed) {
-      if (data.shape().size() == 1 && data.bytes() <= (std::size_t{64} << 10)) vectors_.emplace(step, data);
-    }
-    return result;
-  }
-
-  Tensor compute(const Recipe& recipe, std::unordered_map<const Recipe*, Tensor>& computed) {
     if (!recipe.param.empty()) return (fresh_.contains(recipe.param) ? fresh_ : params_.held).at(recipe.param);
     if (!recipe.op) return *recipe.data;
-    if (const auto known = vectors_.find(&recipe); known != vectors_.end()) return known->second;
-    if (const auto known = computed.find(&recipe); known != computed.end()) return known->second;
+    for (const auto* steps : {&small_steps_, &large_steps_}) {
+      if (const auto known = steps->find(&recipe); known != steps->end()) return known->second;
+    }
     Builder builder(reference::evaluate);
     std::vector<Value> operands;
-    for (const RecipePointer& operand : recipe.operands)
-      operands.push_back(builder.literal(compute(*operand, computed)));
+    for (const RecipePointer& operand : recipe.operands) operands.push_back(builder.literal(compute(*operand)));
     const std::vector<Value> results = builder.fold(*recipe.op, operands);
     if (recipe.result < 0 || recipe.result >= std::ssize(results)) refuse("a weight's recipe is malformed");
-    return computed[&recipe] = *results[recipe.result].constant();
+    const Tensor& result = *results[recipe.result].constant();
+    return (result.bytes() <= kMostSharedBytes ? small_steps_ : large_steps_)[&recipe] = result;
   }
 
   /// Whether these are still the caller's own elements, which may change or go away.
@@ -165,6 +157,9 @@ class Replay {
   const ParamIndex& params_;
   std::unordered_map<const Recipe*, RecipePointer> renewed_;
   std::unordered_map<const Recipe*, Tensor> vectors_;
+  /// Small results, such as a layer's scales, serve several weights. Large ones are kept only within one.
+  static constexpr std::size_t kMostSharedBytes = std::size_t{64} << 10;
+  std::unordered_map<const Recipe*, Tensor> small_steps_, large_steps_;
   std::unordered_set<const Recipe*> checked_;
   std::set<std::string> missing_;
 };
