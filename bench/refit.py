@@ -1,4 +1,4 @@
-"""Times a refit of ResNet-50 beside a fresh build, and checks that both give the same answers.
+"""Times a refit of ResNet-50 beside a fresh build, and compares their answers, which differ only under INT8.
 
 python bench/refit.py [--device cuda] [--precision fp16]
 """
@@ -43,13 +43,17 @@ def main() -> None:
     parser.add_argument("--precision", default="fp32")
     config = tensorkiln.Config(**vars(parser.parse_args()))
     feeds = sample_inputs("resnet50")
+    if config.precision == "int8":
+        config = config.replace(calibration=[sample_inputs("resnet50", 4)], calibrator="minmax")
     with tempfile.TemporaryDirectory() as folder:
         retrained = Path(folder) / "retrained.onnx"
         write_perturbed(model_path("resnet50"), retrained)
         engine = tensorkiln.build(model_path("resnet50"), config)
         refit = median_seconds(lambda: engine.refit(retrained))
-        build = median_seconds(lambda: tensorkiln.build(retrained, config))
-        (fresh,) = tensorkiln.build(retrained, config).run(feeds).values()
+        start = time.perf_counter()
+        rebuilt = tensorkiln.build(retrained, config)
+        build = time.perf_counter() - start
+    (fresh,) = rebuilt.run(feeds).values()
     (refitted,) = engine.run(feeds).values()
     difference = np.abs(fresh - refitted).max()
     print(f"refit {refit:.2f} s, build with a warm cache {build:.2f} s, largest difference {difference:g}")

@@ -157,6 +157,17 @@ def test_a_calibrator_object_writes_a_cache_that_is_enough(caplog):
     assert "match no tensor" not in caplog.text
 
 
+def test_a_calibrator_may_give_addresses_on_the_gpu(cuda):
+    torch = pytest.importorskip("torch")
+    batches = [images(4, seed) for seed in range(8)]
+    on_gpu = [torch.from_numpy(batch).cuda() for batch in batches]
+    by_array, by_address = Calibrator([batch] for batch in batches), Calibrator([each.data_ptr()] for each in on_gpu)
+    by_address.get_batch_size = lambda: 4
+    for calibrator in (by_array, by_address):
+        int8(device=cuda, calibrator=calibrator)
+    assert by_address.cache == by_array.cache
+
+
 def test_a_cache_holds_the_steps_of_the_models_own_tensors(tmp_path):
     net = Net()
     x = net.Relu(net.conv(net.input("x", ["n", 8, 5, 5]), 8, 8), name="inner: 1")
