@@ -8,9 +8,9 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
+from cpu import peak_mebibytes
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 import tensorkiln
@@ -49,10 +49,6 @@ def make_model(kind: str, node_count: int) -> bytes:
     for index, each in enumerate(graph.node):
         each.name = f"node{index}"
     return bytes(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString())
-
-
-def peak_mebibytes() -> float:
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def measure(model: bytes) -> tuple[float, float]:

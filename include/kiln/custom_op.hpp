@@ -1,4 +1,4 @@
-// Ops that the user supplies. docs/custom-ops.md has worked examples.
+// Ops that the user supplies. docs/fallback.md has worked examples.
 #pragma once
 
 #include <cstddef>

@@ -215,7 +215,7 @@ std::string GraphWriter::quantized_sums(const Node& node, Program& epilogue) {
 std::string GraphWriter::write_product(const Node& node) {
   const Value input = node.inputs[0];
   const auto* conv = node.op.as<op::Conv>();
-  const bool turned = !node.op.is<op::MatMul>(), on_bytes = is_byte(input.dtype());
+  const bool turned = !node.op.is<op::MatMul>(), on_bytes = is_8bit(input.dtype());
   Program epilogue = *epilogue_of(node.op);
   const bool is_layer = node.inputs[1].constant() && (conv || (!turned && node.inputs[1].rank() == 2));
   if (on_bytes && is_layer && reads_sums_as_floats(epilogue)) {

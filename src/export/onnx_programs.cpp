@@ -92,7 +92,7 @@ class ProgramText {
 
   std::optional<Steps> last_steps() {
     const Instruction& last = code_.back();
-    if (last.code != Opcode::kSaturate || !is_byte(last.type)) return std::nullopt;
+    if (last.code != Opcode::kSaturate || !is_8bit(last.type)) return std::nullopt;
     int at = last.a;
     const double zero = peel(at, BinaryFn::kAdd).value_or(0);
     const bool rounds = code_[at].code == Opcode::kUnary && code_[at].unary == UnaryFn::kRound;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "export/onnx_text.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln::onnx {
 
@@ -17,7 +18,6 @@ struct Steps {
 };
 
 inline double shift_of(DType stored) { return stored == DType::kUInt8 ? 128 : 0; }
-inline bool is_byte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
 
 struct ProgramInput {
   std::string name;

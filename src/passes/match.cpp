@@ -17,8 +17,6 @@ std::vector<std::pair<Value, Value>> either_order(Value value, BinaryFn fn) {
   return {{value.input(0), value.input(1)}, {value.input(1), value.input(0)}};
 }
 
-bool is_8bit(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
-
 bool is_view(const Op& op) {
   return op.is<op::Reshape>() || op.is<op::Transpose>() || op.is<op::Slice>() || op.is<op::Expand>();
 }

@@ -8,6 +8,7 @@
 
 #include "ir/compose.hpp"
 #include "ir/rewrite.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln {
 
@@ -19,7 +20,6 @@ bool is(Value value, UnaryFn fn);
 bool is(Value value, BinaryFn fn);
 /// A binary node's operands in both orders if it applies `fn`, else nothing.
 std::vector<std::pair<Value, Value>> either_order(Value value, BinaryFn fn);
-bool is_8bit(DType dtype);
 /// Reshape, Transpose, Slice or Expand.
 bool is_view(const Op& op);
 /// A product with no epilogue.

@@ -5,22 +5,21 @@
 
 #include "runtime/bound_segment.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 #include "support/table.hpp"
 
 namespace kiln {
 namespace {
 
-bool is_byte_integer(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
-
 std::string precision_of(const Node& node) {
   if (node.results.empty()) return "int64";
   DType dtype = node.output().dtype();
-  const bool by_operand = is_product(node.op) || !(is_float(dtype) || is_byte_integer(dtype));
+  const bool by_operand = is_product(node.op) || !(is_float(dtype) || is_8bit(dtype));
   if (by_operand && !node.inputs.empty()) dtype = node.inputs[0].dtype();
   if (dtype == DType::kFloat32) return "fp32";
   if (dtype == DType::kFloat16) return "fp16";
   if (dtype == DType::kBFloat16) return "bf16";
-  return is_byte_integer(dtype) ? "int8" : std::string(to_string(dtype));
+  return is_8bit(dtype) ? "int8" : std::string(to_string(dtype));
 }
 
 Layer layer_of(std::span<const Node* const> nodes, std::string device, std::string kernel, std::size_t index) {

@@ -22,6 +22,8 @@ double round_to(DType dtype, double value);
 bool is_signed(DType dtype);
 /// float16 or bfloat16.
 inline bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
+/// int8 or uint8.
+inline bool is_8bit(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
 
 /// The finite range of a type.
 double lowest_of(DType dtype);

@@ -112,7 +112,7 @@ class Epilogue::Matcher {
     if (rounds) at_ = reader();
     if (is_one_number(input_of(partner(BinaryFn::kAdd)))) sources.zero = take_input(BinaryFn::kAdd);
     at_ = reader();
-    if (!is(at_, Opcode::kSaturate) || !is_byte(code_[at_].type)) return false;
+    if (!is(at_, Opcode::kSaturate) || !is_8bit(code_[at_].type)) return false;
     encoding = encoding_of(sources, code_[at_].type);
     encoding.rounds_first = rounds;
     return true;
@@ -145,7 +145,7 @@ class Epilogue::Matcher {
     const bool has_zero = is(steps, BinaryFn::kSub);
     const int zero = has_zero ? input_of(code_[steps].b) : 0, cast = has_zero ? code_[steps].a : steps;
     const int bytes = is(cast, Opcode::kCast) ? input_of(code_[cast].a) : 0;
-    if (!has_rows(bytes) || !is_byte(inputs_[bytes]) || !is_factors(scales) || (has_zero && !is_one_number(zero)))
+    if (!has_rows(bytes) || !is_8bit(inputs_[bytes]) || !is_factors(scales) || (has_zero && !is_one_number(zero)))
       return;
     sources_.residual_bytes = bytes;
     sources_.residual = {scales, zero};

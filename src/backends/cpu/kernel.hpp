@@ -93,7 +93,6 @@ Step make_step(const Node& node, const std::shared_ptr<Device>& device, std::str
                std::vector<Operand> outputs, Planner planner);
 
 inline Index bytes_of(DType dtype) { return static_cast<Index>(size_of(dtype)); }
-inline bool is_byte(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
 inline std::byte* address(const TensorView& view) { return view.as<std::byte>(); }
 /// The product of the sizes on axes `first` up to `end`.
 Index count_of(const Ints& shape, std::size_t first, std::size_t end);

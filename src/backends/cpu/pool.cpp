@@ -90,7 +90,7 @@ class PoolRun {
 std::optional<Step> pool_step(const Node& node, const DevicePointer& device) {
   const op::Pool& op = *node.op.as<op::Pool>();
   const DType dtype = node.inputs[0].dtype();
-  const bool bytes = op.fn == PoolFn::kMax && (dtype == DType::kInt8 || dtype == DType::kUInt8);
+  const bool bytes = op.fn == PoolFn::kMax && is_8bit(dtype);
   if ((dtype != DType::kFloat32 && !bytes) || op.kernel.empty()) return std::nullopt;
   return make_step(node, device, "pool", {with_dense_rows(node.inputs[0])}, {whole(node.output())},
                    [op](Device& on, const Arguments& shapes, const Bindings& symbols) -> Runner {

@@ -35,7 +35,7 @@ bool is_mostly_padding(const std::vector<Slide>& slides) {
 
 std::optional<Product> Product::of(const Node& node) {
   const Value left = node.inputs[0], right = node.inputs[1];
-  if (left.dtype() != DType::kFloat32 && !(is_byte(left.dtype()) && is_byte(right.dtype()))) return std::nullopt;
+  if (left.dtype() != DType::kFloat32 && !(is_8bit(left.dtype()) && is_8bit(right.dtype()))) return std::nullopt;
   Product product = {.node = &node, .epilogue = *epilogue_of(node.op), .inputs = {strided(left)}};
   for (std::size_t i = 2; i < node.inputs.size(); ++i) product.inputs.push_back(strided(node.inputs[i]));
 
