@@ -9,7 +9,7 @@ PYTHON := PYTHONPATH=$(abspath $(BUILD)/python) $(abspath $(VENV))/bin/python
 CONFIGURE := cmake --preset default --log-level=NOTICE -DKILN_WERROR=$(if $(CI),ON,OFF)
 
 .NOTPARALLEL:
-.PHONY: build demo install test test-random test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
+.PHONY: build demo install test test-random test-sanitize test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
 
 build: ## Build the library and the kiln command, in build/default
 	@scripts/install-packages.sh build
@@ -36,6 +36,12 @@ test-frameworks: build-all $(patsubst %,$(FRAMEWORKS)/%/.installed,$(EXPORTERS) 
 
 test-random: build-all ## Compare many random graphs with the reference; SEEDS=FIRST:COUNT chooses them
 	KILN_RANDOM_GRAPHS=$(or $(SEEDS),1000:2000) $(BUILD)/bin/kiln_tests --gtest_filter='*RandomGraphs*'
+
+test-sanitize: ## Run the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	@scripts/install-packages.sh build test sanitize
+	@cmake --preset sanitize --log-level=NOTICE >/dev/null
+	@cmake --build build/sanitize --target kiln_tests
+	XDG_CACHE_HOME=$(abspath build/sanitize/cache) build/sanitize/bin/kiln_tests --gtest_brief=1
 
 test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in clean environments, and use them
 	@scripts/install-packages.sh build

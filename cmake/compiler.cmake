@@ -14,6 +14,11 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O1 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition
                     -fvisibility-inlines-hidden -fno-math-errno $<$<BOOL:${KILN_WERROR}>:-Werror>)
 
+if(KILN_SANITIZE)
+  add_compile_options(-fsanitize=${KILN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_link_options(-fsanitize=${KILN_SANITIZE})
+endif()
+
 # In a unity build each folder is one translation unit, which makes a clean build several times quicker. So names in
 # anonymous namespaces must differ within a folder.
 function(kiln_unity_by_folder target)

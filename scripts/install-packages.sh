@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the system packages that each named job (build, test, lint, integrations) needs and this machine lacks.
+# Installs the system packages that each named job (build, test, lint, sanitize, integrations) needs and this machine lacks.
 set -euo pipefail
 
 python_is_complete() {
@@ -17,6 +17,7 @@ packages_for() {
       python_is_complete || echo python3-dev python3-venv
       ;;
     lint) echo clang-format-19 clang-tidy-19 shellcheck ;;
+    sanitize) echo clang-19 libclang-rt-19-dev llvm-19 ;;
     integrations)
       echo dataset-fashion-mnist
       command -v chromium >/dev/null || echo chromium
