@@ -16,6 +16,9 @@ namespace kiln {
 class Engine::Impl {
  public:
   explicit Impl(std::shared_ptr<const Compiled> compiled, std::unique_ptr<LiveCalibration> live = {});
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  ~Impl();
 
   std::shared_ptr<const Compiled> compiled() const;
   /// Cheap enough for every run.
@@ -38,18 +41,15 @@ class Engine::Impl {
   const std::vector<TensorSpec> inputs, outputs;
 
  private:
+  struct Threads;
+  class CalibrationTurn;
+
+  Threads& threads() const;
   void replace(std::shared_ptr<const Compiled> other);
 
-  mutable std::mutex mutex_;
+  mutable std::atomic<Threads*> threads_;
   std::shared_ptr<const Compiled> compiled_;
-  std::atomic<const Plan*> current_;
-  std::vector<std::unique_ptr<Session>> idle_;
-
-  std::shared_mutex weights_mutex_;
-  /// New runs wait here behind a refit, which they would otherwise starve.
-  std::mutex gate_;
-
-  std::recursive_mutex change_mutex_;
+  mutable std::atomic<const Plan*> current_;
   std::unique_ptr<LiveCalibration> live_;
   std::atomic<bool> calibrating_;
 };

@@ -78,6 +78,7 @@ Availability probe_device(int device) {
   if (api.version) found.driver = format("CUDA {}.{}", api.version / 1000, api.version % 1000 / 10);
   if (!api.problem.empty()) return found;
   try {
+    check_not_forked();
     int count = 0;
     check(api.device_count(&count), "count the GPUs");
     found.gpu_present = count > 0;

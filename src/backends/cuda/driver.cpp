@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include "support/fork.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cuda {
@@ -9,6 +10,10 @@ namespace {
 
 // The first whose graphs keep dependent launches.
 constexpr int kOldestDriver = 12030;
+constexpr Status kNotInitialized = 3;
+constexpr std::string_view kAfterFork =
+    "CUDA cannot be used in a process that was forked after CUDA started; fork before the first use of the GPU, or "
+    "start the process afresh (in Python, with the 'spawn' method)";
 
 std::string status_text(const Driver& api, Status status) {
   const char* text = nullptr;
@@ -18,6 +23,7 @@ std::string status_text(const Driver& api, Status status) {
 
 Driver open_driver() {
   Driver api;
+  api.opened_at = fork_depth();
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) {
     api.problem = "the NVIDIA driver (libcuda.so.1) was not found; install it, or run a container with --gpus all";
@@ -35,6 +41,8 @@ Driver open_driver() {
                          api.version / 1000, api.version % 1000 / 10);
   } else if (const Status status = api.init(0)) {
     api.problem = format("the NVIDIA driver did not start: {}; see what nvidia-smi says", status_text(api, status));
+    // Its answer where another library started it before a fork.
+    if (status == kNotInitialized) api.problem += format(". {}", kAfterFork);
   }
   return api;
 }
@@ -44,6 +52,10 @@ Driver open_driver() {
 const Driver& driver() {
   static const Driver api = open_driver();
   return api;
+}
+
+void check_not_forked() {
+  if (driver().opened_at != fork_depth()) fail("{}", kAfterFork);
 }
 
 void check(Status status, std::string_view action) {

@@ -86,8 +86,9 @@ struct KernelNodeParameters {
 // clang-format on
 
 struct Driver {
-  std::string problem;  ///< Empty if the driver is loaded and sees a GPU.
-  int version = 0;      ///< 12030 for CUDA 12.3.
+  std::string problem;     ///< Empty if the driver is loaded and sees a GPU.
+  int version = 0;         ///< 12030 for CUDA 12.3.
+  unsigned opened_at = 0;  ///< The `fork_depth` of the process that it serves.
 #define KILN_DECLARE_CALL(name, symbol, ...) Status (*name)(__VA_ARGS__) = nullptr;
   KILN_FOR_EACH_DRIVER_CALL(KILN_DECLARE_CALL)
 #undef KILN_DECLARE_CALL
@@ -95,6 +96,9 @@ struct Driver {
 
 /// Opened on first use.
 const Driver& driver();
+
+/// Fails in a process that was forked after the driver was opened.
+void check_not_forked();
 
 /// Fails with the driver's words unless `status` is success. `action` completes "CUDA could not ...".
 void check(Status status, std::string_view action);

@@ -47,6 +47,7 @@ Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
 
 // The relaxed mode lets this thread allocate and instantiate graphs while the caller captures a stream of its own.
 Gpu::Scope::Scope(const Gpu& gpu) : capture_mode_(kRelaxedCaptureMode) {
+  check_not_forked();
   Handle current = nullptr;
   check(driver().current_context(&current), "read the current context");
   pushed_ = current != gpu.context_;
