@@ -1,0 +1,176 @@
+"""Values that no shape check can see: wild indices, integer division by zero, and loops that never end."""
+
+import numpy as np
+import pytest
+from onnx_models import normal, oracle, parse
+
+import tensorkiln
+
+ROWS, COLUMNS = 6, 8
+# Some are in range again once they are cut to 32 bits, or multiplied by a stride.
+WILD = [ROWS, -ROWS - 1, 2**31 - 1, -(2**31), 2**29, 2**32, 2**32 + 1, -(2**32), 2**61, 2**63 - 1, -(2**63)]
+
+
+def build(text, device, **weights):
+    model = parse(text, **weights)
+    return tensorkiln.build(model, device=device, optimization_level=0), oracle(model)
+
+
+def indices_for(op, rows, dtype):
+    """Indices that pick these whole rows."""
+    column = np.array(rows, dtype)[:, None]
+    return column.repeat(COLUMNS, 1) if "Elements" in op else column if "ND" in op else column[:, 0]
+
+
+def index_type(op, dtype):
+    return f"{dtype}[n{f', {COLUMNS}' if 'Elements' in op else ', 1' if 'ND' in op else ''}]"
+
+
+def assert_stated_outcome(engine, inputs_with, on_gpu, dtype):
+    """A wild index is an error on the host, and gives `on_gpu` there."""
+    limits = np.iinfo(dtype)
+    for wild in (index for index in WILD if limits.min <= index <= limits.max):
+        if engine.device.startswith("cuda"):
+            np.testing.assert_allclose(engine.run(inputs_with(wild))["y"], on_gpu, atol=1e-5, err_msg=str(wild))
+        else:
+            with pytest.raises(ValueError, match=f"index {wild} is out of range for axis 0, of size {ROWS}"):
+                engine.run(inputs_with(wild))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [
+        ("Gather", "int64"),
+        ("Gather", "int32"),
+        ("GatherElements", "int64"),
+        ("GatherElements", "int32"),
+        ("GatherND", "int64"),
+    ],
+)
+def test_a_gather_outside_its_data(device, op, dtype):
+    header = f"g (float[{ROWS}, {COLUMNS}] x, {index_type(op, dtype)} i) => (float[n, {COLUMNS}] y)"
+    engine, _ = build(f"{header} {{ y = {op}(x, i) }}", device)
+    x = normal(ROWS, COLUMNS)
+
+    def inputs_with(index):
+        return [x, indices_for(op, [1, index, -1], dtype)]
+
+    assert_stated_outcome(engine, inputs_with, [x[1], np.zeros(COLUMNS), x[-1]], dtype)
+    np.testing.assert_array_equal(engine.run(inputs_with(-ROWS))["y"], x[[1, 0, -1]])
+
+
+def test_a_token_outside_an_embedding_table(device):
+    table, scale = normal(ROWS, COLUMNS), normal(COLUMNS)
+    body = "e = Gather(table, ids)  s = Add(e, scale)  y = LayerNormalization(s, scale)"
+    engine, expected = build(
+        f"g (int64[1, n] ids) => (float[1, n, ?] y) {{ {body} }}", device, table=table, scale=scale
+    )
+    (right,) = expected.run(None, {"ids": np.array([[2, 3]])})
+    of_zeros = (scale - scale.mean()) / np.sqrt(scale.var() + 1e-5) * scale
+
+    assert_stated_outcome(engine, lambda token: [np.array([[2, token]])], [[right[0, 0], of_zeros]], "int64")
+    np.testing.assert_allclose(engine.run([np.array([[2, 3]])])["y"], right, atol=1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("ScatterElements", "int64"), ("ScatterElements", "int32"), ("ScatterND", "int64")]
+)
+def test_a_scatter_outside_its_data(device, op, dtype, reduction):
+    data = f"float[{ROWS}, {COLUMNS}]"
+    header = f"g ({data} x, {index_type(op, dtype)} i, float[n, {COLUMNS}] u) => ({data} y)"
+    engine, expected = build(f'{header} {{ y = {op}<reduction = "{reduction}">(x, i, u) }}', device)
+    x, updates = normal(ROWS, COLUMNS), normal(3, COLUMNS)
+
+    def feed(rows):
+        return {"x": x, "i": indices_for(op, rows, dtype), "u": updates[: len(rows)]}
+
+    assert_stated_outcome(engine, lambda index: feed([1, 4, index]), expected.run(None, feed([1, 4]))[0], dtype)
+    np.testing.assert_array_equal(engine.run(feed([1, 4, -ROWS]))["y"], expected.run(None, feed([1, 4, 0]))[0])
+
+
+@pytest.mark.parametrize("op", ["Gather", "GatherElements", "GatherND"])
+@pytest.mark.parametrize("data", ["x", "w"])
+def test_a_wild_index_in_the_model_itself(device, op, data):
+    """It may be found as early as the build."""
+    x = normal(ROWS, COLUMNS)
+    text = f"g (float[{ROWS}, {COLUMNS}] x) => (float[?, ?] y) {{ y = {op}({data}, i) }}"
+    model = parse(text, w=x, i=indices_for(op, [ROWS + 2**32], "int64"))
+    try:
+        y = tensorkiln.build(model, device=device, optimization_level=0).run([x])["y"]
+    except ValueError as error:
+        assert "out of range" in str(error) or "must end inside its tensor" in str(error)
+    else:
+        assert device == "cuda" and not y.any()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("divisor", ["input", "weight"])
+def test_integer_division_never_traps(device, dtype, divisor):
+    """By zero, all three give 0. The lowest integer divided by -1 wraps around to itself, and leaves nothing."""
+    lowest = int(np.iinfo(dtype).min)
+    cases = [(7, 0, 0, 0, 0), (0, 0, 0, 0, 0), (lowest, 0, 0, 0, 0), (7, 2, 3, 1, 1)]
+    if lowest < 0:
+        cases += [(lowest, -1, lowest, 0, 0), (-7, 2, -3, 1, -1)]
+    a, b, *expected = np.array(cases * 11, dtype).T.copy()
+    vector = f"{dtype}[{len(a)}]"
+    inputs, weights = ({"a": a, "b": b}, {}) if divisor == "input" else ({"a": a}, {"b": b})
+    header = f"g ({', '.join(f'{vector} {name}' for name in inputs)}) => ({vector} q, {vector} m, {vector} r)"
+    model = parse(f"{header} {{ q = Div(a, b)  m = Mod(a, b)  r = Mod<fmod = 1>(a, b) }}", **weights)
+    engine = tensorkiln.build(model, device=device, optimization_level=0)
+    np.testing.assert_array_equal(list(engine.run(inputs).values()), expected)
+
+
+def test_a_size_divided_by_an_empty_one(device):
+    """Among sizes a remainder is `m - m / n * n`, so all of `m` is left."""
+    body = "m = Shape(a)  n = Shape(b)  q = Div(m, n)  r = Mod(m, n)"
+    engine, _ = build(f"g (float[m] a, float[n] b) => (int64[1] q, int64[1] r) {{ {body} }}", device)
+    for n, expected in [(0, [0, 7]), (2, [3, 1])]:
+        assert [y.item() for y in engine.run([normal(7), normal(n)]).values()] == expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+def test_an_endless_loop_is_an_error(device):
+    engine, _ = build(
+        """g (int64 trips, bool going, float[2] x) => (float[2] y) {
+            y = Loop(trips, going, x) <body = step (int64 i, bool c, float[2] v) => (bool d, float[2] w) {
+                d = Identity(c)  w = Neg(v)
+            }>
+        }""",
+        device,
+    )
+    with pytest.raises(ValueError, match=r"Loop.* has not ended after 1000000 iterations"):
+        engine.run([np.array(2**63 - 1), np.array(True), normal(2)])
+    np.testing.assert_array_equal(engine.run([np.array(3), np.array(True), normal(2)])["y"], -normal(2))
+
+
+def test_an_engine_and_a_context_work_after_each_kind_of_error(device):
+    engine, _ = build(
+        """g (float[n] x, int64[2] shape, int64[2] tiles) => (float y) {
+            a = Relu(x)  b = Reshape(a, shape)  c = Tile(b, tiles)  d = Softmax(c)  y = ReduceSum<keepdims = 0>(d)
+        }""",
+        device,
+    )
+    good = {"x": normal(6), "shape": np.array([2, 3]), "tiles": np.array([2, 2])}
+    context, y = engine.context(), np.zeros((), np.float32)
+    context.bind("y", y)
+
+    def through_context(feed):
+        for name, array in feed.items():
+            context.bind(name, array)
+        y[...] = 0
+        context.enqueue()
+        context.synchronize()
+        return y
+
+    for change, message in [
+        ({"x": normal(2, 3)}, "'x' has the shape"),
+        ({"shape": np.array([4, 4])}, "[Rr]eshape"),
+        ({"tiles": np.array([-1, 1])}, "negative|at least"),
+        ({"tiles": np.array([2**62, 2**62])}, "no tensor can have the shape"),
+        ({"tiles": np.array([2**22, 2**22])}, "TiB|elements|no tensor"),  # More than an address space.
+    ]:
+        for run in (lambda feed: engine.run(feed)["y"], through_context):
+            with pytest.raises(tensorkiln.Error, match=message):
+                run(good | change)
+            assert run(good) == pytest.approx(4)
