@@ -9,7 +9,7 @@ PYTHON := PYTHONPATH=$(abspath $(BUILD)/python) $(abspath $(VENV))/bin/python
 CONFIGURE := cmake --preset default --log-level=NOTICE -DKILN_WERROR=$(if $(CI),ON,OFF)
 
 .NOTPARALLEL:
-.PHONY: build demo install test test-random test-sanitize test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
+.PHONY: build demo install test test-random test-sanitize test-threads test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
 
 build: ## Build the library and the kiln command, in build/default
 	@scripts/install-packages.sh build
@@ -42,6 +42,12 @@ test-sanitize: ## Run the C++ tests under AddressSanitizer and UndefinedBehavior
 	@cmake --preset sanitize --log-level=NOTICE >/dev/null
 	@cmake --build build/sanitize --target kiln_tests
 	XDG_CACHE_HOME=$(abspath build/sanitize/cache) build/sanitize/bin/kiln_tests --gtest_brief=1
+
+test-threads: ## Run eight threads, refits and live calibration on one engine under ThreadSanitizer
+	@scripts/install-packages.sh build test sanitize
+	@cmake --preset threads --log-level=NOTICE >/dev/null
+	@cmake --build build/threads --target kiln_threads_test
+	build/threads/bin/kiln_threads_test --gtest_filter='*/0' --gtest_repeat=5 --gtest_brief=1
 
 test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in clean environments, and use them
 	@scripts/install-packages.sh build
