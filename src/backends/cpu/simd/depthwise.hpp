@@ -6,68 +6,106 @@
 namespace kiln::cpu {
 namespace {
 
-/// With the kernel's width and stride known, each input is loaded once for all the taps that use it. A `Width` of 0
-/// takes any kernel.
-template <int Pixels, int Width, int Stride>
-__attribute__((noinline)) void depthwise_tiles(const DepthwiseRow& row) {
+/// Adds one row of the filter to each pixel's sum, loading each input once for all the taps that use it. Bit i of
+/// `inside` says whether input i is there; all but the first and last `Edge` must be.
+template <int Width, int Stride, int Edge, int Pixels>
+KILN_INLINE void add_filter_row(Floats (&sums)[Pixels], const float* in, Index pixel, const float* weights,
+                                unsigned inside) {
   constexpr int kSpan = (Pixels - 1) * Stride + Width;
+  Floats taps[Width];
+  KILN_UNROLL for (int k = 0; k < Width; ++k) taps[k] = load(weights + k * kLanes);
+  KILN_UNROLL for (int i = 0; i < kSpan; ++i, in += pixel) {
+    asm("" : "+r"(in));
+    if ((i < Edge || i >= kSpan - Edge) && __builtin_expect((inside & 1U << i) == 0, 0)) continue;
+    const Floats value = load(in);
+    KILN_UNROLL for (int p = 0; p < Pixels; ++p) {
+      const int k = i - p * Stride;
+      if (k >= 0 && k < Width) sums[p] = mul_add(value, taps[k], sums[p]);
+    }
+  }
+}
+
+/// The usual tile: whole, of single channels, with no more than a bias and bounds, and padded by half a filter at most.
+template <int Pixels, int Width, int Stride>
+__attribute__((noinline)) void plain_depthwise_tile(const DepthwiseRow& row, Index x, unsigned inside) {
+  const Index pixel = row.pixel_stride, channels = row.channels, out_stride = row.out_stride;
+  const Index height = row.kernel_height, corner = (x * Stride - row.pad) * pixel;
+  const Floats low = splat(row.head.low), high = splat(row.head.high);
+  const float *weights = row.weights, *biases = row.head.addends[0];
+  float* const first_out = row.out + x * out_stride;
+  for (Index next = 0; next < channels; next += kLanes) {
+    const Index channel = smaller(next, channels - kLanes);
+    Floats sums[Pixels];
+    KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = Floats{};
+    for (Index y = 0; y < height; ++y, weights += Width * kLanes) {
+      if (row.rows[y] == nullptr) continue;
+      add_filter_row<Width, Stride, Width / 2>(sums, row.rows[y] + corner + channel, pixel, weights, inside);
+    }
+    const Floats bias = biases != nullptr ? load(biases + channel) : Floats{};
+    float* out = first_out + channel;
+    KILN_UNROLL for (int p = 0; p < Pixels; ++p, out += out_stride) {
+      store(out, at_most(at_least(sums[p] + bias, low), high));
+    }
+  }
+}
+
+/// A `Width` of 0 takes any filter.
+template <int Pixels, int Width, int Stride>
+__attribute__((noinline)) void depthwise_tile(const DepthwiseRow& row, Index x, unsigned inside) {
   const Head head = row.head;
   const Index pixel = row.pixel_stride, channels = row.channels, out_stride = row.out_stride;
+  const Index first = x * row.stride - row.pad, count = row.out_width - x;
   const auto within = static_cast<std::int32_t>(row.group - 1);
   const Words rotation = (lane_numbers() & ~within) | ((lane_numbers() + 1) & within);
-  for (Index x = 0; x < row.out_width; x += Pixels) {
-    const Index first = x * row.stride - row.pad, count = row.out_width - x;
-    unsigned inside = 0;
-    for (int i = 0; i < kSpan; ++i) inside |= (first + i >= 0 && first + i < row.width ? 1U : 0U) << i;
-    const float* weights = row.weights;
-    for (Index next = 0; next < channels; next += kLanes) {
-      const Index channel = smaller(next, channels - kLanes);
-      Floats sums[Pixels];
-      KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = Floats{};
-      for (Index y = 0, left = row.group * row.kernel_height; left > 0;
-           --left, ++y, weights += row.kernel_width * kLanes) {
-        if (y == row.kernel_height) {
-          y = 0;
-          KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = permuted(sums[p], rotation);
-        }
-        if (row.rows[y] == nullptr) continue;
-        const float* in = row.rows[y] + first * pixel + channel;
-        if constexpr (Width > 0) {
-          Floats taps[Width];
-          KILN_UNROLL for (int k = 0; k < Width; ++k) taps[k] = load(weights + k * kLanes);
-          KILN_UNROLL for (int i = 0; i < kSpan; ++i, in += pixel) {
-            asm("" : "+r"(in));
-            if (__builtin_expect((inside & 1U << i) == 0, 0)) continue;
-            const Floats value = load(in);
-            KILN_UNROLL for (int p = 0; p < Pixels; ++p) {
-              const int k = i - p * Stride;
-              if (k >= 0 && k < Width) sums[p] = mul_add(value, taps[k], sums[p]);
-            }
-          }
-        } else {
-          for (Index k = 0; k < row.kernel_width; ++k) {
-            const Floats tap = load(weights + k * kLanes);
-            KILN_UNROLL for (int p = 0; p < Pixels; ++p) {
-              const Index i = p * row.stride + k * row.dilation;
-              if (first + i >= 0 && first + i < row.width) sums[p] = mul_add(load(in + i * pixel), tap, sums[p]);
-            }
-          }
-        }
+  const float* weights = row.weights;
+  for (Index next = 0; next < channels; next += kLanes) {
+    const Index channel = smaller(next, channels - kLanes);
+    Floats sums[Pixels];
+    KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = Floats{};
+    for (Index y = 0, left = row.group * row.kernel_height; left > 0;
+         --left, ++y, weights += row.kernel_width * kLanes) {
+      if (y == row.kernel_height) {
+        y = 0;
+        KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = permuted(sums[p], rotation);
       }
-      if (count >= Pixels && head.addends[1] == nullptr && head.strides[0] == 0) {
-        const Floats bias = head.addends[0] != nullptr ? load(head.addends[0] + channel) : Floats{};
-        float* out = row.out + x * out_stride + channel;
-        KILN_UNROLL for (int p = 0; p < Pixels; ++p, out += out_stride) {
-          store(out, at_most(at_least(sums[p] + bias, splat(head.low)), splat(head.high)));
-        }
+      if (row.rows[y] == nullptr) continue;
+      const float* in = row.rows[y] + first * pixel + channel;
+      if constexpr (Width > 0) {
+        add_filter_row<Width, Stride, Pixels * Stride + Width>(sums, in, pixel, weights, inside);
       } else {
-        Floats spilled[Pixels];
-        KILN_UNROLL for (int p = 0; p < Pixels; ++p) spilled[p] = sums[p];
-        for (Index p = 0; p < smaller(count, Pixels); ++p) {
-          store(row.out + (x + p) * out_stride + channel, apply_head(head, spilled[p], x + p, channel));
+        for (Index k = 0; k < row.kernel_width; ++k) {
+          const Floats tap = load(weights + k * kLanes);
+          KILN_UNROLL for (int p = 0; p < Pixels; ++p) {
+            const Index i = p * row.stride + k * row.dilation;
+            if (first + i >= 0 && first + i < row.width) sums[p] = mul_add(load(in + i * pixel), tap, sums[p]);
+          }
         }
       }
     }
+    KILN_UNROLL for (int p = 0; p < Pixels; ++p) {
+      if (p < count) store(row.out + (x + p) * out_stride + channel, apply_head(head, sums[p], x + p, channel));
+    }
+  }
+}
+
+template <int Pixels, int Width, int Stride>
+void depthwise_tiles(const DepthwiseRow& row) {
+  constexpr int kSpan = (Pixels - 1) * Stride + Width;
+  const bool is_plain = row.group == 1 && row.head.addends[1] == nullptr && row.head.strides[0] == 0;
+  for (Index x = 0; x < row.out_width; x += Pixels) {
+    // The last tile overlaps its neighbour, so as to be whole.
+    if (is_plain && x > 0) x = smaller(x, row.out_width - Pixels);
+    const Index first = x * row.stride - row.pad;
+    const Index before = first < 0 ? smaller(-first, kSpan) : 0;
+    const Index end = row.width > first ? smaller(row.width - first, kSpan) : 0;
+    const unsigned inside = ((1U << end) - 1) >> before << before;
+    if constexpr (Width > 0) {
+      if (is_plain && x + Pixels <= row.out_width && before <= Width / 2 && end >= kSpan - Width / 2) {
+        plain_depthwise_tile<Pixels, Width, Stride>(row, x, inside);
+        continue;
+      }
+    }
+    depthwise_tile<Pixels, Width, Stride>(row, x, inside);
   }
 }
 

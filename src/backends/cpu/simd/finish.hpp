@@ -1,4 +1,4 @@
-// A whole Head on a block of sums in memory: what integer layers, byte results and ragged edges go through.
+// A whole Head on a block of sums: what integer layers, byte results and ragged edges go through.
 #pragma once
 
 #include "backends/cpu/simd/moves.hpp"
@@ -79,20 +79,62 @@ KILN_INLINE void decode(Floats (&x)[Rows][Vectors], const Encoding& from, Column
   KILN_EACH_SUM x[r][v] *= scales[v];
 }
 
+/// Adds `rows`, each `stride` after the last.
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE void add_rows(Floats (&x)[Rows][Vectors], const float* rows, Index stride, Columns<Vectors, Ragged> at) {
+  if (stride == 0) {
+    const Floats same[2] = {at.floats(rows, 0), at.floats(rows, Vectors - 1)};
+    KILN_EACH_SUM x[r][v] += same[v];
+  } else {
+    KILN_EACH_SUM x[r][v] += at.floats(rows + r * stride, v);
+  }
+}
+
+template <class Byte, int Rows, int Vectors, bool Ragged>
+KILN_INLINE void add_bytes(Floats (&x)[Rows][Vectors], const ByteTensor& bytes, Index row,
+                           Columns<Vectors, Ragged> at) {
+  const std::byte* first = bytes.data + row * bytes.stride;
+  const Encoding& from = bytes.encoding;
+  const Floats scales[2] = {at.factors(from.scales, 0), at.factors(from.scales, Vectors - 1)};
+  if (from.zero != nullptr) {
+    KILN_EACH_SUM x[r][v] += (at.template bytes<Byte>(first + r * bytes.stride, v) - *from.zero) * scales[v];
+  } else {
+    KILN_EACH_SUM x[r][v] += at.template bytes<Byte>(first + r * bytes.stride, v) * scales[v];
+  }
+}
+
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE void add_addends(Floats (&x)[Rows][Vectors], const Head& head, Index row, Columns<Vectors, Ragged> at) {
+  if (head.addends[0] != nullptr) add_rows(x, head.addends[0] + row * head.strides[0], head.strides[0], at);
+  if (head.addends[1] != nullptr) add_rows(x, head.addends[1] + row * head.strides[1], head.strides[1], at);
+}
+
+template <int Rows, int Vectors>
+KILN_INLINE void clamp_rows(Floats (&x)[Rows][Vectors], const Head& head) {
+  if (head.low != -kInfinity) KILN_EACH_SUM x[r][v] = at_least(x[r][v], splat(head.low));
+  if (head.high != kInfinity) KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(head.high));
+}
+
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE void store_rows(const Floats (&x)[Rows][Vectors], float* out, Index stride, Columns<Vectors, Ragged> at) {
+  out += at.first;
+  KILN_EACH_SUM Ragged ? store_first(out + r * stride, x[r][v], at.count)
+                       : store(out + r * stride + v * kLanes, x[r][v]);
+}
+
 /// Several rows at a time, so that each of the head's options costs one branch for them all.
 template <int Rows, int Vectors, bool Ragged>
-KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors, Ragged> at, Index row) {
-  Floats x[Rows][Vectors];
-  KILN_EACH_SUM x[r][v] = at.floats(sums.data + (row + r) * sums.stride, v);
-  if (sums.kind == Sums::kWholeFloats) KILN_EACH_SUM x[r][v] = from_bits(__builtin_convertvector(x[r][v], Words));
-  if (head.offsets != nullptr) KILN_EACH_SUM x[r][v] = from_bits(bits(x[r][v]) + bits(at.floats(head.offsets, v)));
+KILN_INLINE void finish_rows(Floats (&x)[Rows][Vectors], const Head& head, Index row, Columns<Vectors, Ragged> at,
+                             float* out, Index out_stride) {
+  if (head.offsets != nullptr) {
+    const Words offsets[2] = {bits(at.floats(head.offsets, 0)), bits(at.floats(head.offsets, Vectors - 1))};
+    KILN_EACH_SUM x[r][v] = from_bits(bits(x[r][v]) + offsets[v]);
+  }
   if (head.scales.values != nullptr) {
     const Floats scales[2] = {at.factors(head.scales, 0), at.factors(head.scales, Vectors - 1)};
     KILN_EACH_SUM x[r][v] = to_floats(bits(x[r][v])) * scales[v];
   }
-  for (int i = 0; i < 2 && head.addends[i] != nullptr; ++i) {
-    KILN_EACH_SUM x[r][v] += at.floats(head.addends[i] + (row + r) * head.strides[i], v);
-  }
+  add_addends(x, head, row, at);
   if (head.to_bytes.scales.values != nullptr) {
     encode(x, head.to_bytes, at);
     const Floats lowest = splat(head.to_bytes.is_signed ? -128 : 0);
@@ -100,35 +142,29 @@ KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors
     decode(x, head.from_bytes, at);
   }
   if (const ByteTensor& residual = head.residual; residual.data != nullptr) {
-    const std::byte* first = residual.data + row * residual.stride;
-    Floats y[Rows][Vectors];
-    if (residual.encoding.is_signed) {
-      KILN_EACH_SUM y[r][v] = at.template bytes<std::int8_t>(first + r * residual.stride, v);
-    } else {
-      KILN_EACH_SUM y[r][v] = at.template bytes<std::uint8_t>(first + r * residual.stride, v);
-    }
-    decode(y, residual.encoding, at);
-    KILN_EACH_SUM x[r][v] += y[r][v];
+    residual.encoding.is_signed ? add_bytes<std::int8_t>(x, residual, row, at)
+                                : add_bytes<std::uint8_t>(x, residual, row, at);
   }
-  if (head.low != -kInfinity) KILN_EACH_SUM x[r][v] = at_least(x[r][v], splat(head.low));
-  if (head.high != kInfinity) KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(head.high));
+  clamp_rows(x, head);
 
   const ByteTensor& result = head.result;
-  if (result.data == nullptr) {
-    const Index stride = sums.out_stride;
-    float* out = sums.out + row * stride + at.first;
-    KILN_EACH_SUM Ragged ? store_first(out + r * stride, x[r][v], at.count)
-                         : store(out + r * stride + v * kLanes, x[r][v]);
-    return;
-  }
+  if (result.data == nullptr) return store_rows(x, out + row * out_stride, out_stride, at);
   encode(x, result.encoding, at);
   const Index stride = result.stride;
-  std::byte* out = result.data + row * stride;
+  std::byte* bytes = result.data + row * stride;
   if (result.encoding.is_signed) {
-    KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::int8_t>(out + r * stride, x[r]);
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::int8_t>(bytes + r * stride, x[r]);
   } else {
-    KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::uint8_t>(out + r * stride, x[r]);
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::uint8_t>(bytes + r * stride, x[r]);
   }
+}
+
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors, Ragged> at, Index row) {
+  Floats x[Rows][Vectors];
+  KILN_EACH_SUM x[r][v] = at.floats(sums.data + (row + r) * sums.stride, v);
+  if (sums.kind == Sums::kWholeFloats) KILN_EACH_SUM x[r][v] = from_bits(__builtin_convertvector(x[r][v], Words));
+  finish_rows(x, head, row, at, sums.out, sums.out_stride);
 }
 
 #undef KILN_EACH_SUM
@@ -145,9 +181,11 @@ __attribute__((noinline)) inline void finish_sums(const Head& head, const Sums& 
     for (Index row = 0; row < sums.rows; ++row) finish_rows<1>(head, sums, Columns<1, false>{col}, row);
     col += kLanes;
   }
-  for (Index row = 0; col < sums.end_col && row < sums.rows; ++row) {
-    finish_rows<1>(head, sums, Columns<1, true>{col, sums.end_col - col}, row);
-  }
+  if (col >= sums.end_col) return;
+  const Columns<1, true> rest = {col, sums.end_col - col};
+  Index row = 0;
+  for (; row + kRows <= sums.rows; row += kRows) finish_rows<kRows>(head, sums, rest, row);
+  for (; row < sums.rows; ++row) finish_rows<1>(head, sums, rest, row);
 }
 
 }  // namespace

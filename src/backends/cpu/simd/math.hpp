@@ -31,7 +31,13 @@ KILN_INLINE Floats exp2_in_range(Floats x) {
   const Floats shifted = x + shifter;
   return exp2_near_zero(x - (shifted - shifter)) * from_bits(bits(shifted) << 23);
 }
+#ifdef __AVX512F__
+KILN_INLINE Floats exp2_of(Floats x) {
+  return _mm512_maskz_scalef_ps(kAllLanes, exp2_near_zero(_mm512_maskz_reduce_ps(kAllLanes, x, 8)), nearest(x));
+}
+#else
 KILN_INLINE Floats exp2_of(Floats x) { return exp2_in_range(at_most(at_least(x, splat(-127)), splat(128))); }
+#endif
 KILN_INLINE Floats exp_of_negative(Floats x) { return exp2_in_range(at_least(x * kLog2E, splat(-127))); }
 
 /// Keeps its accuracy over the whole range, by taking ln 2 in two parts and the power of two in two halves.

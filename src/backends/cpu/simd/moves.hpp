@@ -18,12 +18,13 @@ KILN_INLINE void convert_vector(std::byte* to, const std::byte* from) {
   const auto x = load<typename VectorOf<From, kCount>::Type>(from);
 #ifdef __AVX2__
   constexpr bool kSigned = From(-1) < From(0);
-  [[maybe_unused]] Words y;
   if constexpr (sizeof(From) == 1 && sizeof(To) > 1) {
-    if constexpr (kSigned && sizeof(To) == 4) asm("vpmovsxbd %1, %0" : "=v"(y) : "v"(x));
-    if constexpr (!kSigned && sizeof(To) == 4) asm("vpmovzxbd %1, %0" : "=v"(y) : "v"(x));
-    if constexpr (kSigned && sizeof(To) == 2) asm("vpmovsxbw %1, %0" : "=v"(y) : "v"(x));
-    if constexpr (!kSigned && sizeof(To) == 2) asm("vpmovzxbw %1, %0" : "=v"(y) : "v"(x));
+    const auto& bytes = *reinterpret_cast<const std::byte(*)[kCount]>(from);
+    Words y;
+    if constexpr (kSigned && sizeof(To) == 4) asm("vpmovsxbd %1, %0" : "=v"(y) : "m"(bytes));
+    if constexpr (!kSigned && sizeof(To) == 4) asm("vpmovzxbd %1, %0" : "=v"(y) : "m"(bytes));
+    if constexpr (kSigned && sizeof(To) == 2) asm("vpmovsxbw %1, %0" : "=v"(y) : "m"(bytes));
+    if constexpr (!kSigned && sizeof(To) == 2) asm("vpmovzxbw %1, %0" : "=v"(y) : "m"(bytes));
     return store(to, y);
   }
 #ifndef __AVX512F__

@@ -15,9 +15,10 @@ constexpr int kPanelRowBytes = 2 * kVectorBytes;
 [[maybe_unused]] constexpr Words kShortOnes = Words{} + 0x10001;
 
 /// Integer sums are held as the bits of Floats. Assembly pins each sum to its register, and keeps VNNI out of the
-/// unit's other code.
+/// unit's other code. Sums pass by value: where assembly names an element of an array, GCC may keep the whole array in
+/// memory, which costs a quarter of the speed.
 template <Word Kind>
-KILN_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+KILN_INLINE Floats accumulated(Floats sum, Floats a, Floats b) {
 #ifdef __AVX2__
   if constexpr (Kind == Word::kFloat) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -34,11 +35,17 @@ KILN_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   } else {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   }
+  return sum;
 #else
   const Words x = bits(a), y = bits(b);
-  sum = Kind == Word::kFloat ? mul_add(a, b, sum)
-                             : from_bits(bits(sum) + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16));
+  return Kind == Word::kFloat ? mul_add(a, b, sum)
+                              : from_bits(bits(sum) + (x << 16 >> 16) * (y << 16 >> 16) + (x >> 16) * (y >> 16));
 #endif
+}
+
+template <Word Kind>
+KILN_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+  sum = accumulated<Kind>(sum, a, b);
 }
 
 /// On Zen 4, these forms leave the most turns to the arithmetic units, whatever the word holds.
@@ -67,24 +74,26 @@ KILN_INLINE void multiply_word(Floats (&sums)[Rows][Vectors], const std::byte* c
   }
 }
 
+/// The usual tiles are finished in their registers. To keep the code small, the rest go through memory.
 template <Word Kind, int Rows, int Vectors>
 KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], Index col) {
   const Head& head = strip.head;
-  if (Kind != Word::kFloat || col + Vectors * kLanes > strip.cols || head.residual.data != nullptr ||
-      head.result.data != nullptr || head.to_bytes.scales.values != nullptr) {
-    Floats spilled[Rows][2];
-    KILN_EACH_SUM spilled[r][v] = sums[r][v];
-    return finish_sums(head, {Sums::kAsTheyAre, reinterpret_cast<float*>(spilled) - col, kPanelCols, Rows, col,
-                              smaller(strip.cols, col + kPanelCols), strip.out, strip.out_stride});
+  const Columns<Vectors, false> at = {col};
+  if (col + Vectors * kLanes <= strip.cols) {
+    if constexpr (Kind == Word::kFloat) {
+      if (head.residual.data == nullptr && head.result.data == nullptr && head.to_bytes.scales.values == nullptr) {
+        add_addends(sums, head, 0, at);
+        clamp_rows(sums, head);
+        return store_rows(sums, strip.out, strip.out_stride, at);
+      }
+    } else if constexpr (Kind != Word::kShorts && Vectors == 2 && Rows + 1 >= kStripRows) {
+      return finish_rows(sums, head, 0, at, strip.out, strip.out_stride);
+    }
   }
-  for (int i = 0; i < 2 && head.addends[i] != nullptr; ++i) {
-    KILN_EACH_SUM sums[r][v] += load(head.addends[i] + r * head.strides[i] + col + v * kLanes);
-  }
-  if (head.low != -kInfinity) KILN_EACH_SUM sums[r][v] = at_least(sums[r][v], splat(head.low));
-  if (head.high != kInfinity) KILN_EACH_SUM sums[r][v] = at_most(sums[r][v], splat(head.high));
-  float* const out = strip.out + col;
-  const Index stride = strip.out_stride;
-  KILN_EACH_SUM store(out + r * stride + v * kLanes, sums[r][v]);
+  Floats spilled[Rows][2];
+  KILN_EACH_SUM spilled[r][v] = sums[r][v];
+  finish_sums(head, {Sums::kAsTheyAre, reinterpret_cast<float*>(spilled) - col, kPanelCols, Rows, col,
+                     smaller(strip.cols, col + kPanelCols), strip.out, strip.out_stride});
 }
 
 /// Fetches what `finish_tile` will touch, while the sums are being made.
