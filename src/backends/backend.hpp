@@ -164,6 +164,8 @@ class Backend {
   /// with a result that is needed and that no step writes yet: one that a step looked through or took over is skipped.
   /// A step that takes over an earlier node may also write that node's results, if no node before it reads them.
   virtual std::vector<Step> lower(const Node& node, const Lowering& lowering) = 0;
+  /// May change the steps of a segment, all lowered and in running order, before their buffers are placed.
+  virtual void revise(std::vector<Step>& /*steps*/, const std::function<bool(Value)>& /*is_read_elsewhere*/) const {}
   /// Called once with this back end's steps, in running order, before any is bound: the place to compile, tune and
   /// pack. `trial` binds them all at one of `lowering.shapes`; it needs every kernel to be ready for `bind`.
   virtual void finish(std::span<Step* const> /*steps*/, const Lowering& /*lowering*/,

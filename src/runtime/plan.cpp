@@ -74,6 +74,7 @@ class Planner {
       std::move(steps.rbegin(), steps.rend(), std::back_inserter(segment.steps));
     }
     std::ranges::reverse(segment.steps);
+    context_.devices[group.place].revise(segment.steps, [&](Value value) -> bool { return needed_later_[value.id()]; });
     assign_buffers(segment);
   }
 

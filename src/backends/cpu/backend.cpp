@@ -1,4 +1,5 @@
 #include "backends/cpu/cpu.hpp"
+#include "backends/cpu/joining.hpp"
 #include "backends/cpu/lower.hpp"
 #include "backends/cpu/prepare.hpp"
 #include "backends/cpu/tuner.hpp"
@@ -61,6 +62,10 @@ class CpuBackend final : public Backend {
 
   std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
     return lower_node(node, device_, lowering);
+  }
+
+  void revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const override {
+    join_parts(steps, is_read_elsewhere);
   }
 
   void finish(std::span<Step* const> steps, const Lowering& lowering,

@@ -30,6 +30,7 @@ class DepthwiseKernel final : public CpuKernel {
   std::size_t weight_bytes() const override {
     return own_bytes() + (expand ? expand->weight_bytes() : 0) + (project ? project->weight_bytes() : 0);
   }
+  bool takes_windows() const override { return true; }
   void allow_pairing(const Bindings& symbols) override {
     if (expand) expand->allow_pairing(symbols);
     if (project) project->allow_pairing(symbols);
@@ -260,7 +261,8 @@ bool suits_depthwise(const Product& product, const Device& device) {
          (product.left_type() == DType::kFloat32 || taps <= kMaxExactTaps);
 }
 
-Step depthwise_step(const std::shared_ptr<Device>& device, DepthwiseChain chain, const Operand& output) {
+Step depthwise_step(const std::shared_ptr<Device>& device, DepthwiseChain chain) {
+  const Operand output = whole((chain.project ? *chain.project : chain.depthwise).node->output());
   Step step = {.nodes = {chain.depthwise.node}, .outputs = {output}, .precision = chain.depthwise.precision()};
   step.inputs = chain.expand ? chain.expand->inputs : std::vector{with_dense_rows(chain.depthwise.node->inputs[0])};
   step.inputs.insert(step.inputs.end(), chain.depthwise.inputs.begin() + 1, chain.depthwise.inputs.end());

@@ -16,6 +16,6 @@ struct DepthwiseChain {
   std::optional<Product> project;
 };
 
-Step depthwise_step(const std::shared_ptr<Device>& device, DepthwiseChain chain, const Operand& output);
+Step depthwise_step(const std::shared_ptr<Device>& device, DepthwiseChain chain);
 
 }  // namespace kiln::cpu

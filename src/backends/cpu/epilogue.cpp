@@ -188,8 +188,7 @@ Epilogue::Epilogue(const Routines& routines, const Program& program, DType sums,
                    const TensorView& output, Reach reach) {
   std::vector<TensorView> operands(inputs.begin(), inputs.end());
   operands[0] = dense_view(sums, {});
-  std::vector<DType> dtypes;
-  for (const TensorView& operand : operands) dtypes.push_back(operand.dtype);
+  std::vector<DType> dtypes = dtypes_of(operands);
   Grid grid = operand_grid(operands, output, false);
   holds_sums_ = size_of(output.dtype) == 4 && grid.is_even(0) && (grid.step(0) == 4 || grid.cols() == 1);
 

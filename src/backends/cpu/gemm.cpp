@@ -44,7 +44,7 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
     for (Index word = 0; word < run_words_; ++word) word_offsets_.push_back(run + 4 * word);
   }
   divide_work();
-  if (layout_.paired || widen_ != nullptr) {
+  if (layout_.paired || widen_ != nullptr || product.prologue) {
     // An odd number of cache lines from row to row spreads a strip over the cache's sets.
     prepared_stride_ = round_up(4 * layout_.words() + kCacheLine, 2 * kCacheLine) + kCacheLine;
     const Index strips = by_rows ? 12 : ceil_div(ceil_div(rows_, layout_.routines->strip_rows), row_parts_);
@@ -56,6 +56,14 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
   has_large_output_ =
       !by_rows && epilogue_.is_direct() && output.dtype == DType::kFloat32 && output.size() > kBlockBytes;
   if (!epilogue_.is_direct()) results_ = workspace.per_thread(4 * kMaxStripRows * block_panels_ * layout_.panel_cols());
+}
+
+void Gemm::bind_prologue(const Program& program, std::span<const TensorView> inputs, TensorView left) {
+  for (Index axis = std::ssize(left.shape) - 2, stride = prepared_stride_ / 4; axis >= 0;
+       stride *= left.shape[axis--]) {
+    left.strides[axis] = stride;
+  }
+  prologue_.emplace(device_->routines, program, dtypes_of(inputs), left.dtype, operand_grid(inputs, left, false));
 }
 
 void Gemm::locate_left(const Product& product, const TensorView& left, std::vector<Slide> slides,
@@ -175,13 +183,18 @@ void Gemm::point_at_rows(Strip& strip, const std::byte* left, Index row, Index c
   }
 }
 
-void Gemm::prepare(Strip& strip, const std::byte* left, const std::byte* matrix, Index row, Index count,
-                   std::byte* to) const {
+void Gemm::prepare(const Operands& operands, Strip& strip, const std::byte* left, const std::byte* matrix, Index row,
+                   Index count, std::byte* to) const {
+  if (prologue_) {
+    prologue_->run({operands.prologue_inputs, to - row * prepared_stride_}, {row, count, 0, layout_.depth});
+    for (Index r = 0; r < count; ++r) strip.a[r] = to + r * prepared_stride_;
+  }
   if (layout_.paired) {
     const auto* factors = reinterpret_cast<const float*>(matrix + layout_.panels() * layout_.panel_bytes());
-    point_at_rows(strip, left, row, count);
-    return device_->routines.balance_rows(strip, count, factors, reinterpret_cast<float*>(to), prepared_stride_ / 4);
+    if (!prologue_) point_at_rows(strip, left, row, count);
+    device_->routines.balance_rows(strip, count, factors, reinterpret_cast<float*>(to), prepared_stride_ / 4);
   }
+  if (widen_ == nullptr) return;
   for (Index done = 0, rows = 0; done < count; done += rows) {
     rows = std::min(count - done, left_rows_.even_rows(row + done));
     const Slot from = {const_cast<std::byte*>(left) + left_rows_.offset(0, row + done), left_rows_.stride(0),
@@ -209,8 +222,8 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
 
   // With few weights, it is the next strip that is fetched.
   const Index row_bytes = 4 * layout_.words();
-  const bool fetches_rows =
-      !fetches && blocks == 1 && runs_.size() == 1 && left_rows_.is_even(0) && left_rows_.stride(0) == row_bytes;
+  const bool fetches_rows = !fetches && !prologue_ && blocks == 1 && runs_.size() == 1 && left_rows_.is_even(0) &&
+                            left_rows_.stride(0) == row_bytes;
 
   Index live_runs[kMaxSkippableTaps];
   Strip strip;
@@ -242,7 +255,7 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
       if (held_rows_ > 0) {
         std::byte* first =
             prepared_.in(operands.workspace, thread) + kCacheLine + (holds_all ? row - top : 0) * prepared_stride_;
-        if (block == 0 && !rows.are_prepared) prepare(strip, left, matrix, row, count, first);
+        if (block == 0 && !rows.are_prepared) prepare(operands, strip, left, matrix, row, count, first);
         for (Index r = 0; r < count; ++r) strip.a[r] = first + r * prepared_stride_;
       } else {
         point_at_rows(strip, left, row, count);

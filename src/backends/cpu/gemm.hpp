@@ -18,8 +18,11 @@ class Gemm {
     const std::byte* panels;
     Addresses addresses;
     void* workspace;
+    const TensorView* prologue_inputs = nullptr;
   };
 
+  /// Must follow for a product that has one. `left` is what it makes.
+  void bind_prologue(const Program& program, std::span<const TensorView> inputs, TensorView left);
   /// Makes the left operand readable, on all threads, and returns where it then is.
   const std::byte* stage(const std::byte* left, void* workspace) const;
   void run_all(const Operands& operands) const;
@@ -40,14 +43,16 @@ class Gemm {
   void divide_work();
   void multiply(const Operands& operands, const Rows& rows, Index first_panel, Index end_panel, int thread) const;
   void point_at_rows(Strip& strip, const std::byte* left, Index row, Index count) const;
-  /// Copies a strip's rows into the form that the register tile reads: balanced floats, or whole words of integers.
-  void prepare(Strip& strip, const std::byte* left, const std::byte* matrix, Index row, Index count,
-               std::byte* to) const;
+  /// Brings a strip's rows into the form that the register tile reads: a prologue's results, balanced floats, or whole
+  /// words of integers.
+  void prepare(const Operands& operands, Strip& strip, const std::byte* left, const std::byte* matrix, Index row,
+               Index count, std::byte* to) const;
 
   Device* device_;
   PanelLayout layout_;
   Epilogue epilogue_;
   std::optional<Staging> staging_;
+  std::optional<Pointwise> prologue_;
   Operation widen_ = nullptr;  ///< What `prepare` does to integers.
   Grid left_rows_;
   const ExcessWeights* excess_;

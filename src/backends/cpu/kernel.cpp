@@ -16,10 +16,11 @@ class RunnerLaunch final : public Launch {
 
 class PlainKernel final : public CpuKernel {
  public:
-  PlainKernel(std::shared_ptr<Device> device, std::string name, Planner planner)
-      : CpuKernel(std::move(device)), name_(std::move(name)), planner_(std::move(planner)) {}
+  PlainKernel(std::shared_ptr<Device> device, std::string name, Planner planner, Windows windows)
+      : CpuKernel(std::move(device)), name_(std::move(name)), planner_(std::move(planner)), windows_(windows) {}
 
   std::string name() const override { return name_; }
+  bool takes_windows() const override { return windows_ == Windows::kYes; }
   Runner plan(const Arguments& shapes, const Bindings& symbols) const override {
     return planner_(device(), shapes, symbols);
   }
@@ -27,6 +28,7 @@ class PlainKernel final : public CpuKernel {
  private:
   std::string name_;
   Planner planner_;
+  Windows windows_;
 };
 
 }  // namespace
@@ -37,11 +39,11 @@ std::unique_ptr<Launch> CpuKernel::bind(const Arguments& shapes, const Bindings&
 }
 
 Step make_step(const Node& node, const std::shared_ptr<Device>& device, std::string name, std::vector<Operand> inputs,
-               std::vector<Operand> outputs, Planner planner) {
+               std::vector<Operand> outputs, Planner planner, Windows windows) {
   return {.nodes = {&node},
           .inputs = std::move(inputs),
           .outputs = std::move(outputs),
-          .kernel = std::make_shared<PlainKernel>(device, std::move(name), std::move(planner))};
+          .kernel = std::make_shared<PlainKernel>(device, std::move(name), std::move(planner), windows)};
 }
 
 Index count_of(const Ints& shape, std::size_t first, std::size_t end) {

@@ -76,6 +76,8 @@ class CpuKernel : public Kernel {
   std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const final;
   /// Never called with an empty output.
   virtual Runner plan(const Arguments& shapes, const Bindings& symbols) const = 0;
+  /// Whether its inputs and outputs may have any strides on all axes but the last.
+  virtual bool takes_windows() const = 0;
   /// Lets it use paired products where they suit these shapes. Takes effect with `pack`.
   virtual void allow_pairing(const Bindings& /*symbols*/) {}
   /// Packs its weights, before it is bound.
@@ -88,9 +90,11 @@ class CpuKernel : public Kernel {
 
 using Planner = std::function<Runner(Device& device, const Arguments& shapes, const Bindings& symbols)>;
 
+enum class Windows { kNo, kYes };
+
 /// A step whose kernel has no weights of its own.
 Step make_step(const Node& node, const std::shared_ptr<Device>& device, std::string name, std::vector<Operand> inputs,
-               std::vector<Operand> outputs, Planner planner);
+               std::vector<Operand> outputs, Planner planner, Windows windows = Windows::kNo);
 
 inline Index bytes_of(DType dtype) { return static_cast<Index>(size_of(dtype)); }
 inline std::byte* address(const TensorView& view) { return view.as<std::byte>(); }

@@ -1,6 +1,7 @@
 #include "backends/cpu/lower.hpp"
 
 #include "backends/cpu/depthwise.hpp"
+#include "backends/cpu/joining.hpp"
 #include "backends/cpu/product_kernel.hpp"
 #include "backends/cpu/steps.hpp"
 #include "backends/cpu/winograd.hpp"
@@ -11,56 +12,54 @@ namespace {
 
 /// A smaller tensor stays in the second-level caches anyway, and larger weights would not if read for every row.
 constexpr Index kWorthFusingBytes = 384 << 10, kFusableWeightBytes = 128 << 10;
+/// Threads that share rows each make them again, so a prologue must be cheap.
+constexpr std::size_t kMostPrologueLines = 12;
 
 class Lowerer {
  public:
   Lowerer(const DevicePointer& device, const Lowering& lowering) : device_(device), lowering_(lowering) {}
 
-  /// A product or element-wise node, which can write any window.
-  std::optional<Step> into(const Node& node, const Operand& output) const {
-    if (is_elementwise(node.op)) {
-      ElementwiseWork work = elementwise_work(node)[0];
-      work.output = output;
-      return map_step(node, work);
-    }
+  std::optional<Step> product_or_map(const Node& node) const {
+    if (is_elementwise(node.op)) return map_step(node, elementwise_work(node)[0]);
     std::optional<Product> product = product_of(node);
     if (!product) return std::nullopt;
-    if (suits_depthwise(*product, *device_)) return chain_step(std::move(*product), std::nullopt, output);
+    if (suits_depthwise(*product, *device_)) return chain_step(std::move(*product), std::nullopt);
     if (is_pointwise(*product) && is_light(*product)) {
       std::optional<Product> before = fusable_producer(node);
-      if (before && suits_depthwise(*before, *device_))
-        return chain_step(std::move(*before), std::move(product), output);
+      if (before && suits_depthwise(*before, *device_)) return chain_step(std::move(*before), std::move(product));
     }
-    return product_step(device_, std::move(*product), output);
+    take_prologue(*product);
+    return product_step(device_, std::move(*product));
   }
 
-  /// A part that nothing else reads is made in its place.
+  /// `join_parts` drops most of these copies later.
   std::vector<Step> concat(const Node& node) const {
     std::vector<Step> steps;
-    for (std::size_t i = 0; const ElementwiseWork& copy : elementwise_work(node)) {
-      const Value part = node.inputs[i++];
-      std::optional<Step> step = can_take_over(part, node) ? into(part.node(), copy.output) : std::nullopt;
-      if (step) step->nodes.push_back(&node);
-      steps.push_back(step ? std::move(*step) : map_step(node, copy).value());
-    }
+    for (const ElementwiseWork& copy : concat_copies(node, lowering_)) steps.push_back(map_step(node, copy).value());
     return steps;
   }
 
   std::optional<Step> map_step(const Node& node, const ElementwiseWork& work) const {
-    std::vector<DType> dtypes;
-    for (const Operand& input : work.inputs) dtypes.push_back(input.dtype());
-    const std::optional<Microcode> code = translate(device_->routines, work.program, dtypes, work.output.dtype());
+    const std::optional<Microcode> code = translated(work);
     if (!code) return std::nullopt;
-    return make_step(node, device_, code->is_copy() ? "copy" : "map", work.inputs, {work.output},
-                     [program = work.program](Device& device, const Arguments& shapes, const Bindings&) -> Runner {
-                       return {[&device, map = Pointwise(device.routines, program, shapes.inputs, shapes.outputs[0])](
-                                   const Arguments& arguments) {
-                         map.run_all(device, {arguments.inputs.data(), address(arguments.outputs[0])});
-                       }};
-                     });
+    return make_step(
+        node, device_, code->is_copy() ? "copy" : "map", work.inputs, {work.output},
+        [program = work.program](Device& device, const Arguments& shapes, const Bindings&) -> Runner {
+          return {[&device, map = Pointwise(device.routines, program, shapes.inputs, shapes.outputs[0])](
+                      const Arguments& arguments) {
+            map.run_all(device, {arguments.inputs.data(), address(arguments.outputs[0])});
+          }};
+        },
+        Windows::kYes);
   }
 
  private:
+  std::optional<Microcode> translated(const ElementwiseWork& work) const {
+    std::vector<DType> dtypes;
+    for (const Operand& input : work.inputs) dtypes.push_back(input.dtype());
+    return translate(device_->routines, work.program, dtypes, work.output.dtype());
+  }
+
   static std::optional<Product> product_of(const Node& node) {
     if (!(node.op.is<op::Conv>() || node.op.is<op::MatMul>()) || !has_quick_epilogue(node)) return std::nullopt;
     return Product::of(node);
@@ -80,6 +79,22 @@ class Lowerer {
            lowering_.owns(value.node()) && !lowering_.is_needed(value);
   }
 
+  /// Element-wise work that only a pointwise convolution reads is done on each strip of rows, just before its use.
+  void take_prologue(Product& product) const {
+    const Value left = product.node->inputs[0];
+    if (!is_pointwise(product) || !product.weights || left.dtype() != DType::kFloat32 ||
+        !is_elementwise(left.node().op) || !can_take_over(left, *product.node) ||
+        std::ranges::count(product.node->inputs, left) != 1) {
+      return;
+    }
+    ElementwiseWork work = elementwise_work(left.node())[0];
+    const std::optional<Microcode> code = translated(work);
+    if (code && code->lines.size() <= kMostPrologueLines && !work.inputs.empty() &&
+        std::ranges::all_of(work.inputs, &Operand::has_dense_rows)) {
+      product.prologue = std::move(work);
+    }
+  }
+
   /// The float convolution that makes `reader`'s input, if that image is worth keeping in the cache row by row.
   std::optional<Product> fusable_producer(const Node& reader) const {
     const Value value = reader.inputs[0];
@@ -93,13 +108,13 @@ class Lowerer {
     return product_of(value.node());
   }
 
-  Step chain_step(Product depthwise, std::optional<Product> project, const Operand& output) const {
+  Step chain_step(Product depthwise, std::optional<Product> project) const {
     std::optional<Product> expand = fusable_producer(*depthwise.node);
     if (expand && (expand->groups != 1 || !is_light(*expand) ||
                    suits_winograd(*expand, whole(expand->node->output()), device_->routines.lanes))) {
       expand.reset();
     }
-    return depthwise_step(device_, {std::move(expand), std::move(depthwise), std::move(project)}, output);
+    return depthwise_step(device_, {std::move(expand), std::move(depthwise), std::move(project)});
   }
 
   const DevicePointer& device_;
@@ -126,7 +141,7 @@ std::optional<Step> single_step(const Node& node, const DevicePointer& device, c
     case OpKind::kPad: return pad_step(node, device);
     case OpKind::kResize: return resize_step(node, device);
     case OpKind::kIota: case OpKind::kDims: return sizes_step(node, device);
-    default: return node.results.size() == 1 ? lowerer.into(node, whole(node.output())) : std::nullopt;
+    default: return node.results.size() == 1 ? lowerer.product_or_map(node) : std::nullopt;
   }
   // clang-format on
 }

@@ -10,13 +10,13 @@ constexpr Index kRegisterFileBytes = Microcode::kMaxValues * kMaxLanes * 8;
 constexpr Index kPreferredRegisterBytes = 12 << 10;
 constexpr Index kTransposingWidth = 32;
 
+}  // namespace
+
 std::vector<DType> dtypes_of(std::span<const TensorView> views) {
   std::vector<DType> dtypes;
   for (const TensorView& view : views) dtypes.push_back(view.dtype);
   return dtypes;
 }
-
-}  // namespace
 
 Grid operand_grid(std::span<const TensorView> inputs, const TensorView& output, bool reordered) {
   std::vector<Ints> strides = {byte_strides(output, output.shape)};

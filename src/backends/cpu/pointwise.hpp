@@ -46,6 +46,7 @@ class Pointwise {
   Index lanes_ = 1, capacity_ = 0, max_width_ = 0;
 };
 
+std::vector<DType> dtypes_of(std::span<const TensorView> views);
 /// The grid of a program's operands, in the output's own order.
 Grid operand_grid(std::span<const TensorView> inputs, const TensorView& output, bool reordered);
 

@@ -1,4 +1,5 @@
 // Pooling of any rank: each output pixel folds the input pixels under its window, a vector of channels at a time.
+#include "backends/cpu/grid.hpp"
 #include "backends/cpu/steps.hpp"
 
 namespace kiln::cpu {
@@ -16,7 +17,8 @@ class PoolRun {
       : device_(&device),
         channels_(shapes.outputs[0].shape.back()),
         pixels_(shapes.outputs[0].size() / channels_),
-        taps_(element_count(op.kernel)) {
+        taps_(element_count(op.kernel)),
+        output_(shapes.outputs[0].shape, {byte_strides(shapes.outputs[0], shapes.outputs[0].shape)}) {
     const TensorView& in = shapes.inputs[0];
     fold_ = op.fn == PoolFn::kAverage ? Fold::kSum : Fold::kMax;
     if (in.dtype != DType::kFloat32) fold_ = in.dtype == DType::kInt8 ? Fold::kInt8Max : Fold::kUInt8Max;
@@ -54,7 +56,7 @@ class PoolRun {
           listed = &along;
         }
         rows.in = address(arguments.inputs[0]) + (origin + along.offset) * size;
-        rows.out = address(arguments.outputs[0]) + pixel * channels_ * size;
+        rows.out = address(arguments.outputs[0]) + output_.offset(0, pixel);
         device_->routines.fold_rows(rows);
       }
     });
@@ -79,6 +81,7 @@ class PoolRun {
 
   Device* device_;
   Index channels_, pixels_, taps_, image_stride_;
+  Grid output_;
   Fold fold_;
   std::vector<std::vector<PoolTaps>> axes_;
   Ints spacings_;
@@ -92,12 +95,14 @@ std::optional<Step> pool_step(const Node& node, const DevicePointer& device) {
   const DType dtype = node.inputs[0].dtype();
   const bool bytes = op.fn == PoolFn::kMax && is_8bit(dtype);
   if ((dtype != DType::kFloat32 && !bytes) || op.kernel.empty()) return std::nullopt;
-  return make_step(node, device, "pool", {with_dense_rows(node.inputs[0])}, {whole(node.output())},
-                   [op](Device& on, const Arguments& shapes, const Bindings& symbols) -> Runner {
-                     Workspace workspace(on);
-                     PoolRun run(on, op, shapes, symbols, workspace);
-                     return {std::move(run), workspace.bytes()};
-                   });
+  return make_step(
+      node, device, "pool", {with_dense_rows(node.inputs[0])}, {whole(node.output())},
+      [op](Device& on, const Arguments& shapes, const Bindings& symbols) -> Runner {
+        Workspace workspace(on);
+        PoolRun run(on, op, shapes, symbols, workspace);
+        return {std::move(run), workspace.bytes()};
+      },
+      Windows::kYes);
 }
 
 }  // namespace kiln::cpu

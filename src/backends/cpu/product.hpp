@@ -36,6 +36,8 @@ struct Product {
   Program epilogue;
   /// The left operand, and then the epilogue's inputs from 1 on.
   std::vector<Operand> inputs;
+  /// What makes the left operand of a pointwise convolution, if no other step does.
+  std::optional<ElementwiseWork> prologue;
   /// [..., cols, taps * depth], where the leading axes are a MatMul's batch or a Conv's groups.
   Operand right;
   /// `right` if it is constant, and the tensor that holds it.

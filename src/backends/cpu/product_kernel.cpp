@@ -64,26 +64,36 @@ Runner ProductKernel::plan(const Arguments& shapes, const Bindings& symbols) con
   if (algorithm_ != Algorithm::kDirect)
     return plan_winograd(device(), product_, tile(), packed_.get(), shapes, symbols);
   const TensorView& right = product_.weights ? *product_.weights : shapes.inputs.back();
+  const std::size_t skipped = product_.prologue ? product_.prologue->inputs.size() - 1 : 0;
+  std::vector<TensorView> inputs(shapes.inputs.begin() + skipped,
+                                 shapes.inputs.begin() + skipped + product_.inputs.size());
+  if (product_.prologue) inputs[0] = dense_view(DType::kFloat32, evaluate(product_.inputs[0].shape, symbols));
   Workspace workspace(device());
-  Gemm gemm(device(), product_, std::span(shapes.inputs).first(product_.inputs.size()), right.shape, shapes.outputs[0],
-            symbols, workspace);
+  Gemm gemm(device(), product_, inputs, right.shape, shapes.outputs[0], symbols, workspace);
+  if (product_.prologue)
+    gemm.bind_prologue(product_.prologue->program, std::span(shapes.inputs).first(skipped + 1), inputs[0]);
   std::optional<PanelPacker> packer;
   if (!product_.weights) packer.emplace(product_.layout(device(), right.shape), right);
   const Workspace::Part panels = workspace.shared(packer ? packer->bytes() : 0);
-  return {[this, gemm = std::move(gemm), packer, panels](const Arguments& arguments) {
+  return {[this, gemm = std::move(gemm), packer, panels, skipped](const Arguments& arguments) {
             if (packer) packer->run(device(), address(arguments.inputs.back()), panels.in(arguments.workspace));
             gemm.run_all({gemm.stage(address(arguments.inputs[0]), arguments.workspace),
                           packer ? panels.in(arguments.workspace) : packed_.get(),
-                          {arguments.inputs.data(), address(arguments.outputs[0])},
-                          arguments.workspace});
+                          {arguments.inputs.data() + skipped, address(arguments.outputs[0])},
+                          arguments.workspace,
+                          arguments.inputs.data()});
           },
           workspace.bytes()};
 }
 
-Step product_step(const std::shared_ptr<Device>& device, Product product, const Operand& output) {
-  Step step = {
-      .nodes = {product.node}, .inputs = product.inputs, .outputs = {output}, .precision = product.precision()};
+Step product_step(const std::shared_ptr<Device>& device, Product product) {
+  Step step = {.nodes = {product.node},
+               .inputs = product.prologue ? product.prologue->inputs : std::vector{product.inputs[0]},
+               .outputs = {whole(product.node->output())},
+               .precision = product.precision()};
+  step.inputs.insert(step.inputs.end(), product.inputs.begin() + 1, product.inputs.end());
   if (!product.weights) step.inputs.push_back(product.right);
+  if (product.prologue) step.nodes.push_back(&product.node->inputs[0].node());
   step.kernel = std::make_shared<ProductKernel>(device, std::move(product));
   return step;
 }

@@ -7,7 +7,8 @@ namespace kiln::cpu {
 enum class Algorithm { kDirect, kWinograd2, kWinograd4 };
 std::string_view algorithm_name(Algorithm algorithm);
 
-/// A MatMul or a dense or grouped Conv. Its step's inputs are the product's, and then a right operand that varies.
+/// A MatMul or a dense or grouped Conv. Its step's inputs are the product's, and then a right operand that varies. A
+/// prologue's inputs stand in place of the left operand.
 class ProductKernel final : public CpuKernel {
  public:
   ProductKernel(std::shared_ptr<Device> device, Product product)
@@ -19,6 +20,7 @@ class ProductKernel final : public CpuKernel {
 
   std::string name() const override;
   std::size_t weight_bytes() const override;
+  bool takes_windows() const override { return true; }
   void allow_pairing(const Bindings& symbols) override;
   void pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) override;
   Runner plan(const Arguments& shapes, const Bindings& symbols) const override;
@@ -34,6 +36,6 @@ class ProductKernel final : public CpuKernel {
   std::shared_ptr<std::byte> packed_;
 };
 
-Step product_step(const std::shared_ptr<Device>& device, Product product, const Operand& output);
+Step product_step(const std::shared_ptr<Device>& device, Product product);
 
 }  // namespace kiln::cpu
