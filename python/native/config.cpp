@@ -44,6 +44,7 @@ void bind_config(nb::module_& module) {
   bind_custom_ops(type);
   type.def(nb::init<>())
       .def("update", [](Config& config, nb::handle json) { config.update_from_json(text_of(json)); })
+      .def("set", [](Config& config, nb::handle name, nb::handle text) { config.set(text_of(name), text_of(text)); })
       .def("to_json", [](const Config& config) { return to_python(config.to_json()); })
       .def("equals", [](const Config& config, const Config& other) { return config == other; })
       .def("add_input", [](Config& config, nb::handle input) { config.inputs.push_back(input_of(input)); })

@@ -16,7 +16,7 @@ void translate(const std::exception_ptr& exception, void*) {
   } catch (const Error& error) {
     raise("Error", error.what());
   } catch (const std::bad_alloc&) {
-    raise("Error", "Out of memory.");
+    raise("Error", "out of host memory");
   }
 }
 

@@ -9,12 +9,13 @@ from ._config import Config
 from ._engine import Engine
 from ._errors import InvalidError
 from ._onnxruntime import offer_onnxruntime
+from ._paths import native_path
 from ._reporting import ProgressCallback, Reporter
 
 
 def path_or_bytes(source: Any, role: str) -> str | bytes:
     if isinstance(source, str | os.PathLike):
-        return os.fsdecode(source)
+        return native_path(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if hasattr(source, "SerializeToString"):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any
@@ -12,6 +13,7 @@ from ._calibration import CalibratorAdapter, metric_function, stream_opener
 from ._custom_ops import add_custom_op
 from ._errors import InvalidError
 from ._input import Input
+from ._paths import native_path
 
 
 class Precision(str, Enum):
@@ -37,7 +39,7 @@ class Precision(str, Enum):
 def plain(value: object) -> object:
     """The JSON form of the values that `json` has none for."""
     if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
+        return native_path(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -47,10 +49,16 @@ def plain(value: object) -> object:
     raise TypeError(type(value).__name__)
 
 
+PATH_SETTINGS = ("calibration", "calibration_cache", "dump_ir", "params", "timing_cache", "validation")
+
+
 def holds_objects(name: str, value: Any) -> bool:
     """Whether a setting's value is one that JSON cannot carry."""
-    if value is None or isinstance(value, str | os.PathLike):
+    if value is None:
         return False
+    if isinstance(value, str | os.PathLike):
+        # JSON is UTF-8, which the name of a file need not be.
+        return name in PATH_SETTINGS and re.search("[\udc80-\udcff]", native_path(value)) is not None
     if name == "inputs":
         return isinstance(value, Input) or (
             isinstance(value, list | tuple) and any(isinstance(item, Input) for item in value)
@@ -62,6 +70,8 @@ def holds_objects(name: str, value: Any) -> bool:
 
 def set_object(native: _native.Config, name: str, value: Any) -> None:
     match name:
+        case _ if isinstance(value, str | os.PathLike):
+            native.set(name, native_path(value))
         case "inputs":
             for item in [value] if isinstance(value, Input) else value:
                 if not isinstance(item, Input):
@@ -97,7 +107,7 @@ def split_objects(settings: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
             set_object(_native.Config(), name, value)
             objects[name] = value
     try:
-        return objects, json.dumps(as_json, default=plain, allow_nan=False)
+        return objects, json.dumps(as_json, default=plain, allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise InvalidError(f"A value given for {' or '.join(as_json)} cannot be a setting: {error}") from None
 
@@ -141,7 +151,7 @@ class Config:
             return cls(**source)
         if not isinstance(source, str | os.PathLike):
             raise InvalidError(f"from_json takes a mapping or a path, not a {type(source).__name__}.")
-        return cls._of(_native.config_from_file(os.fsdecode(source)))
+        return cls._of(_native.config_from_file(native_path(source)))
 
     @classmethod
     def from_env(cls, mapping: Mapping[str, str] = os.environ) -> "Config":

@@ -10,6 +10,7 @@ from ._arrays import PLAIN_TYPES, Exchange, host_array, stream_address
 from ._config import Config
 from ._context import Context
 from ._errors import InvalidError
+from ._paths import native_path
 from ._specs import TensorSpec, specs_of
 
 
@@ -98,11 +99,11 @@ class Engine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces `path` atomically."""
-        self._native.save(os.fsdecode(path))
+        self._native.save(native_path(path))
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Writes the graph as a strongly typed ONNX model: precision decisions become casts and Q/DQ nodes."""
-        self._native.export_onnx(os.fsdecode(path))
+        self._native.export_onnx(native_path(path))
 
     def serialize(self) -> bytes:
         """The bytes that `save` writes and `load` takes."""
@@ -116,7 +117,7 @@ class Engine:
         if isinstance(weights, Mapping):
             self._native.refit({name: host_array(array, name) for name, array in weights.items()})
         elif isinstance(weights, str | os.PathLike):
-            self._native.refit(os.fsdecode(weights))
+            self._native.refit(native_path(weights))
         else:
             raise InvalidError(f"weights must be a path or a mapping by name, not a {type(weights).__name__}.")
 
@@ -198,4 +199,5 @@ class Engine:
 
     def __repr__(self) -> str:
         inputs = ", ".join(row[0] for row in self._native.inputs())
-        return f"<tensorkiln.Engine on {self.device}: ({inputs}) -> ({', '.join(self._output_names)})>"
+        text = f"<tensorkiln.Engine on {self.device}: ({inputs}) -> ({', '.join(self._output_names)})>"
+        return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

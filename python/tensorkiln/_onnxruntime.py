@@ -28,14 +28,14 @@ class NodeSession:
         try:
             self.session = onnxruntime.InferenceSession(fields[2], options, providers=["CPUExecutionProvider"])
         except Exception as error:
-            raise InvalidError(f"ONNX Runtime cannot run {self.op} either: {error}") from None
+            raise InvalidError(f"ONNX Runtime cannot run {self.op!r} either: {str(error)!r}") from None
         self.names = [value.name for value in self.session.get_inputs()]
 
     def run(self, arrays: list[Any]) -> list[Any]:
         try:
             return list(self.session.run(None, dict(zip(self.names, arrays, strict=True))))
         except Exception as error:
-            raise InvalidError(f"ONNX Runtime failed in {self.op}: {error}") from None
+            raise InvalidError(f"ONNX Runtime failed in {self.op!r}: {str(error)!r}") from None
 
     def __call__(self, inputs: list[Any], allocate: Any, _stream: int) -> None:
         for position, result in enumerate(self.run([to_numpy(array) for array in inputs])):

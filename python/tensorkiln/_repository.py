@@ -11,9 +11,8 @@ from typing import Any
 from . import _native
 from ._config import Config, environment, split_objects
 from ._engine import Engine
+from ._paths import PathLike, native_path, python_path
 from ._reporting import ProgressCallback, Reporter
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ def destination(
     export_path: PathLike, model_name: str, version: int | None, input_formats: Sequence[str | None]
 ) -> tuple[str, str, int | None, list[str]]:
     number = None if version is None else operator.index(version)
-    return os.fsdecode(export_path), model_name, number, [label or "" for label in input_formats]
+    return native_path(export_path), model_name, number, [label or "" for label in input_formats]
 
 
 def publish(
@@ -49,7 +48,7 @@ def publish(
         callbacks.set_callbacks(reporter.log, reporter.progress)
         where = destination(export_path, model_name, version, input_formats)
         number, folder, archive = _native.publish(engine._native, where, callbacks)
-    return Published(number, Path(folder), Path(archive))
+    return Published(number, python_path(folder), python_path(archive))
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class BuildRequest:
     def from_json(cls, source: Mapping[str, Any] | PathLike) -> "BuildRequest":
         """From a mapping, or from the path of a JSON file."""
         if not isinstance(source, Mapping):
-            return cls._of(_native.request_from_file(os.fsdecode(source)))
+            return cls._of(_native.request_from_file(native_path(source)))
         objects, text = split_objects(source)
         return cls._of(_native.request_from_json(text), **objects)
 
@@ -89,6 +88,6 @@ class BuildRequest:
         where = destination(self.export_path, self.model_name, self.version, self.input_formats)
         with closing(Reporter(progress)) as reporter:
             native.set_callbacks(reporter.log, reporter.progress)
-            model, shapes = os.fsdecode(self.input_model), list(self.input_shapes)
+            model, shapes = native_path(self.input_model), list(self.input_shapes)
             number, folder, archive = _native.run_request(model, where, shapes, native)
-        return Published(number, Path(folder), Path(archive))
+        return Published(number, python_path(folder), python_path(archive))
