@@ -27,8 +27,7 @@ inline std::shared_ptr<const Compiled> compile_like(const Compiled& like, Graph 
   Model model{std::make_shared<const Graph>(std::move(graph)), {.device = like.backend().name()}};
   model.config.optimization_level = optimization_level;
   model.config.threads = settings.threads;
-  model.config.plugins = settings.plugins;
-  model.config.custom_ops = settings.custom_ops;
+  model.custom_ops = like.model.custom_ops;
   model.config.fallback = settings.fallback;
   model.config.timing_cache = settings.timing_cache;
   if (settings.precision == Precision::kTf32) model.config.precision = settings.precision;

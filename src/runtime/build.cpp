@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/custom_ops.hpp"
 #include "runtime/describe.hpp"
 #include "runtime/engine_file.hpp"
 #include "runtime/engine_impl.hpp"
@@ -46,6 +47,7 @@ Engine compile(Model model) {
 Engine build(Graph graph, const Config& config) {
   validate(config);
   Model model{std::make_shared<const Graph>(std::move(graph)), config, {Bindings()}};
+  model.custom_ops = gather_custom_ops(config);
   for (const auto& [name, range] : config.dims) {
     if (range.opt) model.preferred_shapes[0].set(name, *range.opt);
   }

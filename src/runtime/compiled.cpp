@@ -1,6 +1,5 @@
 #include "runtime/compiled.hpp"
 
-#include "runtime/custom_ops.hpp"
 #include "runtime/tuning_shapes.hpp"
 #include "support/format.hpp"
 
@@ -44,9 +43,8 @@ Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::
     reporter.warn(format("the engine is planned again, without timing: {}", change));
     replanned = true;
   }
-  const std::vector<CustomOp> custom_ops = gather_custom_ops(model.config);
   const auto release = [&](const Tensor& tensor) { release_if_inside(model.file, tensor); };
-  plan = make_plan(model.graph, {*devices, tuning.shapes, custom_ops, release});
+  plan = make_plan(model.graph, {*devices, tuning.shapes, model.custom_ops, release});
 }
 
 Compiled::Compiled(Model given, std::shared_ptr<const Compiled> planned)

@@ -4,6 +4,7 @@
 #include "backends/reference/reference.hpp"
 #include "export/onnx_export.hpp"
 #include "kiln/export.hpp"
+#include "runtime/custom_ops.hpp"
 #include "runtime/describe.hpp"
 #include "runtime/engine_file.hpp"
 #include "runtime/engine_impl.hpp"
@@ -57,6 +58,7 @@ Engine open_engine(const Bytes& file, const Config& config) {
   check_load_settings(config);
   EngineContents contents = read_engine(file);
   take_load_settings(config, contents.model.config);
+  contents.model.custom_ops = gather_custom_ops(contents.model.config);
   return Engine(std::make_shared<Engine::Impl>(
       std::make_shared<Compiled>(std::move(contents.model), std::move(contents.kernels))));
 }

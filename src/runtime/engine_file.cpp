@@ -137,6 +137,7 @@ Model self_contained(const Model& model) {
                 return copies.at({offset, size});
               }).model;
   own.config = without_data(model.config);
+  own.custom_ops = model.custom_ops;
   return own;
 }
 

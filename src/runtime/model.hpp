@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/backend.hpp"
+#include "kiln/custom_op.hpp"
 #include "support/files.hpp"
 
 namespace kiln {
@@ -23,7 +24,8 @@ struct Model {
   std::map<std::string, std::uint64_t> fixed_weights = {};
   std::vector<std::string> unused_weights = {};
   PrecisionReport report = {};
-  Bytes file = {};  ///< Where the constants lie, if the model was read from an engine.
+  std::vector<CustomOp> custom_ops = {};  ///< Those of `config`, with those of its plugins.
+  Bytes file = {};                        ///< Where the constants lie, if the model was read from an engine.
 };
 
 /// The kernels that were chosen for one device.

@@ -30,11 +30,9 @@ PrecisionHost precision_host_for(const Model& model) {
   config.optimization_level = 0;
   config.timing_cache = "";
   config.threads = model.config.threads;
-  config.plugins = model.config.plugins;
-  config.custom_ops = model.config.custom_ops;
-  const auto compile = [config](Graph graph) -> Runner {
-    const auto session = std::make_shared<Session>(
-        std::make_shared<Compiled>(Model{std::make_shared<const Graph>(std::move(graph)), config}));
+  const auto compile = [config, custom_ops = model.custom_ops](Graph graph) -> Runner {
+    Model plain{.graph = std::make_shared<const Graph>(std::move(graph)), .config = config, .custom_ops = custom_ops};
+    const auto session = std::make_shared<Session>(std::make_shared<Compiled>(std::move(plain)));
     return [session](const Feed& feed) {
       std::vector<TensorView> views;
       std::vector<const TensorView*> inputs;

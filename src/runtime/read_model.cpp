@@ -13,17 +13,16 @@ namespace {
 
 Model read_with(const Reader& reader, const ModelSource& source, const Config& config) {
   const Reporter reporter = reporter_of(config);
-  const std::vector<CustomOp> custom_ops = gather_custom_ops(config);
-  Model model{nullptr, config};
+  Model model{.config = config, .custom_ops = gather_custom_ops(config)};
   Builder builder(reference::evaluate);
   ReadContext context{builder, config, reporter, [&](const std::vector<DeclaredInput>& declared) {
                         DeclaredValues made = declare_inputs(builder, declared, config);
                         model.preferred_shapes = std::move(made.preferred_shapes);
                         return made.values;
                       }};
-  context.is_custom = [&](const std::string& op) { return find_custom_op(custom_ops, op) != nullptr; };
+  context.is_custom = [&](const std::string& op) { return find_custom_op(model.custom_ops, op) != nullptr; };
   context.add_custom = [&](const CustomNode& node, const std::vector<Value>& operands) {
-    return add_custom_node(builder, custom_ops, node, operands);
+    return add_custom_node(builder, model.custom_ops, node, operands);
   };
   reporter.progress("reading", 0);
   reader.read(source, context);

@@ -156,7 +156,6 @@ class Replay {
   const std::map<std::string, Tensor>& fresh_;
   const ParamIndex& params_;
   std::unordered_map<const Recipe*, RecipePointer> renewed_;
-  std::unordered_map<const Recipe*, Tensor> vectors_;
   /// Small results, such as a layer's scales, serve several weights. Large ones are kept only within one.
   static constexpr std::size_t kMostSharedBytes = std::size_t{64} << 10;
   std::unordered_map<const Recipe*, Tensor> small_steps_, large_steps_;
