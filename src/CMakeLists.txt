@@ -4,6 +4,7 @@ target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/i
 target_compile_features(kiln PUBLIC cxx_std_20)
 target_link_libraries(kiln PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(kiln PRIVATE -Wl,-Bsymbolic-functions)
+target_link_options(kiln PRIVATE -Wl,--wrap=_Znwm) # See support/memory.cpp.
 
 # What the library's parts and their tests see.
 add_library(kiln_internal INTERFACE)

@@ -114,7 +114,7 @@ int usable_cores() {
 std::shared_ptr<std::byte> map_pages(std::size_t bytes) {
   const std::size_t size = bytes + kHugePage;
   void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) fail("out of memory: cannot allocate {}", format_bytes(bytes));
+  if (start == MAP_FAILED) fail("out of host memory: {} more is needed", format_bytes(bytes));
   std::byte* aligned = static_cast<std::byte*>(start) + -reinterpret_cast<std::uintptr_t>(start) % kHugePage;
   madvise(aligned, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
   return {aligned, [start, size](std::byte*) { munmap(start, size); }};
