@@ -13,7 +13,7 @@ packages_for() {
         libcli11-dev libfmt-dev libhwy-dev libprotozero-dev libxxhash-dev nlohmann-json3-dev
       ;;
     test)
-      echo libgtest-dev
+      echo libgtest-dev locales
       python_is_complete || echo python3-dev python3-venv
       ;;
     lint) echo clang-format-19 clang-tidy-19 shellcheck ;;

@@ -120,8 +120,9 @@ void compare_layers(const Engine& engine, const Engine& baseline, const Feeds& f
   if (arguments.on("--layers")) result.text += "\n" + format_table(table);
   const std::size_t first = std::ranges::find_if(errors, [&](auto error) { return error > limit; }) - errors.begin();
   if (result.status == 0 || first == layers.size()) return;
-  result.text += format("The first layer that strays is #{} '{}' ({}, {}), with relative L2 error {:.3g}\n", first,
-                        printable(layers[first].name), layers[first].op, layers[first].precision, *errors[first]);
+  result.text +=
+      format("The first layer that strays is #{} '{}' ({}, {}), with relative L2 error {:.3g}\n", first,
+             printable(layers[first].name), printable(layers[first].op), layers[first].precision, *errors[first]);
   result.json["first_stray_layer"] = layers[first].name;
 }
 

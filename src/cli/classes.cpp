@@ -9,6 +9,7 @@
 #include "support/files.hpp"
 #include "support/format.hpp"
 #include "support/table.hpp"
+#include "support/text.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -38,19 +39,19 @@ struct Scores {
   std::size_t rows = 0, classes = 0;
 };
 
-std::vector<std::string> read_labels(const std::string& path) {
+/// A blank line counts as a label only if the classes need it.
+std::vector<std::string> read_labels(const std::string& path, std::size_t classes) {
   const Bytes file = Bytes::map(path);
-  std::string_view text = file.text();
-  if (text.find('\0') != std::string_view::npos) refuse("'{}' is not UTF-8 text with a label a line", printable(path));
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   std::vector<std::string> labels;
-  while (!text.empty()) {
-    const std::size_t end = std::min(text.find_first_of("\r\n"), text.size());
-    const std::string_view line = text.substr(0, end);
-    labels.emplace_back(line.substr(0, line.find_last_not_of(" \t") + 1));
-    text.remove_prefix(std::min(text.size(), end + (text.substr(end).starts_with("\r\n") ? 2 : 1)));
+  for (const std::string_view line : with_context([&] { return path; }, [&] { return lines_of(file.text()); })) {
+    if (!is_utf8(line)) refuse("line {} of '{}' is not UTF-8 text; save it as UTF-8", labels.size() + 1, path);
+    labels.emplace_back(trimmed(line));
   }
-  while (!labels.empty() && labels.back().empty()) labels.pop_back();
+  while (labels.size() > classes && labels.back().empty()) labels.pop_back();
+  if (labels.size() != classes || labels.back().empty()) std::erase(labels, "");
+  if (labels.size() != classes) {
+    refuse("'{}' has {} labels, but the first output has {} classes", path, labels.size(), classes);
+  }
   return labels;
 }
 
@@ -58,11 +59,7 @@ std::vector<std::string> read_labels(const std::string& path) {
 
 void add_top_classes(const Tensor& tensor, const std::string& labels_path, std::int64_t count, Result& result) {
   const Scores scores(tensor);
-  const std::vector<std::string> labels = labels_path.empty() ? std::vector<std::string>() : read_labels(labels_path);
-  if (!labels_path.empty() && labels.size() != scores.classes) {
-    refuse("'{}' has {} labels, but the first output has {} classes", printable(labels_path), labels.size(),
-           scores.classes);
-  }
+  const auto labels = labels_path.empty() ? std::vector<std::string>() : read_labels(labels_path, scores.classes);
   TableRows table{{">item", ">class", ">score", labels.empty() ? "" : "label"}};
   for (std::size_t row = 0; row < scores.rows; ++row) {
     Json best = Json::array();

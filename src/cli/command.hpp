@@ -51,7 +51,7 @@ Command trtexec_command();
 /// Parses the words that follow a command's name, and runs it.
 Result execute(const Command& command, const std::vector<std::string>& words);
 
-/// Names in models need not be UTF-8, which JSON demands: stray bytes become U+FFFD.
+/// All in ASCII, so that no name steers a terminal. Names need not be UTF-8: stray bytes become U+FFFD.
 std::string to_text(const Json& json, int indent = 2);
 
 }  // namespace kiln::cli

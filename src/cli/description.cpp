@@ -72,8 +72,9 @@ std::string measured_errors_text(const Engine& engine) {
   const PrecisionReport report = engine.precision_report();
   std::string text;
   for (const auto& [name, error] : report.errors) {
-    text += format("The build measured {} error {:.3g} against FP32 in '{}', on {} {} samples\n", report.metric, error,
-                   printable(name), report.samples, report.held_out ? "held-out" : "calibration");
+    text +=
+        format("The build measured {} error {:.3g} against FP32 in '{}', on {} {} samples\n", printable(report.metric),
+               error, printable(name), report.samples, report.held_out ? "held-out" : "calibration");
   }
   return text;
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <new>
 
@@ -7,6 +8,7 @@
 #include "kiln/kiln.hpp"
 #include "support/format.hpp"
 #include "support/table.hpp"
+#include "support/text.hpp"
 
 namespace kiln::cli {
 namespace {
@@ -57,7 +59,7 @@ int run_program(const std::vector<std::string>& words) {
   }
   const auto has_word = [&](const char* word) { return std::ranges::find(words, word) != words.end(); };
   const auto report = [](const std::string& message, int status) {
-    std::fputs(format("kiln: error: {}\n", message).c_str(), stderr);
+    std::fputs(format("kiln: error: {}\n", printable_lines(message)).c_str(), stderr);
     return status;
   };
   try {
@@ -69,7 +71,7 @@ int run_program(const std::vector<std::string>& words) {
   } catch (const UsageError& error) {
     return report(format("{}\nRun with --help for the usage.", error.what()), kBadUsage);
   } catch (const std::bad_alloc&) {
-    return report("out of memory", kFailed);
+    return report("out of host memory", kFailed);
   } catch (const std::exception& error) {
     return report(error.what(), kFailed);
   }
@@ -90,9 +92,12 @@ Result execute(const Command& command, const std::vector<std::string>& words) {
 }
 
 std::string to_text(const Json& json, int indent) {
-  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+  return json.dump(indent, ' ', true, Json::error_handler_t::replace);
 }
 
 }  // namespace kiln::cli
 
-int main(int count, char** words) { return kiln::cli::run_program({words + 1, words + count}); }
+int main(int count, char** words) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A file past `ulimit -f` is then an error with a name, like a full disk.
+  return kiln::cli::run_program({words + 1, words + count});
+}

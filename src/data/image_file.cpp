@@ -134,6 +134,7 @@ Tensor decode_png(std::string_view bytes) {
   std::vector<png_bytep> rows(image.shape()[0]);
   for (std::size_t row = 0; row < rows.size(); ++row) rows[row] = image.as<png_byte>() + row * image.shape()[1] * 3;
   png_read_image(png, rows.data());
+  if (bytes.find("eXIf") != std::string_view::npos) png_read_end(png, reader.info);  // It may follow the pixels.
 
   png_uint_32 exif_size = 0;
   png_bytep exif = nullptr;

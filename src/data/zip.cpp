@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "support/format.hpp"
+#include "support/text.hpp"
 
 namespace kiln {
 namespace {
@@ -138,8 +139,9 @@ void ZipWriter::add(std::string_view name, const std::vector<std::string_view>& 
     size += part.size();
     if (!part.empty()) crc = crc32_z(crc, reinterpret_cast<const Bytef*>(part.data()), part.size());
   }
+  const std::uint64_t flags = is_utf8(name) ? kUtf8Flag : 0;
   // Every member is written as Zip64, so that large ones take no other path.
-  const std::string common = zip_numbers({{kZip64Version, 2}, {kUtf8Flag, 2}, {0, 4}, {kNewYear1980, 2}, {crc, 4}}) +
+  const std::string common = zip_numbers({{kZip64Version, 2}, {flags, 2}, {0, 4}, {kNewYear1980, 2}, {crc, 4}}) +
                              zip_numbers({{kSeeZip64, 4}, {kSeeZip64, 4}, {name.size(), 2}});
   const std::string local = std::string(kLocalMark) + common + zip_numbers({{20, 2}}) + std::string(name) +
                             zip_numbers({{1, 2}, {16, 2}, {size, 8}, {size, 8}});

@@ -333,7 +333,7 @@ Shape dense_strides(std::span<const Dim> shape) {
 std::string to_string(std::span<const Dim> shape) {
   std::vector<std::string> parts;
   for (const Dim& dim : shape) parts.push_back(to_string(dim));
-  return format("[{}]", join(parts));
+  return format("[{}]", printable(join(parts)));
 }
 
 }  // namespace kiln

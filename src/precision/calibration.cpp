@@ -127,11 +127,16 @@ void Calibration::read(const DataStream& stream, bool calibrates) {
 void Calibration::read_sources() {
   if (Calibrator* calibrator = config_.calibrator_object.get()) {
     const std::optional<std::string> cache = calibrator->read_calibration_cache();
-    if (cache && !cache->empty()) {
-      read_cache(*cache, "the calibrator's cache");
-    } else {
-      read(open_calibrator(*calibrator, graph_, host_), true);
+    bool has_ranges = cache && !cache->empty();
+    try {
+      if (has_ranges) read_cache(*cache, "the calibrator's cache");
+    } catch (const ValueError& error) {
+      context_.reporter.warn(
+          format("the calibrator is asked for batches, since its cache is of no use: {}", error.what()));
+      cached_.clear();
+      has_ranges = false;
     }
+    if (!has_ranges) read(open_calibrator(*calibrator, graph_, host_), true);
   } else if (config_.calibration.empty() && !config_.calibration_cache.empty()) {
     const std::string& path = config_.calibration_cache;
     read_cache(Bytes::map(path).text(), format("the calibration cache '{}'", printable(path)));
@@ -201,7 +206,11 @@ void Calibration::write_cache(std::string_view method) const {
     entry = std::max(entry, known.range.peak());
   }
   const std::string text = format_calibration_cache(entries, method);
-  if (!config_.calibration_cache.empty()) write_file(config_.calibration_cache, text);
+  try {
+    if (!config_.calibration_cache.empty()) write_file(config_.calibration_cache, text);
+  } catch (const Error& error) {
+    context_.reporter.warn(format("the calibration cache is not saved: {}", error.what()));
+  }
   if (config_.calibrator_object) config_.calibrator_object->write_calibration_cache(text);
 }
 

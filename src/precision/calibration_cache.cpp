@@ -5,35 +5,30 @@
 #include <cstdint>
 
 #include "support/format.hpp"
+#include "support/text.hpp"
 
 namespace kiln {
-namespace {
-
-std::string_view without_blanks(std::string_view text) {
-  const std::size_t first = text.find_first_not_of(" \t\r");
-  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r") + 1 - first);
-}
-
-}  // namespace
 
 CachedRanges parse_calibration_cache(std::string_view text) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   CachedRanges ranges;
   bool has_header = false;
-  for (int number = 1; !text.empty(); ++number) {
-    const std::size_t length = std::min(text.find('\n'), text.size());
-    const std::string_view line = without_blanks(text.substr(0, length));
-    text.remove_prefix(std::min(length + 1, text.size()));
+  int number = 0;
+  for (const std::string_view whole : lines_of(text)) {
+    ++number;
+    const std::string_view line = trimmed(whole);
     if (line.empty()) continue;
     if (!has_header) {
       if (!(has_header = line.starts_with("TRT-"))) break;
       continue;
     }
     const std::size_t colon = line.rfind(':');
-    const std::string_view digits = without_blanks(line.substr(colon + 1));
+    const std::string_view digits = trimmed(line.substr(colon + 1));
     std::uint32_t bits = 0;
     const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), bits, 16);
-    if (colon == std::string_view::npos || error != std::errc{} || end != digits.data() + digits.size()) {
+    // TensorRT leaves out leading zeros, so only the missing end of the line shows that digits are lost.
+    const bool is_cut_short = end == text.data() + text.size() && digits.size() < 8 && bits != 0;
+    if (is_cut_short || colon == std::string_view::npos || error != std::errc{} ||
+        end != digits.data() + digits.size()) {
       refuse("line {} is not a name, a colon and 8 hexadecimal digits: '{}'", number, printable(line.substr(0, 80)));
     }
     ranges[std::string(line.substr(0, colon))] = 127.0 * std::bit_cast<float>(bits);

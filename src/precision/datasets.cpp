@@ -1,5 +1,6 @@
 // The sources of batches: files, folders, streams and calibrator objects.
 #include <algorithm>
+#include <functional>
 
 #include "kiln/engine.hpp"
 #include "precision/feeds.hpp"
@@ -20,6 +21,13 @@ void list_files(const std::string& folder, std::vector<std::string>& files, int 
     if (is_folder(path) && depth > 0) list_files(path, files, depth - 1);
     if (is_file(path)) files.push_back(path);
   }
+}
+
+/// Not a zip archive of something else, such as a spreadsheet, which starts as an .npz file does.
+bool holds_samples(const std::string& path) {
+  const DataFormat kind = data_format(path);
+  if (kind == DataFormat::kNpz) return Bytes::map(path).text().rfind(".npy") != std::string_view::npos;
+  return kind != DataFormat::kUnknown;
 }
 
 TensorSpec image_input(const Graph& graph) {
@@ -103,7 +111,7 @@ DataStream open_dataset(const Dataset& dataset, const Graph& graph, const Config
   } else {
     files = {dataset.path};
   }
-  const auto strays = std::erase_if(files, [](const std::string& f) { return data_format(f) == DataFormat::kUnknown; });
+  const auto strays = std::erase_if(files, std::not_fn(holds_samples));
   if (files.empty()) refuse("'{}' holds no NumPy arrays and no JPEG or PNG images", printable(dataset.path));
   if (strays > 0)
     reporter.warn(format("{} files in '{}' are neither arrays nor images", strays, printable(dataset.path)));

@@ -7,18 +7,14 @@
 
 #include "runtime/setting_values.hpp"
 #include "support/format.hpp"
+#include "support/text.hpp"
 
 namespace kiln {
 namespace {
 
-constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf", kBlanks = " \t\r\n";
-constexpr int kMaxJsonDepth = 32;
-
 /// Without the blanks and quotes that an environment file leaves around a value.
 std::string_view bare(std::string_view text) {
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kBlanks)));
-  text = text.substr(0, text.find_last_not_of(kBlanks) + 1);
+  text = trimmed(without_byte_order_mark(text));
   const bool quoted =
       text.size() > 1 && (text[0] == '"' || text[0] == '\'') && text.find(text[0], 1) == text.size() - 1;
   return quoted ? text.substr(1, text.size() - 2) : text;
@@ -31,45 +27,13 @@ T read_as(const std::string& key, const std::string& text) {
   return value;
 }
 
-/// Blanks out comments and trailing commas, so that a syntax error is still reported at its line and column.
-std::string strict_json(std::string_view json) {
-  std::string text(json);
-  std::size_t comma = std::string::npos;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const bool block = text.compare(at, 2, "/*") == 0;
-    if (block || text[at] == '#' || text.compare(at, 2, "//") == 0) {
-      const std::size_t end = block ? text.find("*/", at + 2) : std::min(text.find('\n', at), text.size());
-      if (end == std::string::npos) break;
-      for (; at < end + (block ? 2 : 0); ++at) text[at] = text[at] == '\n' ? '\n' : ' ';
-      --at;
-    } else if (kBlanks.find(text[at]) == std::string_view::npos) {
-      if (comma != std::string::npos && (text[at] == '}' || text[at] == ']')) text[comma] = ' ';
-      comma = text[at] == ',' ? at : std::string::npos;
-      if (text[at] != '"') continue;
-      for (++at; at < text.size() && text[at] != '"'; ++at) at += text[at] == '\\' ? 1 : 0;
-    }
-  }
-  return text;
-}
-
 Json parse_object(std::string_view json) {
-  if (json.starts_with("\xff\xfe") || json.starts_with("\xfe\xff")) refuse("the JSON is in UTF-16; save it as UTF-8");
   std::set<std::string> keys;
-  const auto check = [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > kMaxJsonDepth) refuse("the JSON nests deeper than {}", kMaxJsonDepth);
-    if (depth == 1 && event == Json::parse_event_t::key && !keys.insert(lowercase(parsed.get<std::string>())).second) {
-      refuse("'{}' is given twice", printable(parsed.get<std::string>()));
-    }
-    return true;
-  };
-  try {
-    Json object = Json::parse(strict_json(json), check);
-    if (!object.is_object()) refuse("the JSON must be an object, such as {{\"max_batch_size\": 8}}");
-    return object;
-  } catch (const Json::exception& error) {
-    const std::string_view message = error.what();
-    refuse("the JSON is not valid: {}", printable(message.substr(message.find("] ") + 2)));
-  }
+  Json object = parse_json(json, "the JSON", [&](const std::string& key) {
+    if (!keys.insert(lowercase(key)).second) refuse("'{}' is given twice", printable(key));
+  });
+  if (!object.is_object()) refuse("the JSON must be an object, such as {{\"max_batch_size\": 8}}");
+  return object;
 }
 
 }  // namespace
@@ -87,7 +51,7 @@ std::vector<std::string> Entry::as_words() const {
     }
     return words;
   }
-  const Json list = Json::parse(text, nullptr, false);
+  const Json list = parse_json(text, spelled);
   const auto is_word = [](const Json& item) { return item.is_string() || item.is_null(); };
   if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_word)) {
     refuse("'{}' must be a list of names, not {}", spelled, printable(text));

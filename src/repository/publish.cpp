@@ -69,7 +69,10 @@ std::int64_t check_destination(const Destination& destination) {
       printable(name) != name) {
     refuse("'model_name' must be the plain name of a folder, not '{}'", printable(name));
   }
-  if (is_folder(destination.export_path)) path_inside(destination.export_path, name);
+  if (is_folder(destination.export_path)) {
+    // Either may be a link, and both are written through.
+    for (const std::string& part : {name, name + "/config.pbtxt"}) path_inside(destination.export_path, part);
+  }
   for (const std::string& label : destination.input_formats) {
     if (!label.empty() && label != "channels_first" && label != "channels_last") {
       refuse("each of 'input_formats' is channels_first, channels_last or null, not '{}'", printable(label));

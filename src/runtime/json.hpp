@@ -1,15 +1,19 @@
 // Parsers that refuse, by name, what is malformed or nested deeply enough to exhaust the stack.
 #pragma once
 
+#include <functional>
 #include <nlohmann/json.hpp>
+#include <string>
 #include <string_view>
 
 namespace kiln {
 
 using Json = nlohmann::json;
 
-/// Takes comments and a byte-order mark.
-Json parse_json(std::string_view text, std::string_view what);
+/// Takes JSON as people write it: with comments, trailing commas and a byte order mark. `on_key` sees each key of the
+/// outermost object, repeated ones too.
+Json parse_json(std::string_view text, std::string_view what,
+                const std::function<void(const std::string&)>& on_key = {});
 Json parse_cbor(std::string_view bytes, std::string_view what);
 
 }  // namespace kiln

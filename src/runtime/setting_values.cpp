@@ -6,17 +6,13 @@
 #include <utility>
 
 #include "support/format.hpp"
+#include "support/text.hpp"
 
 namespace kiln::setting {
 namespace {
 
 [[noreturn]] void reject(const Json& json, std::string_view wanted) {
   refuse("{} is not {}", printable(json.dump(-1, ' ', false, Json::error_handler_t::replace).substr(0, 80)), wanted);
-}
-
-std::string_view trimmed(std::string_view text) {
-  const std::size_t first = text.find_first_not_of(" \t\r\n");
-  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
 }
 
 std::string_view text_of(const Json& json) {

@@ -109,6 +109,7 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   std::error_code missing;
   if (const fs::path target = fs::canonical(path_, missing); !missing) {
     if (!is_file(target)) refuse("cannot write '{}': it is not a regular file", path_);
+    if (::access(target.c_str(), W_OK) != 0) fail("cannot write '{}': {}", path_, last_system_error());
     path_ = target;
   }
   // A file with no name leaves nothing behind when the process is killed. Not every file system offers one.
@@ -136,6 +137,7 @@ void AtomicFile::write(std::string_view bytes) {
 }
 
 void AtomicFile::commit() {
+  if (struct stat old{}; ::stat(path_.c_str(), &old) == 0) ::fchmod(descriptor_, old.st_mode & 0777);
   if (::fdatasync(descriptor_) != 0) fail("cannot write '{}': {}", path_, last_system_error());
   if (temporary_.empty()) {
     const std::string unnamed = format("/proc/self/fd/{}", descriptor_);

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "support/text.hpp"
+
 // fmt declares these `extern template`, and leaves them to its own library.
 template auto fmt::detail::thousands_sep_impl<char>(locale_ref) -> thousands_sep_result<char>;
 template char fmt::detail::decimal_point_impl<char>(locale_ref);
@@ -34,12 +36,13 @@ std::string format_packed(fmt::string_view pattern, fmt::format_args arguments) 
   return fmt::vformat(pattern, arguments);
 }
 
+// Every message is made printable here too, in case a name went into it as it came.
 void throw_value_error(fmt::string_view pattern, fmt::format_args arguments) {
-  throw ValueError(fmt::vformat(pattern, arguments));
+  throw ValueError(printable_lines(fmt::vformat(pattern, arguments)));
 }
 
 void throw_error(fmt::string_view pattern, fmt::format_args arguments) {
-  throw Error(fmt::vformat(pattern, arguments));
+  throw Error(printable_lines(fmt::vformat(pattern, arguments)));
 }
 
 std::string to_string(std::span<const std::int64_t> values) {
@@ -70,15 +73,6 @@ std::string format_bytes(std::size_t bytes) {
     amount /= 1024;
   }
   return format("{:.1f} TiB", amount);
-}
-
-std::string printable(std::string_view text) {
-  std::string result;
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    result += code < 0x20 || code == 0x7f ? format("\\x{:02x}", code) : std::string(1, letter);
-  }
-  return result;
 }
 
 std::string suggestion(std::string_view name, std::span<const std::string> candidates) {

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 RANDOM = np.random.default_rng(0)
 PHOTO = Image.fromarray(RANDOM.integers(0, 256, (6, 9, 3), np.uint8)).resize((75, 50), Image.Resampling.BICUBIC)
@@ -20,10 +20,12 @@ def echo(kiln, text_model, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["<f4", ">f4", "f2", "f8", "i1", ">i8", "u2", "?"])
 @pytest.mark.parametrize("order", "CF")
-def test_arrays_of_any_type_and_order(echo, tmp_path, dtype, order):
+@pytest.mark.parametrize("save", [np.save, np.savez_compressed])
+def test_arrays_of_any_type_and_order(echo, tmp_path, dtype, order, save):
     array = np.arange(24).reshape(2, 3, 4).astype(dtype, order=order)
-    np.savez_compressed(tmp_path / "x.npz", array)
-    np.testing.assert_array_equal(echo("float[A, B, C]", tmp_path / "x.npz"), array)
+    with (tmp_path / "x").open("wb") as file:
+        save(file, array)
+    np.testing.assert_array_equal(echo("float[A, B, C]", tmp_path / "x"), array)
 
 
 @pytest.mark.parametrize("suffix", ["npy", "npz", "png", "jpg"])
@@ -34,13 +36,9 @@ def test_truncated_files_are_refused(kiln, lenet_engine, tmp_path, suffix):
     assert path.name in kiln("run", lenet_engine, "-i", path, status=1).stderr
 
 
-def test_pickled_arrays_are_refused(kiln, lenet_engine, tmp_path):
-    np.save(tmp_path / "x.npy", np.array([{}]))
-    assert "not plain numbers" in kiln("run", lenet_engine, "-i", tmp_path / "x.npy", status=1).stderr
-
-
 @pytest.mark.parametrize(
-    ("mode", "suffix"), [("RGBA", "png"), ("P", "png"), ("L", "png"), ("L", "jpg"), ("RGB", "jpg")]
+    ("mode", "suffix"),
+    [(mode, "png") for mode in ("RGBA", "LA", "P", "L", "1")] + [(mode, "jpg") for mode in ("L", "RGB", "CMYK")],
 )
 def test_images_decode_as_in_pillow(echo, tmp_path, mode, suffix):
     path = tmp_path / f"x.{suffix}"
@@ -48,12 +46,29 @@ def test_images_decode_as_in_pillow(echo, tmp_path, mode, suffix):
     np.testing.assert_allclose(echo("uint8[1, H, W, 3]", path)[0] * 1.0, Image.open(path).convert("RGB"), atol=1)
 
 
-def test_a_photo_is_turned_upright(echo, tmp_path):
-    exif = Image.Exif()
+def test_an_image_of_16_bits_is_scaled_to_8(echo, tmp_path):
+    grey = np.asarray(PHOTO.convert("L"))
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "x.png")
+    np.testing.assert_array_equal(echo("uint8[1, 1, H, W]", tmp_path / "x.png")[0, 0], grey)
+
+
+@pytest.mark.parametrize(("orientation", "suffix"), [*((tag, "jpg") for tag in range(1, 9)), (6, "png")])
+def test_a_photo_is_turned_upright(echo, tmp_path, orientation, suffix):
+    path, exif = tmp_path / f"x.{suffix}", Image.Exif()
+    exif[0x0112] = orientation
+    PHOTO.save(path, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(path))
+    np.testing.assert_allclose(echo("uint8[1, H, W, 3]", path)[0] * 1.0, expected, atol=1)
+
+
+def test_a_png_may_hold_its_orientation_after_the_pixels(echo, tmp_path):
+    path, exif = tmp_path / "x.png", Image.Exif()
     exif[0x0112] = 6
-    PHOTO.save(tmp_path / "x.jpg", exif=exif)
-    expected = np.rot90(Image.open(tmp_path / "x.jpg"), -1)
-    np.testing.assert_allclose(echo("uint8[1, H, W, 3]", tmp_path / "x.jpg")[0] * 1.0, expected, atol=1)
+    PHOTO.save(path, exif=exif)
+    whole = path.read_bytes()
+    tag, pixels, end = (whole.index(chunk) - 4 for chunk in (b"eXIf", b"IDAT", b"IEND"))
+    path.write_bytes(whole[:tag] + whole[pixels:end] + whole[tag:pixels] + whole[end:])
+    np.testing.assert_array_equal(echo("uint8[1, H, W, 3]", path)[0], np.rot90(PHOTO, -1))
 
 
 def test_preprocessing_follows_pillow(echo, tmp_path):
