@@ -8,6 +8,7 @@
 #include "backends/cpu/winograd.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
+#include "support/text.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -62,11 +63,12 @@ class TimingCache {
   void read() {
     if (!is_file(path_)) return;
     const Bytes file = Bytes::map(path_);
-    for (std::string_view rest = file.text(); !rest.empty();) {
+    for (std::string_view rest = without_byte_order_mark(file.text()); !rest.empty();) {
       const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
       rest.remove_prefix(std::min(rest.size(), line.size() + 1));
       const std::size_t split = line.find('=');
-      if (split != std::string_view::npos) entries.emplace(line.substr(0, split), line.substr(split + 1));
+      if (split != std::string_view::npos)
+        entries.emplace(trimmed(line.substr(0, split)), trimmed(line.substr(split + 1)));
     }
   }
 
