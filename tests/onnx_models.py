@@ -38,10 +38,12 @@ def one_node(op, x, *weights, outputs=1, opset=18, dynamic=(), **attributes):
 
 
 def oracle(model):
+    """A session that runs every node of a model, or of its bytes, as written."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    encoded = model if isinstance(model, bytes) else model.SerializeToString()
+    return onnxruntime.InferenceSession(encoded, options, providers=["CPUExecutionProvider"])
 
 
 def assert_matches(model, *feeds, atol=2e-5):

@@ -2,8 +2,8 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
+from onnx_models import normal, oracle
 
 import tensorkiln
 
@@ -70,20 +70,13 @@ def residual_cnn(seed=0):
     return net, net.model(net.dense(x, 32, 10, name="head"))
 
 
-def normal(*shape, seed=1):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
 def images(count, seed=1):
     return normal(count, 3, 12, 12, seed=seed)
 
 
-def oracle(model, *inputs):
-    """The first output, with every node run as written."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+def right_answer(model, *inputs):
+    """ONNX Runtime's first output."""
+    session = oracle(model)
     return session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})[0]
 
 
@@ -100,7 +93,7 @@ def distance(actual, expected):
 
 
 def error(engine, model, *inputs):
-    return distance(answer(engine, *inputs), oracle(model, *inputs))
+    return distance(answer(engine, *inputs), right_answer(model, *inputs))
 
 
 def int8_nodes(engine):

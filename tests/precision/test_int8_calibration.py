@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from small_nets import Net, answer, build, distance, error, images, int8_nodes, normal, oracle, residual_cnn
+from onnx_models import normal
+from small_nets import Net, answer, build, distance, error, images, int8_nodes, residual_cnn, right_answer
 
 import tensorkiln
 
@@ -100,7 +101,7 @@ def test_a_detector_keeps_its_scores(device):
     frames = np.random.default_rng(0).integers(0, 256, (20, 16, 16, 3), np.uint8)
     engine = int8(model, device, calibration=[frames[:16]])
     assert int8_nodes(engine) >= {"body", "boxes", "scores"}
-    actual, expected = answer(engine, frames[16:]), oracle(model, frames[16:])
+    actual, expected = answer(engine, frames[16:]), right_answer(model, frames[16:])
     assert distance(actual[:, :4], expected[:, :4]) < 0.01
     assert distance(actual[:, 4:], expected[:, 4:]) < 0.01
 
@@ -176,7 +177,7 @@ def test_a_cache_holds_the_steps_of_the_models_own_tensors(tmp_path):
     entries = dict(line.rsplit(": ", 1) for line in (tmp_path / "cache").read_text().splitlines()[1:])
     ranges = {name: 127 * struct.unpack(">f", bytes.fromhex(bits))[0] for name, bits in entries.items()}
     assert ranges["x"] == pytest.approx(np.abs(data).max())
-    assert ranges[x] == pytest.approx(oracle(net.model(x), data).max(), 1e-5)
+    assert ranges[x] == pytest.approx(right_answer(net.model(x), data).max(), 1e-5)
 
 
 def test_a_cache_reaches_tensors_whose_layout_changes(tmp_path):

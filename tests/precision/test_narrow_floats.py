@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from onnx import TensorProto
-from small_nets import Net, answer, build, error, images, normal, oracle, precision_of, residual_cnn
+from onnx_models import normal
+from small_nets import Net, answer, build, error, images, precision_of, residual_cnn, right_answer
 
 import tensorkiln
 
@@ -65,7 +66,7 @@ def test_arithmetic_on_indices_stays_exact(device):
     positions = net.Concat(positions, net.Add(positions, 1.0), axis=0)
     model = net.model(net.Gather(np.arange(30000), net.Cast(positions, to=TensorProto.INT64)))
     indices = np.array([4097, 9001, 7])
-    np.testing.assert_array_equal(answer(half(model, device), indices), oracle(model, indices))
+    np.testing.assert_array_equal(answer(half(model, device), indices), right_answer(model, indices))
 
 
 def overflowing():

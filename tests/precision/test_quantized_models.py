@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from onnx_models import normal
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
-from small_nets import Net, build, error, images, normal, residual_cnn
+from small_nets import Net, build, error, images, residual_cnn
 
 
 def quantized(folder, model, data, **options):

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from small_nets import Net, build, error, images, int8_nodes, normal, precision_of, residual_cnn
+from onnx_models import normal
+from small_nets import Net, build, error, images, int8_nodes, precision_of, residual_cnn
 
 import tensorkiln
 

@@ -1,13 +1,11 @@
 """Exports models with MXNet, and records its answers. Run it with a Python that has MXNet 1.9.1.
 
-python tests/readers/mxnet/exporter tests/readers/mxnet/exports.zip --corpus FOLDER
+python tests/readers/mxnet/exporter FOLDER --corpus CORPUS
 """
 
 import argparse
 import multiprocessing
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
 import networks
@@ -40,13 +38,8 @@ def export(folder, options):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("target", type=Path, help="a folder, or a .zip file")
+parser.add_argument("target", type=Path, help="the folder to write")
 parser.add_argument("--corpus", type=Path, help="the folder of public models and MNIST")
 parser.add_argument("--large", nargs="+", metavar="NAME", help="export these from Gluon's model zoo instead")
 arguments = parser.parse_args()
-if arguments.target.suffix == ".zip":
-    with tempfile.TemporaryDirectory() as scratch:
-        export(Path(scratch), arguments)
-        shutil.make_archive(arguments.target.with_suffix(""), "zip", scratch)
-else:
-    export(arguments.target, arguments)
+export(arguments.target, arguments)

@@ -1,12 +1,10 @@
 """Exports models with Paddle, and records its answers. Paddle 3 writes PIR programs and Paddle 2 legacy ones.
 
-python3-with-paddle-3 tests/readers/paddle/exporter tests/readers/paddle/exports.zip --corpus FOLDER
-python3-with-paddle-2 tests/readers/paddle/exporter tests/readers/paddle/legacy_exports.zip
+python3-with-paddle-3 tests/readers/paddle/exporter FOLDER --corpus CORPUS
+python3-with-paddle-2 tests/readers/paddle/exporter LEGACY_FOLDER
 """
 
 import argparse
-import shutil
-import tempfile
 from pathlib import Path
 
 import networks
@@ -31,15 +29,10 @@ def export(folder, options):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("target", type=Path, help="a folder, or a .zip file")
+parser.add_argument("target", type=Path, help="the folder to write")
 parser.add_argument("--corpus", type=Path, help="the folder of public models")
 parser.add_argument(
     "--large", nargs="+", metavar="NAME", help="export these of paddle.vision instead; NAME_ptq quantises"
 )
 arguments = parser.parse_args()
-if arguments.target.suffix == ".zip":
-    with tempfile.TemporaryDirectory() as scratch:
-        export(Path(scratch), arguments)
-        shutil.make_archive(arguments.target.with_suffix(""), "zip", scratch)
-else:
-    export(arguments.target, arguments)
+export(arguments.target, arguments)

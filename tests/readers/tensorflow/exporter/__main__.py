@@ -1,12 +1,9 @@
 """Exports models with TensorFlow, and records its answers.
 
-python tests/readers/tensorflow/exporter tests/readers/tensorflow/exports.zip    # the committed ones
 python tests/readers/tensorflow/exporter FOLDER [--large]
 """
 
 import argparse
-import tempfile
-import zipfile
 from pathlib import Path
 
 import keras
@@ -33,15 +30,8 @@ def main():
     if arguments.large:
         for export in saved_models.LARGE:
             export(arguments.target / export.__name__)
-    elif arguments.target.suffix != ".zip":
-        export_small(arguments.target)
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            export_small(Path(folder))
-            with zipfile.ZipFile(arguments.target, "w") as archive:
-                for path in sorted(path for path in Path(folder).rglob("*") if path.is_file()):
-                    entry = zipfile.ZipInfo(str(path.relative_to(folder)))
-                    archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 9)
+        export_small(arguments.target)
 
 
 main()
