@@ -158,6 +158,18 @@ def test_a_calibrator_object_writes_a_cache_that_is_enough(caplog):
     assert "match no tensor" not in caplog.text
 
 
+def test_a_calibrator_with_a_damaged_cache_is_asked_for_batches(caplog):
+    def cache_after(cache):
+        int8(calibrator=(calibrator := Calibrator([[images(4)]], cache)))
+        return calibrator.cache
+
+    whole = cache_after(None)
+    for damaged in (b"\0" * 40, whole[:-4], whole.replace(b": ", b"?: ")):
+        caplog.clear()
+        assert cache_after(damaged) == whole
+        assert "its cache is of no use" in caplog.text
+
+
 def test_a_calibrator_may_give_addresses_on_the_gpu(cuda):
     torch = pytest.importorskip("torch")
     batches = [images(4, seed) for seed in range(8)]

@@ -102,36 +102,6 @@ def test_a_calibration_cache_that_cannot_be_written_is_a_warning(kiln, words, tm
     assert files_in(tmp_path) == {"out": OLD}
 
 
-def test_a_calibrator_with_a_damaged_cache_is_asked_for_batches(caplog):
-    model = parse("g (float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=normal(8, 8))
-
-    class Calibrator:
-        def __init__(self, cache):
-            self.cache, self.batches = cache, [[normal(4, 8)]]
-
-        def get_batch_size(self):
-            return 4
-
-        def get_batch(self, names):
-            return self.batches.pop() if self.batches else None
-
-        def read_calibration_cache(self):
-            return self.cache
-
-        def write_calibration_cache(self, cache):
-            self.cache = cache
-
-    def cache_after(cache):
-        tensorkiln.build(model, device="cpu", precision="int8", calibrator=(calibrator := Calibrator(cache)))
-        return calibrator.cache
-
-    whole = cache_after(None)
-    for damaged in (b"\0" * 40, whole[:-4], whole.replace(b"x:", b"z:")):
-        caplog.clear()
-        assert cache_after(damaged) == whole
-        assert "its cache is of no use" in caplog.text
-
-
 def build_tuned(cache, size=8):
     """A layer that the CPU times, and so caches."""
     w, x = normal(32, 32, 3, 3) / 17, normal(1, size, size, 32)
