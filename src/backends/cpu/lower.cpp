@@ -140,6 +140,8 @@ std::optional<Step> single_step(const Node& node, const DevicePointer& device, c
     case OpKind::kScatterND: case OpKind::kScatterElements: return scatter_step(node, device);
     case OpKind::kPad: return pad_step(node, device);
     case OpKind::kResize: return resize_step(node, device);
+    case OpKind::kGridSample: return grid_sample_step(node, device);
+    case OpKind::kRoiAlign: return roi_align_step(node, device);
     case OpKind::kIota: case OpKind::kDims: return sizes_step(node, device);
     default: return node.results.size() == 1 ? lowerer.product_or_map(node) : std::nullopt;
   }

@@ -17,8 +17,30 @@ double reflect_into(double x, double low, double high) {
   return low + (phase <= span ? phase : 2 * span - phase);
 }
 
-/// The pixels of one axis that a grid coordinate blends. Padding with zeros, and a coordinate that is NaN, add none.
-Taps grid_taps(const op::GridSample& op, double coordinate, std::int64_t pixels) {
+/// Every pairing of `outer` with a tap of the next axis, which has `size` pixels.
+Taps cross_taps(const Taps& outer, std::span<const Tap> inner, std::int64_t size) {
+  Taps taps;
+  for (const Tap& a : outer) {
+    for (const Tap& b : inner) taps.push_back({a.position * size + b.position, a.weight * b.weight});
+  }
+  return taps;
+}
+
+/// For each bin along one side of a box, the two taps of each of its samples.
+std::vector<Taps> bin_taps(const op::RoiAlign& op, double from, double to, std::int64_t bins, std::int64_t pixels) {
+  const BoxSide side(op, from, to, bins, pixels);
+  std::vector<Taps> table(bins);
+  for (std::int64_t bin = 0; bin < bins; ++bin) {
+    for (std::int64_t sample = 0; sample < side.samples(); ++sample) {
+      for (const Tap& tap : side.taps(bin, sample)) table[bin].push_back(tap);
+    }
+  }
+  return table;
+}
+
+}  // namespace
+
+GridTaps grid_taps(const op::GridSample& op, double coordinate, std::int64_t pixels) {
   const double last = static_cast<double>(pixels - 1), margin = op.align_corners ? 0 : 0.5;
   const auto pad = [&](double x) {
     if (op.padding == GridPadding::kZeros || (x >= -margin && x <= last + margin)) return x;
@@ -28,49 +50,36 @@ Taps grid_taps(const op::GridSample& op, double coordinate, std::int64_t pixels)
   double x = (coordinate + 1) / 2 * (last + 2 * margin) - margin;
   x = pad(op.interpolation == Interpolation::kNearest ? std::nearbyint(x) : x);
 
-  Taps taps;
+  GridTaps taps = {};
   const int radius = op.interpolation == Interpolation::kCubic ? 2 : 1;
   for (int step = 1 - radius; step <= radius; ++step) {
     const double position = std::floor(x) + step, source = pad(position);
     const double weight = filter_weight(op.interpolation, position - x, -0.75);
-    if (weight != 0 && source >= 0 && source <= last) taps.push_back({static_cast<std::int64_t>(source), weight});
+    if (weight != 0 && source >= 0 && source <= last)
+      taps.taps[taps.count++] = {static_cast<std::int64_t>(source), weight};
   }
   return taps;
 }
 
-/// Every pairing of `outer` with a tap of the next axis, which has `size` pixels.
-Taps cross_taps(const Taps& outer, const Taps& inner, std::int64_t size) {
-  Taps taps;
-  for (const Tap& a : outer) {
-    for (const Tap& b : inner) taps.push_back({a.position * size + b.position, a.weight * b.weight});
-  }
-  return taps;
-}
-
-/// For each bin along one side of a box, the two taps of each of its samples. A sample off the image weighs nothing.
-std::vector<Taps> bin_taps(const op::RoiAlign& op, double from, double to, std::int64_t bins, std::int64_t pixels) {
-  const double start = from * op.spatial_scale - (op.half_pixel ? 0.5 : 0), extent = (to - from) * op.spatial_scale;
-  const double bin_size = (op.half_pixel ? extent : std::max(extent, 1.0)) / static_cast<double>(bins);
-  const double samples = op.sampling_ratio > 0 ? static_cast<double>(op.sampling_ratio) : std::ceil(bin_size);
+BoxSide::BoxSide(const op::RoiAlign& op, double from, double to, std::int64_t bins, std::int64_t pixels)
+    : start_(from * op.spatial_scale - (op.half_pixel ? 0.5 : 0)), pixels_(pixels) {
+  const double extent = (to - from) * op.spatial_scale;
+  bin_size_ = (op.half_pixel ? extent : std::max(extent, 1.0)) / static_cast<double>(bins);
+  const double samples = op.sampling_ratio > 0 ? static_cast<double>(op.sampling_ratio) : std::ceil(bin_size_);
   constexpr double kMostSamples = 1 << 14;
   if (samples > kMostSamples) refuse("a box from {} to {} is far larger than any image", from, to);
-
-  const double last = static_cast<double>(pixels - 1);
-  std::vector<Taps> table(bins);
-  for (std::int64_t bin = 0; bin < bins; ++bin) {
-    for (int sample = 0; sample < samples; ++sample) {
-      const double x = start + (static_cast<double>(bin) + (sample + 0.5) / samples) * bin_size;
-      const double presence = x >= -1 && x <= last + 1 ? 1 : 0, inside = presence ? std::clamp(x, 0.0, last) : 0;
-      const auto low = static_cast<std::int64_t>(inside);
-      const double fraction = inside - static_cast<double>(low);
-      table[bin].push_back({low, presence * (1 - fraction)});
-      table[bin].push_back({std::min(low + 1, pixels - 1), presence * fraction});
-    }
-  }
-  return table;
+  samples_ = samples > 0 ? static_cast<std::int64_t>(samples) : 0;
 }
 
-}  // namespace
+std::array<Tap, 2> BoxSide::taps(std::int64_t bin, std::int64_t sample) const {
+  const double last = static_cast<double>(pixels_ - 1);
+  const double within = (static_cast<double>(sample) + 0.5) / static_cast<double>(samples_);
+  const double x = start_ + (static_cast<double>(bin) + within) * bin_size_;
+  const double presence = x >= -1 && x <= last + 1 ? 1 : 0, inside = presence ? std::clamp(x, 0.0, last) : 0;
+  const auto low = static_cast<std::int64_t>(inside);
+  const double fraction = inside - static_cast<double>(low);
+  return {{{low, presence * (1 - fraction)}, {std::min(low + 1, pixels_ - 1), presence * fraction}}};
+}
 
 void compute(const op::GridSample& op, const Invocation& call) {
   const Ints& shape = call.in[0].shape;
@@ -82,7 +91,7 @@ void compute(const op::GridSample& op, const Invocation& call) {
     Taps taps = {{point / (points / shape[0]), 1}};
     // A grid lists the innermost axis first.
     for (int axis = 1; axis <= axes; ++axis) {
-      taps = cross_taps(taps, grid_taps(op, grid[(point + 1) * axes - axis], shape[axis]), shape[axis]);
+      taps = cross_taps(taps, grid_taps(op, grid[(point + 1) * axes - axis], shape[axis]).all(), shape[axis]);
     }
     for (const Tap& tap : taps) {
       for (std::int64_t c = 0; c < channels; ++c)
