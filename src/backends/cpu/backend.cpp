@@ -72,11 +72,20 @@ class CpuBackend final : public Backend {
               const std::function<Trial(const Bindings&)>& /*trial*/) override {
     choose_algorithms(device_, steps, lowering.shapes[0], options_);
     WeightArena arena;
-    for (std::size_t i = 0; i < steps.size(); ++i) {
-      auto* kernel = dynamic_cast<CpuKernel*>(steps[i]->kernel.get());
+    std::vector<CpuKernel*> kernels;
+    std::size_t total = 0;
+    for (const Step* step : steps) {
+      auto* kernel = dynamic_cast<CpuKernel*>(step->kernel.get());
       if (kernel == nullptr || kernel->weight_bytes() == 0) continue;
-      options_.reporter.progress("packing weights", static_cast<double>(i) / static_cast<double>(steps.size()));
-      kernel->pack(arena, lowering.release);
+      kernels.push_back(kernel);
+      arena.expect(kernel->weight_bytes());
+      total += kernel->weight_bytes();
+    }
+    // Weights are in memory twice while they are packed, so the largest go first, while there is room.
+    std::ranges::stable_partition(kernels, [&](const CpuKernel* kernel) { return kernel->weight_bytes() > total / 8; });
+    for (std::size_t i = 0; i < kernels.size(); ++i) {
+      options_.reporter.progress("packing weights", static_cast<double>(i) / static_cast<double>(kernels.size()));
+      kernels[i]->pack(arena, lowering.release);
     }
   }
 

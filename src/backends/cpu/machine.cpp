@@ -121,14 +121,14 @@ std::shared_ptr<std::byte> map_pages(std::size_t bytes) {
 }
 
 std::shared_ptr<std::byte> WeightArena::take(std::size_t bytes) {
-  bytes = static_cast<std::size_t>(round_up(static_cast<std::int64_t>(bytes), 256));
+  bytes = padded(bytes);
   if (!block_ || used_ + bytes > size_) {
-    // The first block is too small for a huge page, so that a tiny model stays tiny.
-    size_ = std::max(bytes, block_ ? 64 * kHugePage : kHugePage / 2);
+    size_ = std::max(bytes, expected_);
     block_ = map_pages(size_);
     used_ = 0;
   }
   used_ += bytes;
+  expected_ -= std::min(expected_, bytes);
   return {block_, block_.get() + used_ - bytes};
 }
 
