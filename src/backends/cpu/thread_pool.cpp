@@ -113,11 +113,12 @@ class ThreadPool::Crew {
       std::uint64_t state = await_job_after(job);
       if (stopping_) return;
       leave_core(callers_core_.load(std::memory_order_relaxed), static_cast<int>(shares_.size()));
-      bool joined = false;
-      while ((state & kOpen) != 0 && !joined) joined = state_.compare_exchange_weak(state, state + 1);
       job = state / kJob;
-      if (!joined) continue;
-      drain(thread);
+      if ((state & kOpen) == 0) continue;
+      // Unlike a compare-and-swap, this never has to be retried, however many helpers arrive together.
+      state = state_.fetch_add(1);
+      job = state / kJob;
+      if ((state & kOpen) != 0) drain(thread);
       state_.fetch_sub(1, std::memory_order_release);
     }
   }
