@@ -31,9 +31,9 @@ class DepthwiseKernel final : public CpuKernel {
     return own_bytes() + (expand ? expand->weight_bytes() : 0) + (project ? project->weight_bytes() : 0);
   }
   bool takes_windows() const override { return true; }
-  void allow_pairing(const Bindings& symbols) override {
-    if (expand) expand->allow_pairing(symbols);
-    if (project) project->allow_pairing(symbols);
+  void allow_shortcuts(const Bindings& symbols) override {
+    if (expand) expand->allow_shortcuts(symbols);
+    if (project) project->allow_shortcuts(symbols);
   }
   void pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) override;
   Runner plan(const Arguments& shapes, const Bindings& symbols) const override;

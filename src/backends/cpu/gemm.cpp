@@ -216,7 +216,7 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
   const auto kernel_for = [&](Index count) { return device_->routines.multiply(word, static_cast<int>(count)); };
   const Multiply kernels[] = {kernel_for(height), kernel_for(height + 1)};
   const bool skips = !live_taps_.empty();
-  // The strips that pass over one block share the fetching of the next, a cache line at a time at most.
+  // The strips that pass over one block share the fetching of the next.
   const bool fetches = !skips && strips > 1 && panels * panel_bytes > kBlockBytes, direct = epilogue_.is_direct();
   const bool holds_all = held_rows_ >= rows.count;
 
@@ -232,7 +232,8 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
   strip.runs = skips ? live_runs : runs_.data();
   strip.run_count = std::ssize(runs_);
   strip.run_words = run_words_;
-  strip.ahead_step = fetches ? std::min(kCacheLine, ceil_div(4 * layout_.turn_words() * width, strips)) : 0;
+  strip.ahead_step = fetches ? ceil_div(4 * layout_.turn_words() * width, strips) : 0;
+  if (word != Word::kFloat && word != Word::kShorts) strip.ahead_step = std::min(kCacheLine, strip.ahead_step);
   if (fetches_rows)
     strip.ahead_step = std::min(kCacheLine, ceil_div(4 * layout_.turn_words() * (height + 1), end_panel - first_panel));
   for (Index block = 0, panel = first_panel; block < blocks; ++block) {

@@ -78,8 +78,8 @@ class CpuKernel : public Kernel {
   virtual Runner plan(const Arguments& shapes, const Bindings& symbols) const = 0;
   /// Whether its inputs and outputs may have any strides on all axes but the last.
   virtual bool takes_windows() const = 0;
-  /// Lets it use paired products where they suit these shapes. Takes effect with `pack`.
-  virtual void allow_pairing(const Bindings& /*symbols*/) {}
+  /// Lets it use paired products, or Winograd for integers, where they suit these shapes. Takes effect with `pack`.
+  virtual void allow_shortcuts(const Bindings& /*symbols*/) {}
   /// Packs its weights, before it is bound.
   virtual void pack(WeightArena& /*arena*/, const std::function<void(const Tensor&)>& /*release*/) {}
   Device& device() const { return *device_; }

@@ -17,8 +17,11 @@ std::string ProductKernel::name() const {
   return format("conv_{}_{}", product_.paired ? "paired" : algorithm_name(algorithm_), device().set.name);
 }
 
-void ProductKernel::allow_pairing(const Bindings& symbols) {
+void ProductKernel::allow_shortcuts(const Bindings& symbols) {
   const Ints shape = evaluate(product_.node->output().shape(), symbols);
+  if (const int tile = integer_winograd_tile(product_, device(), shape); tile != 0) {
+    algorithm_ = tile == 2 ? Algorithm::kWinograd2 : Algorithm::kWinograd4;
+  }
   const Ints left = evaluate(product_.inputs[0].shape, symbols);
   product_.paired = algorithm_ == Algorithm::kDirect && !is_mostly_padding(product_.slides(left, shape, symbols)) &&
                     suits_pairing(product_, device(), count_of(shape, 0, shape.size() - 1));

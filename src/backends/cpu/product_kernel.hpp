@@ -21,7 +21,7 @@ class ProductKernel final : public CpuKernel {
   std::string name() const override;
   std::size_t weight_bytes() const override;
   bool takes_windows() const override { return true; }
-  void allow_pairing(const Bindings& symbols) override;
+  void allow_shortcuts(const Bindings& symbols) override;
   void pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) override;
   Runner plan(const Arguments& shapes, const Bindings& symbols) const override;
 

@@ -33,7 +33,8 @@ class TimingCache {
   TimingCache(const Device& device, const BackendOptions& options) : reporter_(options.reporter) {
     folder_ = options.config.timing_cache.value_or(user_cache_folder());
     std::string machine = format("{}-{}-{}", processor_name(), device.set.name, device.pool.threads());
-    std::replace_if(machine.begin(), machine.end(), [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
+    std::replace_if(
+        machine.begin(), machine.end(), [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
     path_ = format("{}/cpu-{}.txt", folder_, machine);
     guarded([&] { read(); });
   }
@@ -83,7 +84,8 @@ double estimated_cycles(const Device& device, Algorithm algorithm, const Ints& i
   const auto tiles = static_cast<double>(out[0] * ceil_div(out[1], tile) * ceil_div(out[2], tile));
   const double weights = points * static_cast<double>(in[3] * out[3]);
   const double transforms = tile == 1 ? 0 : 5 * points * tiles * static_cast<double>(in[3] + out[3]) / lanes;
-  return std::max(tiles * weights / (1.8 * lanes), weights * (cold ? 1 : 0.3)) + transforms;
+  const double per_cycle = device.set.spare_adders ? (tile == 1 ? 19 : 15) : 1.8 * lanes;
+  return std::max(tiles * weights / per_cycle, weights * (cold ? 0.85 : 0.3)) + transforms;
 }
 
 Algorithm cheapest(const std::function<double(Algorithm)>& cost) {
@@ -108,7 +110,7 @@ struct Candidate {
       : kernel(device, product), output(DType::kFloat32, out_shape) {
     WeightArena arena;
     kernel.choose(algorithm);
-    kernel.allow_pairing(symbols);
+    kernel.allow_shortcuts(symbols);
     kernel.pack(arena, [](const Tensor&) {});
     arguments = {.inputs = {dense_view(DType::kFloat32, input.shape())},
                  .outputs = {dense_view(DType::kFloat32, out_shape)}};
@@ -221,7 +223,7 @@ void choose_algorithms(const std::shared_ptr<Device>& device, std::span<Step* co
   if (!options.loading && level == 0) choices["products"] = "plain";
   for (const Step* step : steps) {
     auto* kernel = dynamic_cast<CpuKernel*>(step->kernel.get());
-    if (kernel != nullptr && !choices.contains("products")) kernel->allow_pairing(symbols);
+    if (kernel != nullptr && !choices.contains("products")) kernel->allow_shortcuts(symbols);
   }
 }
 

@@ -1,7 +1,8 @@
 #include "backends/cpu/winograd.hpp"
 
 #include <cmath>
-#include <numeric>
+#include <cstdint>
+#include <cstdlib>
 
 namespace kiln::cpu {
 namespace {
@@ -9,7 +10,40 @@ namespace {
 /// Weights are [block of output channels, point, panel, channel, column], the order in which they are read.
 constexpr Index kWinogradCols = 2 * kMaxLanes;
 
+/// Larger weights do not stay in the second-level cache.
+constexpr Index kHeavyBytes = 1 << 20;
+
 Index point_count(int tile) { return (tile + 2) * (tile + 2); }
+Index channels_of(const Product& product) { return product.weights->shape[2] / 9; }
+Index words_of(const Product& product) { return channels_of(product) / (is_8bit(product.left_type()) ? 2 : 1); }
+
+WinogradTransforms transforms_for(const Device& device, const Product& product, int tile) {
+  const DType type = product.left_type();
+  return device.routines.winograd(tile, type == DType::kUInt8  ? Pixels::kUInt8
+                                        : type == DType::kInt8 ? Pixels::kInt8
+                                                               : Pixels::kFloats);
+}
+
+bool is_plain_3x3(const Product& product, Index lanes) {
+  if (!product.conv || !product.weights || product.groups != 1 || product.kernel != Ints{3, 3}) return false;
+  const Window& window = product.conv->window;
+  return window.strides == Ints{1, 1} && window.dilations == Ints{1, 1} && words_of(product) >= kMaxLanes &&
+         product.weights->shape[1] % lanes == 0 && product.inputs[0].has_dense_rows();
+}
+
+/// No sum of these int8 weights times bytes is as large.
+Index bound_on_sums(const TensorView& weights) {
+  Index largest = 0;
+  for (Index col = 0; col < weights.shape[1]; ++col) {
+    int sizes = 0, total = 0;
+    for (const std::int8_t weight : std::span(weights.as<std::int8_t>() + col * weights.shape[2], weights.shape[2])) {
+      sizes += std::abs(weight);
+      total += weight;
+    }
+    largest = std::max(largest, Index{sizes} + std::abs(total));
+  }
+  return 128 * largest + 1;
+}
 
 class WinogradConv {
  public:
@@ -18,31 +52,29 @@ class WinogradConv {
       : device_(&device),
         packed_(packed),
         tile_(tile),
-        epilogue_(device.routines, product.epilogue, DType::kFloat32, shapes.inputs, shapes.outputs[0],
-                  Epilogue::Reach::kFloats),
+        integers_(is_8bit(product.left_type())),
+        transforms_(transforms_for(device, product, tile)),
+        epilogue_(device.routines, product.epilogue, product.sum_type(), shapes.inputs, shapes.outputs[0],
+                  integers_ ? Epilogue::Reach::kBytes : Epilogue::Reach::kFloats),
         slides_(product.slides(shapes.inputs[0].shape, shapes.outputs[0].shape, symbols)),
-        strides_(shapes.inputs[0].strides),
+        strides_(byte_strides(shapes.inputs[0], shapes.inputs[0].shape)),
         channels_(shapes.inputs[0].shape[3]),
+        words_(words_of(product)),
         cols_(shapes.outputs[0].shape[3]),
         tiles_down_(ceil_div(slides_[1].out, tile)),
         tiles_across_(ceil_div(slides_[2].out, tile)),
         tiles_(slides_[0].out * tiles_down_ * tiles_across_),
-        zeros_(static_cast<std::size_t>(channels_)) {
-    const Index points = point_count(tile), threads = device.pool.threads(), strip = device.routines.strip_rows;
-    // A task's transformed input should stay in the second-level cache, but large weights need many tiles to repay
-    // their trip from memory.
-    const bool heavy = points * channels_ * cols_ * 4 > 1 << 20;
-    const Index most = heavy ? 64 : std::clamp<Index>((192 << 10) / (4 * points * channels_) / strip, 3, 8) * strip;
-    tile_parts_ = ceil_div(tiles_, most);
-    if (tiles_ >= (heavy ? 4 : 2) * strip * threads) tile_parts_ = round_up(tile_parts_, threads);
-    if (tile_parts_ % threads != 0)
-      col_parts_ = std::min(ceil_div(cols_, kWinogradCols), threads / std::gcd(tile_parts_, threads));
+        padding_(static_cast<std::size_t>(4 * words_),
+                 static_cast<std::byte>(integers_ ? product.conv->pad_value : 0)) {
+    const Index points = point_count(tile);
+    divide_work();
     // An odd number of cache lines from one point to the next spreads them over the cache's sets.
     const Index part = ceil_div(tiles_, tile_parts_);
-    input_stride_ = round_up(part * channels_, 32) + 16;
+    input_stride_ = round_up(part * words_, 32) + 16;
     product_stride_ = part * kWinogradCols + 16;
     inputs_ = workspace.per_thread(4 * points * input_stride_);
     products_ = workspace.per_thread(4 * points * product_stride_);
+    if (integers_) sums_ = workspace.per_thread(4 * part * tile * tile * kWinogradCols);
   }
 
   void operator()(const Arguments& arguments) const {
@@ -54,13 +86,22 @@ class WinogradConv {
       const Index end_col = std::min(cols_, blocks * (c + 1) / col_parts_ * kWinogradCols);
       float* inputs = inputs_.in<float>(arguments.workspace, thread);
       float* products = products_.in<float>(arguments.workspace, thread);
-      for (Index i = 0; i < count; ++i)
-        transform_input(arguments.inputs[0].as<float>(), first + i, inputs + i * channels_);
+      for (Index i = 0; i < count; ++i) transform_input(address(arguments.inputs[0]), first + i, inputs + i * words_);
       for (Index col = first_col; col < end_col; col += kWinogradCols) {
         multiply(inputs, count, col, products);
-        for (Index i = 0; i < count; ++i) transform_output(addresses, products + i * kWinogradCols, first + i, col);
+        for_stretches(first, count, [&](const Stretch& stretch) {
+          const float* points = products + (stretch.first - first) * kWinogradCols;
+          integers_ ? output_integers(addresses, points, stretch, col, sums_.in<float>(arguments.workspace, thread))
+                    : output_floats(addresses, points, stretch, col);
+        });
       }
-      if (!epilogue_.is_direct()) finish(addresses, first, first + count, first_col, end_col - first_col);
+      if (integers_ || epilogue_.is_direct()) return;
+      for_stretches(first, count, [&](const Stretch& stretch) {
+        for (Index y = 0, pixel = stretch.pixel; y < stretch.height; ++y, pixel += slides_[2].out) {
+          epilogue_.finish(addresses, {pixel, stretch.width, first_col, end_col - first_col},
+                           epilogue_.output_at(addresses, pixel, first_col), epilogue_.output_stride());
+        }
+      });
     });
   }
 
@@ -68,39 +109,82 @@ class WinogradConv {
   struct Corner {
     Index image, y, x;
   };
+  /// Tiles that share their rows, from tile `first` on, and the output pixels that they cover.
+  struct Stretch {
+    Index first, pixel, height, width;
+  };
+
+  /// Of all the ways to cut tiles and columns, takes the one that should end first. Tasks that share tiles each
+  /// transform them, and those that share columns each fetch their weights.
+  void divide_work() {
+    const Index points = point_count(tile_), threads = device_->pool.threads(), strip = device_->routines.strip_rows;
+    const Index blocks = ceil_div(cols_, kWinogradCols);
+    // A task's transformed input should stay in the second-level cache, but large weights need many tiles to repay
+    // their trip from memory.
+    const bool heavy = 4 * points * words_ * cols_ > kHeavyBytes;
+    const Index fitting = (heavy ? 512 << 10 : 192 << 10) / (4 * points * words_);
+    const Index most = std::clamp<Index>(fitting / strip, heavy ? 32 / strip : 3, 8) * strip;
+    const Index fewest = ceil_div(tiles_, most);
+    Index best = INT64_MAX;
+    for (Index tile_parts = fewest; tile_parts <= std::min(tiles_, fewest + threads); ++tile_parts) {
+      for (Index col_parts = 1; col_parts <= std::min(blocks, threads); ++col_parts) {
+        // In vector multiply-adds, for each point and channel.
+        const Index tiles = ceil_div(tiles_, tile_parts), cols = ceil_div(blocks, col_parts) * kWinogradCols;
+        const Index fetching = heavy ? 16 : 6;
+        const Index task = 8 * tiles + cols * (std::max(tiles, fetching) + std::min(tiles, fetching) / 4);
+        const Index time = ceil_div(tile_parts * col_parts, threads) * task;
+        if (time >= best) continue;
+        best = time;
+        tile_parts_ = tile_parts;
+        col_parts_ = col_parts;
+      }
+    }
+  }
+
   Corner corner_of(Index tile) const {
     const Index row = tile / tiles_across_;
     return {row / tiles_down_, row % tiles_down_ * tile_, tile % tiles_across_ * tile_};
   }
-  Index pixel_of(const Corner& at) const { return (at.image * slides_[1].out + at.y) * slides_[2].out + at.x; }
 
-  void transform_input(const float* in, Index tile, float* points) const {
+  template <class Work>
+  void for_stretches(Index tile, Index count, const Work& work) const {
+    const Index height = slides_[1].out, width = slides_[2].out;
+    for (const Index end = tile + count; tile < end; tile += count) {
+      count = std::min(end - tile, tiles_across_ - tile % tiles_across_);
+      const Corner at = corner_of(tile);
+      work(Stretch{tile, (at.image * height + at.y) * width + at.x, std::min<Index>(tile_, height - at.y),
+                   std::min(count * tile_, width - at.x)});
+    }
+  }
+
+  void transform_input(const std::byte* in, Index tile, float* points) const {
     const Corner at = corner_of(tile);
     WinogradInput input;
     input.channels = channels_;
     input.points = points;
     input.point_stride = input_stride_;
-    const float** pixel = input.pixels;
+    const std::byte** pixel = input.pixels;
     const Index top = at.y - slides_[1].pad, left = at.x - slides_[2].pad, height = slides_[1].in,
                 width = slides_[2].in;
     for (Index y = top; y < top + tile_ + 2; ++y) {
-      const float* row = in + at.image * strides_[0] + y * strides_[1];
+      const std::byte* row = in + at.image * strides_[0] + y * strides_[1];
       for (Index x = left; x < left + tile_ + 2; ++x) {
-        *pixel++ = y >= 0 && y < height && x >= 0 && x < width ? row + x * strides_[2] : zeros_.data();
+        *pixel++ = y >= 0 && y < height && x >= 0 && x < width ? row + x * strides_[2] : padding_.data();
       }
     }
-    device_->routines.winograd_input(tile_, input);
+    transforms_.input(input);
   }
 
   void multiply(const float* inputs, Index count, Index col, float* products) const {
     const Routines& routines = device_->routines;
-    const Index strips = ceil_div(count, routines.strip_rows), point_bytes = 4 * channels_ * kWinogradCols, run = 0;
+    const Index strips = ceil_div(count, routines.strip_rows), point_bytes = 4 * words_ * kWinogradCols, run = 0;
     const Index points = point_count(tile_), fewest = count / strips, longer = count % strips;
-    const Multiply kernels[] = {routines.multiply(Word::kFloat, static_cast<int>(fewest)),
-                                routines.multiply(Word::kFloat, static_cast<int>(fewest) + 1)};
+    const Word word = !integers_ ? Word::kFloat : device_->set.vnni ? Word::kVnniShorts : Word::kShorts;
+    const Multiply kernels[] = {routines.multiply(word, static_cast<int>(fewest)),
+                                routines.multiply(word, static_cast<int>(fewest) + 1)};
     Strip strip = {.runs = &run,
                    .run_count = 1,
-                   .run_words = channels_,
+                   .run_words = words_,
                    .b = packed_ + col / kWinogradCols * points * point_bytes,
                    .cols = std::min(kWinogradCols, cols_ - col),
                    .out_stride = kWinogradCols,
@@ -112,7 +196,7 @@ class WinogradConv {
       strip.out = products + point * product_stride_;
       for (Index s = 0; s < strips; ++s) {
         const Index rows = fewest + (s < longer ? 1 : 0);
-        for (Index r = 0; r < rows; ++r, row += channels_) strip.a[r] = reinterpret_cast<const std::byte*>(row);
+        for (Index r = 0; r < rows; ++r, row += words_) strip.a[r] = reinterpret_cast<const std::byte*>(row);
         strip.ahead = strip.b + point_bytes + s * share;
         kernels[rows - fewest](strip);
         strip.out += rows * kWinogradCols;
@@ -120,77 +204,100 @@ class WinogradConv {
     }
   }
 
-  void transform_output(const Addresses& addresses, const float* points, Index tile, Index col) const {
-    const Corner at = corner_of(tile);
-    const Index pixel = pixel_of(at);
-    device_->routines.winograd_output(tile_, {.points = points,
-                                              .point_stride = product_stride_,
-                                              .channels = std::min(kWinogradCols, cols_ - col),
-                                              .height = std::min<Index>(tile_, slides_[1].out - at.y),
-                                              .width = std::min<Index>(tile_, slides_[2].out - at.x),
-                                              .image_width = slides_[2].out,
-                                              .out = epilogue_.output_at(addresses, pixel, col),
-                                              .out_stride = epilogue_.output_stride(),
-                                              .head = epilogue_.head_at(addresses, pixel, col)});
+  void output_floats(const Addresses& addresses, const float* points, const Stretch& stretch, Index col) const {
+    Head head = epilogue_.head();
+    for (Index x = 0; x < stretch.width; x += tile_, points += kWinogradCols) {
+      epilogue_.place_head(head, addresses, stretch.pixel + x, col);
+      transforms_.output({points, product_stride_, std::min(kWinogradCols, cols_ - col), stretch.height,
+                          std::min<Index>(tile_, stretch.width - x), slides_[2].out,
+                          epilogue_.output_at(addresses, stretch.pixel + x, col), epilogue_.output_stride(), &head});
+    }
   }
 
-  /// Runs the epilogue's tail in place, on each stretch of tiles that share their rows.
-  void finish(const Addresses& addresses, Index tile, Index end, Index col, Index cols) const {
-    for (Index count = 0; tile < end; tile += count) {
-      count = std::min(end - tile, tiles_across_ - tile % tiles_across_);
-      const Corner at = corner_of(tile);
-      for (Index y = at.y; y < std::min(at.y + tile_, slides_[1].out); ++y) {
-        const Index pixel = pixel_of({at.image, y, at.x});
-        epilogue_.finish(addresses, {pixel, std::min(count * tile_, slides_[2].out - at.x), col, cols},
-                         epilogue_.output_at(addresses, pixel, col), epilogue_.output_stride());
-      }
+  void output_integers(const Addresses& addresses, const float* points, const Stretch& stretch, Index col,
+                       float* sums) const {
+    const Index cols = std::min(kWinogradCols, cols_ - col);
+    for (Index x = 0; x < stretch.width; x += tile_, points += kWinogradCols) {
+      transforms_.output({points, product_stride_, cols, stretch.height, std::min<Index>(tile_, stretch.width - x),
+                          stretch.width, sums + x * kWinogradCols, kWinogradCols, nullptr});
+    }
+    const bool direct = epilogue_.is_direct();
+    Head head = epilogue_.head();
+    for (Index y = 0; y < stretch.height; ++y, sums += stretch.width * kWinogradCols) {
+      const Index pixel = stretch.pixel + y * slides_[2].out;
+      epilogue_.place_head(head, addresses, pixel, col);
+      device_->routines.finish(head, {Sums::kAsTheyAre, sums, kWinogradCols, stretch.width, 0, cols,
+                                      direct ? epilogue_.output_at(addresses, pixel, col) : sums,
+                                      direct ? epilogue_.output_stride() : kWinogradCols});
+      if (!direct) epilogue_.finish(addresses, {pixel, stretch.width, col, cols}, sums, kWinogradCols);
     }
   }
 
   Device* device_;
   const std::byte* packed_;
   int tile_;
+  bool integers_;
+  WinogradTransforms transforms_;
   Epilogue epilogue_;
   std::vector<Slide> slides_;
   Ints strides_;
-  Index channels_, cols_, tiles_down_, tiles_across_, tiles_;
-  std::vector<float> zeros_;
+  Index channels_, words_, cols_, tiles_down_, tiles_across_, tiles_;
+  std::vector<std::byte> padding_;
   Index tile_parts_ = 1, col_parts_ = 1, input_stride_ = 0, product_stride_ = 0;
-  Workspace::Part inputs_, products_;
+  Workspace::Part inputs_, products_, sums_;
 };
 
 }  // namespace
 
 bool suits_winograd(const Product& product, const Operand& output, Index lanes) {
-  if (!product.conv || !product.weights || product.groups != 1 || product.kernel != Ints{3, 3}) return false;
-  const Window& window = product.conv->window;
-  const Index cols = product.weights->shape[1], channels = product.weights->shape[2] / 9;
-  return window.strides == Ints{1, 1} && window.dilations == Ints{1, 1} && channels >= kMaxLanes && cols % lanes == 0 &&
-         product.left_type() == DType::kFloat32 && product.inputs[0].has_dense_rows() &&
-         output.dtype() == DType::kFloat32 && output.has_dense_rows() &&
-         output.reshaped({output.shape[0] * output.shape[1] * output.shape[2], cols}).has_value();
+  return product.left_type() == DType::kFloat32 && is_plain_3x3(product, lanes) && output.dtype() == DType::kFloat32 &&
+         output.has_dense_rows() &&
+         output.reshaped({output.shape[0] * output.shape[1] * output.shape[2], output.shape[3]}).has_value();
+}
+
+int integer_winograd_tile(const Product& product, const Device& device, const Ints& out) {
+  if (product.right.dtype() != DType::kInt8 || !is_plain_3x3(product, device.routines.lanes)) return 0;
+  const Index channels = channels_of(product);
+  if (channels % 2 != 0 || channels > 1 << 16 || element_count(out) == 0) return 0;
+  // In multiply-adds of shorts, for each input and output channel.
+  const double direct = 9.0 * static_cast<double>(out[0] * out[1] * out[2]) * (device.set.vnni ? 0.5 : 0.85);
+  const auto cost = [&](int tile) {
+    const auto tiles = static_cast<double>(out[0] * ceil_div(out[1], tile) * ceil_div(out[2], tile));
+    const double fetching = winograd_weight_bytes(product, tile) > kHeavyBytes ? 12 : 4;
+    const double transforms = 4.0 / static_cast<double>(out[3]) + 10.0 / static_cast<double>(channels);
+    return static_cast<double>(point_count(tile)) * (std::max(tiles, fetching) + fetching / 4 + tiles * transforms);
+  };
+  if (std::min(cost(2), cost(4)) > 0.75 * direct) return 0;
+  const Index bound = bound_on_sums(*product.weights);
+  if (cost(4) < cost(2) && bound <= 1 << 25) return 4;
+  return cost(2) <= 0.75 * direct && bound <= 1 << 29 ? 2 : 0;
 }
 
 std::size_t winograd_weight_bytes(const Product& product, int tile) {
-  const Ints& shape = product.weights->shape;
-  return static_cast<std::size_t>(4 * point_count(tile) * round_up(shape[1], kWinogradCols) * (shape[2] / 9));
+  const Index cols = round_up(product.weights->shape[1], kWinogradCols);
+  return static_cast<std::size_t>(4 * point_count(tile) * cols * words_of(product));
 }
 
 void pack_winograd(Device& device, const Product& product, int tile, std::byte* packed) {
   const TensorView& weights = *product.weights;
-  const PanelLayout all = product.layout(device, weights.shape);
-  const Index width = all.panel_cols(), size = bytes_of(weights.dtype), point_stride = all.depth * kWinogradCols;
+  const PanelLayout all = {.routines = &device.routines,
+                           .word = is_8bit(weights.dtype) ? Word::kShorts : Word::kFloat,
+                           .cols = weights.shape[1],
+                           .taps = 9,
+                           .depth = channels_of(product)};
+  const Index width = all.panel_cols(), size = bytes_of(weights.dtype), col_bytes = weights.shape[2] * size;
+  const Index words = all.tap_words(), point_stride = words * kWinogradCols;
+  const WinogradTransforms transforms = transforms_for(device, product, tile);
   std::vector<float> taps(static_cast<std::size_t>(device.pool.threads() * all.words() * width));
   device.pool.run(all.panels(), [&](Index panel, int thread) {
     const Index col = panel * width;
     PanelLayout one = all;
     one.cols = std::min(width, all.cols - col);
     float* own = taps.data() + thread * all.words() * width;
-    one.pack({address(weights) + col * all.words() * size, weights.dtype, all.words() * size, size}, 0,
+    one.pack({address(weights) + col * col_bytes, weights.dtype, col_bytes, size}, 0,
              reinterpret_cast<std::byte*>(own));
     float* block = reinterpret_cast<float*>(packed) + col / kWinogradCols * point_count(tile) * point_stride;
-    device.routines.winograd_filters(tile, own, all.depth * width, block + col % kWinogradCols * all.depth,
-                                     point_stride);
+    transforms.filters(own, words * width, block + col % kWinogradCols * words, point_stride);
   });
 }
 

@@ -276,6 +276,66 @@ TEST_P(CpuKernels, ConvolveByWinograd) {
   }
 }
 
+TEST_P(CpuKernels, SumBytesExactlyByWinograd) {
+  // Large tiles give back only 26 bits, which the sums of large weights of one sign overflow.
+  struct Case {
+    Range weights;
+    const char* kernel;
+  };
+  const bool takes_small_tiles = !cpu::chosen_instruction_set().vnni;
+  for (const auto& [range, kernel] : {Case{{-128, 127}, "conv_winograd4"}, Case{{-128, -127}, "conv_winograd2"}}) {
+    for (const DType type : {kU8, kI8}) {
+      const Engine engine = check_cpu([&, range = range](Model& m) {
+        m.config.optimization_level = 1;
+        const Range extreme = type == kU8 ? Range{254, 255} : Range{-128, -127};
+        const Dim height = m.dynamic("h", {15, 2});
+        const Value weights = m.weight(kI8, {48, 3, 3, 118}, range);
+        m.output(m.add(op::Conv{sliding(1, 1), 1, type == kU8 ? 255 : -128},
+                       {m.input(type, {1, height, 11, 118}), weights}));
+        m.output(m.add(op::Conv{sliding(1, 1)}, {m.input(type, {1, 2, 3, 118}, extreme), weights}));
+      });
+      EXPECT_EQ(uses_kernel(engine, kernel), range.high > 0 || takes_small_tiles) << kernel;
+    }
+  }
+}
+
+TEST_P(CpuKernels, ReachTheLimitsOfWinogradsIntegers) {
+  // The signs that the transforms weigh most, and weights whose sums come within 1% of what large tiles give back.
+  constexpr std::int64_t kSide = 12, kChannels = 114, kCols = 32;
+  Ints pixels, filters;
+  for (std::int64_t i = 0; i < 2 * kSide * kSide * kChannels; ++i) {
+    const std::int64_t x = i / kChannels % kSide, y = i / kChannels / kSide;
+    pixels.push_back(y >= kSide || (x % 4 < 2) == (y % 4 < 2) ? 255 : 0);
+  }
+  for (std::int64_t i = 0; i < kCols * 9 * kChannels; ++i) filters.push_back(i / 9 / kChannels % 2 == 0 ? 127 : -127);
+  const Engine engine = check_cpu([&](Model& m) {
+    m.config.optimization_level = 1;
+    m.output(m.add(op::Conv{sliding(1, 1)}, {m.input(Tensor::from_ints(kU8, {2, kSide, kSide, kChannels}, pixels)),
+                                             m.literal(Tensor::from_ints(kI8, {kCols, 3, 3, kChannels}, filters))}));
+  });
+  EXPECT_TRUE(uses_kernel(engine, "conv_winograd4"));
+}
+
+TEST_P(CpuKernels, RequantiseAfterWinograd) {
+  const Engine engine = check_cpu([](Model& m) {
+    m.config.optimization_level = 1;
+    const Value x = m.input(kU8, {2, 11, 11, 80});
+    Program p;
+    const int sums = p.cast(p.input(0, kI32), kF32), scaled = p.binary(BinaryFn::kMul, sums, p.input(1, kF32));
+    const int residual = p.binary(BinaryFn::kMul, p.cast(p.input(2, kU8), kF32), p.input(3, kF32));
+    const int total = p.binary(BinaryFn::kAdd, scaled, residual);
+    Program with_tail = p;
+    p.saturate(p.binary(BinaryFn::kMul, total, p.input(3, kF32)), kU8);
+    with_tail.unary(UnaryFn::kAbs, total);
+    for (const Program& epilogue : {p, with_tail}) {
+      m.output(m.add(
+          op::Conv{sliding(1, 1), 1, 3, epilogue},
+          {x, m.weight(kI8, {80, 3, 3, 80}), m.weight(kF32, {80}, {1e-4, 1e-3}), x, m.weight(kF32, {}, {0.3, 0.6})}));
+    }
+  });
+  EXPECT_TRUE(uses_kernel(engine, "conv_winograd"));
+}
+
 TEST_P(CpuKernels, SkipThePaddingOfWidelyDilatedFilters) {
   check_cpu([](Model& m) {
     const Value x = m.input(kF32, {2, m.dynamic("h", {9, 30, 1}), m.dynamic("w", {14, 31, 5}), 20});
@@ -327,6 +387,65 @@ TEST_P(CpuKernels, WriteConcatenatedPartsInPlace) {
                     3));
   });
   EXPECT_FALSE(uses_kernel(engine, "copy"));
+}
+
+TEST_P(CpuKernels, GrowADenseBlockInOneBuffer) {
+  for (const bool nested : {false, true}) {
+    const Engine engine = check_cpu([&](Model& m) {
+      m.config.optimization_level = 1;
+      const Value image = m.input(kF32, {m.dynamic("n", {2, 1}), m.dynamic("h", {13, 1}), 9, 37});
+      std::vector parts = {m.add(op::Pool{PoolFn::kMax, {3, 3}, sliding(1, 1), {0, 0}}, {image})};
+      Value all = parts[0];
+      for (const std::int64_t width : {200, 19, 200}) {
+        const Value scaled = mul(m, all, m.weight(kF32, {all.dim(3).value()}, {-0.3, 0.3}));
+        const Value middle =
+            biased_conv(m, unary(m, UnaryFn::kRelu, scaled), width, 1, sliding(1, 0), Activation::kClamp);
+        parts.push_back(biased_conv(m, middle, 64, 3, sliding(1, 1), Activation::kClamp));
+        all = nested ? concat(m, {all, parts.back()}, 3) : concat(m, parts, 3);
+      }
+      m.output(all);
+      m.tolerance = 1e-4;
+    });
+    EXPECT_EQ(engine.layers().size(), 7U);
+  }
+}
+
+TEST_P(CpuKernels, CopyThePartsThatCannotMoveIntoAConcat) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kF32, {m.dynamic("n", {2, 1}), 5, 5, 20});
+    const auto part = [&] { return biased_conv(m, x, 20, 1, sliding(1, 0), Activation::kSilu); };
+    const Value twice = part(), turned = part(), summed = part(), shown = part(), sliced = part(), shared = part();
+    m.output(concat(m, {twice, x, twice, turned, summed, shown, sliced, shared}, 3));
+    m.output(unary(m, UnaryFn::kTanh, transpose(m, turned, {0, 2, 1, 3})));
+    m.output(softmax(m, summed, 3));
+    m.output(shown);
+    m.output(biased_conv(m, split(m, sliced, 3, {3, 17})[1], 17, 3, sliding(1, 1), Activation::kClamp, 17));
+    for (const int axis : {0, 1}) {
+      const Value other = part();
+      m.output(concat(m, {shared, other}, axis));
+      m.output(biased_conv(m, other, 7, 3, sliding(2, 1), Activation::kClamp));
+    }
+  });
+}
+
+TEST_P(CpuKernels, GateChannelsInsideTheConvolutionThatReadsThem) {
+  const Engine engine = check_cpu([](Model& m) {
+    m.config.optimization_level = 1;
+    const Value x = m.input(kF32, {3, 7, m.dynamic("w", {9, 1}), 301}), gate = m.input(kF32, {3, 1, 1, 301});
+    m.output(biased_conv(m, mul(m, x, gate), 530, 1, sliding(1, 0), Activation::kSilu));
+    m.output(biased_conv(m, sub(m, x, gate), 5, 1, sliding(1, 0), Activation::kClamp));
+  });
+  EXPECT_EQ(engine.layers().size(), 2U);
+}
+
+TEST_P(CpuKernels, SampleGridsAndBoxes) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kF32, {2, 19, 13, 83});
+    m.output(m.add(op::GridSample{Interpolation::kCubic}, {x, m.input(kF32, {2, 9, 11, 2}, {-1.2, 1.2})}));
+    const Value boxes = m.input(kF32, {31, 4}, {-9, 40}), images = m.input(kI64, {31}, {0, 1});
+    m.output(m.add(op::RoiAlign{PoolFn::kAverage, 3, 5, 0, 0.5, true}, {x, boxes, images}));
+    m.output(m.add(op::RoiAlign{PoolFn::kAverage, 2, 1, 3, 1, false}, {x, boxes, images}));
+  });
 }
 
 TEST_P(CpuKernels, AttendOverAMergedProjection) {

@@ -11,6 +11,10 @@ namespace {
 constexpr int kStripRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
 constexpr int kPanelCols = 2 * kLanes;
 constexpr int kPanelRowBytes = 2 * kVectorBytes;
+/// Enough for two strips to fetch the next block of weights between them.
+constexpr int kMaxAheadLines = kLanes / 4;
+
+constexpr bool is_bytes(Word word) { return word == Word::kBytes || word == Word::kSmallBytes; }
 
 [[maybe_unused]] constexpr Words kShortOnes = Words{} + 0x10001;
 
@@ -30,6 +34,10 @@ KILN_INLINE Floats accumulated(Floats sum, Floats a, Floats b) {
     asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
         : "+v"(sum), "=&v"(pairs)
         : "v"(a), "v"(b), "m"(kShortOnes));
+  } else if constexpr (Kind == Word::kVnniShorts && kLanes == 16) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  } else if constexpr (Kind == Word::kVnniShorts) {
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   } else if constexpr (kLanes == 16) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   } else {
@@ -86,7 +94,10 @@ KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], 
         clamp_rows(sums, head);
         return store_rows(sums, strip.out, strip.out_stride, at);
       }
-    } else if constexpr (Kind != Word::kShorts && Vectors == 2 && Rows + 1 >= kStripRows) {
+    } else if constexpr (!is_bytes(Kind)) {
+      if (head.offsets == nullptr && head.scales.values == nullptr)
+        return store_rows(sums, strip.out, strip.out_stride, at);
+    } else if constexpr (Vectors == 2 && Rows + 1 >= kStripRows) {
       return finish_rows(sums, head, 0, at, strip.out, strip.out_stride);
     }
   }
@@ -116,6 +127,7 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
   KILN_UNROLL for (int r = 0; r < Rows; ++r) a[r] = strip.a[r];
   const std::byte* b = strip.b + col * 4 * strip.run_count * strip.run_words;
   const std::byte* ahead = strip.ahead;
+  const Index step = strip.ahead_step;
   for (; col < end; col += kPanelCols) {
     if (Kind == Word::kFloat) fetch_for_tile<Rows, Vectors>(strip, col);
     Floats sums[Rows][Vectors];
@@ -133,7 +145,10 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
         // Hiding the index keeps the compiler from stepping a pointer for each row.
         asm("" : "+r"(at));
         __builtin_prefetch(ahead, 0, 2);
-        ahead += strip.ahead_step;
+        if (!is_bytes(Kind) && step > 64) {
+          KILN_UNROLL for (int line = 1; line < kMaxAheadLines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
+        }
+        ahead += step;
         KILN_UNROLL for (int k = 0; k < 4; ++k) multiply_word<Kind>(sums, a, at + 4 * k, b + k * kPanelRowBytes);
       }
       for (Index left = strip.run_words & 3; left > 0; --left, at += 4, b += kPanelRowBytes) {
@@ -242,6 +257,7 @@ inline Multiply find_multiply(Word word, int rows) {
 #ifdef __AVX2__
   if (word == Word::kSmallBytes) return multiply_for<Word::kSmallBytes>(rows);
   if (word == Word::kBytes) return multiply_for<Word::kBytes>(rows);
+  if (word == Word::kVnniShorts) return multiply_for<Word::kVnniShorts>(rows);
 #endif
   return nullptr;
 }

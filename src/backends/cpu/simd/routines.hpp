@@ -83,6 +83,7 @@ enum class Word {
   kFloat,       ///< One float.
   kPaired,      ///< One balanced float, for the method of pairing.hpp.
   kShorts,      ///< Two int16: exact at full 8-bit range, where a byte multiply-add would saturate.
+  kVnniShorts,  ///< The same, for VNNI.
   kBytes,       ///< Four bytes, unsigned on the left and signed on the right, for VNNI.
   kSmallBytes,  ///< The same without VNNI, for weights that have had their Excess taken out.
 };
@@ -110,8 +111,8 @@ struct Strip {
   float* out;
   Index out_stride;
   Head head;
-  /// What is needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner
-  /// loop.
+  /// What is needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner loop. That
+  /// is a cache line at most, but for plain floats and shorts.
   const std::byte* ahead;
   Index ahead_step;
   bool is_large;  ///< Whether the output and the residual are unlikely to be in the cache.
@@ -148,9 +149,12 @@ struct DepthwiseRow {
   Head head;
 };
 
-/// The input of one Winograd tile, with at least `lanes` channels.
+/// Bytes are transformed as int16, two to a word, and summed as int32.
+enum class Pixels { kFloats, kUInt8, kInt8 };
+
+/// The input of one Winograd tile, with at least a vector of words.
 struct WinogradInput {
-  const float* pixels[36];
+  const std::byte* pixels[36];
   Index channels;
   float* points;
   Index point_stride;
@@ -163,7 +167,14 @@ struct WinogradOutput {
   Index height, width, image_width;  ///< The part of the tile that lies inside the image.
   float* out;
   Index out_stride;
-  Head head;
+  const Head* head;  ///< For floats.
+};
+
+struct WinogradTransforms {
+  /// From [9, count] words to (tile + 2)^2 runs of `count`, a multiple of `lanes`.
+  void (*filters)(const float* taps, Index count, float* points, Index point_stride);
+  void (*input)(const WinogradInput& input);
+  void (*output)(const WinogradOutput& output);
 };
 
 enum class Fold { kSum, kMin, kMax, kUInt8Max, kInt8Max };
@@ -194,12 +205,10 @@ struct Routines {
   Density (*balance_panel)(float* panel, Index words, const float* factors);
   /// Gathers a strip's left operand into rows that have a vector to spare on either side.
   void (*balance_rows)(const Strip& strip, Index rows, const float* factors, float* out, Index stride);
-  /// This and `winograd_output` take only the addends and the bounds of a Head.
+  /// This and Winograd's output take only the addends and the bounds of a Head.
   void (*depthwise)(const DepthwiseRow& row);
-  /// `tile` is 2 or 4. Filters go from [9, count] to (tile + 2)^2 runs of `count`, a multiple of `lanes`.
-  void (*winograd_filters)(int tile, const float* taps, Index count, float* points, Index point_stride);
-  void (*winograd_input)(int tile, const WinogradInput& input);
-  void (*winograd_output)(int tile, const WinogradOutput& output);
+  /// `tile` is 2 or 4.
+  WinogradTransforms (*winograd)(int tile, Pixels pixels);
   void (*fold_rows)(const FoldRows& rows);
   float (*fold_run)(Fold fold, const float* in, Index count);
   /// Of `in * scale + bias`. `bias` may be null, and `out` may be `in`.
