@@ -2,18 +2,21 @@
 
 python bench/cpu.py                      # latency of every network, INT8, load time and memory
 python bench/cpu.py resnet50 --batches 1 --tables latency
+python bench/cpu.py --avx2 --batches 1 --tables latency int8
 python bench/cpu.py resnet50 minilm --tables scaling
 """
 
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +32,9 @@ PEERS = ["ONNX Runtime", "OpenVINO"]
 MIXED_LENGTHS = [7, 19, 33, 60, 101, 180]
 # Every runtime's threads spin for a while after a run, and must not take a core from the next one's.
 SETTLE_SECONDS = 0.06
+# A shared machine's speed changes within a second, so turns are short and many.
+TURN_SECONDS = 0.05
+FEWEST_TURNS = 5
 
 
 def build_kiln(path: Path, feeds: Feeds, threads: int, **settings: Any) -> Any:
@@ -66,25 +72,54 @@ def openvino_run(path: Path, threads: int, fixed: Feeds | None) -> Run:
     return lambda feeds: request.infer(feeds, share_inputs=True)[0]
 
 
-def race(runs: list[Run], feeds: list[Feeds], seconds: float) -> list[float]:
-    """Each one's median milliseconds for all of `feeds`. They take turns, so that a slow spell falls on all alike."""
-    turns = 9
-    times: list[list[float]] = [[] for _ in runs]
-    give_up = time.perf_counter() + 3 * seconds * len(runs)
-    for turn in range(turns):
-        if turn >= 3 and time.perf_counter() > give_up:
-            break
-        for run, taken in zip(runs, times, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            deadline = time.perf_counter() + seconds / turns
-            while True:
-                start = time.perf_counter()
-                for each in feeds:
-                    run(each)
-                taken.append(time.perf_counter() - start)
-                if start + taken[-1] > deadline:
-                    break
-    return [1000 * statistics.median(taken) for taken in times]
+@dataclass
+class Timing:
+    """Milliseconds: the median of each turn."""
+
+    turns: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.turns)
+
+
+def take_turn(run: Run, feeds: list[Feeds]) -> float:
+    time.sleep(SETTLE_SECONDS)
+    taken: list[float] = []
+    while sum(taken) < TURN_SECONDS:
+        start = time.perf_counter()
+        for each in feeds:
+            run(each)
+        taken.append(time.perf_counter() - start)
+    # The first run finds its threads asleep and the caches full of another runtime's data.
+    return 1000 * statistics.median(taken[1:] or taken)
+
+
+def race(runs: list[Run], feeds: list[Feeds], seconds: float) -> list[Timing]:
+    """Each one's time for all of `feeds`. They take turns, so that a slow spell falls on all alike."""
+    timings = [Timing([]) for _ in runs]
+    deadline = time.perf_counter() + seconds * len(runs)
+    while len(timings[0].turns) < FEWEST_TURNS or time.perf_counter() < deadline:
+        for run, timing in zip(runs, timings, strict=True):
+            timing.turns.append(take_turn(run, feeds))
+    return timings
+
+
+def speed_up(ours: Timing, peers: list[Timing]) -> str:
+    """The ratio of medians over the faster peer, and the quartiles of each round's own ratio."""
+    peer = min(peers, key=lambda timing: timing.median)
+    low, high = np.percentile(np.divide(peer.turns, ours.turns), [25, 75])
+    return f"{peer.median / ours.median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def peer_names(options: argparse.Namespace) -> list[str]:
+    """ONNX Runtime cannot be held to AVX2."""
+    return PEERS[1:] if options.avx2 else PEERS
+
+
+def peer_runs(options: argparse.Namespace, path: Path, fixed: Feeds | None) -> list[Run]:
+    first = [] if options.avx2 else [onnxruntime_run(path, options.threads)]
+    return [*first, openvino_run(path, options.threads, fixed)]
 
 
 def relative_error(actual: Any, expected: Any) -> str:
@@ -93,6 +128,7 @@ def relative_error(actual: Any, expected: Any) -> str:
 
 def print_row(*cells: object) -> None:
     def text(cell: object) -> str:
+        cell = cell.median if isinstance(cell, Timing) else cell
         return f"{cell:.{0 if cell >= 100 else 1 if cell >= 10 else 2}f}" if isinstance(cell, float) else str(cell)
 
     print("| " + " | ".join(map(text, cells)) + " |", flush=True)
@@ -114,17 +150,18 @@ def cases(names: list[str], batches: list[int]) -> Iterator[tuple[str, str, int,
 
 
 def latency_table(options: argparse.Namespace) -> None:
-    print_header("Network", "Batch", "Tensorkiln, ms", *(f"{peer}, ms" for peer in PEERS), "Speed-up", "Error")
+    print_header(
+        "Network", "Batch", *(f"{name}, ms" for name in ["Tensorkiln", *peer_names(options)]), "Speed-up", "Error"
+    )
     for name, title, batch, feeds in cases(options.names, options.batches):
         path = model_path(name)
         runs = [
             kiln_run(build_kiln(path, feeds[-1], options.threads)),
-            onnxruntime_run(path, options.threads),
-            openvino_run(path, options.threads, feeds[0] if len(feeds) == 1 else None),
+            *peer_runs(options, path, feeds[0] if len(feeds) == 1 else None),
         ]
-        actual, expected, _ = ([run(each) for each in feeds][-1] for run in runs)
+        actual, expected, *_ = ([run(each) for each in feeds][-1] for run in runs)
         ours, *peers = race(runs, feeds, options.seconds)
-        print_row(title, batch, ours, *peers, f"{min(peers) / ours:.2f}", relative_error(actual, expected))
+        print_row(title, batch, ours, *peers, speed_up(ours, peers), relative_error(actual, expected))
 
 
 def quantized_by_onnxruntime(name: str, feeds: Feeds) -> Path:
@@ -144,7 +181,7 @@ def quantized_by_onnxruntime(name: str, feeds: Feeds) -> Path:
 
 
 def int8_table(options: argparse.Namespace) -> None:
-    titles = ["Calibrated", "From the Q/DQ file", "Direct FP32", *PEERS]
+    titles = ["Calibrated", "From the Q/DQ file", "Direct FP32", *peer_names(options)]
     print_header("INT8, batch 1", *(f"{title}, ms" for title in titles), "Over direct FP32", "Over the faster peer")
     for name in [name for name in ("resnet50", "mobilenet_v2") if name in options.names]:
         path, feeds = model_path(name), sample_inputs(name)
@@ -155,11 +192,10 @@ def int8_table(options: argparse.Namespace) -> None:
             ),
             kiln_run(build_kiln(quantized, feeds, options.threads)),
             kiln_run(build_kiln(path, feeds, options.threads, optimization_level=0)),
-            onnxruntime_run(quantized, options.threads),
-            openvino_run(quantized, options.threads, feeds),
+            *peer_runs(options, quantized, feeds),
         ]
         ours, from_file, direct, *peers = race(runs, [feeds], options.seconds)
-        print_row(name, ours, from_file, direct, *peers, f"{direct / ours:.2f}", f"{min(peers) / ours:.2f}")
+        print_row(name, ours, from_file, direct, *peers, f"{direct.median / ours.median:.2f}", speed_up(ours, peers))
 
 
 def scaling_table(options: argparse.Namespace) -> None:
@@ -171,16 +207,16 @@ def scaling_table(options: argparse.Namespace) -> None:
             runs = [kiln_run(build_kiln(path, feeds, threads)), onnxruntime_run(path, threads)]
             error = relative_error(*(run(feeds) for run in runs))
             ours, peer = race(runs, [feeds], options.seconds)
-            alone = alone or ours
-            print_row(name, threads, ours, peer, f"{peer / ours:.2f}", f"{alone / ours:.1f}", error)
+            alone = alone or ours.median
+            print_row(name, threads, ours, peer, speed_up(ours, [peer]), f"{alone / ours.median:.1f}", error)
 
 
 def probe(runtime: str, path: Path, name: str, threads: int) -> None:
-    """In a fresh process: the time from an imported library to a first answer, and how far its peak memory grew."""
+    """In a fresh process: the time from an imported library to a first answer, and how far its memory grew."""
     feeds = sample_inputs(name)
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     library = __import__(runtime)
-    before, start = peak_mebibytes(), time.perf_counter()
+    before, code_before, start = peak_mebibytes(), code_mebibytes(), time.perf_counter()
     if runtime == "tensorkiln":
         run = kiln_run(library.load(path, threads=threads))
     else:
@@ -188,7 +224,7 @@ def probe(runtime: str, path: Path, name: str, threads: int) -> None:
     run(feeds)
     taken = time.perf_counter() - start
     run(feeds)
-    print(json.dumps([1000 * taken, peak_mebibytes() - before]))
+    print(json.dumps([1000 * taken, peak_mebibytes() - before, code_mebibytes() - code_before]))
 
 
 def peak_mebibytes() -> float:
@@ -197,12 +233,20 @@ def peak_mebibytes() -> float:
     return int(status["VmHWM"].split()[0]) / 1024
 
 
-def start_table(options: argparse.Namespace) -> None:
-    def measure(runtime: str, path: Path, name: str) -> list[int]:
-        command = [sys.executable, __file__, name, f"--threads={options.threads}", "--probe", runtime, str(path)]
-        return [round(x) for x in np.median([json.loads(subprocess.check_output(command)) for _ in range(3)], axis=0)]
+def code_mebibytes() -> float:
+    """The resident pages of libraries that are never written, and so are shared by all processes."""
+    maps = Path("/proc/self/smaps").read_text()
+    return sum(map(int, re.findall(r" r-.p .*\.so.*\n(?:.*\n)*?Rss: +(\d+)", maps))) / 1024
 
-    print_header("Network", "Runtime", "Load and first answer, ms", "Peak, MiB", "Planned, MiB", "Build, s")
+
+def start_table(options: argparse.Namespace) -> None:
+    def measure(runtime: str, path: Path, name: str) -> list[float]:
+        command = [sys.executable, __file__, name, f"--threads={options.threads}", "--probe", runtime, str(path)]
+        return [float(x) for x in np.median([json.loads(subprocess.check_output(command)) for _ in range(3)], axis=0)]
+
+    print_header(
+        "Network", "Runtime", "Load and first answer, ms", "Peak, MiB", "Of that, code, MiB", "Planned, MiB", "Build, s"
+    )
     for name in [name for name in ("resnet50", "mobilenet_v2", "bert_base") if name in options.names]:
         for title, level in [("Tensorkiln", 3), ("Tensorkiln, no Winograd", 0)]:
             with tempfile.TemporaryDirectory() as folder:
@@ -210,7 +254,7 @@ def start_table(options: argparse.Namespace) -> None:
                 engine = build_kiln(model_path(name), sample_inputs(name), options.threads, optimization_level=level)
                 engine.save(path := Path(folder) / "model.kiln")
                 built, use = time.perf_counter() - start, engine.memory_use
-                planned = round((use.weights + use.activations + use.workspace) / 2**20)
+                planned = (use.weights + use.activations + use.workspace) / 2**20
                 print_row(name, title, *measure("tensorkiln", path, name), planned, f"{built:.1f}")
             if not any("winograd" in layer.kernel for layer in engine.layers):
                 break
@@ -226,7 +270,7 @@ def overhead_table(options: argparse.Namespace) -> None:
     feeds = {spec.name: np.ones([1, *map(int, spec.shape[1:])], spec.dtype)}
     runs = [kiln_run(engine), onnxruntime_run(LENET, options.threads), openvino_run(LENET, options.threads, feeds)]
     print_header("Through Python", "Tensorkiln, µs", *(f"{peer}, µs" for peer in PEERS))
-    print_row("LeNet-5, batch 1", *(round(1000 * taken) for taken in race(runs, [feeds], options.seconds)))
+    print_row("LeNet-5, batch 1", *(round(1000 * taken.median) for taken in race(runs, [feeds], options.seconds)))
 
 
 def main() -> None:
@@ -242,9 +286,14 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=tables, default=[name for name in tables if name != "scaling"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--seconds", type=float, default=1, help="for each runtime on each row")
+    parser.add_argument("--seconds", type=float, default=3, help="for each runtime on each row")
+    parser.add_argument(
+        "--avx2", action="store_true", help="hold Tensorkiln and OpenVINO to AVX2, for latency and int8"
+    )
     parser.add_argument("--probe", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.avx2:
+        os.environ.update(KILN_MAX_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
     if options.probe:
         return probe(options.probe[0], Path(options.probe[1]), options.names[0], options.threads)
     for table in options.tables:
