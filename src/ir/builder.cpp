@@ -7,7 +7,9 @@
 
 #include "ir/dim_terms.hpp"
 #include "ir/infer.hpp"
+#include "ir/limits.hpp"
 #include "ir/size_arithmetic.hpp"
+#include "ir/steps.hpp"
 #include "support/format.hpp"
 #include "support/hash.hpp"
 
@@ -97,12 +99,18 @@ struct Builder::State {
   std::unordered_multimap<std::uint64_t, std::size_t> guard_index;
   std::set<std::string> pinned;
   std::optional<std::pair<std::int64_t, Dim>> replaced_batch;
+  /// Shared with the builders of subgraphs.
+  std::shared_ptr<std::int64_t> ops_left = std::make_shared<std::int64_t>(kSpareCoreOps);
+  std::unordered_map<const Recipe*, int> recipe_depths;
   /// By node: whether it follows from constants alone, and its results once someone has asked for them.
   std::vector<bool> computable;
   std::unordered_map<const Node*, std::vector<Tensor>> computed;
   std::unordered_map<Value, Shape> read_dims;
 
   const Node& append(const Op& op, std::vector<Value> operands, std::vector<TensorType> types) {
+    if (--*ops_left < 0) {
+      refuse("the model's ops expand past the limit of {} steps each and {} more", kCoreOpsForEachNode, kSpareCoreOps);
+    }
     auto node = std::make_unique<Node>(Node{op, std::move(operands), {}, sources, graph.order_.size(), value_count});
     for (TensorType& type : types) node->results.push_back({std::move(type), {}});
     value_count += types.size();
@@ -110,6 +118,30 @@ struct Builder::State {
     computable.push_back(std::all_of(node->inputs.begin(), node->inputs.end(), is_computable) && is_evaluable(*node));
     graph.order_.push_back(node.get());
     return *graph.storage_.emplace_back(std::move(node));
+  }
+
+  int depth_of(const Recipe& recipe) {
+    if (const auto known = recipe_depths.find(&recipe); known != recipe_depths.end()) return known->second;
+    int depth = 0;
+    for (const auto& operand : recipe.operands) depth = std::max(depth, depth_of(*operand) + 1);
+    return recipe_depths[&recipe] = depth;
+  }
+
+  /// The nodes that must still be computed for `value`, in order; nothing if they would take too long.
+  std::optional<std::vector<const Node*>> work_for(Value value) const {
+    std::set<std::size_t> needed;
+    double steps = 0;
+    for (std::vector<const Node*> pending = {&value.node()}; !pending.empty();) {
+      const Node& node = *pending.back();
+      pending.pop_back();
+      if (computed.contains(&node) || !needed.insert(node.position).second) continue;
+      steps += steps_of(node.op, node.inputs, result_types(node));
+      for (const Value operand : node.inputs) pending.push_back(&operand.node());
+    }
+    if (steps > kMaxKnownSteps) return std::nullopt;
+    std::vector<const Node*> order;
+    for (const std::size_t position : needed) order.push_back(graph.order_[position]);
+    return order;
   }
 
   void add_guard(Guard guard) {
@@ -130,13 +162,17 @@ Builder::~Builder() = default;
 Builder Builder::nested() const {
   Builder inner(state_->evaluator);
   inner.state_->symbol_count = state_->symbol_count;
+  inner.state_->ops_left = state_->ops_left;
   inner.state_->sources = state_->sources;
   return inner;
 }
 
 Evaluator Builder::evaluator() const { return state_->evaluator; }
 
-void Builder::set_sources(std::vector<SourceNode> sources) { state_->sources = std::move(sources); }
+void Builder::set_sources(std::vector<SourceNode> sources) {
+  *state_->ops_left += kCoreOpsForEachNode;
+  state_->sources = std::move(sources);
+}
 
 void Builder::add_sources(std::span<const SourceNode> sources) {
   auto& known = state_->sources;
@@ -190,15 +226,20 @@ std::vector<Value> Builder::fold(const Op& op, const std::vector<Value>& operand
   const std::vector<TensorType> types = infer_types(*this, op, operands);
   std::vector<Tensor> tensors;
   std::vector<std::shared_ptr<const Recipe>> recipes;
-  bool from_weights = false;
+  bool from_weights = false, is_too_deep = false;
   for (const Value operand : operands) {
     const auto* constant = operand.as<op::Constant>();
     if (!constant) fail("cannot fold {}: an operand is not a constant", op.name());
     tensors.push_back(constant->data);
     from_weights |= operand.is_weight();
+    is_too_deep |= operand.is_weight() && state_->depth_of(*constant->recipe) >= kMaxRecipeDepth;
     recipes.push_back(constant->recipe
                           ? constant->recipe
                           : std::make_shared<Recipe>(Recipe{.type = operand.type(), .data = constant->data}));
+  }
+  if (is_too_deep) {
+    for (const Value operand : operands) pin(operand);
+    from_weights = false;
   }
   const std::vector<Tensor> data = op.is<op::Reshape>() ? std::vector{tensors[0].reshaped(static_sizes(types[0].shape))}
                                                         : state_->evaluator(op, tensors, types);
@@ -276,17 +317,12 @@ Shape Builder::broadcast_shapes(std::span<const Shape> shapes) {
 
 std::optional<Tensor> Builder::known_value(Value value) {
   if (!state_->computable[value.node().position]) return std::nullopt;
+  const auto work = state_->work_for(value);
+  if (!work) return std::nullopt;
   auto& computed = state_->computed;
-  for (std::vector<const Node*> pending = {&value.node()}; !pending.empty();) {
-    const Node* node = pending.back();
+  for (const Node* node : *work) {
     std::vector<Tensor> operands;
-    for (const Value operand : node->inputs) {
-      const auto known = computed.find(&operand.node());
-      known == computed.end() ? pending.push_back(&operand.node()) : operands.push_back(known->second[operand.index()]);
-    }
-    if (operands.size() < node->inputs.size()) continue;
-    pending.pop_back();
-    if (computed.contains(node)) continue;
+    for (const Value operand : node->inputs) operands.push_back(computed[&operand.node()][operand.index()]);
     const auto* constant = node->op.as<op::Constant>();
     if (constant) pin(node->output());
     computed[node] =
@@ -298,7 +334,7 @@ std::optional<Tensor> Builder::known_value(Value value) {
 std::optional<Shape> Builder::known_dims(Value value) {
   if (auto elements = tracked_elements(value)) return elements;
   if (const auto read = state_->read_dims.find(value); read != state_->read_dims.end()) return read->second;
-  if (const auto data = known_value(value)) return to_shape(data->to_ints());
+  if (const auto data = known_value(value); data && data->size() <= kMaxResults) return to_shape(data->to_ints());
   return std::nullopt;
 }
 

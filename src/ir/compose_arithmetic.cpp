@@ -86,7 +86,7 @@ Value local_response_norm(Builder& b, Value x, std::int64_t axis, std::int64_t b
   // The channels become the one spatial axis of an average pool.
   const Value wide = cast(b, move_axis(b, x, axis, -1), compute_type(x.dtype()));
   const Value rows = unsqueeze(b, flatten(b, mul(b, wide, wide), wide.rank() - 1), {2});
-  const std::int64_t width = before + after + 1;
+  const std::int64_t width = (Dim(before) + after + 1).value();
   const Value mean = b.add(op::Pool{PoolFn::kAverage, {width}, {{1}, {1}, {before}, {after}}, {0}, true}, {rows});
   const Value base = add(b, mul(b, reshape(b, mean, wide.shape()), alpha * static_cast<double>(width)), bias);
   return move_axis(b, cast(b, divide(b, wide, binary(b, BinaryFn::kPow, base, beta)), x.dtype()), -1, axis);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ir/compose.hpp"
+#include "ir/limits.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -44,6 +45,7 @@ Ints normalize_axes(const Ints& axes, int rank) {
 }
 
 Ints axis_range(std::int64_t first, std::int64_t last) {
+  if (last > first + kMaxResults) refuse("a tensor has {} axes, and the limit is {}", last, kMaxRank);
   Ints axes;
   for (; first < last; ++first) axes.push_back(first);
   return axes;
@@ -150,7 +152,7 @@ Value narrow(Builder& b, Value x, std::int64_t axis, const Dim& start, const Dim
 Value slice(Builder& b, Value x, std::int64_t axis, const std::optional<Dim>& start, const std::optional<Dim>& stop,
             std::int64_t step) {
   if (step == 0) refuse("a slice's step is zero");
-  constexpr std::int64_t kLongest = std::int64_t{1} << 31;
+  constexpr std::int64_t kLongest = kMaxWindow + 1;
   step = std::clamp(step, -kLongest, kLongest);
   const int d = normalize_axis(axis, x.rank());
   const Dim size = x.dim(d), low = step > 0 ? 0 : -1, high = size + low;
@@ -164,6 +166,7 @@ Value slice(Builder& b, Value x, std::int64_t axis, const std::optional<Dim>& st
 }
 
 std::vector<Value> split(Builder& b, Value x, std::int64_t axis, const Shape& sizes) {
+  if (std::ssize(sizes) > kMaxResults) refuse("it splits into {} parts; the limit is {}", sizes.size(), kMaxResults);
   std::vector<Value> parts;
   Dim start = 0;
   for (const Dim& size : sizes) {

@@ -28,7 +28,8 @@ Dim floor_div_by_constant(const Dim& a, std::int64_t divisor) {
     const bool leaves = term.factors.empty() || term.coefficient % divisor == 0;
     const std::int64_t quotient = leaves ? floor_quotient(term.coefficient, divisor) : 0;
     whole.push_back({quotient, term.factors});
-    rest.push_back({leaves ? (term.coefficient % divisor + divisor) % divisor : term.coefficient, term.factors});
+    const std::int64_t remainder = term.coefficient % divisor;
+    rest.push_back({leaves ? remainder + (remainder < 0 ? divisor : 0) : term.coefficient, term.factors});
     if (!term.factors.empty()) common = std::gcd(common, rest.back().coefficient % divisor);
   }
   for (Term& term : rest) term.coefficient = floor_quotient(term.coefficient, common);

@@ -2,7 +2,9 @@
 #include "ir/infer.hpp"
 
 #include <algorithm>
+#include <cmath>
 
+#include "ir/limits.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -62,6 +64,7 @@ class TypeRules {
     arity(1), per_axis(a.starts), per_axis(a.sizes), per_axis(a.steps);
     for (std::size_t i = 0; i < a.steps.size(); ++i) {
       check(a.steps[i] != 0, "a step is zero");
+      bounded(a.steps[i], kMaxWindow + 1), bounded(a.starts[i], kMaxTensorBytes);
       // An empty slice may start anywhere, which multiplying by min(size, 1) allows for.
       const Dim first = a.starts[i], last = first + (size(a.sizes[i]) - 1) * a.steps[i], any = min(a.sizes[i], 1);
       const Dim &low = a.steps[i] > 0 ? first : last, end = (a.steps[i] > 0 ? last : first) + 1;
@@ -91,6 +94,7 @@ class TypeRules {
     check(product(shape(1)) == 1, "its fill value is not a scalar");
     Shape result;
     for (std::size_t i = 0; i < a.begin.size(); ++i) {
+      bounded(a.begin[i]), bounded(a.end[i]);
       result.push_back(size(shape(0)[i] + a.begin[i] + a.end[i]));
       if (a.mode != PadMode::kConstant && (a.begin[i].max() > 0 || a.end[i].max() > 0)) {
         b_.require(1, Relation::kLessEqual, shape(0)[i], "an empty axis has no edge to pad with");
@@ -164,16 +168,20 @@ class TypeRules {
     check(a.kernel.size() == a.window.strides.size() && a.overhang.size() == a.kernel.size(),
           "its kernel does not match its input's rank");
     Shape result = shape(0);
-    for (std::size_t i = 0; i < a.kernel.size(); ++i)
+    for (std::size_t i = 0; i < a.kernel.size(); ++i) {
+      bounded(a.kernel[i]), bounded(size(a.overhang[i]));
       result[i + 1] = positions(a.window, i, a.kernel[i], a.overhang[i]);
+    }
+    bounded(product(to_shape(a.kernel)));
     return like(result);
   }
   Types operator()(const op::Resize& a) {
     arity(1), per_axis(a.shape), per_axis(a.scales);
     check(a.roi.size() == 2 * a.shape.size() || (a.roi.empty() && a.coordinates != ResizeCoordinates::kCropAndResize),
           "its region does not match its input's rank");
+    for (const double edge : a.roi) check(std::abs(edge) <= kMaxWindow, "its region is huge or not a number");
     for (std::size_t i = 0; i < a.shape.size(); ++i) {
-      check(a.scales[i] >= 0, "a scale is negative");
+      check(a.scales[i] >= 0 && a.scales[i] <= kMaxWindow, "a scale is negative, huge or not a number");
       b_.require(min(size(a.shape[i]), 1), Relation::kLessEqual, shape(0)[i], "an empty axis cannot be enlarged");
     }
     return like(a.shape);
@@ -188,6 +196,7 @@ class TypeRules {
   }
   Types operator()(const op::RoiAlign& a) {
     arity(3), floating(0), floating(1), indices(2), has_rank(0, 4), has_rank(2, 1), has_shape(1, {in_[2].dim(0), 4});
+    check(a.sampling_ratio >= 0 && a.sampling_ratio <= 1024, "its sampling ratio is not from 0 to 1024");
     return like({in_[1].dim(0), size(a.height), size(a.width), in_[0].dim(3)});
   }
 
@@ -219,14 +228,22 @@ class TypeRules {
   }
   Types operator()(const op::If& a) {
     arity(1, in_.size()), has_type(0, DType::kBool);
-    subgraph(a.then_branch.get(), in_.size() - 1, a.results.size());
-    subgraph(a.else_branch.get(), in_.size() - 1, a.results.size());
+    for (const auto& branch : {a.then_branch, a.else_branch}) {
+      subgraph(branch.get(), 1, a.results.size());
+      for (std::size_t i = 0; i < a.results.size(); ++i) same_kind(branch->outputs()[i].value.type(), a.results[i]);
+    }
     return a.results;
   }
   Types operator()(const op::Loop& a) {
     check(a.carried >= 0 && a.carried <= std::ssize(a.results), "it carries more values than it returns");
     arity(2 + a.carried, in_.size()), has_type(0, DType::kInt64), has_type(1, DType::kBool);
-    subgraph(a.body.get(), in_.size(), a.results.size() + 1);
+    subgraph(a.body.get(), 0, a.results.size() + 1);
+    check(a.body->outputs()[0].value.dtype() == DType::kBool, "its body gives no condition");
+    for (int i = 0; i < std::ssize(a.results); ++i) {
+      TensorType given = a.body->outputs()[i + 1].value.type();
+      i < a.carried ? same_kind(given, in_[i + 2].type()) : void(given.shape.emplace_back());
+      same_kind(given, a.results[i]);
+    }
     return a.results;
   }
   Types operator()(const op::Opaque& a) { return a.results; }
@@ -316,8 +333,14 @@ class TypeRules {
     check(rank > 0 && rank + 2 == shape(0).size() && w.dilations.size() == rank && w.pads_begin.size() == rank &&
               w.pads_end.size() == rank,
           "its strides, dilations or pads do not match its input's rank");
-    for (std::size_t i = 0; i < rank; ++i)
+    for (std::size_t i = 0; i < rank; ++i) {
       check(w.strides[i] > 0 && w.dilations[i] > 0, "strides and dilations must be positive");
+      bounded(w.strides[i]), bounded(w.dilations[i]), bounded(w.pads_begin[i]), bounded(w.pads_end[i]);
+    }
+  }
+  void bounded(const Dim& setting, std::int64_t limit = kMaxWindow) const {
+    if (setting.min() <= limit && setting.max() >= -limit) return;
+    check(false, format("its setting {} is past the limit of {}", to_string(setting), limit));
   }
   Dim positions(const Window& w, std::size_t i, const Dim& kernel, const Dim& overhang) {
     check(kernel.max() > 0, "its kernel is empty");
@@ -350,9 +373,14 @@ class TypeRules {
     return one(epilogue.result_type(), result);
   }
 
-  void subgraph(const Graph* graph, std::size_t inputs, std::size_t outputs) const {
-    check(graph && graph->inputs().size() == inputs && graph->outputs().size() == outputs,
+  /// Its inputs are the operands from `first` on.
+  void subgraph(const Graph* graph, std::size_t first, std::size_t outputs) const {
+    check(graph && graph->inputs().size() == in_.size() - first && graph->outputs().size() == outputs,
           "a subgraph has the wrong number of inputs or outputs");
+    for (std::size_t i = first; i < in_.size(); ++i) has_type(i, graph->inputs()[i - first].value.dtype());
+  }
+  void same_kind(const TensorType& a, const TensorType& b) const {
+    check(a.dtype == b.dtype && a.shape.size() == b.shape.size(), "a subgraph's result has another type or rank");
   }
 
   Builder& b_;
@@ -370,7 +398,15 @@ std::vector<TensorType> infer_types(Builder& builder, const Op& op, const std::v
   for (const TensorType& type : types) {
     if (std::ssize(type.shape) > kMaxRank)
       refuse("a tensor has {} axes, and the limit is {}", type.shape.size(), kMaxRank);
-    if (is_static(type.shape)) element_count(static_sizes(type.shape));
+    for (const Dim& size : type.shape) {
+      if (size.max() < 0) refuse("the shape {} has a negative size", to_string(type.shape));
+    }
+    // Empty axes count as 1, since strides are products of the others.
+    auto bytes = static_cast<double>(size_of(type.dtype));
+    for (const Dim& size : type.shape) bytes *= static_cast<double>(std::max<std::int64_t>(size.min(), 1));
+    if (bytes > kMaxTensorBytes) {
+      refuse("a tensor of {} is past the limit of {}", to_string(type), format_bytes(kMaxTensorBytes));
+    }
   }
   return types;
 }

@@ -6,9 +6,6 @@
 
 namespace kiln {
 
-/// The most axes that a tensor may have.
-constexpr int kMaxRank = 12;
-
 /// The types of `op`'s results. Refuses operands and attributes that do not fit; leaves guards with `builder`.
 std::vector<TensorType> infer_types(Builder& builder, const Op& op, const std::vector<Value>& operands);
 

@@ -20,7 +20,7 @@ struct FlatAttributes {
   template <class T>
   void add(const T& value) {
     if constexpr (HasAttributes<T>) {
-      for_each_attribute(value, [this](std::string_view, const auto& attribute) { add(attribute); });
+      for_each_attribute(value, [&](std::string_view, const auto& attribute) { add(attribute); });
     } else if constexpr (std::is_same_v<T, double>) {
       words.push_back(std::bit_cast<std::uint64_t>(value));
     } else {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/limits.hpp"
+#include "ir/steps.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {
@@ -144,7 +146,7 @@ std::optional<Shape> compute_on_sizes(const Op& op, const std::vector<Value>& op
     if (!tracked_elements(operand)) return std::nullopt;
     if (operand.constant()) literals.push_back(*operand.constant());
   }
-  if (!is_static(dims_in(op))) return std::nullopt;
+  if (!is_static(dims_in(op)) || steps_of(op, operands, {&result, 1}) > kMaxResults) return std::nullopt;
   if (literals.size() == operands.size()) return to_shape(evaluator(op, literals, {&result, 1})[0].to_ints());
   if (moves_elements(op)) return move_sizes(op, operands, result.shape, evaluator);
   if (const auto* reduce = op.as<op::Reduce>(); reduce && product(result.shape) == 1) {

@@ -178,10 +178,10 @@ class AttentionMatch {
 
   /// The new value for `old`, less any factors, which go into `scale`.
   Value unscaled(Value old, double& scale, int depth) {
-    if (const auto scaled = facts_.scaled(old); scaled && scaled->second > 0) {
+    for (auto scaled = facts_.scaled(old); scaled && scaled->second > 0; scaled = facts_.scaled(old)) {
       scale *= scaled->second;
       parts_.push_back(old);
-      return unscaled(scaled->first, scale, depth);
+      old = scaled->first;
     }
     if (depth == 0 || (!old.as<op::Transpose>() && !old.as<op::Reshape>())) return rewriter_[old];
     const Value inner = unscaled(old.input(0), scale, depth - 1);

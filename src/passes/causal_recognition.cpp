@@ -10,8 +10,9 @@ namespace {
 
 /// Whether `condition` is `wanted` exactly where key j <= query i + keys - queries.
 bool marks_earlier_keys(Value condition, bool wanted, const Shape& scores) {
-  if (condition.as<op::Expand>()) return marks_earlier_keys(condition.input(0), wanted, scores);
-  if (is(condition, UnaryFn::kNot)) return marks_earlier_keys(condition.input(0), !wanted, scores);
+  for (; condition.as<op::Expand>() || is(condition, UnaryFn::kNot); condition = condition.input(0)) {
+    wanted ^= is(condition, UnaryFn::kNot);
+  }
   if (!is(condition, BinaryFn::kLess) && !is(condition, BinaryFn::kLessEqual)) return false;
   const auto low = as_positions(condition.input(wanted ? 0 : 1), scores);
   const auto high = as_positions(condition.input(wanted ? 1 : 0), scores);

@@ -1,10 +1,12 @@
 // Device-neutral rewrites.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
+#include <optional>
 
 #include "ir/builder.hpp"
 #include "support/reporter.hpp"
@@ -17,12 +19,17 @@ struct PassContext {
   std::vector<std::string> disabled;
   /// Called, if set, with the graph after each pass.
   std::function<void(std::string_view pass, const Graph& graph)> after_pass;
+  /// In the source model's constants; by default, in the graph's own. It bounds constant folding.
+  std::optional<std::int64_t> stored_elements = {};
 };
 
 struct Pass {
   std::string_view name, description;
   Graph (*run)(const Graph& graph, const PassContext& context);
 };
+
+/// In the constants of a graph and its subgraphs.
+std::int64_t stored_elements(const Graph& graph);
 
 std::vector<Pass> all_passes();
 

@@ -55,7 +55,7 @@ Calibration::Calibration(const Graph& model, const Config& config, const PassCon
                          const PrecisionHost& host)
     : config_(with_own_precision(model, config)),
       context_(context),
-      quiet_{context.evaluator, {}, context.disabled, {}},
+      quiet_{context.evaluator, {}, context.disabled, {}, context.stored_elements},
       host_(host),
       meter_(model, config),
       graph_(prepared(model, config, context)),

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include "backends/reference/reference.hpp"
 #include "ir/dim_terms.hpp"
+#include "ir/limits.hpp"
 #include "ir/reflection.hpp"
 #include "runtime/json.hpp"
 #include "runtime/manifest.hpp"
@@ -130,16 +132,23 @@ class ManifestReader {
 
   std::shared_ptr<const Recipe> recipe(const Json& entry) {
     auto made = std::make_shared<Recipe>();
+    int depth = 0;
     get(entry.at("type"), made->type);
     if (entry.contains("param")) get(entry.at("param"), made->param);
     if (entry.contains("data")) made->data = as<Tensor>(entry.at("data"));
     if (entry.contains("step")) {
       made->op = op_of(entry.at("step"));
       get(entry.at("result"), made->result);
-      for (const Json& operand : list(entry.at("operands"))) made->operands.push_back(entry_of(recipes_, operand));
+      for (const Json& operand : list(entry.at("operands"))) {
+        made->operands.push_back(entry_of(recipes_, operand));
+        depth = std::max(depth, entry_of(recipe_depths_, operand) + 1);
+      }
+      if (depth > kMaxRecipeDepth) refuse("a weight's recipe has more than {} steps in a row", kMaxRecipeDepth);
+      if (decides_sizes(*made->op) || made->op->is<op::Input>()) refuse("a weight's recipe is malformed");
     } else if (made->param.empty() && !made->data) {
       refuse("a weight has no origin");
     }
+    recipe_depths_.push_back(depth);
     return made;
   }
 
@@ -190,6 +199,7 @@ class ManifestReader {
   const BlobSource& data_;
   Shape sizes_;
   std::vector<std::shared_ptr<const Recipe>> recipes_;
+  std::vector<int> recipe_depths_;
 };
 
 }  // namespace

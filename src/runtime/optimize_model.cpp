@@ -13,6 +13,7 @@ namespace kiln {
 PassContext pass_context_for(const Model& model) {
   const Config& config = model.config;
   PassContext context{reference::evaluate, reporter_of(config), resolve_pass_names(config.disable_passes)};
+  context.stored_elements = stored_elements(*model.graph);
   if (config.dump_ir.empty()) return context;
   create_folders(config.dump_ir);
   context.after_pass = [folder = config.dump_ir, count = std::make_shared<int>(0)](std::string_view pass,

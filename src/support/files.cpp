@@ -84,6 +84,8 @@ Bytes Bytes::slice(std::string_view part) const {
 }
 
 Tensor Bytes::as_tensor(DType dtype, Ints shape) const {
+  // In a file, any byte but zero may spell true.
+  if (dtype == DType::kBool) return as_tensor(DType::kUInt8, std::move(shape)).cast(dtype);
   const std::size_t element = size_of(dtype);
   if (size_ % element != 0 || size_ / element != static_cast<std::size_t>(element_count(shape))) {
     refuse("{} bytes of data do not make a {} tensor of shape {}", size_, to_string(dtype), to_string(shape));

@@ -1,4 +1,6 @@
 #include "readers/dataflow/call.hpp"
+#include <algorithm>
+#include "ir/limits.hpp"
 
 namespace kiln::dataflow {
 
@@ -40,6 +42,13 @@ std::string Call::text(std::string_view names, std::string_view fallback) const 
   return attribute ? attribute->text : std::string(fallback);
 }
 
+int Call::choice(std::string_view names, std::string_view choices) const {
+  const std::vector<std::string_view> known = words(choices, '|');
+  const auto found = std::ranges::find(known, text(names, known[0]));
+  if (found == known.end()) unsupported(format("{} '{}'", words(names, '|')[0], text(names)));
+  return static_cast<int>(found - known.begin());
+}
+
 std::int64_t Call::integer(std::string_view names, std::optional<std::int64_t> fallback) const {
   const Attribute* attribute = find_number(names, !fallback);
   return attribute ? attribute->integers[0] : *fallback;
@@ -63,6 +72,9 @@ Ints Call::integers(std::string_view names) const { return reals(names).empty() 
 
 Ints Call::per_axis(std::string_view names, int count, std::int64_t fallback) const {
   Ints values = integers(names);
+  if (std::ranges::any_of(values, [](std::int64_t value) { return value < -kMaxWindow || value > kMaxWindow; })) {
+    refuse("its attribute '{}' is {}, which is out of range", words(names, '|')[0], to_string(values));
+  }
   if (values.size() < 2) return Ints(count, values.empty() ? fallback : values[0]);
   if (std::ssize(values) != count) {
     refuse("its attribute '{}' is {}, which does not fit {} axes", words(names, '|')[0], to_string(values), count);

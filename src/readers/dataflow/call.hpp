@@ -6,11 +6,10 @@
 
 #include "ir/compose.hpp"
 #include "readers/dataflow/network.hpp"
+#include "readers/formulas.hpp"
 #include "support/format.hpp"
 
 namespace kiln::dataflow {
-
-using Values = std::vector<Value>;
 
 /// An operation with its operands built. `names` lists an attribute's spellings, with '|' between; without a fallback,
 /// a missing one is refused.
@@ -31,6 +30,8 @@ class Call {
 
   bool has(std::string_view names) const { return find(names) != nullptr; }
   std::string text(std::string_view names, std::string_view fallback = {}) const;
+  /// The position of a text among `choices`, with '|' between. The first is the default.
+  int choice(std::string_view names, std::string_view choices) const;
   bool flag(std::string_view names, bool fallback = false) const { return integer(names, fallback) != 0; }
   std::int64_t integer(std::string_view names, std::optional<std::int64_t> fallback = {}) const;
   double real(std::string_view names, std::optional<double> fallback = {}) const;

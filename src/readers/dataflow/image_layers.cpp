@@ -122,21 +122,4 @@ Value group_norm(Builder& b, Value x, const Dim& groups, Value scale, Value bias
   return reshape(b, b.add(op::Norm{axis_range(2, grouped.rank()), epsilon}, operands), x.shape());
 }
 
-Value depth_to_space(Builder& b, Value x, std::int64_t block, bool blocks_outer) {
-  expect_rank(x, 4, 4);
-  const Dim channels = floor_div(x.dim(1), Dim(block) * block);
-  const Value parts =
-      replace_axes(b, x, 1, 2, blocks_outer ? Shape{block, block, channels} : Shape{channels, block, block});
-  const Value moved = transpose(b, parts, blocks_outer ? Ints{0, 3, 4, 1, 5, 2} : Ints{0, 1, 4, 2, 5, 3});
-  return reshape(b, moved, {x.dim(0), channels, x.dim(2) * block, x.dim(3) * block});
-}
-
-Value space_to_depth(Builder& b, Value x, std::int64_t block, bool blocks_outer) {
-  expect_rank(x, 4, 4);
-  const Dim height = floor_div(x.dim(2), block), width = floor_div(x.dim(3), block);
-  const Value parts = replace_axes(b, x, 2, 4, {height, block, width, block});
-  const Value moved = transpose(b, parts, blocks_outer ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4});
-  return reshape(b, moved, {x.dim(0), x.dim(1) * block * block, height, width});
-}
-
 }  // namespace kiln::dataflow

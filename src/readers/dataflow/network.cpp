@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/limits.hpp"
+#include "support/format.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::dataflow {
@@ -23,6 +25,7 @@ void Attribute::add_integer(std::int64_t value) {
 }
 
 int Network::add_variable(Variable variable) {
+  if (std::ssize(variables) == kMaxNodes) refuse("the model has more than {} tensors", kMaxNodes);
   variables.push_back(std::move(variable));
   return static_cast<int>(variables.size()) - 1;
 }

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "readers/dataflow/layers.hpp"
+#include "readers/subgraphs.hpp"
 
 namespace kiln::dataflow {
 namespace {
@@ -45,28 +46,12 @@ Value take_step(Builder& b, Cell cell, Value time, const Values& fixed, Values& 
 }
 
 Value loop_over_steps(Builder& b, Cell cell, const Values& fixed, Values& state) {
-  const Dim steps = fixed[kGates].dim(0);
-  Builder body = b.nested();
-  const Value time = body.input("time", {DType::kInt64, {}});
-  body.output("again", body.input("goes_on", {DType::kBool, {}}));
-  Values operands = {dim_scalar(b, steps), scalar(b, DType::kBool, 1)}, inner_state, inner_fixed;
-  const auto pass_in = [&](Value outer) {
-    operands.push_back(outer);
-    return body.input(format("operand{}", operands.size()), outer.type());
-  };
-  for (const Value value : state) inner_state.push_back(pass_in(value));
-  for (const Value value : fixed) inner_fixed.push_back(pass_in(value));
-  const Value output = take_step(body, cell, time, inner_fixed, inner_state);
-
-  op::Loop loop{nullptr, static_cast<int>(state.size())};
-  for (const Value value : inner_state) {
-    body.output(format("state{}", loop.results.size()), value);
-    loop.results.push_back(value.type());
-  }
-  body.output("output", output);
-  loop.results.push_back({output.dtype(), {steps, output.dim(0), output.dim(1)}});
-  loop.body = std::make_shared<const Graph>(std::move(body).finish());
-  state = b.add_multi(loop, operands);
+  state = build_counted_loop(b, fixed[kGates].dim(0), state, fixed, [&](Builder& body, const Iteration& step) {
+    Values next = step.carried;
+    const Value output = take_step(body, cell, step.index, step.shared, next);
+    next.push_back(output);
+    return next;
+  });
   const Value outputs = state.back();
   state.pop_back();
   return outputs;

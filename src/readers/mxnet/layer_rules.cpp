@@ -50,16 +50,16 @@ Value pool_windows(Builder& b, const Call& c, Value source, const std::string& k
   const int axes = x.rank() - 2;
   op::Pool pool{kind == "max" ? PoolFn::kMax : PoolFn::kAverage, c.per_axis("kernel", axes, 0), window_attributes(c),
                 Shape(axes), c.flag("count_include_pad", true)};
-  const std::string convention = c.text("pooling_convention", "valid");
-  if (convention == "full") pool.overhang = ceil_overhang(pool.window, x, pool.kernel, false);
-  for (int i = 0; i < axes && convention == "same"; ++i) {
+  enum Convention { kValid, kFull, kSame };
+  const int convention = c.choice("pooling_convention", "valid|full|same");
+  if (convention == kFull) pool.overhang = ceil_overhang(pool.window, x, pool.kernel, false);
+  for (int i = 0; i < axes && convention == kSame; ++i) {
     const Dim padded = x.dim(i + 1) + 2 * pool.window.pads_begin[i], stride = pool.window.strides[i];
     pool.overhang[i] = max((ceil_div(padded, stride) - 1) * stride + pool.kernel[i] - padded, 0);
   }
   if (kind != "sum") return image_back(b, b.add(pool, {x}), last);
   // A sum is the average over whole windows, times their size.
-  for (int i = 0; i < axes; ++i) pool.window.pads_end[i] = pool.window.pads_end[i] + std::exchange(pool.overhang[i], 0);
-  pool.count_padding = true;
+  count_overhang(pool);
   return image_back(b, mul(b, b.add(pool, {x}), static_cast<double>(element_count(pool.kernel))), last);
 }
 
@@ -182,11 +182,8 @@ Value crop_rule(Builder& b, const Call& c) {
 }
 
 Value pad_rule(Builder& b, const Call& c) {
-  const std::string mode = c.text("mode");
-  return pad_axes(b, c[0], to_shape(c.integers("pad_width")),
-                  mode == "edge"      ? PadMode::kEdge
-                  : mode == "reflect" ? PadMode::kReflect
-                                      : PadMode::kConstant,
+  const auto mode = static_cast<PadMode>(c.choice("mode", "constant|edge|reflect"));
+  return pad_axes(b, c[0], to_shape(c.integers("pad_width")), mode,
                   scalar(b, c[0].dtype(), c.real("constant_value", 0)));
 }
 

@@ -19,6 +19,7 @@ Values rnn_rule(Builder& b, const Call& c) {
                                          : Cell::kRelu;
   const int directions = c.flag("bidirectional") ? 2 : 1;
   const Dim hidden = c.integer("state_size"), rows = hidden * gate_count(cell), layers = c.integer("num_layers");
+  if (hidden.value() < 1 || layers.value() < 1) refuse("it needs a positive state_size and num_layers");
   const Dim total = c[1].dim(0);
   // What is left of the vector tells the first layer's width, which the input's shape may leave open.
   const Dim width = floor_div(total, rows * directions) - (hidden + 2) * layers - hidden * directions * (layers - 1);
@@ -43,7 +44,7 @@ Values rnn_rule(Builder& b, const Call& c) {
 /// Each sequence's length, shaped to broadcast against the data, whose time is on `axis` and batch on the other of
 /// 0, 1.
 Value sequence_lengths(Builder& b, const Call& c, std::int64_t axis) {
-  return along_axis(b, cast(b, c[1], DType::kInt64), 1 - axis, c[0].rank());
+  return along_axis(b, cast(b, c[1], DType::kInt64), axis == 0 ? 1 : 0, c[0].rank());
 }
 
 Value sequence_mask_rule(Builder& b, const Call& c) {

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "ir/limits.hpp"
 #include "readers/dataflow/json.hpp"
 #include "readers/mxnet/formats.hpp"
 #include "readers/mxnet/rules.hpp"
@@ -130,9 +131,8 @@ class SymbolReader {
   }
 
   int result(int producer, std::int64_t index) {
-    constexpr std::int64_t kMostResults = 1 << 16;
     Operation& operation = network.operations[producer];
-    if (index < 0 || index >= kMostResults) refuse("node '{}' has no result {}", printable(operation.name), index);
+    if (index < 0 || index >= kMaxResults) refuse("node '{}' has no result {}", printable(operation.name), index);
     while (std::ssize(operation.results) <= index) {
       operation.results.push_back(network.add_variable({result_name(operation, operation.results.size()), producer}));
     }

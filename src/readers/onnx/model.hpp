@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/infer.hpp"
+#include "ir/limits.hpp"
 #include "readers/protobuf.hpp"
 #include "readers/reader.hpp"
 
@@ -17,10 +18,6 @@ namespace kiln::onnx {
 constexpr int kNewestOpset = 29;
 /// Of the files that we write.
 constexpr int kWrittenIrVersion = 10;
-/// How deep subgraphs and function calls may nest.
-constexpr int kMaxNesting = 32;
-/// How many nodes a model may have once its functions are inlined.
-constexpr std::int64_t kMaxNodes = 1'000'000;
 
 using Names = std::vector<std::string_view>;
 /// Versions by domain. The standard's own domain is "".

@@ -37,7 +37,9 @@ class Survey {
         unsupported_.add(node->op, std::string(node->name));
       }
       for (const Attribute& each : node->attributes) {
-        if (each.graph) total += count(schedule(*each.graph, each.graph->outputs), depth + 1);
+        // A loop's body is read again when a carried size turns out to change.
+        const int readings = node->op == "If" ? 1 : 2;
+        if (each.graph) total += readings * count(schedule(*each.graph, each.graph->outputs), depth + 1);
       }
       if (total > kMaxNodes) refuse("the model expands to more than {} nodes", kMaxNodes);
     }
@@ -110,8 +112,9 @@ class MainGraph {
       refuse("`outputs` names '{}', but the model has no such tensor.{}", printable(name), suggestion(name, all));
     }
     Names outputs;
+    std::set<std::string_view> seen;
     for (const std::string_view name : chosen.empty() ? graph_.outputs : Names(chosen.begin(), chosen.end())) {
-      if (!listed(outputs, name)) outputs.push_back(name);
+      if (seen.insert(name).second) outputs.push_back(name);
     }
     if (outputs.empty()) refuse("the model has no outputs; name some with `outputs`");
     return outputs;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <protozero/pbf_writer.hpp>
 
+#include "ir/limits.hpp"
 #include "support/format.hpp"
 
 namespace kiln::onnx {
@@ -23,10 +24,6 @@ enum TensorField {
   kExternalData = 13,
   kDataLocation = 14
 };
-
-constexpr std::int64_t kMaxTensorElements = std::int64_t{1} << 40;
-/// A sparse tensor's size is not backed by the file's.
-constexpr std::int64_t kMaxSparseElements = std::int64_t{1} << 28;
 
 /// By TensorProto.DataType; the names are those of `to_string(DType)`.
 constexpr std::array<std::string_view, 29> kTypeNames = {"undefined",
@@ -59,9 +56,11 @@ constexpr std::array<std::string_view, 29> kTypeNames = {"undefined",
                                                          "float6_e2m3fn",
                                                          "float6_e3m2fn"};
 
-Ints checked_shape(Ints shape, std::int64_t limit) {
+Ints checked_shape(Ints shape, DType dtype, std::int64_t most_bytes) {
   if (std::ssize(shape) > kMaxRank) refuse("its rank is {}; the limit is {}", shape.size(), kMaxRank);
-  if (element_count(shape) > limit) refuse("its shape {} has more than {} elements", to_string(shape), limit);
+  if (element_count(shape) * size_of(dtype) > static_cast<std::size_t>(most_bytes)) {
+    refuse("{}{} is past the limit of {}", to_string(dtype), to_string(shape), format_bytes(most_bytes));
+  }
   return shape;
 }
 
@@ -171,7 +170,7 @@ Tensor TensorReader::read(const Initializer& stored) {
 
 Tensor TensorReader::read_dense(const Message& proto) {
   const DType dtype = element_type(proto.integer(kDataType));
-  const Ints shape = checked_shape(proto.integers(kDims), kMaxTensorElements);
+  const Ints shape = checked_shape(proto.integers(kDims), dtype, kMaxTensorBytes);
   const auto count = static_cast<std::size_t>(element_count(shape));
   const std::size_t expected = is_packed(dtype) ? (count + 1) / 2 : count * size_of(dtype);
   const Bytes bytes = proto.integer(kDataLocation) == 1 ? external_bytes(proto, expected)
@@ -182,7 +181,6 @@ Tensor TensorReader::read_dense(const Message& proto) {
   }
   if (count == 0) return {dtype, shape};
   if (is_packed(dtype)) return unpack_nibbles(bytes, dtype, shape);
-  if (dtype == DType::kBool) return bytes.as_tensor(DType::kUInt8, shape).cast(dtype);
   return bytes.as_tensor(dtype, shape);
 }
 
@@ -190,7 +188,9 @@ Tensor TensorReader::read_sparse(const Message& proto) {
   const Tensor values = read_dense(proto.message(1));
   const Tensor index_tensor = read_dense(proto.message(2));
   const Ints indices = index_tensor.to_ints();
-  Tensor dense = Tensor::zeros(values.dtype(), checked_shape(proto.integers(3), kMaxSparseElements));
+  const Ints shape = checked_shape(proto.integers(3), values.dtype(), kMaxImpliedBytes - sparse_bytes_);
+  Tensor dense = Tensor::zeros(values.dtype(), shape);
+  sparse_bytes_ += static_cast<std::int64_t>(dense.bytes());
   const Ints extents = index_tensor.shape().size() == 2 ? dense.shape() : Ints{dense.size()};
   const auto count = static_cast<std::size_t>(values.size());
   if (indices.size() != count * extents.size()) refuse("it has {} values but {} indices", count, indices.size());

@@ -35,6 +35,7 @@ class TensorReader {
 
   const ModelSource& source_;
   std::map<std::string, Bytes> files_;
+  std::int64_t sparse_bytes_ = 0;
 };
 
 }  // namespace kiln::onnx

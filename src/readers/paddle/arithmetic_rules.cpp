@@ -13,7 +13,7 @@ std::pair<Value, Value> aligned_operands(Builder& b, const Call& c) {
   Value x = c[0], y = c[1];
   const std::int64_t axis = c.integer("axis", -1), rank = std::max(x.rank(), y.rank());
   Value& lower = x.rank() < y.rank() ? x : y;
-  if (axis >= 0 && axis + lower.rank() < rank) lower = unsqueeze(b, lower, axis_range(lower.rank(), rank - axis));
+  if (axis >= 0 && axis < rank - lower.rank()) lower = unsqueeze(b, lower, axis_range(lower.rank(), rank - axis));
   const auto priority = [](Value v) { return std::tuple(is_float(v.dtype()), v.rank() > 0, size_of(v.dtype())); };
   const DType dtype = priority(x) < priority(y) ? y.dtype() : x.dtype();
   return {cast(b, x, dtype), cast(b, y, dtype)};
@@ -169,8 +169,8 @@ std::vector<Rule> arithmetic_rules() {
       {"rsqrt", [](B b, C c) { return unary(b, kReciprocal, unary(b, kSqrt, c[0])); }},
       {"log2", [](B b, C c) { return mul(b, unary(b, kLog, c[0]), std::numbers::log2e); }},
       {"log10", [](B b, C c) { return mul(b, unary(b, kLog, c[0]), std::numbers::log10e); }},
-      {"log1p", [](B b, C c) { return unary(b, kLog, add(b, c[0], 1.0)); }},
-      {"expm1", [](B b, C c) { return sub(b, unary(b, kExp, c[0]), 1.0); }},
+      {"log1p", [](B b, C c) { return log_one_plus(b, c[0]); }},
+      {"expm1", [](B b, C c) { return exp_minus_one(b, c[0]); }},
 
       {"relu6", [](B b, C c) { return clip(b, c[0], 0, c.real("threshold", 6)); }},
       {"leaky_relu",

@@ -41,7 +41,7 @@ Value group_norm_rule(Builder& b, const Call& c) {
 }
 
 Value lrn_rule(Builder& b, const Call& c) {
-  const std::int64_t size = c.integer("n", 5), before = (size - 1) / 2;
+  const std::int64_t size = c.per_axis("n", 1, 5)[0], before = (size - 1) / 2;
   return local_response_norm(b, c[0], is_channels_last(c) ? -1 : 1, before, size - 1 - before, c.real("k", 2),
                              c.real("alpha", 1e-4), c.real("beta", 0.75));
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/limits.hpp"
 #include "readers/dataflow/json.hpp"
 #include "readers/paddle/formats.hpp"
 #include "readers/paddle/rules.hpp"
@@ -54,7 +55,11 @@ class PirReader {
     if (tag == "p") return add_parameter(op);
     Operation operation{.type = without_dialect(tag)};
     for (const Json& entry : op["A"].array()) flatten_attribute(entry["AT"], operation.attributes[entry["N"].string()]);
-    for (const Json& operand : op["I"].array()) operation.operands.push_back(lookup(operand["%"].whole()));
+    for (const Json& operand : op["I"].array()) {
+      // Lists may be joined to each other, and so double with each op.
+      operand_count_ += std::ssize(operation.operands.emplace_back(lookup(operand["%"].whole())));
+      if (operand_count_ > 8 * kMaxNodes) refuse("its lists expand to more than {} operands", 8 * kMaxNodes);
+    }
     const std::vector<Json>& results = op["O"].array();
 
     if (tag == "1.data" || tag == "1.feed")
@@ -151,12 +156,13 @@ class PirReader {
 
   static int member(const Operation& operation, std::size_t index) {
     if (operation.operands.empty() || index >= operation.operands[0].size())
-      refuse("a '{}' lacks its operand", operation.type);
+      refuse("a '{}' lacks its operand", printable(operation.type));
     return operation.operands[0][index];
   }
 
   std::map<std::int64_t, std::vector<int>> values_;
   std::map<std::string, int> sources_, counts_;
+  std::int64_t operand_count_ = 0;
   std::vector<std::pair<std::int64_t, std::pair<std::string, int>>> fetches_;
 };
 

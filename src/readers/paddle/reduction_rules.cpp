@@ -26,9 +26,7 @@ Value truth_rule(Builder& b, const Call& c) {
 
 Value log_sum_exp_rule(Builder& b, const Call& c) {
   const Ints axes = reduced_axes(c);
-  const Value peak = reduce(b, ReduceFn::kMax, c[0], axes, true);
-  const Value total = reduce(b, ReduceFn::kSum, unary(b, UnaryFn::kExp, sub(b, c[0], peak)), axes, true);
-  const Value result = add(b, unary(b, UnaryFn::kLog, total), peak);
+  const Value result = log_sum_exp(b, c[0], axes);
   return c.flag(kKeepDims) ? result : squeeze(b, result, axes);
 }
 

@@ -44,7 +44,7 @@ Value conv_transpose_rule(Builder& b, const Call& c) {
 
 Value pool_rule(Builder& b, const Call& c) {
   const bool last = is_channels_last(c);
-  const PoolFn fn = c.text("pooling_type", "max") == "max" ? PoolFn::kMax : PoolFn::kAverage;
+  const PoolFn fn = c.choice("pooling_type", "max|avg") == 0 ? PoolFn::kMax : PoolFn::kAverage;
   const std::size_t axes = spatial_axes(c[0], last).size();
   if (c.flag("global_pooling")) return adaptive_pool(b, c[0], fn, Shape(axes, 1), last);
   if (c.flag("adaptive")) return adaptive_pool(b, c[0], fn, c.sizes(1, "kernel_size|ksize"), last);
@@ -86,11 +86,8 @@ Value interpolate_rule(Builder& b, const Call& c) {
 }
 
 Value pad_image_rule(Builder& b, const Call& c) {
-  const std::string mode = c.text("mode", "constant");
-  const PadMode how = mode == "constant"   ? PadMode::kConstant
-                      : mode == "reflect"  ? PadMode::kReflect
-                      : mode == "circular" ? PadMode::kWrap
-                                           : PadMode::kEdge;
+  constexpr PadMode kModes[] = {PadMode::kConstant, PadMode::kReflect, PadMode::kWrap, PadMode::kEdge, PadMode::kEdge};
+  const PadMode how = kModes[c.choice("mode", "constant|reflect|circular|replicate|edge")];
   const Ints axes = spatial_axes(c[0], is_channels_last(c));
   const Shape given = c.sizes(1, "paddings");
   if (given.size() != 2 * axes.size())
@@ -104,12 +101,9 @@ Value pad_image_rule(Builder& b, const Call& c) {
 }
 
 Value grid_sample_rule(Builder& b, const Call& c) {
-  const std::string padding = c.text("padding_mode", "zeros");
-  const op::GridSample sample{c.text("mode") == "nearest" ? Interpolation::kNearest : Interpolation::kLinear,
-                              padding == "zeros"    ? GridPadding::kZeros
-                              : padding == "border" ? GridPadding::kBorder
-                                                    : GridPadding::kReflection,
-                              c.flag("align_corners", true)};
+  const op::GridSample sample{
+      c.choice("mode", "bilinear|nearest") == 0 ? Interpolation::kLinear : Interpolation::kNearest,
+      static_cast<GridPadding>(c.choice("padding_mode", "zeros|border|reflection")), c.flag("align_corners", true)};
   return to_channels_first(b, b.add(sample, {to_channels_last(b, c[0]), c[1]}));
 }
 

@@ -3,10 +3,10 @@
 
 #include <snappy-c.h>
 
-#include <array>
 #include <bit>
 #include <cstring>
 
+#include "readers/tensorflow/crc32c.hpp"
 #include "readers/tensorflow/messages.hpp"
 #include "support/format.hpp"
 
@@ -21,31 +21,6 @@ T load(const char* bytes) {
   T value;
   std::memcpy(&value, bytes, sizeof value);
   return value;
-}
-
-constexpr auto kCrcTables = [] {
-  std::array<std::array<std::uint32_t, 256>, 8> tables{};
-  for (std::uint32_t byte = 0; byte < 256; ++byte) {
-    std::uint32_t crc = byte;
-    for (auto& table : tables) {
-      for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ ((crc & 1) * 0x82f63b78U);
-      table[byte] = crc;
-    }
-  }
-  return tables;
-}();
-
-/// CRC-32C, eight bytes a step, masked as TensorFlow stores it.
-std::uint32_t masked_crc(std::string_view bytes) {
-  std::uint32_t crc = ~0U;
-  for (; bytes.size() >= 8; bytes.remove_prefix(8)) {
-    const std::uint64_t word = load<std::uint64_t>(bytes.data()) ^ crc;
-    crc = 0;
-#pragma GCC unroll 8
-    for (std::size_t i = 0; i < 8; ++i) crc ^= kCrcTables[7 - i][(word >> (8 * i)) & 0xff];
-  }
-  for (const char byte : bytes) crc = (crc >> 8) ^ kCrcTables[0][(crc ^ static_cast<std::uint8_t>(byte)) & 0xff];
-  return std::rotr(~crc, 15) + 0xa282ead8U;
 }
 
 std::string_view take(std::string_view& bytes, std::uint64_t count) {
@@ -99,7 +74,7 @@ class Table {
     take(rest, take_varint(handle));
     const std::string_view stored = take(rest, take_varint(handle)), trailer = take(rest, 5);
     spend(stored.size());
-    if (masked_crc({stored.data(), stored.size() + 1}) != load<std::uint32_t>(trailer.data() + 1)) {
+    if (masked_crc32c({stored.data(), stored.size() + 1}) != load<std::uint32_t>(trailer.data() + 1)) {
       refuse("a block fails its checksum");
     }
     if (trailer[0] == 0) return std::string(stored);
@@ -164,8 +139,8 @@ Tensor Bundle::read(const std::string& key) {
                         const Bytes bytes = shard(entry.integer(3))
                                                 .slice(static_cast<std::size_t>(entry.integer(4)),
                                                        static_cast<std::size_t>(entry.integer(5)));
-                        if (masked_crc(bytes.text()) != stored_crc(entry)) refuse("its data fails its checksum");
-                        return raw_tensor(bytes, dtype, read_shape(entry.message(2)).value_or(Ints{-1}));
+                        if (masked_crc32c(bytes.text()) != stored_crc(entry)) refuse("its data fails its checksum");
+                        return bytes.as_tensor(dtype, read_shape(entry.message(2)).value_or(Ints{-1}));
                       });
 }
 

@@ -5,15 +5,13 @@
 #include <vector>
 
 #include "ir/compose.hpp"
+#include "ir/limits.hpp"
 #include "readers/tensorflow/flat_graph.hpp"
 #include "support/format.hpp"
 
 namespace kiln::tensorflow {
 
 class Converter;
-
-/// The most results that one node may have.
-inline constexpr std::int64_t kMaxResults = 1 << 16;
 
 /// One node, with its inputs converted.
 struct Call {

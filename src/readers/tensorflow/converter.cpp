@@ -80,7 +80,8 @@ Value Converter::built(Edge edge) {
   }
   if (edge.node >= std::ssize(values_) || edge.output >= std::ssize(values_[edge.node])) {
     const FlatNode& node = graph_->node(edge.node);
-    refuse("output {} of node '{}' ({}) is missing or not supported", edge.output, printable(node.name), node.op);
+    refuse("output {} of node '{}' ({}) is missing or not supported", edge.output, printable(node.name),
+           printable(node.op));
   }
   return values_[edge.node][edge.output];
 }
@@ -93,6 +94,7 @@ Call Converter::call(int id) {
 }
 
 void Converter::convert(int id) {
+  model_->count_built_node();
   const FlatNode& node = graph_->node(id);
   const auto where = [&] { return format("node '{}' ({})", printable(node.name), printable(node.op)); };
   std::vector<Value> results = with_context(where, [&] {

@@ -3,16 +3,17 @@
 #include <algorithm>
 #include <charconv>
 
+#include "ir/limits.hpp"
 #include "readers/tensorflow/call.hpp"
 #include "support/format.hpp"
 
 namespace kiln::tensorflow {
 namespace {
 
-constexpr int kMaxInlinedNodes = 1 << 19;
-constexpr int kMaxCallDepth = 64;
 /// Outputs from here on stand for those of an unsupported op whose numbers are not known.
 constexpr int kUnknownOutput = 1 << 24;
+
+[[noreturn]] void refuse_expansion() { refuse("the model expands to more than {} nodes", kMaxNodes); }
 
 /// Splits "name:3". Without a number, the output is 0.
 std::pair<std::string_view, int> split_output(std::string_view tensor) {
@@ -39,9 +40,6 @@ FlatGraph::FlatGraph(const GraphDef& library, const Body& body, const std::strin
 
 int FlatGraph::instantiate(const Body& body, const std::string& prefix, std::vector<Edge> arguments, int depth) {
   if (depth > kMaxCallDepth) refuse("functions call themselves, or nest deeper than {}", kMaxCallDepth);
-  if (depth > 0 && size() + std::ssize(body.nodes) > kMaxInlinedNodes) {
-    refuse("inlining the functions gives more than {} nodes", kMaxInlinedNodes);
-  }
   if (arguments.size() != body.arguments.size()) {
     refuse("'{}' passes {} arguments to a function of {}", printable(prefix), arguments.size(), body.arguments.size());
   }
@@ -108,6 +106,9 @@ void FlatGraph::link(FlatNode& node) {
       node.controls.push_back(position(scope, input.substr(1)));
     }
   }
+  // A call counts again as the calls inside it are inlined, so only the outermost are counted.
+  if (scope.depth == 0 && (called_nodes_ += library_->nodes_called_by(*node.def)) > kMaxNodes) refuse_expansion();
+  if (size() > kMaxNodes) refuse_expansion();
   const bool partitioned = node.op == "PartitionedCall" || node.op == "StatefulPartitionedCall";
   if (!partitioned && !library_->functions.contains(node.op)) return;
   const Body& callee = library_->function(partitioned ? node.def->function("f") : node.op);

@@ -100,6 +100,7 @@ class FlatGraph {
   std::unordered_map<std::string, int> ids_;
   std::unordered_map<int, std::string_view> only_output_;  ///< The one output name seen of a node that lists none.
   std::set<Edge> cuts_;
+  std::int64_t called_nodes_ = 0;
 };
 
 }  // namespace kiln::tensorflow

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ir/limits.hpp"
 #include "support/format.hpp"
 
 namespace kiln::tensorflow {
 namespace {
-
-/// A few bytes can describe a constant of any size, by repeating its last element.
-constexpr std::int64_t kMaxRepeatedBytes = std::int64_t{1} << 28;
 
 /// The elements that a TensorProto lists one by one, as a vector.
 Tensor listed_elements(const Message& tensor, DType dtype) {
@@ -100,24 +98,21 @@ std::optional<Ints> read_shape(const Message& shape) {
   return sizes;
 }
 
-Tensor raw_tensor(const Bytes& bytes, DType dtype, const Ints& shape) {
-  return dtype == DType::kBool ? bytes.as_tensor(DType::kUInt8, shape).cast(dtype) : bytes.as_tensor(dtype, shape);
-}
-
-Tensor read_tensor(const Message& tensor, const Bytes& file) {
+Tensor read_tensor(const Message& tensor, const Bytes& file, std::int64_t& repeated_bytes) {
   const DType dtype = read_dtype(tensor.integer(1));
   const Ints shape = read_shape(tensor.message(2)).value_or(Ints{-1});
   const std::int64_t count = element_count(shape);
-  if (const auto content = tensor.text(4); !content.empty()) return raw_tensor(file.slice(content), dtype, shape);
+  if (const auto content = tensor.text(4); !content.empty()) return file.slice(content).as_tensor(dtype, shape);
 
   const Tensor listed = listed_elements(tensor, dtype);
   if (listed.size() == count) return listed.reshaped(shape);
   const auto width = static_cast<std::int64_t>(size_of(dtype));
   if (listed.size() > count) refuse("a constant of shape {} lists {} elements", to_string(shape), listed.size());
-  if (count > kMaxRepeatedBytes / width) {
+  if (count > (kMaxImpliedBytes - repeated_bytes) / width) {
     refuse("a constant of shape {} repeats one element past the limit of {}", to_string(shape),
-           format_bytes(kMaxRepeatedBytes));
+           format_bytes(kMaxImpliedBytes));
   }
+  repeated_bytes += count * width;
   Tensor result = Tensor::zeros(dtype, shape);
   if (listed.size() == 0) return result;
   auto* bytes = result.as<char>();
@@ -165,6 +160,29 @@ DType NodeDef::dtype(std::string_view attribute, std::optional<DType> fallback) 
 
 GraphDef::GraphDef(const Message& graph) : body(read_body(graph.messages(1))), producer(graph.message(4).integer(1)) {
   for (const Message& entry : graph.message(2).messages(1)) functions[entry.message(1).text(1)] = read_function(entry);
+}
+
+std::int64_t GraphDef::nodes_called_by(const NodeDef& node, int depth) const {
+  // Recursion is refused when it is met, which it is not in a branch that is never taken.
+  if (depth > kMaxCallDepth) return 0;
+  std::vector<std::string_view> callees = {node.op};
+  for (const auto& [key, value] : node.attributes) {
+    // A loop's functions are built twice.
+    const std::size_t uses = key == "body" || key == "cond" ? 2 : key == "f" || key.ends_with("_branch") ? 1 : 0;
+    if (uses > 0) callees.insert(callees.end(), uses, value.message(10).text(1));
+  }
+  std::int64_t total = 0;
+  for (const std::string_view name : callees) {
+    const auto callee = functions.find(name);
+    if (callee == functions.end()) continue;
+    if (expanded_sizes_.emplace(name, 0).second) {
+      std::int64_t size = 0;
+      for (const NodeDef& inner : callee->second.nodes) size += 1 + nodes_called_by(inner, depth + 1);
+      expanded_sizes_[name] = std::min(size, kMaxNodes + 1);
+    }
+    total += expanded_sizes_[name];
+  }
+  return total;
 }
 
 const Body& GraphDef::function(std::string_view name) const {

@@ -17,10 +17,9 @@ std::optional<DType> find_dtype(std::int64_t code);
 DType read_dtype(std::int64_t code);
 /// A TensorShapeProto, with -1 for an unknown size. Empty if the rank is unknown.
 std::optional<Ints> read_shape(const Message& shape);
-/// A TensorProto that lies inside `file`.
-Tensor read_tensor(const Message& tensor, const Bytes& file);
-/// Raw elements as a tensor; in place, unless they are bools, which any byte may spell.
-Tensor raw_tensor(const Bytes& bytes, DType dtype, const Ints& shape);
+/// A TensorProto that lies inside `file`. A few bytes can describe one of any size by repeating its last element, so
+/// the model's total of those is kept in `repeated_bytes`.
+Tensor read_tensor(const Message& tensor, const Bytes& file, std::int64_t& repeated_bytes);
 
 /// A NodeDef. SavedModels leave out every attribute that has its default value, so each getter takes that value.
 struct NodeDef {
@@ -53,14 +52,21 @@ struct Body {
   std::vector<std::string_view> effects;  ///< Nodes that run on every call.
 };
 
+constexpr int kMaxCallDepth = 64;
+
 struct GraphDef {
   explicit GraphDef(const Message& graph);
   /// Refuses a function that the library lacks.
   const Body& function(std::string_view name) const;
+  /// How many nodes the functions of a call, branch or loop come to, with all that they call.
+  std::int64_t nodes_called_by(const NodeDef& node, int depth = 0) const;
 
   Body body;
   std::unordered_map<std::string_view, Body> functions;
   std::int64_t producer = 0;
+
+ private:
+  mutable std::unordered_map<std::string_view, std::int64_t> expanded_sizes_;
 };
 
 }  // namespace kiln::tensorflow

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/limits.hpp"
 #include "readers/tensorflow/flat_graph.hpp"
 #include "support/format.hpp"
 
@@ -104,6 +105,17 @@ void Model::map_variables() {
   for (auto& [variable, saved] : saved_) {
     if (uses[saved.name] > 1) saved.name = variable->name;
   }
+}
+
+Tensor Model::constant(const NodeDef& node) {
+  if (!constants_.contains(&node)) {
+    constants_.emplace(&node, read_tensor(node.attribute("value").message(8), files_.graph, repeated_bytes_));
+  }
+  return constants_.at(&node);
+}
+
+void Model::count_built_node() {
+  if (++built_nodes_ > kMaxNodes) refuse("the model expands to more than {} nodes", kMaxNodes);
 }
 
 std::pair<std::string, Tensor> Model::variable(const NodeDef& node) {

@@ -26,10 +26,13 @@ class Model {
  public:
   Model(ModelFiles files, const Config& config);
 
-  const Bytes& file() const { return files_.graph; }
   const GraphDef& graph() const { return graph_; }
   const std::optional<Signature>& signature() const { return signature_; }
 
+  /// The value of a Const node.
+  Tensor constant(const NodeDef& node);
+  /// Refuses a model whose nodes are built too often in all, as those of deeply nested loops are.
+  void count_built_node();
   /// A variable's saved value, and the name that its author gave it.
   std::pair<std::string, Tensor> variable(const NodeDef& node);
 
@@ -45,6 +48,8 @@ class Model {
     std::string key, name;
   };
   std::map<const NodeDef*, Saved> saved_;
+  std::map<const NodeDef*, Tensor> constants_;
+  std::int64_t repeated_bytes_ = 0, built_nodes_ = 0;
 };
 
 }  // namespace kiln::tensorflow

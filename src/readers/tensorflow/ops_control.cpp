@@ -2,6 +2,7 @@
 #include <limits>
 #include <memory>
 
+#include "readers/subgraphs.hpp"
 #include "readers/tensorflow/converter.hpp"
 #include "readers/tensorflow/ops_lists.hpp"
 
@@ -11,7 +12,7 @@ namespace {
 Value first_input(Call& c) { return c.in(0); }
 
 Value convert_const(Call& c) {
-  const Tensor value = read_tensor(c.def.attribute("value").message(8), c.converter.model().file());
+  const Tensor value = c.converter.model().constant(c.def);
   // Scalars are the epsilons and factors of formulas, which passes must be free to rely on.
   return value.shape().empty() ? c.b.literal(value) : c.b.weight(c.node.name, value);
 }
@@ -67,28 +68,9 @@ Value convert_if(Call& c) {
   if (const auto known = c.b.known_value(condition)) {
     return c.several(call_attribute(c, known->to_doubles()[0] != 0 ? "then_branch" : "else_branch", c.b, arguments));
   }
-  const auto branch = [&](std::string_view attribute) {
-    Builder inner = c.b.nested();
-    std::vector<Value> passed;
-    for (const Value x : arguments) passed.push_back(pass_in(inner, x, passed.size()));
-    return finish_subgraph(inner, call_attribute(c, attribute, inner, passed));
-  };
-  op::If choice{branch("then_branch"), branch("else_branch"), {}};
-  const auto &first = choice.then_branch->outputs(), &second = choice.else_branch->outputs();
-  if (first.size() != second.size()) refuse("its branches give different numbers of results");
-  for (std::size_t i = 0; i < first.size(); ++i) {
-    TensorType type = first[i].value.type();
-    if (first[i].value.rank() != second[i].value.rank()) refuse("its branches give results of different ranks");
-    for (int axis = 0; axis < first[i].value.rank(); ++axis) {
-      if (type.shape[axis] != second[i].value.dim(axis)) type.shape[axis] = c.b.fresh_symbol("branch");
-    }
-    choice.results.push_back(type);
-  }
-  std::vector<Value> operands = {condition};
-  for (const Value x : arguments) {
-    if (!is_portable(x)) operands.push_back(x);
-  }
-  return c.several(c.b.add_multi(choice, operands));
+  return c.several(build_if(c.b, condition, arguments, [&](Builder& inner, const Values& seen, bool taken) {
+    return call_attribute(c, taken ? "then_branch" : "else_branch", inner, seen);
+  }));
 }
 
 std::vector<std::size_t> differing(FlatGraph& graph, const std::vector<Edge>& before, const std::vector<Edge>& after) {

@@ -14,8 +14,8 @@ Ints spatial_entries(const Call& c, const Ints& all, int rank, std::int64_t neut
   if (std::any_of(all.begin(), first, differs) || std::any_of(last, all.end(), differs)) {
     refuse("a window over the batch or the channels, {}, is not supported", to_string(all));
   }
-  if (std::any_of(first, last, [&](std::int64_t entry) { return entry < neutral; })) {
-    refuse("{} has an entry below {}", to_string(all), neutral);
+  if (std::any_of(first, last, [&](std::int64_t entry) { return entry < neutral || entry > kMaxWindow; })) {
+    refuse("{} has an entry below {} or above {}", to_string(all), neutral, kMaxWindow);
   }
   return {first, last};
 }
@@ -90,7 +90,7 @@ Value convert_conv_transpose(Call& c) {
   Window window = read_window(c, result_like, kernel, c.def.integers("strides"));
   for (std::size_t i = 0; i < kernel.size(); ++i) {
     const Dim reach =
-        (x.dim(static_cast<int>(i) + 1) - 1) * window.strides[i] + (kernel[i] - 1) * window.dilations[i] + 1;
+        (x.dim(static_cast<int>(i) + 1) - 1) * window.strides[i] + Dim(kernel[i] - 1) * window.dilations[i] + 1;
     window.pads_end[i] = reach - window.pads_begin[i] - sizes[i + 1];
   }
   // [kernel..., out / groups, in] to [out, kernel..., in / groups]

@@ -1,5 +1,6 @@
 #include <numbers>
 
+#include "readers/formulas.hpp"
 #include "readers/tensorflow/call.hpp"
 #include "support/numeric.hpp"
 
@@ -38,31 +39,10 @@ Value convert_floor_div(Call& c) {
   return divide(c.b, sub(c.b, x, binary(c.b, B::kMod, x, y)), y);
 }
 
-Value convert_truncate_div(Call& c) {
-  const Value quotient = divide(c.b, c.in(0), c.in(1));
-  if (!is_float(quotient.dtype())) return quotient;
-  return where(c.b, less_than(c.b, quotient, 0.0), unary(c.b, U::kCeil, quotient), unary(c.b, U::kFloor, quotient));
-}
+Value convert_truncate_div(Call& c) { return round_towards_zero(c.b, divide(c.b, c.in(0), c.in(1))); }
 
 Value zero_where_zero(Call& c, Value test, Value otherwise) {
   return where(c.b, equal_to(c.b, test, 0.0), scalar(c.b, otherwise.dtype(), 0), otherwise);
-}
-
-// Precise near zero too: the rounding error of the sum cancels in the quotient.
-Value log1p_of(Builder& b, Value x) {
-  const Value sum = add(b, x, 1.0), log = unary(b, U::kLog, sum);
-  const Value corrected = where(b, less_than(b, sum, 2.0), mul(b, log, divide(b, x, sub(b, sum, 1.0))), log);
-  return where(b, equal_to(b, sum, 1.0), x, corrected);
-}
-
-// exp(x) - 1 = tanh(x / 2) * (exp(x) + 1), in which nothing cancels.
-Value convert_expm1(Call& c) {
-  const Value x = c.in(0), half = unary(c.b, U::kTanh, mul(c.b, x, 0.5));
-  return mul(c.b, half, add(c.b, unary(c.b, U::kExp, x), 1.0));
-}
-
-Value elu_of(Builder& b, Value x, double alpha) {
-  return where(b, less_than(b, x, 0.0), mul(b, sub(b, unary(b, U::kExp, x), 1.0), alpha), x);
 }
 
 Value convert_atan2(Call& c) {
@@ -87,12 +67,6 @@ Value convert_select(Call& c) {
   // Select's vector picks whole rows.
   if (condition.rank() == 1 && c.in(1).rank() > 1) condition = along_axis(c.b, condition, 0, c.in(1).rank());
   return where(c.b, condition, c.in(1), c.in(2));
-}
-
-Value convert_add_n(Call& c) {
-  Value sum = c.in(0);
-  for (std::size_t i = 1; i < c.inputs.size(); ++i) sum = add(c.b, sum, c.in(i));
-  return sum;
 }
 
 Value convert_bias_add(Call& c) {
@@ -159,16 +133,16 @@ constexpr OpRule kElementwiseRules[] = {
     binary_rule("RightShift", B::kShiftRight),
     binary_rule("Sub", B::kSub),
     binary_rule("TruncateMod", B::kRem),
-    {"AddN", convert_add_n},
+    {"AddN", [](Call& c) { return sum_of(c.b, c.inputs); }},
     {"Atan2", convert_atan2},
     {"BiasAdd", convert_bias_add},
     {"BiasAddV1", convert_bias_add},
     {"Cast", convert_cast},
     {"ClipByValue", [](Call& c) { return maximum(c.b, minimum(c.b, c.in(0), c.in(2)), c.in(1)); }},
     {"DivNoNan", [](Call& c) { return zero_where_zero(c, c.in(1), divide(c.b, c.in(0), c.in(1))); }},
-    {"Elu", [](Call& c) { return elu_of(c.b, c.in(0), 1); }},
+    {"Elu", [](Call& c) { return elu(c.b, c.in(0), 1); }},
     {"Erfc", [](Call& c) { return sub(c.b, 1.0, unary(c.b, U::kErf, c.in(0))); }},
-    {"Expm1", convert_expm1},
+    {"Expm1", [](Call& c) { return exp_minus_one(c.b, c.in(0)); }},
     {"FloorDiv", convert_floor_div},
     {"Greater", [](Call& c) { return less_than(c.b, c.in(1), c.in(0)); }},
     {"GreaterEqual", [](Call& c) { return binary(c.b, B::kLessEqual, c.in(1), c.in(0)); }},
@@ -178,10 +152,8 @@ constexpr OpRule kElementwiseRules[] = {
        return unary(c.b, U::kNot, binary(c.b, B::kOr, unary(c.b, U::kIsNan, c.in(0)), unary(c.b, U::kIsInf, c.in(0))));
      }},
     {"LeakyRelu",
-     [](Call& c) {
-       return where(c.b, less_than(c.b, c.in(0), 0.0), mul(c.b, c.in(0), double{c.def.real("alpha", 0.2F)}), c.in(0));
-     }},
-    {"Log1p", [](Call& c) { return log1p_of(c.b, c.in(0)); }},
+     [](Call& c) { return leaky_relu(c.b, c.in(0), scalar(c.b, c.in(0).dtype(), c.def.real("alpha", 0.2F))); }},
+    {"Log1p", [](Call& c) { return log_one_plus(c.b, c.in(0)); }},
     {"MulNoNan", [](Call& c) { return zero_where_zero(c, c.in(1), mul(c.b, c.in(0), c.in(1))); }},
     {"NotEqual", [](Call& c) { return unary(c.b, U::kNot, equal_to(c.b, c.in(0), c.in(1))); }},
     {"Reciprocal", convert_reciprocal},
@@ -191,7 +163,7 @@ constexpr OpRule kElementwiseRules[] = {
     {"Rsqrt", [](Call& c) { return unary(c.b, U::kReciprocal, unary(c.b, U::kSqrt, c.in(0))); }},
     {"Select", convert_select},
     {"SelectV2", convert_broadcast_select},
-    {"Selu", [](Call& c) { return mul(c.b, elu_of(c.b, c.in(0), 1.6732632423543772), 1.0507009873554805); }},
+    {"Selu", [](Call& c) { return selu(c.b, c.in(0)); }},
     {"Softsign", [](Call& c) { return divide(c.b, c.in(0), add(c.b, unary(c.b, U::kAbs, c.in(0)), 1.0)); }},
     {"Square", [](Call& c) { return mul(c.b, c.in(0), c.in(0)); }},
     {"SquaredDifference",
@@ -201,7 +173,7 @@ constexpr OpRule kElementwiseRules[] = {
      }},
     {"TruncateDiv", convert_truncate_div},
     {"Xdivy", [](Call& c) { return zero_where_zero(c, c.in(0), divide(c.b, c.in(0), c.in(1))); }},
-    {"Xlog1py", [](Call& c) { return zero_where_zero(c, c.in(0), mul(c.b, c.in(0), log1p_of(c.b, c.in(1)))); }},
+    {"Xlog1py", [](Call& c) { return zero_where_zero(c, c.in(0), mul(c.b, c.in(0), log_one_plus(c.b, c.in(1)))); }},
     {"Xlogy", [](Call& c) { return zero_where_zero(c, c.in(0), mul(c.b, c.in(0), unary(c.b, U::kLog, c.in(1)))); }},
 };
 

@@ -1,17 +1,9 @@
 // Ops that pick or place elements by indices in the data.
+#include "readers/formulas.hpp"
 #include "readers/tensorflow/call.hpp"
 
 namespace kiln::tensorflow {
 namespace {
-
-Value as_indices(Builder& b, Value x) { return x.dtype() == DType::kInt32 ? x : cast(b, x, DType::kInt64); }
-
-Shape part_of(const Shape& shape, int first, int last) { return {shape.begin() + first, shape.begin() + last}; }
-
-Shape joined(Shape first, const Shape& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
 
 Value convert_gather(Call& c) {
   const Value data = c.in(0), indices = as_indices(c.b, c.in(1));
@@ -61,14 +53,14 @@ Value convert_segment_sum(Call& c) {
   if (segments.rank() > data.rank()) refuse("the segments have more axes than the data");
   // Negative segments are dropped: they go to a spare last row.
   const Value zeros =
-      full(c.b, data.dtype(), joined({count + 1}, part_of(data.shape(), segments.rank(), data.rank())), 0);
+      full(c.b, data.dtype(), joined({count + 1}, sizes_between(data, segments.rank(), data.rank())), 0);
   const Value rows = unsqueeze(c.b, maximum(c.b, segments, -1.0), {segments.rank()});
   return narrow(c.b, c.b.add(op::ScatterND{ScatterFn::kAdd}, {zeros, rows, data}), 0, 0, count);
 }
 
 Value convert_one_hot(Call& c) {
   const int rank = c.in(0).rank() + 1, axis = normalize_axis(c.def.integer("axis", -1), rank);
-  const Value classes = along_axis(c.b, c.b.add(op::Iota{c.exact_dims(1, 1, 0)[0]}), axis, rank);
+  const Value classes = counting(c.b, c.exact_dims(1, 1, 0)[0], axis, rank);
   const Value labels = unsqueeze(c.b, cast(c.b, c.in(0), DType::kInt64), {axis});
   return where(c.b, equal_to(c.b, labels, classes), c.in(2), c.in(3));
 }
@@ -76,7 +68,7 @@ Value convert_one_hot(Call& c) {
 Value convert_reverse_sequence(Call& c) {
   const Value x = c.in(0);
   const int time = normalize_axis(c.def.integer("seq_dim"), x.rank());
-  const Value steps = along_axis(c.b, c.b.add(op::Iota{x.dim(time)}), time, x.rank());
+  const Value steps = counting(c.b, x.dim(time), time, x.rank());
   const Value lengths = along_axis(c.b, cast(c.b, c.in(1), DType::kInt64), c.def.integer("batch_dim"), x.rank());
   const Value from = where(c.b, less_than(c.b, steps, lengths), sub(c.b, sub(c.b, lengths, 1.0), steps), steps);
   return c.b.add(op::GatherElements{time}, {x, expand(c.b, from, x.shape())});

@@ -22,7 +22,7 @@ Value convert_reduce(Call& c) {
 constexpr OpRule reduce_rule(std::string_view op, ReduceFn fn) { return {op, convert_reduce, static_cast<int>(fn)}; }
 
 Value convert_euclidean_norm(Call& c) {
-  c.inputs.at(0) = mul(c.b, c.in(0), c.in(0));
+  c.inputs[0] = mul(c.b, c.in(0), c.in(0));
   return unary(c.b, UnaryFn::kSqrt, convert_reduce(c));
 }
 

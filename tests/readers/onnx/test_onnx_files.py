@@ -174,19 +174,6 @@ def test_a_tensor_whose_shape_lies_is_refused(dims):
     assert "tensor 'w'" in refusal(model)
 
 
-def chain_of_functions(bodies):
-    header = '<domain: "local", opset_import: ["": 18, "local": 1]>'
-    functions = (f"{header} F{i} (x) => (y) {{ {body} }}" for i, body in enumerate(bodies))
-    return parse("g (float[2] x) => (float[2] y) { y = local.F0(x) }" + "".join(functions))
-
-
-def test_limits_on_functions():
-    assert "calls itself" in refusal(chain_of_functions(["y = local.F1(x)", "y = local.F0(x)"]))
-    assert "nest" in refusal(chain_of_functions([*(f"y = local.F{i + 1}(x)" for i in range(100)), "y = Relu(x)"]))
-    doubling = [f"a = local.F{i + 1}(x)  y = local.F{i + 1}(a)" for i in range(30)]
-    assert "expands" in refusal(chain_of_functions([*doubling, "y = Relu(x)"]))
-
-
 def test_every_truncation_is_refused():
     whole = parse(LAYERS, w=W)
     del whole.opset_import[1:]

@@ -6,7 +6,7 @@
 namespace kiln::onnx {
 namespace {
 
-Value hiding(Builder& b, Value visible, DType dtype) { return select(b, visible, scalar(b, dtype, 0), -kInfinity); }
+Value hiding(Builder& b, Value visible, DType dtype) { return keep_where(b, visible, scalar(b, dtype, 0), -kInfinity); }
 
 Value at_most(Builder& b, Value x, Value y) { return binary(b, BinaryFn::kLessEqual, x, y); }
 
@@ -25,7 +25,7 @@ Value attention_bias(Builder& b, const Call& c, const Dim& queries, const Dim& k
       bias = pad_constant(b, bias, none, missing, scalar(b, dtype, -kInfinity));
     }
   }
-  const Value key = positions(b, keys, 3, 4), query = add(b, positions(b, queries, 2, 4), offset);
+  const Value key = counting(b, keys, 3, 4), query = add(b, counting(b, queries, 2, 4), offset);
   const auto show = [&](Value visible) { bias = add_optional(b, hiding(b, visible, dtype), bias); };
   const std::int64_t left = c.integer("left_window_size", -1), right = c.integer("right_window_size", -1);
   if (causal) show(at_most(b, key, query));
@@ -37,7 +37,7 @@ Value attention_bias(Builder& b, const Call& c, const Dim& queries, const Dim& k
 
 /// [B, S, Hk, D] to [B, H, S, D]
 Value for_each_head(Builder& b, Value x, const Dim& heads) {
-  const Dim copies = split_evenly(b, heads, x.dim(2), "the number of query heads");
+  const Dim copies = equal_share(b, heads, x.dim(2), "the number of query heads");
   const Value repeated = expand(b, unsqueeze(b, swap_heads(b, widen(b, x)), {2}), {copies, 1, 1});
   return reshape(b, repeated, {x.dim(0), heads, x.dim(1), x.dim(3)});
 }
@@ -100,15 +100,15 @@ Value rotate(Builder& b, const Call& c, Value input, Value cos, Value sin) {
                     : c.integer("num_heads", 0) != 0 ? Dim(c.positive("num_heads"))
                                                      : floor_div(input.dim(2), cos.dim(2) * 2);
   const Value x = widen(b, packed ? split_heads(b, input, heads) : input);
-  const Dim width = stated == 0 ? x.dim(3) : stated, pairs = split_evenly(b, width, 2, "the rotated size");
+  const Dim width = stated == 0 ? x.dim(3) : stated, pairs = equal_share(b, width, 2, "the rotated size");
   const auto angles = [&](Value v) { return unsqueeze(b, widen(b, narrow(b, v, 2, 0, pairs)), {packed ? 2 : 1}); };
   cos = angles(cos);
   sin = angles(sin);
-  const Shape leading = sub_shape(x, 0, 3);
+  const Shape leading = sizes_between(x, 0, 3);
   const int pair_axis = c.flag("interleaved") ? 4 : 3;
   const Value paired =
       reshape(b, narrow(b, x, 3, 0, width), joined(leading, pair_axis == 4 ? Shape{pairs, 2} : Shape{2, pairs}));
-  const Value first = take(b, paired, pair_axis, 0), second = take(b, paired, pair_axis, 1);
+  const Value first = slice_at(b, paired, pair_axis, 0), second = slice_at(b, paired, pair_axis, 1);
   const Value real = sub(b, mul(b, first, cos), mul(b, second, sin));
   const Value imaginary = add(b, mul(b, first, sin), mul(b, second, cos));
   Value y = reshape(b, stack(b, {real, imaginary}, pair_axis), joined(leading, {width}));
@@ -124,7 +124,7 @@ Value rotary_op(Builder& b, const Call& c) {
 /// Its position ids are its second input, and a single one is where the sequence starts.
 Value microsoft_rotary_op(Builder& b, const Call& c) {
   if (c.real("scale", 1) != 1 || c.flag("is_packed_batching")) refuse("scale and is_packed_batching are not supported");
-  const Value ids = c[1].rank() == 2 ? c[1] : add(b, unsqueeze(b, positions(b, c[0].dim(-2)), {0}), c.scalar(1));
+  const Value ids = c[1].rank() == 2 ? c[1] : add(b, unsqueeze(b, counting(b, c[0].dim(-2)), {0}), c.scalar(1));
   return rotate(b, c, c[0], gather(b, c[2], ids, 0), gather(b, c[3], ids, 0));
 }
 
@@ -132,7 +132,7 @@ Value microsoft_rotary_op(Builder& b, const Call& c) {
 
 Value split_heads(Builder& b, Value x, const Dim& heads) {
   expect_rank(x, 3, "a tensor with packed heads");
-  return reshape(b, x, {x.dim(0), x.dim(1), heads, split_evenly(b, x.dim(2), heads, "the hidden size")});
+  return reshape(b, x, {x.dim(0), x.dim(1), heads, equal_share(b, x.dim(2), heads, "the hidden size")});
 }
 
 Value merge_heads(Builder& b, Value x) { return reshape(b, x, {x.dim(0), x.dim(1), x.dim(2) * x.dim(3)}); }

@@ -21,7 +21,7 @@ std::string remedy(Value value) {
     if (node->op.is<op::Input>()) return format("pin input '{}' with `constants`", printable(node->output().name()));
     for (const Value input : node->inputs) stack.push_back(&input.node());
   }
-  return "give the model's inputs fixed shapes";
+  return "give the model's inputs fixed shapes, and do not derive it from large tensors";
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <limits>
 #include <span>
 
+#include "readers/formulas.hpp"
 #include "readers/onnx/ops/rules.hpp"
 
 namespace kiln::onnx {
@@ -12,27 +13,16 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // ---- common.cpp ----
 
-void expect_rank(Value x, int lowest, int highest, std::string_view role);
-inline void expect_rank(Value x, int rank, std::string_view role) { expect_rank(x, rank, rank, role); }
 void expect_count(std::size_t count, std::size_t expected, std::string_view role);
 /// Axes from 0, in the order given. Refuses a repeated one.
 Ints ordered_axes(const Ints& axes, int rank);
-Shape sub_shape(Value x, int first, int last);
-Shape joined(Shape front, const Shape& back);
 /// `total / parts`, which must be whole.
-Dim split_evenly(Builder& b, const Dim& total, const Dim& parts, std::string_view role);
+Dim equal_share(Builder& b, const Dim& total, const Dim& parts, std::string_view role);
 
 /// In float32 if it is a narrower float, so that a formula rounds only once.
 Value widen(Builder& b, Value x);
 /// x + y, or x if y is none.
 Value add_optional(Builder& b, Value x, Value y);
-/// x * factor, or x if that is 1.
-Value scaled(Builder& b, Value x, double factor);
-Value select(Builder& b, Value condition, Value x, double otherwise);
-/// int64 0, 1, ... count - 1, shaped to broadcast along `axis` of a tensor of rank `rank`.
-Value positions(Builder& b, const Dim& count, std::int64_t axis = 0, int rank = 1);
-/// x[..., index, ...]
-Value take(Builder& b, Value x, std::int64_t axis, const Dim& index);
 Value pad_constant(Builder& b, Value x, const Shape& begin, const Shape& end, Value fill);
 
 // ---- elementwise.cpp ----

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "readers/onnx/ops/common.hpp"
-#include "readers/onnx/ops/subgraphs.hpp"
+#include "readers/subgraphs.hpp"
 
 namespace kiln::onnx {
 namespace {
@@ -110,6 +110,7 @@ Items loop_arguments(Builder& b, const GraphDef& body, Value index, Value condit
 Items unrolled_loop(Builder& b, const Call& c, Value limit, Value condition, Items carried) {
   const Captures captures(c);
   const std::optional<Tensor> count = b.known_value(limit);
+  const std::int64_t& nodes_read = c.scope().import().nodes_read;
   std::vector<Values> stacked;
   for (std::int64_t i = 0; !count || i < count->to_ints()[0]; ++i) {
     const std::optional<bool> go_on = known_truth(b, condition);
@@ -117,10 +118,16 @@ Items unrolled_loop(Builder& b, const Call& c, Value limit, Value condition, Ite
       refuse("a loop that carries a sequence must have a fixed number of iterations, at most {}", kMostUnrolled);
     }
     if (!*go_on) break;
+    const std::int64_t read_before = nodes_read;
     const Items results =
         captures.run_inline("body", loop_arguments(b, c.graph("body"), dim_scalar(b, i), condition, carried));
     if (results.size() <= carried.size()) refuse("its body returns fewer values than it carries");
     const auto rest = results.begin() + 1 + std::ssize(carried);
+    // Where the count alone ends the loop, one iteration tells what the rest will take.
+    const std::int64_t to_come = std::min(count->to_ints()[0], kMostUnrolled) - i - 1;
+    if (results[0].tensor == condition && nodes_read + to_come * (nodes_read - read_before) > kMaxNodes) {
+      refuse("the model expands to more than {} nodes", kMaxNodes);
+    }
     condition = as_tensors({results[0]})[0];
     carried.assign(results.begin() + 1, rest);
     const Values scanned = as_tensors({rest, results.end()});
@@ -193,7 +200,7 @@ Items scan_op(Builder& b, const Call& c) {
   std::vector<Values> entries(c.node().outputs.size());
   for (std::int64_t i = 0; i < c[1].dim(0).value(); ++i) {
     Values inputs = c.tensors(1);
-    for (Value& input : inputs) input = take(b, input, 0, i);
+    for (Value& input : inputs) input = slice_at(b, input, 0, i);
     const Values results = scan(b, c, inputs);
     expect_count(results.size(), entries.size(), "the body's outputs");
     for (std::size_t k = 0; k < results.size(); ++k) entries[k].push_back(results[k]);

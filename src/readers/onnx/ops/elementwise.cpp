@@ -68,41 +68,19 @@ Value converted(Builder& b, const Call& c, DType to) {
   return cast(b, c[0], to);
 }
 
-Value leaky(Builder& b, Value x, Value slope) { return where(b, less_than(b, x, 0.0), mul(b, x, slope), x); }
-
 Value prelu_op(Builder& b, const Call& c) {
   const bool by_channel = c.opset() < 7 && c[1].rank() == 1 && c[0].rank() > 1;
-  return leaky(b, c[0], by_channel ? along_axis(b, c[1], 1, c[0].rank()) : c[1]);
+  return leaky_relu(b, c[0], by_channel ? along_axis(b, c[1], 1, c[0].rank()) : c[1]);
 }
 
 Value exponential_unit(Builder& b, Value x, Value exponent, double alpha) {
-  return where(b, less_than(b, x, 0.0), scaled(b, sub(b, unary(b, kExp, exponent), 1.0), alpha), x);
+  return where(b, less_than(b, x, 0.0), affine(b, sub(b, unary(b, kExp, exponent), 1.0), alpha), x);
 }
 
-Value hard_sigmoid(Builder& b, Value x, double alpha, double beta) {
-  return clip(b, add(b, mul(b, x, alpha), beta), 0, 1);
-}
-
-Value swish(Builder& b, Value x, double alpha) { return mul(b, x, unary(b, kSigmoid, scaled(b, x, alpha))); }
-
-/// `near_zero` serves where the plain formula would cancel, and x itself where even that would underflow.
-Value by_magnitude(Builder& b, Value x, Value near_zero, Value elsewhere) {
-  const Value size = unary(b, kAbs, x);
-  return where(b, less_than(b, size, 1e-20), x, where(b, less_than(b, size, 0.5), near_zero, elsewhere));
-}
-
-Value exp_minus_one(Builder& b, Value x, double, double) {
-  const Value t = unary(b, kTanh, mul(b, x, 0.5));
-  return by_magnitude(b, x, divide(b, add(b, t, t), sub(b, 1.0, t)), sub(b, unary(b, kExp, x), 1.0));
-}
-
-Value log_one_plus(Builder& b, Value x, double, double) {
-  const Value half = unary(b, kAtanh, divide(b, x, add(b, x, 2.0)));
-  return by_magnitude(b, x, add(b, half, half), unary(b, kLog, add(b, x, 1.0)));
-}
+Value swish(Builder& b, Value x, double alpha) { return mul(b, x, unary(b, kSigmoid, affine(b, x, alpha))); }
 
 Value shrink(Builder& b, Value x, double bias, double threshold) {
-  const Value above = select(b, less_than(b, threshold, x), sub(b, x, bias), 0);
+  const Value above = keep_where(b, less_than(b, threshold, x), sub(b, x, bias), 0);
   return where(b, less_than(b, x, -threshold), add(b, x, bias), above);
 }
 
@@ -125,8 +103,8 @@ constexpr Formula kFormulas[] = {
     {"Sigmoid", plain_formula<kSigmoid>},
     {"Softplus", plain_formula<kSoftplus>},
     {"Tanh", plain_formula<kTanh>},
-    {"Expm1", exp_minus_one},
-    {"Log1p", log_one_plus},
+    {"Expm1", [](Builder& b, Value x, double, double) { return exp_minus_one(b, x); }},
+    {"Log1p", [](Builder& b, Value x, double, double) { return log_one_plus(b, x); }},
     {"HardSigmoid", hard_sigmoid, "alpha beta", {0.2, 0.5}},
     {"Shrink", shrink, "bias lambd", {0, 0.5}},
     {"Swish", [](Builder& b, Value x, double alpha, double) { return swish(b, x, alpha); }, "alpha", {1}},
@@ -138,9 +116,9 @@ constexpr Formula kFormulas[] = {
     {"Selu", [](Builder& b, Value x, double alpha, double gamma) {
        return mul(b, exponential_unit(b, x, x, alpha), gamma); }, "alpha gamma", {1.6732632423543772, 1.05070098735548}},
     {"LeakyRelu", [](Builder& b, Value x, double alpha, double) {
-       return leaky(b, x, scalar(b, x.dtype(), alpha)); }, "alpha", {0.01}},
+       return leaky_relu(b, x, scalar(b, x.dtype(), alpha)); }, "alpha", {0.01}},
     {"ThresholdedRelu", [](Builder& b, Value x, double alpha, double) {
-       return select(b, less_than(b, alpha, x), x, 0); }, "alpha", {1}},
+       return keep_where(b, less_than(b, alpha, x), x, 0); }, "alpha", {1}},
     {"HardSwish", [](Builder& b, Value x, double, double) { return mul(b, x, hard_sigmoid(b, x, 1.0 / 6, 0.5)); }},
     {"Mish", [](Builder& b, Value x, double, double) { return mul(b, x, unary(b, kTanh, unary(b, kSoftplus, x))); }},
     {"Softsign", [](Builder& b, Value x, double, double) { return divide(b, x, add(b, unary(b, kAbs, x), 1.0)); }},

@@ -1,4 +1,5 @@
 // Ops that read or write by index or by mask.
+#include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
@@ -51,19 +52,20 @@ Value one_hot_op(Builder& b, const Call& c) {
   Value index = unsqueeze(b, cast(b, c[0], DType::kInt64), {axis});
   if (c.opset() >= 11) index = where(b, less_than(b, index, 0.0), add(b, index, dim_scalar(b, depth)), index);
   const Value values = reshape(b, c[2], {2});
-  return where(b, equal_to(b, index, positions(b, depth, axis, rank)), take(b, values, 0, 1), take(b, values, 0, 0));
+  return where(b, equal_to(b, index, counting(b, depth, axis, rank)), slice_at(b, values, 0, 1),
+               slice_at(b, values, 0, 0));
 }
 
 /// column - row for each cell of the last two axes.
 Value diagonal_offsets(Builder& b, Value x) {
   expect_rank(x, 2, kMaxRank, "the input");
-  return sub(b, positions(b, x.dim(-1), 1, 2), positions(b, x.dim(-2), 0, 2));
+  return sub(b, counting(b, x.dim(-1), 1, 2), counting(b, x.dim(-2), 0, 2));
 }
 
 Value trilu_op(Builder& b, const Call& c) {
   const Value offsets = diagonal_offsets(b, c[0]), k = c.optional(1) ? c.scalar(1) : dim_scalar(b, 0);
   const bool upper = c.flag("upper", true);
-  return select(b, binary(b, BinaryFn::kLessEqual, upper ? k : offsets, upper ? offsets : k), c[0], 0);
+  return keep_where(b, binary(b, BinaryFn::kLessEqual, upper ? k : offsets, upper ? offsets : k), c[0], 0);
 }
 
 Value eye_like_op(Builder& b, const Call& c) {
@@ -74,7 +76,7 @@ Value eye_like_op(Builder& b, const Call& c) {
 Value reverse_sequence_op(Builder& b, const Call& c) {
   const Value x = c[0];
   const int time_axis = normalize_axis(c.integer("time_axis", 0), x.rank());
-  const Value time = positions(b, x.dim(time_axis), time_axis, x.rank());
+  const Value time = counting(b, x.dim(time_axis), time_axis, x.rank());
   const Value length = along_axis(b, c[1], c.integer("batch_axis", 1), x.rank());
   const Value source = where(b, less_than(b, time, length), sub(b, sub(b, length, 1.0), time), time);
   return b.add(op::GatherElements{time_axis}, {x, expand(b, source, x.shape())});
@@ -83,7 +85,7 @@ Value reverse_sequence_op(Builder& b, const Call& c) {
 Value tensor_scatter_op(Builder& b, const Call& c) {
   const Value cache = c[0], update = c[1];
   const int axis = c.axis(cache.rank(), -2);
-  Value at = positions(b, update.dim(axis), axis, cache.rank());
+  Value at = counting(b, update.dim(axis), axis, cache.rank());
   if (c.optional(2)) at = add(b, at, along_axis(b, c[2], 0, cache.rank()));
   if (c.choice("mode", {"linear", "circular"}) == 1) at = binary(b, BinaryFn::kMod, at, dim_scalar(b, cache.dim(axis)));
   return b.add(op::ScatterElements{axis}, {cache, expand(b, at, update.shape()), update});
@@ -100,11 +102,11 @@ Items unique_op(Builder& b, const Call& c) {
   constexpr std::int64_t kWidestRow = 1024;
   if (rows.dim(1).value() > kWidestRow) refuse("slices of more than {} elements are not supported", kWidestRow);
   // Stable sorts from the last column to the first give lexicographic order.
-  Value order = positions(b, count);
+  Value order = counting(b, count);
   for (std::int64_t column = rows.dim(1).value() - 1; column >= 0; --column) {
-    order = gather(b, order, sort_order(b, gather(b, take(b, rows, 1, column), order, 0)), 0);
+    order = gather(b, order, sort_order(b, gather(b, slice_at(b, rows, 1, column), order, 0)), 0);
   }
-  const Value sorted = gather(b, rows, order, 0), place = positions(b, count);
+  const Value sorted = gather(b, rows, order, 0), place = counting(b, count);
   const Value previous = gather(b, sorted, sub(b, place, 1.0), 0);
   const Value repeats = reduce(b, ReduceFn::kMin, equal_to(b, sorted, previous), {1}, false);
   const Value is_new = binary(b, BinaryFn::kOr, unary(b, UnaryFn::kNot, repeats), equal_to(b, place, 0.0));

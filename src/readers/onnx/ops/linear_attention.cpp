@@ -2,14 +2,14 @@
 #include <cmath>
 
 #include "readers/onnx/ops/common.hpp"
-#include "readers/onnx/ops/subgraphs.hpp"
+#include "readers/subgraphs.hpp"
 
 namespace kiln::onnx {
 namespace {
 
 /// [B, T, H, D] with each head repeated in place, until there are `heads`.
 Value repeat_heads(Builder& b, Value x, const Dim& heads) {
-  const Dim copies = split_evenly(b, heads, x.dim(2), "the number of value heads");
+  const Dim copies = equal_share(b, heads, x.dim(2), "the number of value heads");
   return reshape(b, expand(b, unsqueeze(b, x, {3}), {copies, 1}), {x.dim(0), x.dim(1), heads, x.dim(3)});
 }
 
@@ -25,7 +25,7 @@ Items linear_attention_op(Builder& b, const Call& c) {
   const Value k = repeat_heads(b, split_heads(b, wide(1), c.positive("kv_num_heads")), heads);
   const Value v = split_heads(b, wide(2), heads);
   const Dim batch = q.dim(0), length = q.dim(1), width = q.dim(3);
-  const Dim readers = split_evenly(b, q.dim(2), heads, "the number of query heads");
+  const Dim readers = equal_share(b, q.dim(2), heads, "the number of query heads");
   const double stated = c.real("scale", 0);
 
   // Each is [B, T, H, rows, columns].

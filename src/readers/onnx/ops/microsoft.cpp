@@ -15,7 +15,7 @@ Value padding_bias(Builder& b, const Call& c, Value mask, Value q, const Dim& ke
   if (mask.rank() > 1) {
     hidden = unsqueeze(b, less_than(b, mask, 1.0), mask.rank() == 2 ? Ints{1, 2} : Ints{1});
   } else {
-    const Value key = cast(b, positions(b, keys, 3, 4), mask.dtype());
+    const Value key = cast(b, counting(b, keys, 3, 4), mask.dtype());
     const auto bounds = [&](int which) { return along_axis(b, narrow(b, mask, 0, batch * which, batch), 0, 4); };
     hidden = binary(b, BinaryFn::kLessEqual, bounds(0), key);
     if (mask.dim(0) == batch * 2) {
@@ -24,7 +24,7 @@ Value padding_bias(Builder& b, const Call& c, Value mask, Value q, const Dim& ke
       b.require(mask.dim(0), Relation::kEqual, batch, "the mask must have one length for each entry of the batch");
     }
   }
-  return select(b, hidden, scalar(b, DType::kFloat32, c.real("mask_filter_value", -10000)), 0);
+  return keep_where(b, hidden, scalar(b, DType::kFloat32, c.real("mask_filter_value", -10000)), 0);
 }
 
 Value attend(Builder& b, const Call& c, Value q, Value k, Value v, Value mask, Value bias) {
@@ -104,7 +104,7 @@ Value fused_matmul_op(Builder& b, const Call& c) {
     return c.flag(matrix) && x.rank() > 1 ? move_axis(b, x, -1, -2) : x;
   };
   const Value x = operand(c[0], "transBatchA", "transA");
-  return scaled(b, matmul(b, x, operand(c[1], "transBatchB", "transB")), c.real("alpha", 1));
+  return affine(b, matmul(b, x, operand(c[1], "transBatchB", "transB")), c.real("alpha", 1));
 }
 
 Value fused_conv_op(Builder& b, const Call& c) {
@@ -124,11 +124,11 @@ Value fused_gemm_op(Builder& b, const Call& c) {
 
 Items packed_attention(Builder& b, const Call& c, Value all, Value mask, Value past, Value bias) {
   Shape widths = to_shape(c.integers("qkv_hidden_sizes", Ints()));
-  if (widths.empty()) widths.assign(3, split_evenly(b, all.dim(-1), 3, "the weights' width"));
+  if (widths.empty()) widths.assign(3, equal_share(b, all.dim(-1), 3, "the weights' width"));
   expect_count(widths.size(), 3, "qkv_hidden_sizes");
   std::vector<Value> qkv = split(b, all, -1, widths);
   for (Value& part : qkv) part = split_heads(b, part, c.positive("num_heads"));
-  for (int i = 0; i < 2 && past; ++i) qkv[i + 1] = after_past(b, take(b, past, 0, i), qkv[i + 1]);
+  for (int i = 0; i < 2 && past; ++i) qkv[i + 1] = after_past(b, slice_at(b, past, 0, i), qkv[i + 1]);
   return {attend(b, c, qkv[0], qkv[1], qkv[2], mask, bias),
           c.wants(1) ? stack(b, {swap_heads(b, qkv[1]), swap_heads(b, qkv[2])}, 0) : Value()};
 }

@@ -1,4 +1,5 @@
 // Normalisations, softmax and the losses built on it.
+#include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
@@ -60,11 +61,12 @@ Value instance_norm_op(Builder& b, const Call& c) {
 Value group_norm_op(Builder& b, const Call& c) {
   const Value x = c[0];
   expect_rank(x, 2, kMaxRank, "the input");
-  const Dim groups = c.positive("num_groups"), members = split_evenly(b, x.dim(1), groups, "the number of channels");
-  const Value grouped = reshape(b, x, {x.dim(0), groups, members, product(sub_shape(x, 2, x.rank()))});
+  const Dim groups = c.positive("num_groups"), members = equal_share(b, x.dim(1), groups, "the number of channels");
+  const Value grouped = reshape(b, x, {x.dim(0), groups, members, product(sizes_between(x, 2, x.rank()))});
   // Opset 18 had one scale for each group, where later ones have one for each channel.
-  const auto affine = [&](Value v) { return reshape_inferred(b, v, {groups, -1, 1}); };
-  return reshape(b, b.add(op::Norm{{2, 3}, c.real("epsilon", 1e-5)}, {grouped, affine(c[1]), affine(c[2])}), x.shape());
+  const auto by_group = [&](Value v) { return reshape_inferred(b, v, {groups, -1, 1}); };
+  return reshape(b, b.add(op::Norm{{2, 3}, c.real("epsilon", 1e-5)}, {grouped, by_group(c[1]), by_group(c[2])}),
+                 x.shape());
 }
 
 Value mean_variance_norm_op(Builder& b, const Call& c) {
@@ -104,7 +106,7 @@ Value softmax_family(Builder& b, const Call& c) {
 Value plain_softmax(Builder& b, Value x, int axis) { return softmax(b, x, axis); }
 Value log_softmax(Builder& b, Value x, int axis) { return softmax(b, x, axis, true); }
 Value hardmax(Builder& b, Value x, int axis) {
-  return cast(b, equal_to(b, b.add(op::ArgReduce{axis}, {x}), positions(b, x.dim(axis), axis, x.rank())), x.dtype());
+  return cast(b, equal_to(b, b.add(op::ArgReduce{axis}, {x}), counting(b, x.dim(axis), axis, x.rank())), x.dtype());
 }
 
 Value likelihood_loss(Builder& b, const Call& c, Value log_probabilities) {
@@ -112,11 +114,11 @@ Value likelihood_loss(Builder& b, const Call& c, Value log_probabilities) {
   const Value counted = c.has("ignore_index")
                             ? unary(b, UnaryFn::kNot, equal_to(b, target, dim_scalar(b, c.integer("ignore_index"))))
                             : full(b, DType::kBool, target.shape(), 1);
-  const Value label = select(b, counted, target, 0);
+  const Value label = keep_where(b, counted, target, 0);
   const Value picked = squeeze(b, b.add(op::GatherElements{1}, {log_probabilities, unsqueeze(b, label, {1})}), {1});
   const Value weight =
-      c.optional(2) ? select(b, counted, gather(b, widen(b, c[2]), label, 0), 0) : cast(b, counted, picked.dtype());
-  Value loss = select(b, counted, mul(b, unary(b, UnaryFn::kNeg, picked), weight), 0);
+      c.optional(2) ? keep_where(b, counted, gather(b, widen(b, c[2]), label, 0), 0) : cast(b, counted, picked.dtype());
+  Value loss = keep_where(b, counted, mul(b, unary(b, UnaryFn::kNeg, picked), weight), 0);
   const auto total = [&](Value v) { return reduce(b, ReduceFn::kSum, v, axis_range(0, v.rank()), false); };
   const int reduction = c.choice("reduction", {"mean", "sum", "none"});
   if (reduction < 2) loss = reduction == 0 ? divide(b, total(loss), total(weight)) : total(loss);

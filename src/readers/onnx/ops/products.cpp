@@ -1,4 +1,5 @@
 // Matrix products.
+#include "ir/limits.hpp"
 #include "readers/einsum.hpp"
 #include "readers/onnx/ops/common.hpp"
 
@@ -24,11 +25,11 @@ Value determinant_op(Builder& b, const Call& c) {
   if (size > kLargestMatrix) refuse("matrices of more than {} rows are not supported", kLargestMatrix);
   Value rest = widen(b, c[0]);
   const int rows = rest.rank() - 2;
-  Value result = full(b, rest.dtype(), joined(sub_shape(rest, 0, rows), {1, 1}), 1);
+  Value result = full(b, rest.dtype(), joined(sizes_between(rest, 0, rows), {1, 1}), 1);
   for (std::int64_t left = size; left > 0; --left) {
     const Value best = b.add(op::ArgReduce{rows}, {unary(b, UnaryFn::kAbs, narrow(b, rest, -1, 0, 1))});
-    const Value is_best = equal_to(b, best, positions(b, left, 0, 2));
-    const Value row = reduce(b, ReduceFn::kSum, select(b, is_best, rest, 0), {rows}, true);
+    const Value is_best = equal_to(b, best, counting(b, left, 0, 2));
+    const Value row = reduce(b, ReduceFn::kSum, keep_where(b, is_best, rest, 0), {rows}, true);
     const Value pivot = narrow(b, row, -1, 0, 1);
     result = mul(b, result, where(b, equal_to(b, best, 0.0), pivot, unary(b, UnaryFn::kNeg, pivot)));
     const Value others = narrow(b, where(b, is_best, narrow(b, rest, rows, 0, 1), rest), rows, 1, left - 1);
@@ -50,8 +51,8 @@ Value gemm(Builder& b, const Call& c, Value x, Value y, Value bias) {
   const double alpha = c.real("alpha", 1), beta = c.real("beta", 1);
   const DType dtype = sums.dtype();
   if (!is_float(dtype) && (alpha != 1 || beta != 1)) sums = cast(b, sums, DType::kFloat64);
-  const Value offset = bias && beta != 0 ? scaled(b, cast(b, bias, sums.dtype()), beta) : Value();
-  return cast(b, add_optional(b, scaled(b, sums, alpha), offset), dtype);
+  const Value offset = bias && beta != 0 ? affine(b, cast(b, bias, sums.dtype()), beta) : Value();
+  return cast(b, add_optional(b, affine(b, sums, alpha), offset), dtype);
 }
 
 Rules product_rules() {

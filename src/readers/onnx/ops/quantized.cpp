@@ -1,6 +1,7 @@
 // Quantised ops. The QLinear ones become Dequantize, the float op and Quantize; the Integer ones stay integer products.
 #include <algorithm>
 
+#include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
@@ -10,7 +11,7 @@ namespace {
 Value spread(Builder& b, Value parameter, Value x, std::int64_t axis, std::int64_t block = 0) {
   if (product(parameter.shape()) == 1) return reshape(b, parameter, {});
   if (block == 0) return parameter.rank() == 1 ? along_axis(b, parameter, axis, x.rank()) : parameter;
-  return gather(b, parameter, divide(b, positions(b, x.dim(axis)), dim_scalar(b, block)), axis);
+  return gather(b, parameter, divide(b, counting(b, x.dim(axis)), dim_scalar(b, block)), axis);
 }
 
 Value quantize(Builder& b, Value x, Value scale, Value zero) {
@@ -83,7 +84,7 @@ Value qlinear_matmul_op(Builder& b, const Call& c) {
 }
 
 Value qgemm_op(Builder& b, const Call& c) {
-  const Value bias = c.optional(6) ? scaled(b, real_bias(b, c, 6), c.real("alpha", 1)) : Value();
+  const Value bias = c.optional(6) ? affine(b, real_bias(b, c, 6), c.real("alpha", 1)) : Value();
   const Value y = gemm(b, c, real_input(b, c, 0), real_input(b, c, 3, c.flag("transB") ? 0 : 1), bias);
   return c.optional(7) ? quantized_output(b, c, y, 7, c[0].dtype()) : y;
 }

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "readers/onnx/ops/common.hpp"
-#include "readers/onnx/ops/subgraphs.hpp"
+#include "readers/subgraphs.hpp"
 
 namespace kiln::onnx {
 namespace {
@@ -81,19 +81,19 @@ struct Cell {
 /// Returns the last states, and then every step's output as [time, batch, hidden].
 Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int direction, bool backwards) {
   const Dim steps = x.dim(0), hidden = c[kR].dim(2), width = hidden * cell.gates;
-  Value inputs = b.add(op::MatMul{true}, {x, take(b, c[kW], 0, direction)});
-  if (c.optional(kB)) inputs = add(b, inputs, narrow(b, take(b, c[kB], 0, direction), 0, 0, width));
+  Value inputs = b.add(op::MatMul{true}, {x, slice_at(b, c[kW], 0, direction)});
+  if (c.optional(kB)) inputs = add(b, inputs, narrow(b, slice_at(b, c[kB], 0, direction), 0, 0, width));
   Values initial;
   for (std::size_t i = 0; i < cell.states; ++i) {
     const Value given = c.optional(kInitialH + i);
     const Shape shape{x.dim(1), hidden};
-    initial.push_back(given ? reshape(b, take(b, given, c.flag("layout") ? 1 : 0, direction), shape)
+    initial.push_back(given ? reshape(b, slice_at(b, given, c.flag("layout") ? 1 : 0, direction), shape)
                             : full(b, x.dtype(), shape, 0));
   }
   const Values shared{inputs, c[kR], c.optional(kB), c.optional(kPeepholes), c.optional(kLengths)};
   Values results = build_counted_loop(b, steps, initial, shared, [&](Builder& inner, const Iteration& at) {
     const Value time = backwards ? sub(inner, dim_scalar(inner, steps - 1), at.index) : at.index;
-    const auto own = [&](Value both) { return both ? take(inner, both, 0, direction) : both; };
+    const auto own = [&](Value both) { return both ? slice_at(inner, both, 0, direction) : both; };
     const Value bias = at.shared[2] ? narrow(inner, own(at.shared[2]), 0, width, width) : Value();
     Values next = cell.step({inner, c, hidden, cell.activations * direction, gather(inner, at.shared[0], time, 0),
                              own(at.shared[1]), bias, own(at.shared[3]), at.carried});
@@ -101,7 +101,7 @@ Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int d
     if (const Value lengths = at.shared[4]) {
       const Value running = less_than(inner, time, cast(inner, reshape(inner, lengths, {x.dim(1), 1}), DType::kInt64));
       for (std::size_t i = 0; i < cell.states; ++i) next[i] = where(inner, running, next[i], at.carried[i]);
-      next.back() = select(inner, running, next.back(), 0);
+      next.back() = keep_where(inner, running, next.back(), 0);
     }
     return next;
   });

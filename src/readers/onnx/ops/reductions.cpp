@@ -1,6 +1,6 @@
 // Reductions, running totals and selection of extremes.
 #include "readers/onnx/ops/common.hpp"
-#include "readers/onnx/ops/subgraphs.hpp"
+#include "readers/subgraphs.hpp"
 
 namespace kiln::onnx {
 namespace {
@@ -34,12 +34,7 @@ Value log_of_sum(Builder& b, Value x, const Ints& axes) {
   return unary(b, UnaryFn::kLog, over(b, ReduceFn::kSum, as_float(b, x), axes));
 }
 
-Value log_sum_exp(Builder& b, Value x, const Ints& axes) {
-  x = as_float(b, x);
-  const Value largest = over(b, ReduceFn::kMax, x, axes);
-  const Value shift = where(b, unary(b, UnaryFn::kIsInf, largest), scalar(b, x.dtype(), 0), largest);
-  return add(b, log_of_sum(b, unary(b, UnaryFn::kExp, sub(b, x, shift)), axes), shift);
-}
+Value log_sum_exp_of(Builder& b, Value x, const Ints& axes) { return log_sum_exp(b, as_float(b, x), axes); }
 
 template <Value (*apply)(Builder&, Value, const Ints&)>
 Value reduction_op(Builder& b, const Call& c) {
@@ -67,10 +62,10 @@ Value cumulate_op(Builder& b, const Call& c) {
 Value log_cum_sum_exp_op(Builder& b, const Call& c) {
   const int axis = c.axis(c[0].rank(), 0);
   const Value x = move_axis(b, widen(b, c[0]), axis, 0);
-  const Value nothing = full(b, x.dtype(), sub_shape(x, 1, x.rank()), -kInfinity);
+  const Value nothing = full(b, x.dtype(), sizes_between(x, 1, x.rank()), -kInfinity);
   const Values results = build_counted_loop(b, x.dim(0), {nothing}, {x}, [](Builder& inner, const Iteration& step) {
     const Value pair = stack(inner, {step.carried[0], gather(inner, step.shared[0], step.index, 0)}, 0);
-    const Value total = squeeze(inner, log_sum_exp(inner, pair, {0}), {0});
+    const Value total = squeeze(inner, log_sum_exp_of(inner, pair, {0}), {0});
     return Values{total, total};
   });
   return cast(b, move_axis(b, results[1], 0, axis), c[0].dtype());
@@ -96,7 +91,7 @@ Rules reduction_rules() {
       {"ReduceL2", reduction_op<euclidean_length>, attributes},
       {"ReduceSumSquare", reduction_op<sum_of_squares>, attributes},
       {"ReduceLogSum", reduction_op<log_of_sum>, attributes},
-      {"ReduceLogSumExp", reduction_op<log_sum_exp>, attributes},
+      {"ReduceLogSumExp", reduction_op<log_sum_exp_of>, attributes},
       {"ArgMax", arg_reduction_op<true>, "axis keepdims select_last_index"},
       {"ArgMin", arg_reduction_op<false>, "axis keepdims select_last_index"},
       {"CumSum", cumulate_op<ReduceFn::kSum>, "exclusive reverse"},

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
@@ -112,7 +113,7 @@ Value affine_grid_op(Builder& b, const Call& c) {
   std::vector<Value> coordinates;
   for (int i = rank - 1; i >= 0; --i) {
     const Value doubled =
-        add(b, mul(b, cast(b, positions(b, spatial[i], i, rank), theta.dtype()), 2.0), corners ? 0.0 : 1.0);
+        add(b, mul(b, cast(b, counting(b, spatial[i], i, rank), theta.dtype()), 2.0), corners ? 0.0 : 1.0);
     const Value span = cast(b, dim_scalar(b, corners ? max(spatial[i] - 1, 1) : spatial[i]), theta.dtype());
     coordinates.push_back(expand(b, sub(b, divide(b, doubled, span), 1.0), spatial));
   }

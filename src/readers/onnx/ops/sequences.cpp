@@ -1,10 +1,9 @@
 // Sequences and optionals. They leave no trace in the graph, so their lengths and positions must be known.
+#include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
 namespace {
-
-constexpr std::int64_t kLongestSequence = 100'000;
 
 /// Input `index` as a position from 0 to `last`, which is also the default.
 std::ptrdiff_t sequence_position(const Call& c, std::size_t index, std::ptrdiff_t last) {
@@ -36,8 +35,8 @@ Items split_to_sequence_op(Builder& b, const Call& c) {
   Shape sizes = c.optional(1) ? c.dims(1, 0) : Shape{1};
   if (!c.optional(1) || c[1].rank() == 0) {
     const Dim each = sizes[0], total = c[0].dim(axis), count = ceil_div(total, each);
-    if (!count.is_constant() || count.value() < 0 || count.value() > kLongestSequence) {
-      refuse("it would make {} parts, but the number must be fixed and at most {}", to_string(count), kLongestSequence);
+    if (!count.is_constant() || count.value() < 0 || count.value() > kMaxResults) {
+      refuse("it would make {} parts, but the number must be fixed and at most {}", to_string(count), kMaxResults);
     }
     sizes.assign(static_cast<std::size_t>(count.value()), each);
     if (!sizes.empty()) sizes.back() = total - each * (count - 1);

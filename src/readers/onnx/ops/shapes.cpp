@@ -46,7 +46,7 @@ Value shape_op(Builder& b, const Call& c) {
     return static_cast<int>(std::clamp<std::int64_t>(at < 0 ? at + rank : at, 0, rank));
   };
   const int start = bound(c.integer("start", 0));
-  return dims_tensor(b, sub_shape(c[0], start, std::max(start, bound(c.integer("end", rank)))));
+  return dims_tensor(b, sizes_between(c[0], start, std::max(start, bound(c.integer("end", rank)))));
 }
 
 /// Resolves the entries 0 and -1 in a target shape that only the run will know.
@@ -124,7 +124,7 @@ Items split_op(Builder& b, const Call& c) {
   Shape sizes = c.dims_list("split", 1, 0).value_or(Shape());
   if (sizes.empty()) {
     if (c.integer("num_outputs", count) != count) refuse("num_outputs differs from its {} outputs", count);
-    const Dim each = c.opset() < 18 ? split_evenly(b, total, count, "the axis to split") : ceil_div(total, Dim(count));
+    const Dim each = c.opset() < 18 ? equal_share(b, total, count, "the axis to split") : ceil_div(total, Dim(count));
     sizes.assign(static_cast<std::size_t>(count), each);
     if (c.opset() >= 18) sizes.back() = total - each * (count - 1);
   }
@@ -191,25 +191,9 @@ Value center_crop_pad_op(Builder& b, const Call& c) {
   return pad_constant(b, x, begin, end, scalar(b, x.dtype(), 0));
 }
 
-Value depth_to_space_op(Builder& b, const Call& c) {
-  const Value x = c[0];
-  expect_rank(x, 4, "the input");
-  const Dim block = c.positive("blocksize"), &n = x.dim(0), &h = x.dim(2), &w = x.dim(3);
-  const Dim depth = split_evenly(b, x.dim(1), block * block, "the number of channels");
-  const Value cells = c.choice("mode", {"DCR", "CRD"}) == 0
-                          ? transpose(b, reshape(b, x, {n, block, block, depth, h, w}), {0, 3, 4, 1, 5, 2})
-                          : transpose(b, reshape(b, x, {n, depth, block, block, h, w}), {0, 1, 4, 2, 5, 3});
-  return reshape(b, cells, {n, depth, h * block, w * block});
-}
-
-Value space_to_depth_op(Builder& b, const Call& c) {
-  const Value x = c[0];
-  expect_rank(x, 4, "the input");
-  const Dim block = c.positive("blocksize"), &n = x.dim(0), &depth = x.dim(1);
-  const Dim h = split_evenly(b, x.dim(2), block, "the height"), w = split_evenly(b, x.dim(3), block, "the width");
-  const Ints order = c.choice("mode", {"DCR", "CRD"}) == 0 ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4};
-  return reshape(b, transpose(b, reshape(b, x, {n, depth, h, block, w, block}), order),
-                 {n, depth * block * block, h, w});
+template <Value (*move)(Builder&, Value, std::int64_t, bool)>
+Value move_blocks_op(Builder& b, const Call& c) {
+  return move(b, c[0], c.positive("blocksize"), c.choice("mode", {"DCR", "CRD"}) == 0);
 }
 
 }  // namespace
@@ -235,8 +219,8 @@ Rules shape_rules() {
       {"Slice", slice_op, "starts ends axes"},
       {"Pad", pad_op, "mode pads value"},
       {"CenterCropPad", center_crop_pad_op, "axes"},
-      {"DepthToSpace", depth_to_space_op, "blocksize mode"},
-      {"SpaceToDepth", space_to_depth_op, "blocksize mode"},
+      {"DepthToSpace", move_blocks_op<depth_to_space>, "blocksize mode"},
+      {"SpaceToDepth", move_blocks_op<space_to_depth>, "blocksize mode"},
   };
 }
 

@@ -1,6 +1,7 @@
 // Fourier transforms, as products with a table of sines and cosines, and window functions.
 #include <numbers>
 
+#include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
@@ -20,7 +21,7 @@ Value fourier(Builder& b, Value signal, const Dim& length, const Dim& bins, bool
   b.require(length, Relation::kLessEqual, kLongestTransform, "a Fourier transform is longer than is supported");
   const Dim used = min(signal.dim(-2), length), &parts = signal.dim(-1);
   if (parts != 1 && parts != 2) refuse("the signal's last axis must have size 1 or 2, not {}", to_string(parts));
-  const Value turns = mul(b, positions(b, used, 0, 2), positions(b, bins, 1, 2));
+  const Value turns = mul(b, counting(b, used, 0, 2), counting(b, bins, 1, 2));
   const Value angle = angle_of(b, binary(b, BinaryFn::kMod, turns, dim_scalar(b, length)), inverse ? length : -length);
   const Value cos = cast(b, unary(b, UnaryFn::kCos, angle), signal.dtype());
   const Value sin = cast(b, unary(b, UnaryFn::kSin, angle), signal.dtype());
@@ -28,7 +29,7 @@ Value fourier(Builder& b, Value signal, const Dim& length, const Dim& bins, bool
   if (parts == 2) table = stack(b, {table, stack(b, {unary(b, UnaryFn::kNeg, sin), cos}, 2)}, 1);
   const Value rows = flatten(b, narrow(b, signal, -2, 0, used), signal.rank() - 2);
   const Value y = matmul(b, rows, reshape(b, table, {used * parts, bins * 2}));
-  return reshape(b, y, joined(sub_shape(signal, 0, signal.rank() - 2), {bins, 2}));
+  return reshape(b, y, joined(sizes_between(signal, 0, signal.rank() - 2), {bins, 2}));
 }
 
 Value dft_op(Builder& b, const Call& c) {
@@ -41,7 +42,7 @@ Value dft_op(Builder& b, const Call& c) {
   const Dim half = floor_div(length, 2) + 1;
   if (to_real) {  // Each bin stands for its mirror image too, unless it is its own.
     x = narrow(b, x, -2, 0, min(x.dim(-2), half));
-    const Value doubled = mul(b, positions(b, x.dim(-2), 0, 2), 2.0);
+    const Value doubled = mul(b, counting(b, x.dim(-2), 0, 2), 2.0);
     x = where(b, equal_to(b, binary(b, BinaryFn::kMod, doubled, dim_scalar(b, length)), 0.0), x, add(b, x, x));
   }
   Value y = fourier(b, x, length, one_sided && !inverse ? half : length, inverse);
@@ -53,8 +54,8 @@ Value stft_op(Builder& b, const Call& c) {
   const Value signal = widen(b, c[0].rank() == 2 ? unsqueeze(b, c[0], {2}) : c[0]);
   expect_rank(signal, 3, "the signal");
   const Dim step = c.dim(1, 1), length = c.optional(2) ? c[2].dim(0) : c.optional(3) ? c.dim(3, 1) : signal.dim(1);
-  const Value starts = mul(b, positions(b, floor_div(signal.dim(1) - length, step) + 1, 0, 2), dim_scalar(b, step));
-  Value frames = gather(b, signal, add(b, starts, positions(b, length)), 1);
+  const Value starts = mul(b, counting(b, floor_div(signal.dim(1) - length, step) + 1, 0, 2), dim_scalar(b, step));
+  Value frames = gather(b, signal, add(b, starts, counting(b, length)), 1);
   if (c.optional(2)) frames = mul(b, frames, along_axis(b, widen(b, c[2]), 2, 4));
   const Dim bins = c.flag("onesided", true) ? floor_div(length, 2) + 1 : length;
   return cast(b, fourier(b, frames, length, bins, false), c[0].dtype());
@@ -63,7 +64,7 @@ Value stft_op(Builder& b, const Call& c) {
 /// a0 - a1 cos(t) + a2 cos(2 t)
 Value cosine_window(Builder& b, const Call& c, double a0, double a1, double a2) {
   const Dim size = c.dim(0, 0);
-  const Value angle = angle_of(b, positions(b, size), c.flag("periodic", true) ? size : size - 1);
+  const Value angle = angle_of(b, counting(b, size), c.flag("periodic", true) ? size : size - 1);
   const Value first = sub(b, a0, mul(b, unary(b, UnaryFn::kCos, angle), a1));
   const Value window = add(b, first, mul(b, unary(b, UnaryFn::kCos, add(b, angle, angle)), a2));
   return cast(b, window, c.dtype("output_datatype", DType::kFloat32));
@@ -78,13 +79,13 @@ Value hamming_op(Builder& b, const Call& c) {
 Value mel_weights_op(Builder& b, const Call& c) {
   const auto number = [&](std::size_t i) { return cast(b, c.scalar(i), DType::kFloat64); };
   const auto mel = [&](Value hertz) { return unary(b, UnaryFn::kLog, add(b, divide(b, hertz, 700.0), 1.0)); };
-  const auto counting = [&](const Dim& count) { return cast(b, positions(b, count), DType::kFloat64); };
+  const auto steps = [&](const Dim& count) { return cast(b, counting(b, count), DType::kFloat64); };
   const Dim bands = c.dim(0, 0);
   const Value step = divide(b, sub(b, mel(number(4)), mel(number(3))), add(b, number(0), 2.0));
-  const Value mels = add(b, mul(b, counting(bands + 2), step), mel(number(3)));
+  const Value mels = add(b, mul(b, steps(bands + 2), step), mel(number(3)));
   const Value hertz = mul(b, sub(b, unary(b, UnaryFn::kExp, mels), 1.0), 700.0);
   const Value corners = unary(b, UnaryFn::kFloor, divide(b, mul(b, hertz, add(b, number(1), 1.0)), number(2)));
-  const Value bin = unsqueeze(b, counting(floor_div(c.dim(1, 0), 2) + 1), {1}), peak = narrow(b, corners, 0, 1, bands);
+  const Value bin = unsqueeze(b, steps(floor_div(c.dim(1, 0), 2) + 1), {1}), peak = narrow(b, corners, 0, 1, bands);
   const Value foot =
       where(b, less_than(b, bin, peak), narrow(b, corners, 0, 0, bands), narrow(b, corners, 0, 2, bands));
   const Value width = maximum(b, unary(b, UnaryFn::kAbs, sub(b, foot, peak)), 1.0);

@@ -1,4 +1,5 @@
 // Convolutions and pools. ONNX puts channels first and the core last; passes cancel the transposes between layers.
+#include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
 #include "support/numeric.hpp"
 
@@ -57,7 +58,7 @@ Value conv_transpose_op(Builder& b, const Call& c) {
 
   // [C, O / groups, kernel...] to [O, kernel..., C / groups]
   const std::int64_t groups = c.positive("group", 1);
-  const Dim inputs = split_evenly(b, c[1].dim(0), groups, "the number of input channels"), outputs = c[1].dim(1);
+  const Dim inputs = equal_share(b, c[1].dim(0), groups, "the number of input channels"), outputs = c[1].dim(1);
   const Value grouped = reshape(b, c[1], {groups, inputs, outputs * product(to_shape(kernel))});
   const Value weights =
       reshape(b, transpose(b, grouped, {0, 2, 1}), joined(joined({outputs * groups}, to_shape(kernel)), {inputs}));
@@ -85,11 +86,11 @@ op::Pool pool_of(const Call& c, PoolFn fn, Value x) {
   const Ints kernel = window_list(c, "kernel_shape", rank, 0, 1);
   const Window window = window_of(c, x, kernel);
   const bool round_up = c.flag("ceil_mode") && auto_pad(c) < kSameUpper;
-  const Shape none(rank, 0), overhang = round_up ? ceil_overhang(window, x, kernel, true) : none;
-  if (c.flag("count_include_pad") && overhang != none && window.dilations != Ints(rank, 1)) {
-    refuse("ceil_mode with count_include_pad and dilations is not supported, as runtimes disagree on its divisor");
-  }
-  return {fn, kernel, window, overhang, c.flag("count_include_pad")};
+  op::Pool pool{fn, kernel, window, round_up ? ceil_overhang(window, x, kernel, true) : Shape(rank),
+                c.flag("count_include_pad")};
+  // With dilations, ONNX's own test data counts the cells that rounding up adds.
+  if (pool.count_padding && window.dilations != Ints(rank, 1)) count_overhang(pool);
+  return pool;
 }
 
 /// For each tap of each window over `sizes`, the row-major position of the cell that it reads, or -1 in the padding:
@@ -98,21 +99,21 @@ Value tap_positions(Builder& b, const Shape& sizes, const Shape& windows, const 
   const int rank = static_cast<int>(sizes.size());
   Value position = scalar(b, DType::kInt64, 0), inside = scalar(b, DType::kBool, 1);
   for (int i = 0; i < rank; ++i) {
-    const Value start = mul(b, positions(b, windows[i], i, 2 * rank), static_cast<double>(window.strides[i]));
-    const Value tap = mul(b, positions(b, kernel[i], rank + i, 2 * rank), static_cast<double>(window.dilations[i]));
+    const Value start = mul(b, counting(b, windows[i], i, 2 * rank), static_cast<double>(window.strides[i]));
+    const Value tap = mul(b, counting(b, kernel[i], rank + i, 2 * rank), static_cast<double>(window.dilations[i]));
     const Value at = sub(b, add(b, start, tap), dim_scalar(b, window.pads_begin[i])), size = dim_scalar(b, sizes[i]);
     inside =
         binary(b, BinaryFn::kAnd, inside, binary(b, BinaryFn::kAnd, less_than(b, -1.0, at), less_than(b, at, size)));
     position = add(b, mul(b, position, size), at);
   }
-  return reshape(b, select(b, inside, position, -1), joined(windows, {product(kernel)}));
+  return reshape(b, keep_where(b, inside, position, -1), joined(windows, {product(kernel)}));
 }
 
 /// The flat index in channels-first `x` of each maximum in `y`.
 Value max_pool_indices(Builder& b, const Call& c, const op::Pool& pool, Value x, Value y) {
   const int rank = x.rank();
-  const Shape sizes = sub_shape(x, 2, rank);
-  const Value taps = tap_positions(b, sizes, sub_shape(y, 2, rank), to_shape(pool.kernel), pool.window);
+  const Shape sizes = sizes_between(x, 2, rank);
+  const Value taps = tap_positions(b, sizes, sizes_between(y, 2, rank), to_shape(pool.kernel), pool.window);
   const Value cells = gather(b, reshape(b, x, {x.dim(0), x.dim(1), product(sizes)}), taps, 2);
   const Value passed_over =
       binary(b, BinaryFn::kOr, less_than(b, cells, unsqueeze(b, y, {rank})), less_than(b, taps, 0.0));
@@ -122,11 +123,11 @@ Value max_pool_indices(Builder& b, const Call& c, const op::Pool& pool, Value x,
     const Shape reversed(sizes.rbegin(), sizes.rend());
     Ints order = axis_range(0, rank - 2);
     const Value column_major =
-        transpose(b, reshape(b, positions(b, product(sizes)), reversed), {order.rbegin(), order.rend()});
+        transpose(b, reshape(b, counting(b, product(sizes)), reversed), {order.rbegin(), order.rend()});
     index = gather(b, reshape(b, column_major, {product(sizes)}), index, 0);
   }
   const Value plane =
-      add(b, mul(b, positions(b, x.dim(0), 0, rank), dim_scalar(b, x.dim(1))), positions(b, x.dim(1), 1, rank));
+      add(b, mul(b, counting(b, x.dim(0), 0, rank), dim_scalar(b, x.dim(1))), counting(b, x.dim(1), 1, rank));
   return add(b, mul(b, plane, dim_scalar(b, product(sizes))), index);
 }
 
@@ -158,11 +159,7 @@ Value lp_pool_op(Builder& b, const Call& c) {
   const Value x = channels_last_input(b, widen(b, c[0]));
   op::Pool pool = pool_of(c, PoolFn::kAverage, x);
   // Every window must divide by the whole kernel, for the average to give the sum back.
-  pool.count_padding = true;
-  for (std::size_t i = 0; i < pool.kernel.size(); ++i) {
-    pool.window.pads_end[i] = pool.window.pads_end[i] + pool.overhang[i];
-    pool.overhang[i] = 0;
-  }
+  count_overhang(pool);
   const Value mean = b.add(pool, {binary(b, BinaryFn::kPow, unary(b, UnaryFn::kAbs, x), p)});
   const Value sum = mul(b, mean, static_cast<double>(element_count(pool.kernel)));
   return cast(b, to_channels_first(b, binary(b, BinaryFn::kPow, sum, 1 / p)), c[0].dtype());
@@ -195,7 +192,7 @@ Value col2im_op(Builder& b, const Call& c) {
   expect_count(kernel.size(), sizes.size(), "block_shape");
   const Window window = explicit_window(c, sizes.size());
   const Shape windows = window_counts(sizes, kernel, window);
-  const Dim taps = product(kernel), channels = split_evenly(b, x.dim(1), taps, "the input's axis 1");
+  const Dim taps = product(kernel), channels = equal_share(b, x.dim(1), taps, "the input's axis 1");
   const Shape columns{x.dim(0), channels, taps * product(windows)};
   const Value by_tap = move_axis(b, tap_positions(b, sizes, windows, kernel, window), -1, 0);
   // Taps in the padding have position -1, and so add into one spare cell at the end.
@@ -214,7 +211,7 @@ Value bilinear_samples(Builder& b, Value images, const std::vector<Value>& coord
       const Value at = add(b, unary(b, UnaryFn::kFloor, coordinates[i]), static_cast<double>(corner >> i & 1));
       const Value inside = minimum(b, maximum(b, at, 0.0), cast(b, dim_scalar(b, images.dim(i + 1) - 1), at.dtype()));
       const Value distance = unary(b, UnaryFn::kAbs, sub(b, at, coordinates[i]));
-      shares.push_back(select(b, equal_to(b, at, inside), sub(b, 1.0, distance), 0));
+      shares.push_back(keep_where(b, equal_to(b, at, inside), sub(b, 1.0, distance), 0));
       cell.push_back(cast(b, inside, DType::kInt64));
     }
     const Value pixels = b.add(op::GatherND{1}, {images, stack(b, cell, 2)});
@@ -228,18 +225,18 @@ Value deform_conv_op(Builder& b, const Call& c) {
   const Value x = widen(b, c[0]);
   expect_rank(x, 4, "the input");
   expect_rank(c[1], 4, "the weights");
-  const Shape kernel = to_shape(kernel_of(c, c[1])), sizes = sub_shape(x, 2, 4);
+  const Shape kernel = to_shape(kernel_of(c, c[1])), sizes = sizes_between(x, 2, 4);
   const Window window = explicit_window(c, 2);
   const Shape out = window_counts(sizes, kernel, window);
   const Dim groups = c.positive("offset_group", 1), &n = x.dim(0), taps = product(kernel);
-  const Dim channels = split_evenly(b, x.dim(1), groups, "the number of channels");
+  const Dim channels = equal_share(b, x.dim(1), groups, "the number of channels");
   const Value offsets = reshape(b, widen(b, c[2]), {n * groups, kernel[0], kernel[1], 2, out[0], out[1]});
   std::vector<Value> coordinates;
   for (const int i : {0, 1}) {
-    const Value start = mul(b, positions(b, out[i], 3 + i, 5), static_cast<double>(window.strides[i]));
-    const Value tap = mul(b, positions(b, kernel[i], 1 + i, 5), static_cast<double>(window.dilations[i]));
+    const Value start = mul(b, counting(b, out[i], 3 + i, 5), static_cast<double>(window.strides[i]));
+    const Value tap = mul(b, counting(b, kernel[i], 1 + i, 5), static_cast<double>(window.dilations[i]));
     const Value base = cast(b, sub(b, add(b, start, tap), dim_scalar(b, window.pads_begin[i])), x.dtype());
-    coordinates.push_back(reshape(b, add(b, base, take(b, offsets, 3, i)), {n * groups, taps * product(out)}));
+    coordinates.push_back(reshape(b, add(b, base, slice_at(b, offsets, 3, i)), {n * groups, taps * product(out)}));
   }
   const Value images = to_channels_last(b, reshape(b, x, {n * groups, channels, sizes[0], sizes[1]}));
   Value samples = to_channels_first(b, bilinear_samples(b, images, coordinates));
@@ -259,7 +256,7 @@ Window window_of(const Call& c, Value x, const Ints& kernel) {
 }
 
 Ints kernel_of(const Call& c, Value weights) {
-  const Ints kernel = static_sizes(sub_shape(weights, 2, weights.rank()));
+  const Ints kernel = static_sizes(sizes_between(weights, 2, weights.rank()));
   const Ints stated = c.integers("kernel_shape", Ints());
   if (!stated.empty() && stated != kernel) {
     refuse("kernel_shape is {}, but the weights are {}", to_string(stated), to_string(weights.type()));

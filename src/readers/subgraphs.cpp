@@ -1,11 +1,11 @@
-#include "readers/onnx/ops/subgraphs.hpp"
+#include "readers/subgraphs.hpp"
 
 #include <algorithm>
 #include <set>
 
-#include "readers/onnx/ops/common.hpp"
+#include "support/format.hpp"
 
-namespace kiln::onnx {
+namespace kiln {
 namespace {
 
 /// Constants and sizes are made again inside a subgraph, so that it can use their elements. Other values are passed.
@@ -86,7 +86,9 @@ Values build_if(Builder& b, Value condition, const Values& shared, const Branch&
     return finish_with(b, std::move(inner), results);
   };
   op::If choice{build(true), build(false), {}};
-  expect_count(choice.else_branch->outputs().size(), choice.then_branch->outputs().size(), "the else branch's outputs");
+  if (choice.then_branch->outputs().size() != choice.else_branch->outputs().size()) {
+    refuse("its branches give different numbers of results");
+  }
   OuterSizes outer;
   outer.add(shared);
   for (std::size_t i = 0; i < choice.then_branch->outputs().size(); ++i) {
@@ -149,4 +151,4 @@ Values build_counted_loop(Builder& b, const Dim& count, const Values& carried, c
                     });
 }
 
-}  // namespace kiln::onnx
+}  // namespace kiln

@@ -1,13 +1,28 @@
+#include "readers/formulas.hpp"
+
 #include <cmath>
+#include <utility>
 
-#include "readers/dataflow/layers.hpp"
+#include "ir/limits.hpp"
+#include "support/format.hpp"
 
-namespace kiln::dataflow {
+namespace kiln {
+namespace {
 
-void expect_rank(Value x, int lowest, int highest) {
+/// `near_zero` serves where the plain formula would cancel, and x itself where even that would underflow.
+Value by_magnitude(Builder& b, Value x, Value near_zero, Value elsewhere) {
+  const Value size = unary(b, UnaryFn::kAbs, x);
+  return where(b, less_than(b, size, 1e-20), x, where(b, less_than(b, size, 0.5), near_zero, elsewhere));
+}
+
+}  // namespace
+
+void expect_rank(Value x, int lowest, int highest, std::string_view role) {
   if (x.rank() >= lowest && x.rank() <= highest) return;
-  refuse("an operand is {}, but should have {} axes", to_string(x.type()),
-         lowest == highest ? format("{}", lowest) : format("{} to {}", lowest, highest));
+  refuse("{} is {}, but must have rank {}{}", role, to_string(x.type()), x.rank() < lowest ? lowest : highest,
+         lowest == highest   ? ""
+         : x.rank() < lowest ? " or more"
+                             : " or less");
 }
 
 Value affine(Builder& b, Value x, double factor, double offset) {
@@ -29,6 +44,23 @@ Value selu(Builder& b, Value x) { return mul(b, elu(b, x, 1.6732632423543772), 1
 
 Value hard_sigmoid(Builder& b, Value x, double slope, double offset) {
   return clip(b, affine(b, x, slope, offset), 0, 1);
+}
+
+Value log_one_plus(Builder& b, Value x) {
+  const Value half = unary(b, UnaryFn::kAtanh, divide(b, x, add(b, x, 2.0)));
+  return by_magnitude(b, x, add(b, half, half), unary(b, UnaryFn::kLog, add(b, x, 1.0)));
+}
+
+Value exp_minus_one(Builder& b, Value x) {
+  const Value t = unary(b, UnaryFn::kTanh, mul(b, x, 0.5));
+  return by_magnitude(b, x, divide(b, add(b, t, t), sub(b, 1.0, t)), sub(b, unary(b, UnaryFn::kExp, x), 1.0));
+}
+
+Value log_sum_exp(Builder& b, Value x, const Ints& axes) {
+  const Value largest = reduce(b, ReduceFn::kMax, x, axes, true);
+  const Value shift = where(b, unary(b, UnaryFn::kIsInf, largest), scalar(b, x.dtype(), 0), largest);
+  const Value sum = reduce(b, ReduceFn::kSum, unary(b, UnaryFn::kExp, sub(b, x, shift)), axes, true);
+  return add(b, unary(b, UnaryFn::kLog, sum), shift);
 }
 
 Value round_half_away(Builder& b, Value x) {
@@ -74,6 +106,11 @@ Shape sizes_between(Value x, int first, int last) {
   return {x.shape().begin() + first, x.shape().begin() + last};
 }
 
+Shape joined(Shape front, const Shape& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
 Value replace_axes(Builder& b, Value x, int first, int last, const Shape& sizes) {
   Shape shape = sizes_between(x, 0, first);
   shape.insert(shape.end(), sizes.begin(), sizes.end());
@@ -86,8 +123,7 @@ Value slice_at(Builder& b, Value x, std::int64_t axis, const Dim& index) {
 }
 
 Values split_evenly(Builder& b, Value x, std::int64_t axis, std::int64_t parts) {
-  constexpr std::int64_t kMostParts = 1 << 16;
-  if (parts < 1 || parts > kMostParts) refuse("it cannot split a tensor into {} parts", parts);
+  if (parts < 1 || parts > kMaxResults) refuse("it cannot split a tensor into {} parts", parts);
   return split(b, x, axis, Shape(parts, floor_div(x.dim(axis), parts)));
 }
 
@@ -108,6 +144,7 @@ Value one_hot(Builder& b, Value indices, const Dim& depth) {
 }
 
 Value sum_of(Builder& b, const Values& terms) {
+  if (terms.empty()) refuse("there is nothing to add");
   Value total = terms[0];
   for (std::size_t i = 1; i < terms.size(); ++i) total = add(b, total, terms[i]);
   return total;
@@ -119,6 +156,13 @@ Value product_of_matrices(Builder& b, Value x, Value y, bool transpose_x, bool t
   return matmul(b, x, y);
 }
 
+void count_overhang(op::Pool& pool) {
+  pool.count_padding = true;
+  for (std::size_t i = 0; i < pool.overhang.size(); ++i) {
+    pool.window.pads_end[i] = pool.window.pads_end[i] + std::exchange(pool.overhang[i], 0);
+  }
+}
+
 Value pad_axes(Builder& b, Value x, const Shape& widths, PadMode mode, Value fill) {
   if (std::ssize(widths) != 2 * x.rank())
     refuse("the paddings {} do not fit {}", to_string(widths), to_string(x.type()));
@@ -127,4 +171,23 @@ Value pad_axes(Builder& b, Value x, const Shape& widths, PadMode mode, Value fil
   return b.add(pad, {x, fill});
 }
 
-}  // namespace kiln::dataflow
+Value depth_to_space(Builder& b, Value x, std::int64_t block, bool blocks_outer) {
+  expect_rank(x, 4, "the input");
+  if (block < 1) refuse("the block size {} is not positive", block);
+  const Dim channels = floor_div(x.dim(1), Dim(block) * block);
+  const Value parts =
+      replace_axes(b, x, 1, 2, blocks_outer ? Shape{block, block, channels} : Shape{channels, block, block});
+  const Value moved = transpose(b, parts, blocks_outer ? Ints{0, 3, 4, 1, 5, 2} : Ints{0, 1, 4, 2, 5, 3});
+  return reshape(b, moved, {x.dim(0), channels, x.dim(2) * block, x.dim(3) * block});
+}
+
+Value space_to_depth(Builder& b, Value x, std::int64_t block, bool blocks_outer) {
+  expect_rank(x, 4, "the input");
+  if (block < 1) refuse("the block size {} is not positive", block);
+  const Dim height = floor_div(x.dim(2), block), width = floor_div(x.dim(3), block);
+  const Value parts = replace_axes(b, x, 2, 4, {height, block, width, block});
+  const Value moved = transpose(b, parts, blocks_outer ? Ints{0, 3, 5, 1, 2, 4} : Ints{0, 1, 3, 5, 2, 4});
+  return reshape(b, moved, {x.dim(0), x.dim(1) * block * block, height, width});
+}
+
+}  // namespace kiln

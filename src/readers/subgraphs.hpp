@@ -2,13 +2,10 @@
 #pragma once
 
 #include <functional>
-#include <vector>
 
-#include "ir/builder.hpp"
+#include "readers/formulas.hpp"
 
-namespace kiln::onnx {
-
-using Values = std::vector<Value>;
+namespace kiln {
 
 /// Builds one branch from its own view of the values that the branches share.
 using Branch = std::function<Values(Builder& inner, const Values& shared, bool taken)>;
@@ -28,4 +25,4 @@ Values build_loop(Builder& b, Value limit, Value condition, const Values& carrie
 Values build_counted_loop(Builder& b, const Dim& count, const Values& carried, const Values& shared,
                           const LoopBody& body);
 
-}  // namespace kiln::onnx
+}  // namespace kiln
