@@ -4,6 +4,7 @@ project(tensorkiln VERSION 0.1.0 LANGUAGES CXX)
 option(KILN_TESTS "Build the C++ tests" OFF)
 option(KILN_PYTHON "Build the Python package" OFF)
 option(KILN_WERROR "Treat warnings as errors" OFF)
+option(KILN_FUZZING "Build the fuzzers, with Clang" OFF)
 set(KILN_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize= takes them")
 
 set(CMAKE_CXX_STANDARD 20)

@@ -9,7 +9,7 @@ PYTHON := PYTHONPATH=$(abspath $(BUILD)/python) $(abspath $(VENV))/bin/python
 CONFIGURE := cmake --preset default --log-level=NOTICE -DKILN_WERROR=$(if $(CI),ON,OFF)
 
 .NOTPARALLEL:
-.PHONY: build demo install test test-random test-sanitize test-threads test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
+.PHONY: build demo install test test-random test-sanitize test-threads fuzz test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
 
 build: ## Build the library and the kiln command, in build/default
 	@scripts/install-packages.sh build
@@ -48,6 +48,12 @@ test-threads: ## Run eight threads, refits and live calibration on one engine un
 	@cmake --preset threads --log-level=NOTICE >/dev/null
 	@cmake --build build/threads --target kiln_threads_test
 	build/threads/bin/kiln_threads_test --gtest_filter='*/0' --gtest_repeat=5 --gtest_brief=1
+
+fuzz: build-all ## Fuzz the parsers; TARGETS="onnx engine" and DURATION=600 (seconds each) narrow it
+	@scripts/install-packages.sh sanitize
+	@cmake --preset sanitize --log-level=NOTICE >/dev/null
+	@cmake --build build/sanitize --target kiln_fuzz
+	$(PYTHON) tests/fuzz/run.py --seconds $(or $(DURATION),600) $(TARGETS)
 
 test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in clean environments, and use them
 	@scripts/install-packages.sh build

@@ -44,7 +44,7 @@ kiln_part(inspection inspection)
 target_compile_definitions(kiln_runtime PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 kiln_part(repository repository)
 add_subdirectory(backends)
-if(KILN_SANITIZE MATCHES "address" AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+if(KILN_FUZZING)
   # The fuzzers steer by coverage of what reads untrusted bytes. In the kernels it would only cost time.
   foreach(part IN ITEMS ir data readers precision runtime repository)
     target_compile_options(kiln_${part} PRIVATE -fsanitize=fuzzer-no-link)

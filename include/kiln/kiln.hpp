@@ -9,4 +9,5 @@
 #include "kiln/info.hpp"
 #include "kiln/inspection.hpp"
 #include "kiln/log.hpp"
+#include "kiln/repository.hpp"
 #include "kiln/tensor.hpp"

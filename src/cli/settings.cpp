@@ -1,8 +1,8 @@
 #include "cli/settings.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
+#include <iterator>
 
 #include "cli/console.hpp"
 #include "support/files.hpp"
@@ -15,19 +15,6 @@ std::string flag_of(std::string_view setting, std::string_view prefix = "--") {
   std::string flag = format("{}{}", prefix, setting);
   std::ranges::replace(flag, '_', '-');
   return flag;
-}
-
-Ints parse_sizes(std::string_view text, const std::string& flag) {
-  Ints sizes;
-  if (text == "scalar") return sizes;
-  for (const char *at = text.data(), *end = at + text.size();; ++at) {
-    const auto parsed = std::from_chars(at, end, sizes.emplace_back());
-    at = parsed.ptr;
-    if (parsed.ec != std::errc() || sizes.back() < -1 || (at != end && *at != 'x')) {
-      throw UsageError(format("{} is written like x:1x3x224x224, and '{}' is not a shape", flag, printable(text)));
-    }
-    if (at == end) return sizes;
-  }
 }
 
 void set_shapes(const Arguments& arguments, const std::string& flag, std::optional<Ints> Input::* field,
@@ -43,29 +30,10 @@ void set_shapes(const Arguments& arguments, const std::string& flag, std::option
 
 }  // namespace
 
-std::vector<std::string> split_items(std::string_view text) {
-  std::vector<std::string> items(1);
-  bool quoted = false;
-  for (const char letter : text) {
-    if (letter == '\'' || letter == '"') {
-      quoted = !quoted;
-    } else if (letter == ',' && !quoted) {
-      items.emplace_back();
-    } else if (letter != ' ' || quoted || !items.back().empty()) {
-      items.back() += letter;
-    }
-  }
-  return items;
-}
-
 std::vector<NamedShape> shapes_of(const Arguments& arguments, const std::string& flag) {
   std::vector<NamedShape> shapes;
   for (const std::string& text : arguments.all(flag)) {
-    for (const std::string& item : split_items(text)) {
-      const std::size_t colon = item.rfind(':');
-      shapes.push_back({colon == std::string::npos ? "" : item.substr(0, colon),
-                        parse_sizes(std::string_view(item).substr(colon + 1), flag)});
-    }
+    std::ranges::move(parse_shapes(text, flag), std::back_inserter(shapes));
   }
   return shapes;
 }

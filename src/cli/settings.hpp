@@ -2,23 +2,16 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "cli/command.hpp"
+#include "cli/shape_text.hpp"
 #include "kiln/engine.hpp"
 #include "kiln/repository.hpp"
 
 namespace kiln::cli {
 
-struct NamedShape {
-  std::string name;  ///< Empty: by position.
-  Ints shape;
-};
-
-/// Splits at the commas outside quotes, and drops the quotes.
-std::vector<std::string> split_items(std::string_view text);
-/// Every use of a flag that is written like "x:1x3x224x224,'y:0':1x4".
+/// Every use of a flag that takes shapes.
 std::vector<NamedShape> shapes_of(const Arguments& arguments, const std::string& flag);
 
 /// A flag for each row of the library's table of settings, and those for shapes and messages.

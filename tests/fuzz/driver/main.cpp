@@ -1,0 +1,23 @@
+// libFuzzer's entry points. KILN_FUZZ names the target.
+#include <cstdint>
+#include <cstdlib>
+
+#include "fuzz/driver/mutation.hpp"
+#include "fuzz/targets.hpp"
+
+using namespace kiln::fuzz;
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+  const char* name = std::getenv("KILN_FUZZ");
+  feed(find_target(name != nullptr ? name : ""), {data, size});
+  return 0;
+}
+
+extern "C" std::size_t LLVMFuzzerCustomMutator(char* data, std::size_t size, std::size_t capacity, unsigned seed) {
+  std::minstd_rand random(seed);
+  Parts parts = split_parts({data, size});
+  mutate(parts[random() % 2 == 0 ? 0 : random() % parts.size()], random);
+  std::string input = parts[0];
+  for (const std::string& part : std::span(parts).subspan(1)) input.append(kNextPart).append(part);
+  return input.copy(data, capacity);
+}
