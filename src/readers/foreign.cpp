@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "support/format.hpp"
+#include "support/text.hpp"
 
 namespace kiln {
 namespace {
@@ -57,7 +58,7 @@ std::optional<std::string> describe_text(std::string_view head) {
   // A protobuf may well start with a newline and '<': a field's tag, and its length.
   const auto is_binary = [](unsigned char c) { return c < ' ' && c != '\t' && c != '\r' && c != '\n'; };
   if (std::any_of(head.begin(), head.end(), is_binary)) return {};
-  if (head.starts_with("\xef\xbb\xbf")) head.remove_prefix(3);
+  head = without_byte_order_mark(head);
   while (!head.empty()) {
     head.remove_prefix(std::min(head.size(), head.find_first_not_of(" \t\r\n")));
     if (!head.starts_with('#')) break;

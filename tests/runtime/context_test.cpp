@@ -11,7 +11,7 @@ namespace {
 std::atomic<long> allocation_count;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
 }  // namespace
 
-#ifndef __SANITIZE_ADDRESS__
+#ifndef KILN_SANITIZED
 void* operator new(std::size_t bytes) {
   ++allocation_count;
   if (void* memory = std::malloc(bytes + 1)) return memory;

@@ -4,6 +4,7 @@
 
 #include "readers/dataflow/network.hpp"
 #include "support/format.hpp"
+#include "support/text.hpp"
 
 namespace kiln::dataflow {
 namespace {
@@ -103,7 +104,7 @@ std::string attributes_as_json(const Operation& operation) {
 }
 
 bool starts_as_json_object(std::string_view bytes) {
-  if (bytes.starts_with("\xef\xbb\xbf")) bytes.remove_prefix(3);
+  bytes = without_byte_order_mark(bytes);
   const std::size_t first = bytes.find_first_not_of(" \t\r\n");
   return first != std::string_view::npos && bytes[first] == '{';
 }
