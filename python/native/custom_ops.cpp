@@ -36,8 +36,13 @@ std::function<CustomKernel(const CustomNode&)> kernel_maker(nb::handle make) {
     const nb::gil_scoped_acquire making;
     return [kernel = share((*maker)(node_to_python(node)))](const CustomCall& call) {
       const nb::gil_scoped_acquire running;
-      const nb::object output = nb::cpp_function(
-          [&call](std::size_t index, nb::handle shape) { return borrowed(call.output(index, ints_of(shape))); });
+      // The kernel may keep this function, which must then not reach the call.
+      const auto alive = std::make_shared<const CustomCall*>(&call);
+      const nb::object output = nb::cpp_function([held = std::weak_ptr(alive)](std::size_t index, nb::handle shape) {
+        const auto current = held.lock();
+        if (!current) throw ValueError("A kernel may ask for a result only while it runs.");
+        return borrowed((*current)->output(index, ints_of(shape)));
+      });
       (*kernel)(list_of(call.inputs, borrowed), output, reinterpret_cast<std::uintptr_t>(call.stream));
     };
   };

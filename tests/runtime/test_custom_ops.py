@@ -74,3 +74,15 @@ def test_a_kernel_may_decide_a_size(model):
 def test_a_faulty_kernel_is_an_error(model, kernel, error, message):
     with pytest.raises(error, match=message):
         with_kernel(model, kernel).run([X])
+
+
+def test_a_call_that_a_kernel_kept_gives_no_more_results(model):
+    calls = []
+
+    def kernel(call):
+        calls.append(call)
+        call.output(0, call.inputs[0].shape)
+
+    with_kernel(model, kernel).run([X])
+    with pytest.raises(ValueError, match="only while it runs"):
+        calls[0].output(0, X.shape)
