@@ -6,6 +6,7 @@
 #include "backends/cuda/hopper/parameters.cuh"
 #include "backends/cuda/hopper/pixel_groups.hpp"
 #include "backends/cuda/hopper/terms.hpp"
+#include "backends/cuda/layers/layers.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::cuda::hopper {
@@ -19,9 +20,8 @@ bool is_plain_product(const Node& node) { return node.op.is<op::Conv>() || node.
 
 bool has_tensor_core_types(const Node& node, const Config& config) {
   const DType in = node.inputs[0].dtype(), out = node.output().dtype();
-  const auto is_byte = [](DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; };
-  return (is_half(in) || is_byte(in) || (in == DType::kFloat32 && config.precision == Precision::kTf32)) &&
-         (is_half(out) || is_byte(out) || out == DType::kFloat32 || out == DType::kInt32);
+  return uses_tensor_cores(in, config) &&
+         (is_half(out) || is_8bit(out) || out == DType::kFloat32 || out == DType::kInt32);
 }
 
 Program full_epilogue(const Node& node) {

@@ -10,8 +10,9 @@
 
 constexpr int kThreads = QUERY_WARPS * KEY_WARPS * 32, kQueries = QUERY_WARPS * 16, kKeys = KEY_WARPS * WARP_KEYS;
 constexpr int kDepth = divide_up(DEPTH, 16) * 16, kValues = divide_up(VALUES, 16) * 16;
-constexpr int kKeyBytes = divide_up(DEPTH, 64) * kPitch,
-              kStageBytes = kKeys * (kKeyBytes + divide_up(VALUES, 64) * kPitch);
+constexpr int kChunk = 16 / sizeof(T), kPanel = 8 * kChunk;
+constexpr int kKeyBytes = divide_up(DEPTH, kPanel) * kPitch,
+              kStageBytes = kKeys * (kKeyBytes + divide_up(VALUES, kPanel) * kPitch);
 /// So many queries go through the same instructions.
 constexpr int kTogether = WARPGROUPS ? 64 : 16;
 /// A row of results is followed by its maximum and its sum.
@@ -31,20 +32,27 @@ DEV void copy_rows(char* to, const T* from, int stride, int first, int count) {
     const u32 place = kReordered ? (row & ~14) | (row & 2) << 2 | (row & 12) >> 1 : row;
     if (start + kStep > kRows && row >= kRows) break;
     UNROLL
-    for (int panel = 0; panel < divide_up(kLength, 64); ++panel) {
+    for (int panel = 0; panel < divide_up(kLength, kPanel); ++panel) {
       const u32 chunk = panel * 8 + threadIdx.x % 8;
-      const bool present = first + int(row) < count && chunk * 8 < kLength;
-      if (chunk >= divide_up(kLength, 16) * 2) break;
-      copy_async<16>(to + tile_offset<kRows>(place, chunk), from + int((first + row) * stride + chunk * 8), present);
+      const bool present = first + int(row) < count && chunk * kChunk < kLength;
+      if (chunk >= divide_up(kLength, 16) * 16 / kChunk) break;
+      copy_async<16>(to + tile_offset<kRows>(place, chunk), from + int((first + row) * stride + chunk * kChunk),
+                     present);
     }
   }
 }
+
+#if SINGLE
+#include "layers/attention_single.cuh"
+#else
+#include "layers/attention_half.cuh"
+#endif
 
 DEV f32 finite_or_zero(f32 peak) { return peak == -infinity() ? 0 : peak; }
 
 /// A lane holds two queries, 8 apart, and for each a quarter of the scores and of the values.
 struct Softmax {
-  u32 queries[kDepth / 16][4];
+  Multiplier multiplier;
   f32 peak[2] = {-infinity(), -infinity()}, sum[2] = {}, values[kValues / 8][4] = {};
 #if HAS_BIAS
   Vec<Bias, BIAS_WIDTH> bias[2][WARP_KEYS / 4 / BIAS_WIDTH];
@@ -55,59 +63,6 @@ struct Softmax {
 
   /// Which key a lane's score `e` is for, counted from its first.
   static DEV constexpr int key_of(int e) { return e / 4 * 16 + e % 4; }
-
-  template <int kCount>
-  DEV void multiply_keys(f32 (&scores)[kCount / 8][4], const char* keys) {
-#if WARPGROUPS
-    run_warpgroup(scores, queries, [&]() INLINED {
-      UNROLL
-      for (int j = 0; j < kCount; j += 64) {
-        UNROLL
-        for (int d = 0; d < kDepth / 16; ++d) {
-          warpgroup_mma<T, smaller(kCount, 64), false>(scores + j / 8, queries[d], keys, tile_offset<kKeys>(j, d * 2));
-        }
-      }
-    });
-#else
-    UNROLL
-    for (int j = 0; j < kCount / 16; ++j) {
-      UNROLL
-      for (int d = 0; d < kDepth / 16; ++d) {
-        u32 right[4];
-        load_matrices(right, tile_place<kKeys>(keys, b_lane_offset<kKeys>(0), j * 16, d * 2));
-        mma<T, T>(scores[2 * j], queries[d], right);
-        mma<T, T>(scores[2 * j + 1], queries[d], right + 2);
-      }
-    }
-#endif
-  }
-
-  template <int kCount>
-  DEV void multiply_values(u32 (&weights)[kCount / 16][4], const char* rows) {
-#if WARPGROUPS
-    run_warpgroup(values, weights, [&]() INLINED {
-      UNROLL
-      for (int j = 0; j < kCount / 16; ++j) {
-        UNROLL
-        for (int d = 0; d < kValues; d += 64) {
-          warpgroup_mma<T, smaller(kValues, 64), true>(values + d / 8, weights[j], rows,
-                                                       tile_offset<kKeys>(j * 16, d / 8));
-        }
-      }
-    });
-#else
-    UNROLL
-    for (int j = 0; j < kCount / 16; ++j) {
-      UNROLL
-      for (int d = 0; d < kValues / 16; ++d) {
-        u32 right[4];
-        load_matrices<true>(right, tile_place<kKeys>(rows, a_lane_offset<kKeys>(0), j * 16, d * 2));
-        mma<T, T>(values[2 * d], weights[j], right);
-        mma<T, T>(values[2 * d + 1], weights[j], right + 2);
-      }
-    }
-#endif
-  }
 
   /// Turns the scores of query `r` into weights, and scales what came before them to their maximum.
   template <int kCount, bool kWhole>
@@ -140,17 +95,12 @@ struct Softmax {
   template <int kCount, bool kWhole>
   DEV void add(const char* keys, bool has_queries, const int (&visible)[2]) {
     f32 scores[kCount / 8][4] = {};
-    multiply_keys<kCount>(scores, keys);
+    multiplier.multiply_keys<kCount>(scores, keys);
     if (!WARPGROUPS || has_queries) {
       weigh<kCount, kWhole>(scores, 0, visible[0]);
       weigh<kCount, kWhole>(scores, 1, visible[1]);
     }
-    u32 weights[kCount / 16][4];
-    UNROLL
-    for (int i = 0; i < kCount / 4; ++i) {
-      weights[i / 4][i % 4] = pack_pair<T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
-    }
-    multiply_values<kCount>(weights, keys + kKeys * kKeyBytes);
+    multiplier.multiply_values<kCount>(values, scores, keys + kKeys * kKeyBytes);
   }
 
   DEV void save(f32* results) {
@@ -234,13 +184,7 @@ KERNEL(attention, kThreads) {
     __syncthreads();
     copy_tile(start + kKeys);
     // Warpgroups load them anew for each tile: CUDA 13.0 can overwrite a wgmma's operand that a later turn still needs.
-    if (WARPGROUPS || start == 0) {
-      UNROLL
-      for (int d = 0; d < kDepth / 16; ++d) {
-        load_matrices(softmax.queries[d],
-                      tile_place<kQueries>(shared_memory, a_lane_offset<kQueries>(warp_query), 0, d * 2));
-      }
-    }
+    if (WARPGROUPS || start == 0) softmax.multiplier.load_queries(warp_query);
     if (group_query < QUERIES && present > 0) {
       const char* rows = stages + u32(start) / kKeys % 2 * kStageBytes + key_warp * WARP_KEYS * kPitch;
       const int visible[2] = {keys_of(query) - key - lane_key, keys_of(query + 8) - key - lane_key};

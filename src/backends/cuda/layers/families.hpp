@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/layers/generator.hpp"
+#include "backends/cuda/layers/layers.hpp"
 
 namespace kiln::cuda {
 
@@ -27,8 +28,6 @@ bool is_global_pool(const Node& node);
 /// Whether the fused kernel takes this Attention.
 bool fits_attention(const Node& node);
 bool is_depthwise(const Node& node);
-/// Whether products of this type do.
-bool uses_tensor_cores(DType dtype, const Config& config);
 
 /// Softmax, Norm, Reduce, ArgReduce or a global Pool.
 Step lower_rows(Generator g, const Node& node);

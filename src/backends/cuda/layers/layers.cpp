@@ -182,7 +182,7 @@ std::optional<std::string> declines_layer(const Node& node) {
   }
   if (op.is<op::Attention>()) {
     if (fits_attention(node)) return std::nullopt;
-    return "the fused kernel takes 16-bit floats, with fixed head sizes that are multiples of 8 up to 256";
+    return "the fused kernel takes 16- and 32-bit floats, with fixed head sizes that are multiples of 8 up to 256";
   }
   if (can_compute(node) || works_on_rows(node) || is_product(op) || is_scatter(op) || op.is<op::Concat>() ||
       op.is<op::Cumulate>() || op.is<op::TopK>()) {

@@ -9,6 +9,8 @@
 
 namespace kiln::cuda {
 
+/// Whether products of this type do.
+bool uses_tensor_cores(DType dtype, const Config& config);
 /// As Backend::declines.
 std::optional<std::string> declines_layer(const Node& node);
 /// As Backend::lower, for a node that is not declined.

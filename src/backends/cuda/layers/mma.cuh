@@ -64,6 +64,13 @@ DEV u32 b_lane_offset(int row) {
   return tile_offset<kRows>(row + threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8, threadIdx.x / 8 % 2);
 }
 
+/// The instruction would truncate, which biases a long sum.
+template <int kCount>
+DEV void round_to_tf32(u32 (&words)[kCount]) {
+  UNROLL
+  for (u32& word : words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+}
+
 /// Adds the product of 16 rows and 8 columns over 32 bytes of K. Lane l holds columns l % 4 * 2 and the next, of rows
 /// l / 4 and 8 further. 32-bit floats are multiplied as TF32.
 template <class A, class B, class Sum>

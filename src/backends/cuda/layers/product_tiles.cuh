@@ -81,14 +81,6 @@ struct Loader {
 struct Accumulators {
   Sum sums[kWarpM / 16][kWarpN / 8][4] = {};
 
-  /// The instruction would truncate to TF32, which biases a long sum.
-  static DEV void round(u32 (&fragment)[4]) {
-    UNROLL
-    for (u32& word : fragment) {
-      if (kSame<A, f32>) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
-    }
-  }
-
   DEV void add(const char* a, const char* b, int m, int n) {
     UNROLL
     for (int step = 0; step < smaller(4, divide_up(MOST_K, 2 * kChunk)); ++step) {
@@ -96,7 +88,7 @@ struct Accumulators {
       UNROLL
       for (int i = 0; i < kWarpM / 16; ++i) {
         load_matrices(left[i], tile_place<TILE_M>(a, a_lane_offset<TILE_M>(m), i * 16, step * 2));
-        round(left[i]);
+        if (kSame<A, f32>) round_to_tf32(left[i]);
       }
       UNROLL
       for (int j = 0; j < kWarpN / 16; ++j) {
@@ -112,7 +104,7 @@ struct Accumulators {
             right[r] = reinterpret_cast<const u32*>(b + tile_offset<kSlab>(line, column / 4))[column % 4];
           }
         }
-        round(right);
+        if (kSame<A, f32>) round_to_tf32(right);
         UNROLL
         for (int i = 0; i < kWarpM / 16; ++i) {
           mma<A, B>(sums[i][2 * j], left[i], right);

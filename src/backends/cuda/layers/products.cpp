@@ -136,8 +136,7 @@ Operand define_convolution(Generator& g, ProductSizes& sizes) {
 }  // namespace
 
 bool uses_tensor_cores(DType dtype, const Config& config) {
-  return is_half(dtype) || dtype == DType::kInt8 || dtype == DType::kUInt8 ||
-         (dtype == DType::kFloat32 && config.precision == Precision::kTf32);
+  return is_half(dtype) || is_8bit(dtype) || (dtype == DType::kFloat32 && config.precision == Precision::kTf32);
 }
 
 void define_epilogue(Generator& g, int width) {
