@@ -17,12 +17,12 @@ class DiskCache {
   /// A damaged entry counts as missing.
   std::optional<std::string> read(const std::string& key) const;
   void write(const std::string& key, const std::string& contents);
-  /// Warns if something could not be written since the last call.
-  void report(const Reporter& reporter);
+  /// After writes, brings the folder back within its limit, and warns if any of them failed.
+  void finish(const Reporter& reporter);
 
  private:
   std::string folder_;
-  std::atomic<bool> write_failed_ = false;
+  std::atomic<bool> grew_ = false, write_failed_ = false;
 };
 
 }  // namespace kiln::cuda

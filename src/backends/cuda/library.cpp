@@ -139,7 +139,7 @@ void Library::load(CompiledFunction& function) const {
 }
 
 void Library::save_code() {
-  disk_.report(options_.reporter);
+  disk_.finish(options_.reporter);
   if (!options_.cache) return;
   for (const auto& [key, held] : functions_) {
     if (const auto function = held.lock()) options_.cache->try_emplace(cubin_entry(key), function->cubin);
