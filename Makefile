@@ -9,7 +9,7 @@ PYTHON := PYTHONPATH=$(abspath $(BUILD)/python) $(abspath $(VENV))/bin/python
 CONFIGURE := cmake --preset default --log-level=NOTICE -DKILN_WERROR=$(if $(CI),ON,OFF)
 
 .NOTPARALLEL:
-.PHONY: build demo install test test-random test-sanitize test-threads fuzz test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
+.PHONY: build demo install test test-random test-sanitize test-threads test-gpu-sanitize fuzz test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
 
 build: ## Build the library and the kiln command, in build/default
 	@scripts/install-packages.sh build
@@ -54,6 +54,9 @@ fuzz: build-all ## Fuzz the parsers; TARGETS="onnx engine" and DURATION=600 (sec
 	@cmake --preset sanitize --log-level=NOTICE >/dev/null
 	@cmake --build build/sanitize --target kiln_fuzz
 	$(PYTHON) tests/fuzz/run.py --seconds $(or $(DURATION),600) $(TARGETS)
+
+test-gpu-sanitize: build-all ## Run the GPU kernels' tests under compute-sanitizer's memcheck and racecheck
+	scripts/sanitize-gpu.sh $(BUILD)/bin/kiln_tests
 
 test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in clean environments, and use them
 	@scripts/install-packages.sh build

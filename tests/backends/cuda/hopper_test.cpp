@@ -191,6 +191,12 @@ TEST_P(HopperProduct, CompilesWithoutAGpu) {
   EXPECT_TRUE(cache.lower_bound("cubin/") != cache.end() && cache.lower_bound("cubin/")->second.starts_with("\177ELF"));
 }
 
+// With nothing timed, this is quick enough for a race detector.
+TEST_P(HopperProduct, FirstTilesMatchTheReference) {
+  SKIP_WITHOUT("cuda");
+  check("cuda", [](Model& m) { m.output(GetParam().define(m)); });
+}
+
 // At level 5 the build itself checks every candidate tile.
 TEST_P(HopperProduct, MatchesTheReference) {
   SKIP_WITHOUT("cuda");

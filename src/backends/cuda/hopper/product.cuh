@@ -196,6 +196,7 @@ DEV void move_tiles(const Block& b) {
   };
   if (!kStaged) {
     fill(0, 0);
+    if (kSplit > 1) barrier_expect(b.inbox, (kUnits - b.rank + kSplit - 1) / kSplit * kSplit * 1024);
     if (kBatched) return;
     // Weights that overflow the ring go to L2; the tiles of one column share that job.
     const int2 at = b.origin(0);
@@ -425,10 +426,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     if (lane < p.stages) barrier_init(b.full + 8 * lane, 1), barrier_init(b.empty + 8 * lane, kWarps);
     if (lane < p.output_buffers) barrier_init(b.ready + 8 * lane, 1), barrier_init(b.done + 8 * lane, kWarps);
     if (kTeams > 1 && lane < 2) barrier_init(b.turn + 8 * lane, kWarps);
-    if (kSplit > 1 && lane == 0) {
-      barrier_init(b.inbox, 1);
-      barrier_expect(b.inbox, (kUnits - b.rank + kSplit - 1) / kSplit * kSplit * 1024);
-    }
+    if (kSplit > 1 && lane == 0) barrier_init(b.inbox, 1);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   __syncthreads();
