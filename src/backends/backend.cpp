@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <numeric>
 
 #include "support/format.hpp"
 #include "support/memory.hpp"
@@ -45,8 +46,14 @@ std::shared_ptr<void> Queue::allocate_result(std::size_t bytes) { return allocat
 
 std::shared_ptr<void> Backend::allocate(std::size_t bytes) const { return allocate_host(bytes); }
 
+std::size_t Backend::footprint(std::span<const std::size_t> blocks) const {
+  return std::accumulate(blocks.begin(), blocks.end(), std::size_t{0});
+}
+
 Arguments arguments_of(const Step& step, const Bindings& symbols, Memory memory) {
   const auto evaluate_all = [&](const std::vector<Operand>& operands, std::vector<TensorView>& views, Ints& offsets) {
+    views.reserve(operands.size());
+    offsets.reserve(operands.size());
     for (const Operand& operand : operands) {
       views.push_back(
           {nullptr, operand.dtype(), evaluate(operand.shape, symbols), evaluate(operand.strides, symbols), memory});

@@ -95,6 +95,8 @@ class Queue {
   /// Orders later work after what was enqueued so far, and puts it on the caller's `stream`, or with none on the
   /// queue's own. Recorded sequences stay valid.
   virtual void use_stream(std::optional<void*> /*stream*/) {}
+  /// Whether the caller is capturing its stream into a graph of its own, which will use the same addresses again.
+  virtual bool is_captured() const { return false; }
   /// The `cudaStream_t` that work now goes to, for a custom kernel. Its context is current while `work` runs.
   virtual void with_stream(const std::function<void(void*)>& work) { work(nullptr); }
 };
@@ -148,6 +150,10 @@ class Backend {
   virtual std::size_t alignment() const { return 1; }
   /// Aligned to 256 bytes. It may outlive the back end. Says how much was needed if it fails.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) const;
+  /// The most memory that blocks of these sizes take from the device. The default is their sum.
+  virtual std::size_t footprint(std::span<const std::size_t> blocks) const;
+  /// The device memory that its kernels take beyond their `weight_bytes`, as for their code.
+  virtual std::size_t overhead_bytes() const { return 0; }
   virtual std::unique_ptr<Queue> create_queue() const = 0;
   /// For a device whose callers may capture its work: all the memory that its kernels packed weights into, in the order
   /// of packing, so that a refit can keep their addresses.

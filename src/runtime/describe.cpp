@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_set>
 
 #include "runtime/bound_segment.hpp"
 #include "support/format.hpp"
@@ -48,22 +49,27 @@ std::string sizing_kernel(const PlanSegment& segment) {
   return segment.custom_kernel ? "custom" : segment.subplans.empty() ? "host" : "subgraph";
 }
 
-void add_memory_use(const Plan& plan, const Compiled& compiled, MemoryUse& use) {
+/// `blocks` gets the sizes of the blocks that a context allocates for the plan.
+void add_memory_use(const Plan& plan, const Compiled& compiled, MemoryUse& use, std::vector<std::size_t>& blocks) {
+  const Memory memory = compiled.backend().memory();
   MemoryUse peak;
+  std::unordered_set<Value> held;
   use.weights += plan.constant_bytes;
   for (const PlanSegment& segment : plan.segments) {
-    for (const auto& inner : segment.subplans) add_memory_use(*inner, compiled, use);
+    for (const auto& inner : segment.subplans) add_memory_use(*inner, compiled, use, blocks);
     if (segment.place != Place::kDevice || segment.sizing) continue;
     for (const Step& step : segment.steps) use.weights += step.kernel->weight_bytes();
     if (!compiled.runs_at_optimal_sizes) continue;
-    const BoundSegment bound(segment, compiled.optimal_sizes, compiled.backend().memory());
+    const BoundSegment bound(segment, compiled.optimal_sizes, memory);
     peak.activations = std::max(peak.activations, bound.activation_bytes());
     peak.workspace = std::max(peak.workspace, bound.workspace_bytes());
     for (const auto& [buffer, bytes] : bound.shared()) {
-      if (buffer->kind == Buffer::Kind::kExported && &segment != &plan.segments.back()) use.activations += bytes;
+      // The host uses the caller's inputs and outputs in place. A GPU needs room for those that come from the host.
+      const bool is_between = buffer->kind == Buffer::Kind::kExported && &segment != &plan.segments.back();
+      if ((is_between || !memory.is_host()) && held.insert(buffer->value).second) blocks.push_back(bytes);
     }
   }
-  use.activations += peak.activations;
+  blocks.push_back(peak.activations + peak.workspace);
   use.workspace += peak.workspace;
 }
 
@@ -133,8 +139,11 @@ std::vector<Segment> segments_of(const Compiled& compiled) {
 }
 
 MemoryUse memory_use_of(const Compiled& compiled) {
-  MemoryUse use;
-  add_memory_use(*compiled.plan, compiled, use);
+  const Backend& backend = compiled.backend();
+  MemoryUse use{.weights = backend.overhead_bytes()};
+  std::vector<std::size_t> blocks;
+  add_memory_use(*compiled.plan, compiled, use, blocks);
+  use.activations = backend.footprint(blocks) - use.workspace;
   return use;
 }
 

@@ -74,6 +74,15 @@ void Executor::run(std::span<const Address> inputs, OutputSink& sink, std::vecto
     const Address from = from_host ? Address{slot.data[0]} : Address{slot.data[1], queues_.device_memory()};
     if (from.data != to.data) queues_.copy(to, from, slot.bytes);
   }
+  if (queues_[Place::kDevice].is_captured()) keep_device_memory();
+}
+
+void Executor::keep_device_memory() {
+  arenas_[1].keep();
+  for (auto& [value, slot] : slots_) slot.storage[1].keep();
+  for (SegmentState& state : states_) {
+    for (Block& block : state.blocks) block.keep();
+  }
 }
 
 BoundSegment& Executor::bound(const PlanSegment& segment, SegmentState& state) {

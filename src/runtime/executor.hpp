@@ -90,6 +90,8 @@ class Executor {
   /// Room for the elements of `value`: the caller's own buffer if it is an output and that will do.
   Address make_room(Value value, std::size_t bytes, Memory memory);
   Address reserve_output(std::size_t index);
+  /// For a graph that the caller captured, which a later run at a larger shape must not leave dangling.
+  void keep_device_memory();
   Slot& slot_of(Value value);
   bool is_usable(Address address) const;
 

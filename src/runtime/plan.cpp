@@ -28,6 +28,8 @@ class Planner {
     for (std::size_t i = groups.size(); i-- > 0;) lower_group(groups[i], plan_->segments[i]);
     std::erase_if(plan_->segments, [](const PlanSegment& segment) { return !segment.sizing && segment.steps.empty(); });
 
+    place_constants(Place::kDevice);
+    if (context_.devices.has_fallback()) place_constants(Place::kFallback);
     for (const Guard& guard : graph().guards()) waiting_guards_.push_back(&guard);
     plan_->input_guards = take_checkable_guards();
     for (PlanSegment& segment : plan_->segments) {
@@ -86,7 +88,7 @@ class Planner {
       std::vector<std::size_t>& used = segment.step_buffers.emplace_back();
       const auto use = [&](const Operand& operand, bool writes) {
         const auto [entry, is_new] = indices.emplace(operand.buffer, segment.buffers.size());
-        if (is_new) segment.buffers.push_back(make_buffer(operand.buffer, writes, segment.place, at));
+        if (is_new) segment.buffers.push_back(make_buffer(operand.buffer, writes, at));
         if (writes && segment.buffers[entry->second].kind == Buffer::Kind::kImported) {
           fail("the kernel of {} would write a tensor after it is read", step.nodes[0]->describe());
         }
@@ -103,28 +105,57 @@ class Planner {
     for (const auto& [name, symbol] : symbols) segment.symbols.push_back(symbol);
   }
 
-  Buffer make_buffer(Value value, bool written_here, Place place, std::size_t step) {
+  Buffer make_buffer(Value value, bool written_here, std::size_t step) {
     if (written_here) return {value, needed_later_[value.id()] ? Buffer::Kind::kExported : Buffer::Kind::kArena, step};
-    if (value.constant()) return {value, Buffer::Kind::kConstant, step, step, address_of_constant(value, place)};
+    if (value.constant()) return {value, Buffer::Kind::kConstant, step};
     need_across(value);
     return {value, Buffer::Kind::kImported, step};
   }
 
-  void* address_of_constant(Value value, Place place) {
-    const Tensor& data = *value.constant();
+  std::vector<Buffer*> constant_buffers(Place place) {
+    std::vector<Buffer*> buffers;
+    for (PlanSegment& segment : plan_->segments) {
+      for (Buffer& buffer : segment.buffers) {
+        if (segment.place == place && buffer.kind == Buffer::Kind::kConstant) buffers.push_back(&buffer);
+      }
+    }
+    return buffers;
+  }
+
+  // Those that are copied share one block, since a GPU would round each up to whole pages.
+  void place_constants(Place place) {
     const Backend& backend = context_.devices[place];
-    void*& address = constants_[static_cast<std::size_t>(place)][value];
-    if (address) return address;
-    if (place == Place::kDevice) plan_->constant_bytes += data.bytes();
-    // Reading a bias in a mapped engine would bring back megabytes of the weights around it.
-    const bool is_large = data.bytes() > 64 << 10;
-    if (is_large && backend.memory().is_host() && is_aligned(data.data(), backend.alignment()))
-      return address = data.data();
-    address = plan_->uploads.emplace_back(WeightBlock{backend.allocate(data.bytes()), data.bytes()}).memory.get();
-    if (!upload_queue_) upload_queue_ = context_.devices[Place::kDevice].create_queue();
-    upload_queue_->copy(address, backend.memory(), data.data(), Memory::host(), data.bytes());
-    context_.release(data);
-    return address;
+    const std::vector<Buffer*> buffers = constant_buffers(place);
+    std::unordered_map<Value, void*> addresses;
+    std::vector<Value> copied;
+    std::size_t copied_bytes = 0, in_place_bytes = 0;
+    for (const Buffer* buffer : buffers) {
+      const Tensor& data = *buffer->value.constant();
+      if (!addresses.emplace(buffer->value, data.data()).second) continue;
+      // Reading a bias in a mapped engine would bring back megabytes of the weights around it.
+      const bool is_large = data.bytes() > 64 << 10;
+      if (is_large && backend.memory().is_host() && is_aligned(data.data(), backend.alignment())) {
+        in_place_bytes += data.bytes();
+      } else {
+        copied.push_back(buffer->value);
+        copied_bytes += aligned_size(data.bytes() + 1);
+      }
+    }
+    if (place == Place::kDevice) plan_->constant_bytes = in_place_bytes + backend.footprint({&copied_bytes, 1});
+    if (!copied.empty()) {
+      const std::shared_ptr<void> block = backend.allocate(copied_bytes);
+      const std::unique_ptr<Queue> queue = context_.devices[Place::kDevice].create_queue();
+      auto* next = static_cast<std::byte*>(block.get());
+      for (const Value value : copied) {
+        const Tensor& data = *value.constant();
+        plan_->uploads.push_back({{block, addresses[value] = next}, data.bytes()});
+        queue->copy(next, backend.memory(), data.data(), Memory::host(), data.bytes());
+        context_.release(data);
+        next += aligned_size(data.bytes() + 1);
+      }
+      queue->synchronize();
+    }
+    for (Buffer* buffer : buffers) buffer->constant = addresses[buffer->value];
   }
 
   std::vector<const Guard*> take_checkable_guards() {
@@ -167,7 +198,6 @@ class Planner {
   }
 
   void finish(Place place) {
-    if (upload_queue_) upload_queue_->synchronize();
     std::vector<const PlanSegment*> segments;
     std::vector<Step*> steps;
     for (PlanSegment& segment : plan_->segments) {
@@ -187,8 +217,6 @@ class Planner {
   /// By value. A buffer is needed later if anything outside its own segment reads it.
   std::vector<bool> needed_, needed_later_, written_;
   std::vector<const Guard*> waiting_guards_;
-  std::unordered_map<Value, void*> constants_[2];
-  std::unique_ptr<Queue> upload_queue_;
 };
 
 }  // namespace

@@ -41,6 +41,8 @@ class CudaBackend final : public Backend {
   Memory memory() const override { return Memory::cuda(ordinal_); }
   std::size_t alignment() const override { return 16; }
   std::shared_ptr<void> allocate(std::size_t bytes) const override { return library_.gpu().allocate(bytes); }
+  std::size_t footprint(std::span<const std::size_t> blocks) const override { return footprint_of(blocks); }
+  std::size_t overhead_bytes() const override { return library_.overhead_bytes(); }
   std::unique_ptr<Queue> create_queue() const override {
     return std::make_unique<StreamQueue>(library_.gpu(), library_.properties(), library_.config().cuda_graph);
   }
@@ -60,7 +62,7 @@ class CudaBackend final : public Backend {
 
   void finish(std::span<Step* const> steps, const Lowering& lowering,
               const std::function<Trial(const Bindings&)>& trial) override {
-    if (hopper_) hopper_->upload_weights(lowering);
+    library_.pack_uploads();
     choose_kernels(library_, steps, lowering.shapes, trial);
     library_.save_code();
   }

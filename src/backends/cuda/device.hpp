@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -30,6 +31,7 @@ struct KernelSource {
 
 struct CompiledFunction;
 using Function = std::shared_ptr<const CompiledFunction>;
+using PackedWeights = std::shared_ptr<const WeightBlock>;
 
 /// One GPU, as one engine sees it. A kernel may keep a reference to it until the back end's `finish` returns.
 class Device {
@@ -40,8 +42,9 @@ class Device {
   /// Returns at once. Every request is compiled, in parallel, before the first `bind`; equal sources are shared. The
   /// engine stores the code of the functions that are still held when the build ends.
   virtual Function request(KernelSource source) = 0;
-  /// Copies host bytes to the device, aligned to 256 bytes.
-  virtual std::shared_ptr<void> upload(const void* data, std::size_t bytes) = 0;
+  /// Returns at once. Before the first `bind`, `pack` is called for that many bytes, and the result's memory holds
+  /// them, aligned to 256 bytes.
+  virtual PackedWeights upload(std::size_t bytes, std::function<Tensor()> pack) = 0;
 };
 
 struct LaunchShape {

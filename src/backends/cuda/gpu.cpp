@@ -36,6 +36,24 @@ DeviceProperties properties_of(int ordinal) {
           attribute(kSharedPerSm)};
 }
 
+// The driver hands out pages of 2 MiB. Only small blocks share one.
+std::size_t footprint_of(std::span<const std::size_t> blocks) {
+  constexpr std::size_t kPage = 2 << 20, kUnit = 512;
+  std::size_t pages = 0, room = 0;
+  for (const std::size_t bytes : blocks) {
+    const std::size_t taken = (bytes + kUnit - 1) / kUnit * kUnit;
+    if (taken > kPage / 2) {
+      pages += (taken + kPage - 1) / kPage;
+    } else if (taken > room) {
+      ++pages;
+      room = kPage - taken;
+    } else {
+      room -= taken;
+    }
+  }
+  return pages * kPage;
+}
+
 Gpu::Gpu(int ordinal) : ordinal_(ordinal) {
   const int device = device_handle(ordinal);
   int current = -1;
@@ -87,7 +105,7 @@ Resource Gpu::allocate(std::size_t bytes) const {
 Resource Gpu::allocate_pinned(std::size_t bytes) const {
   const Scope scope(*this);
   void* memory = nullptr;
-  check(driver().allocate_pinned(&memory, bytes, 0), "allocate pinned host memory");
+  check(driver().allocate_pinned(&memory, bytes, 0), format("allocate {} of pinned host memory", format_bytes(bytes)));
   return own(memory, driver().free_pinned);
 }
 

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <memory>
-#include <string>
+#include <span>
 
 #include "backends/cuda/device.hpp"
 #include "backends/cuda/driver.hpp"
@@ -41,6 +42,9 @@ class Gpu {
   int ordinal_;
   Handle context_ = nullptr;
 };
+
+/// The most memory that blocks of these sizes take from a GPU.
+std::size_t footprint_of(std::span<const std::size_t> blocks);
 
 /// Needs a working driver, but no context.
 DeviceProperties properties_of(int ordinal);

@@ -6,10 +6,10 @@
 #include <atomic>
 #include <exception>
 #include <thread>
+#include <utility>
 
 #include "backends/cuda/compiler.hpp"
 #include "support/format.hpp"
-#include "support/numeric.hpp"
 
 namespace kiln::cuda {
 namespace {
@@ -60,35 +60,38 @@ Function Library::request(KernelSource source) {
   return function;
 }
 
-std::shared_ptr<void> Library::upload(const void* data, std::size_t bytes) {
-  if (!gpu_) return nullptr;
+PackedWeights Library::upload(std::size_t bytes, std::function<Tensor()> pack) {
+  return waiting_.emplace_back(std::make_shared<WeightBlock>(WeightBlock{nullptr, bytes}), std::move(pack)).first;
+}
+
+void Library::pack_uploads() {
+  constexpr std::size_t kAlignment = 1024;
+  const auto aligned = [](std::size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; };
+  const auto waiting = std::exchange(waiting_, {});
+  if (!gpu_ || waiting.empty()) return;
+  std::size_t total = 0, at = 0;
+  for (const auto& [block, pack] : waiting) total += aligned(block->bytes);
   const Gpu::Scope scope(*gpu_);
-  if (!upload_stream_) upload_stream_ = gpu_->create_stream(false);
-  const auto taken = static_cast<std::size_t>(round_up(static_cast<std::int64_t>(bytes), kUploadAlignment));
-  const bool is_reserved = reserved_ && taken <= reserved_bytes_;
-  Resource memory = is_reserved ? reserved_ : gpu_->allocate(bytes);
-  if (is_reserved) {
-    reserved_bytes_ -= taken;
-    reserved_ = Resource(memory, static_cast<char*>(memory.get()) + taken);
+  const Resource memory = gpu_->allocate(total), stream = gpu_->create_stream(false);
+  padding_bytes_ += footprint_of({&total, 1});
+  for (const auto& [block, pack] : waiting) {
+    const Tensor packed = pack();
+    if (packed.bytes() != block->bytes) fail("weights were packed into {} bytes, not {}", packed.bytes(), block->bytes);
+    block->memory = Resource(memory, static_cast<char*>(memory.get()) + at);
+    check(driver().copy(block->memory.get(), packed.data(), block->bytes, stream.get()), "upload weights");
+    check(driver().synchronize_stream(stream.get()), "upload weights");
+    uploads_.push_back(*block);
+    at += aligned(block->bytes);
+    padding_bytes_ -= block->bytes;
   }
-  if (bytes) check(driver().copy(memory.get(), data, bytes, upload_stream_.get()), "upload weights");
-  check(driver().synchronize_stream(upload_stream_.get()), "upload weights");
-  uploads_.emplace_back(memory, bytes);
-  return memory;
 }
 
-void Library::reserve(std::size_t bytes) {
-  if (!gpu_ || bytes == 0) return;
-  reserved_ = gpu_->allocate(bytes);
-  reserved_bytes_ = bytes;
-}
-
-std::vector<WeightBlock> Library::uploads() const {
-  std::vector<WeightBlock> held;
-  for (const auto& [upload, bytes] : uploads_) {
-    if (auto memory = upload.lock()) held.push_back({std::move(memory), bytes});
+std::size_t Library::overhead_bytes() const {
+  std::size_t code = 0;
+  for (const auto& [key, held] : functions_) {
+    if (const auto function = held.lock()) code += function->cubin.size();
   }
-  return held;
+  return padding_bytes_ + footprint_of({&code, 1});
 }
 
 void Library::compile_requests() {

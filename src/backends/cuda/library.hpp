@@ -1,8 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "backends/cuda/disk_cache.hpp"
 #include "backends/cuda/gpu.hpp"
@@ -16,8 +20,6 @@ struct CompiledFunction {
   Handle handle = nullptr;
 };
 
-constexpr std::int64_t kUploadAlignment = 1024;
-
 /// The code and weights of one engine on one GPU, or with no `gpu` only the code.
 class Library final : public Device {
  public:
@@ -26,21 +28,21 @@ class Library final : public Device {
   const DeviceProperties& properties() const override { return properties_; }
   const Config& config() const override { return options_.config; }
   Function request(KernelSource source) override;
-  std::shared_ptr<void> upload(const void* data, std::size_t bytes) override;
-
-  /// The next uploads, of `bytes` in all when each is aligned, share one block: the driver rounds a block up to 2 MiB.
-  void reserve(std::size_t bytes);
+  PackedWeights upload(std::size_t bytes, std::function<Tensor()> pack) override;
 
   bool has_gpu() const { return gpu_.has_value(); }
   const Gpu& gpu() const;
   const BackendOptions& options() const { return options_; }
   DiskCache& disk() { return disk_; }
+  /// Carries out the waiting uploads. They share one block, since the driver would round each up to whole pages.
+  void pack_uploads();
   /// Readies every requested function: from the engine, else from the disk, else by compiling it.
   void compile_requests();
   /// Puts the code of the functions that are still held into the engine.
   void save_code();
-  /// The uploads that are still held.
-  std::vector<WeightBlock> uploads() const;
+  const std::vector<WeightBlock>& uploads() const { return uploads_; }
+  /// The memory that it takes beyond the uploads' own bytes: what their blocks are rounded up by, and the code.
+  std::size_t overhead_bytes() const;
 
  private:
   void load(CompiledFunction& function) const;
@@ -50,9 +52,9 @@ class Library final : public Device {
   BackendOptions options_;
   DiskCache disk_;
   std::map<std::string, std::weak_ptr<CompiledFunction>> functions_;
-  Resource upload_stream_, reserved_;
-  std::size_t reserved_bytes_ = 0;
-  std::vector<std::pair<std::weak_ptr<void>, std::size_t>> uploads_;
+  std::vector<std::pair<std::shared_ptr<WeightBlock>, std::function<Tensor()>>> waiting_;
+  std::vector<WeightBlock> uploads_;
+  std::size_t padding_bytes_ = 0;
 };
 
 }  // namespace kiln::cuda

@@ -4,11 +4,11 @@
 #include <bit>
 #include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "backends/cuda/graph_sequence.hpp"
 #include "backends/cuda/library.hpp"
 #include "support/format.hpp"
-#include "support/numeric.hpp"
 
 namespace kiln::cuda {
 namespace {
@@ -27,6 +27,33 @@ struct StreamQueue::ResultPool {
     std::size_t bytes;
     Handle stream;
   };
+
+  /// Exchanges `wanted` for the smallest idle block that will do, if one is less than twice its size.
+  bool take(Block& wanted) {
+    const std::lock_guard lock(mutex);
+    auto best = idle.end();
+    for (auto block = idle.begin(); block != idle.end(); ++block) {
+      const std::size_t limit = best == idle.end() ? 2 * wanted.bytes : best->bytes;
+      if (block->stream == wanted.stream && block->bytes >= wanted.bytes && block->bytes < limit) best = block;
+    }
+    if (best == idle.end()) return false;
+    wanted = std::move(*best);
+    idle.erase(best);
+    return true;
+  }
+
+  void give(const Block& block) {
+    const std::lock_guard lock(mutex);
+    if (idle.size() == kKept) idle.erase(idle.begin());
+    idle.push_back(block);
+  }
+
+  /// Whether there was anything to free.
+  bool free_idle() {
+    const std::lock_guard lock(mutex);
+    return !std::exchange(idle, {}).empty();
+  }
+
   std::mutex mutex;
   std::vector<Block> idle;
   std::vector<Resource> captured;  ///< The caller's graph writes these whenever it is replayed.
@@ -80,8 +107,10 @@ std::vector<KernelCall> StreamQueue::launches_of(Launch& launch, const Arguments
 }
 
 bool StreamQueue::is_captured() const {
+  if (stream_ == own_stream_.get()) return false;
+  const Gpu::Scope scope(gpu_);
   int status = 0;
-  if (stream_ != own_stream_.get()) check(driver().is_capturing(stream_, &status), "use the caller's stream");
+  check(driver().is_capturing(stream_, &status), "use the caller's stream");
   return status != 0;
 }
 
@@ -182,27 +211,19 @@ void StreamQueue::download(std::byte* to, const std::byte* from, std::size_t byt
 std::shared_ptr<void> StreamQueue::allocate_result(std::size_t bytes) {
   const Gpu::Scope scope(gpu_);
   if (is_captured()) return results_->captured.emplace_back(gpu_.allocate(bytes));
-  // Four sizes to a doubling, so that results of nearly one size share blocks.
+  // Four sizes to a doubling, so that a result that grows slowly seldom needs a new block.
   const std::size_t step = std::max<std::size_t>(std::bit_floor(bytes) / 4, 512);
   ResultPool::Block block{nullptr, (bytes + step - 1) / step * step, stream_};
-  {
-    const std::lock_guard lock(results_->mutex);
-    auto& idle = results_->idle;
-    const auto found = std::find_if(idle.begin(), idle.end(), [&](const ResultPool::Block& other) {
-      return other.bytes == block.bytes && other.stream == block.stream;
-    });
-    if (found != idle.end()) {
-      block = *found;
-      idle.erase(found);
+  if (!results_->take(block)) {
+    try {
+      block.memory = gpu_.allocate(block.bytes);
+    } catch (const Error&) {
+      if (!results_->free_idle()) throw;
+      block.memory = gpu_.allocate(block.bytes);
     }
   }
-  if (!block.memory) block.memory = gpu_.allocate(block.bytes);
   return {block.memory.get(), [block, held = std::weak_ptr(results_)](void*) {
-            const auto pool = held.lock();
-            if (!pool) return;
-            const std::lock_guard lock(pool->mutex);
-            if (pool->idle.size() == ResultPool::kKept) pool->idle.erase(pool->idle.begin());
-            pool->idle.push_back(block);
+            if (const auto pool = held.lock()) pool->give(block);
           }};
 }
 

@@ -19,6 +19,7 @@ class StreamQueue final : public Queue {
   double time(const std::function<void()>& work) override;
   std::shared_ptr<void> allocate_result(std::size_t bytes) override;
   void use_stream(std::optional<void*> stream) override;
+  bool is_captured() const override;
   void with_stream(const std::function<void(void*)>& work) override;
 
   const Gpu& gpu() const { return gpu_; }
@@ -29,8 +30,6 @@ class StreamQueue final : public Queue {
   KernelGraph make_graph(std::span<const KernelCall> calls) const { return {gpu_, calls, dependent_}; }
   /// How often the stream was handed to code that is not ours.
   std::size_t custom_launches() const { return custom_launches_; }
-  /// Whether the caller is capturing the stream into a graph of its own.
-  bool is_captured() const;
   /// Call after enqueueing: the caller's stream may be gone by the time that another must wait for it.
   void mark_progress();
 

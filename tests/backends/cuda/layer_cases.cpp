@@ -1,6 +1,7 @@
 #include "backends/cuda/layer_cases.hpp"
 
 #include <array>
+#include <limits>
 
 #include "support/numeric.hpp"
 
@@ -42,6 +43,30 @@ void define_attention_sizes(Model& m, DType type) {
   m.output(m.add(op::Attention{0.4}, {whole, whole, whole, m.input(type, {4, 1, 128, 128})}));
   m.output(m.add(op::Attention{0.4}, {whole, far, far}));
   if (type == kF16) m.output(quantized(m, m.add(op::Attention{0.5, true}, {many, many, many}), kI8));
+}
+
+void define_repeated_scatters(Model& m, DType type) {
+  const Dim count = m.dynamic("count", {301, 0, 1});
+  const Value x = m.input(type, {3, 40, 24}), tuples = m.input(kI64, {count, 2}, {-3, 2});
+  const Value along = m.input(kI32, {2, count, 5}, {-40, 39});
+  using enum ScatterFn;
+  for (const ScatterFn fn : {kReplace, kAdd, kMul, kMin}) {
+    if (fn == kMul && type != kF32 && type != kF64) continue;  // The reference multiplies in a wider type.
+    const Range range = fn == kMul ? Range{0.5, 1.5} : Range{};
+    m.output(m.add(op::ScatterND{fn}, {x, tuples, m.input(type, {count, 24}, range)}));
+    m.output(m.add(op::ScatterElements{1, fn}, {x, along, m.input(type, {2, count, 5}, range)}));
+  }
+}
+
+void define_extreme_sums(Model& m) {
+  constexpr double kInf = std::numeric_limits<double>::infinity(), kNan = std::numeric_limits<double>::quiet_NaN();
+  const std::vector<double> pairs = {kInf,     1,        1e30, -kInf, kInf, -kInf, 2, kNan,
+                                     0x1p-149, 0x1p-140, 3e38, 3e38,  0,    0,     7, -7};
+  const Value updates = m.input(Tensor::from_doubles(kF32, {16}, pairs));
+  const Value indices = m.input(Tensor::from_ints(kI64, {16}, {0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7}));
+  const Value data = m.input(Tensor::from_doubles(kF32, {9}, {1, 1, 1, 1, 0, 1, 1, 1, 1}));
+  m.output(m.add(op::ScatterElements{0, ScatterFn::kAdd}, {data, indices, updates}));
+  m.tolerance = 0;
 }
 
 void define_residual_norms(Model& m, DType type) {
@@ -130,21 +155,29 @@ void define_free_sizes(Model& m, DType type) {
   m.output(m.add(op::Attention{0.3}, {queries, queries, queries}));
 }
 
+Define in_tf32(void (*define)(Model&, DType), double tolerance) {
+  return [=](Model& m) {
+    m.config.precision = Precision::kTf32;
+    m.tolerance = tolerance;
+    define(m, kF32);
+  };
+}
+
 }  // namespace
 
 OpCases gpu_layer_cases() {
   OpCases cases;
-  cases.add("MergedAttention", {kF16, kBF16}, define_merged_attention);
-  cases.add("AttentionSizes", {kF16, kBF16}, define_attention_sizes);
+  cases.add("MergedAttention", {kF16, kBF16, kF32}, define_merged_attention);
+  cases.add("AttentionSizes", {kF16, kBF16, kF32}, define_attention_sizes);
+  cases.add("MergedAttention_tf32", in_tf32(define_merged_attention, 5e-3));
+  cases.add("AttentionSizes_tf32", in_tf32(define_attention_sizes, 5e-3));
+  cases.add("RepeatedScatters", {kF32, kF16, kF64, kI32, kU8}, define_repeated_scatters);
+  cases.add("ExtremeSums", define_extreme_sums);
   cases.add("ResidualNorms", {kF16, kF32}, define_residual_norms);
   cases.add("LongRows", {kF16, kF32}, define_long_rows);
   cases.add("Depthwise", {kF16, kF32, kU8, kI8}, define_depthwise);
   cases.add("TiledProducts", {kF16, kBF16, kF32, kI8, kU8}, define_tiled_products);
-  cases.add("TiledProducts_tf32", [](Model& m) {
-    m.config.precision = Precision::kTf32;
-    m.tolerance = 2e-3;
-    define_tiled_products(m, kF32);
-  });
+  cases.add("TiledProducts_tf32", in_tf32(define_tiled_products, 2e-3));
   cases.add("Concats", {kF16, kF32}, define_concats);
   cases.add("QuantizedLayers", {kU8, kI8}, define_quantized_layers);
   cases.add("Chains", {kF16, kF32}, define_chains);

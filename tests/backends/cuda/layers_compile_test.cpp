@@ -1,30 +1,15 @@
-// What the kernels of src/backends/cuda/layers show without a GPU: what they fuse, and that they compile.
+// What the kernels show without a GPU: what they fuse, what their source holds, and that they compile.
 #include <algorithm>
 #include <map>
 #include <set>
 
 #include "backends/cuda/compiler.hpp"
 #include "backends/cuda/layer_cases.hpp"
-#include "backends/cuda/layers/layers.hpp"
+#include "backends/cuda/offline.hpp"
 #include "backends/cuda/tunable.hpp"
 
 namespace kiln::harness {
 namespace {
-
-class ImaginedGpu final : public cuda::Device {
- public:
-  ImaginedGpu(int capability, Config config)
-      : properties_{"imagined", capability, 108, 163 << 10, 164 << 10}, config_(std::move(config)) {}
-
-  const cuda::DeviceProperties& properties() const override { return properties_; }
-  const Config& config() const override { return config_; }
-  cuda::Function request(cuda::KernelSource /*source*/) override { return nullptr; }
-  std::shared_ptr<void> upload(const void* /*data*/, std::size_t /*bytes*/) override { return nullptr; }
-
- private:
-  cuda::DeviceProperties properties_;
-  Config config_;
-};
 
 struct LoweredLayer {
   std::string family;
@@ -35,19 +20,19 @@ struct LoweredLayer {
 std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
   Model model;
   define(model);
-  ImaginedGpu gpu(capability, model.config);
+  const auto gpu = cuda::make_offline_backend({"imagined", capability, 108, 163 << 10, 164 << 10}, {model.config});
   std::vector<Bindings> shapes(1);
   for (const auto& [name, range] : model.config.dims) shapes[0].set(name, range.opt.value());
   const Graph graph = std::move(model).finish();
   std::set<std::size_t> needed, written;
   for (const Port& port : graph.outputs()) needed.insert(port.value.id());
   const Lowering lowering{graph, shapes, [&](Value value) { return needed.contains(value.id()); },
-                          [](const Node& node) { return !cuda::declines_layer(node); }, [](const Tensor&) {}};
+                          [&](const Node& node) { return !gpu->declines(node); }, [](const Tensor&) {}};
   const auto is_due = [&](Value value) { return needed.contains(value.id()) && !written.contains(value.id()); };
   std::vector<LoweredLayer> layers;
   for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
     if (std::ranges::none_of((*node)->outputs(), is_due) || !lowering.owns(**node)) continue;
-    for (const Step& step : cuda::lower_layer(**node, lowering, gpu)) {
+    for (const Step& step : gpu->lower(**node, lowering)) {
       for (const Operand& output : step.outputs) written.insert(output.buffer.id());
       for (const Operand& input : step.inputs) {
         EXPECT_FALSE(written.contains(input.buffer.id())) << (*node)->describe() << " reads what is not written yet";
@@ -82,7 +67,9 @@ FamilyCounts families_of(const std::string& name) {
 }
 
 TEST(GpuFusion, AttentionReadsAMergedProjectionInPlace) {
-  EXPECT_EQ(families_of("MergedAttention_float16"), (FamilyCounts{{"attention", 5}}));
+  for (const std::string type : {"float16", "float32", "tf32"}) {
+    EXPECT_EQ(families_of("MergedAttention_" + type), (FamilyCounts{{"attention", 5}}));
+  }
 }
 
 TEST(GpuFusion, ANormAddsItsResidualAndQuantisesItsResult) {
@@ -105,6 +92,46 @@ TEST(GpuFusion, ANormDoesNotStoreWhatIsAlsoItsBias) {
   EXPECT_EQ(layers.size(), 2);
 }
 
+std::string all_source_text(const Define& define, int capability) {
+  std::string text;
+  for (const LoweredLayer& layer : lower_model(define, capability)) {
+    for (const auto& sources : layer.variants) {
+      for (const cuda::KernelSource& source : sources) text += source.entry + source.text;
+    }
+  }
+  return text;
+}
+
+// Every input, weight, size, node and output has a name that starts with `name`.
+void define_named_layers(Model& m, const std::string& name) {
+  const Dim n = m.dynamic(name + "n", {3}), length = m.dynamic(name + "length", {9});
+  int count = 0;
+  const auto next_name = [&] { return name + std::to_string(count++); };
+  const auto input = [&](DType dtype, const Shape& shape) { return m.input(next_name(), {dtype, shape}); };
+  const auto weight = [&](const Ints& shape) { return m.weight(next_name(), random_tensor(kF16, shape)); };
+  m.set_sources({{next_name(), next_name()}});
+  const Value x = input(kF16, {n, length, 4, 16}), indices = input(kI64, {n, length, 4, 16});
+  const Value product = m.add(op::Conv{Window::plain(2)}, {x, weight({64, 1, 1, 16})});
+  for (const Value result :
+       {product, m.add(op::Conv{Window::plain(2), 16}, {x, weight({16, 1, 1, 1})}),
+        m.add(op::Attention{0.5}, {x, x, x}), m.add(op::Norm{{3}}, {x, weight({16})}), softmax(m, x, 1),
+        reduce(m, ReduceFn::kSum, x, {1}, false), m.add(op::ScatterElements{1}, {x, indices, x}),
+        gather(m, weight({7, 8}), indices, 0), m.add_multi(op::TopK{1, 1}, {x})[0], concat(m, {x, x}, 1),
+        m.add(op::Dims{kI64, {2}, {n, length}}, {})}) {
+    m.output(next_name(), result);
+  }
+}
+
+TEST(GpuKernels, NoNameFromTheModelReachesTheirSource) {
+  const auto named = [](const std::string& name) { return [=](Model& m) { define_named_layers(m, name); }; };
+  for (const int capability : {80, 90}) {
+    const std::string text = all_source_text(named("marker\"*/\n#error "), capability);
+    EXPECT_NE(text.find(capability == 90 ? "hopper/product.cuh" : "layers/product.cuh"), text.npos);
+    EXPECT_EQ(text.find("marker"), text.npos);
+    EXPECT_EQ(text.size(), all_source_text(named("x"), capability).size());
+  }
+}
+
 void expect_to_compile(const std::vector<cuda::KernelSource>& sources, int capability) {
   for (const cuda::KernelSource& source : sources) {
     EXPECT_TRUE(cuda::compile(source, capability == 90 ? "sm_90a" : "sm_80").starts_with("\177ELF"));
@@ -115,17 +142,18 @@ TEST(GpuKernels, EveryFamilyCompilesForAmpereAndHopper) {
   if (!cuda::compiler_info().problem.empty()) GTEST_SKIP() << cuda::compiler_info().problem;
   for (const int capability : {80, 90}) {
     std::set<std::string> families;
-    for (const std::string name :
-         {"MergedAttention_float16", "AttentionSizes_bfloat16", "FreeSizes_float32", "LongRows_float16",
-          "Depthwise_uint8", "Chains_float16", "Cumulate_int64", "Scatter_float16", "GridSample_float16",
-          "RoiAlign_float32", "TiledProducts_float16", "TiledProducts_float32"}) {
+    for (const std::string name : {"MergedAttention_float16", "AttentionSizes_bfloat16", "FreeSizes_float32",
+                                   "LongRows_float16", "Depthwise_uint8", "Chains_float16", "Cumulate_int64",
+                                   "Scatter_float16", "GridSample_float16", "RoiAlign_float32", "TiledProducts_float16",
+                                   "TiledProducts_float32", "MergedAttention_tf32", "ExtremeSums"}) {
       std::set<std::string> seen;
       for (const LoweredLayer& layer : lower_model(case_named(name), capability)) {
         if (seen.insert(layer.family).second) expect_to_compile(layer.variants.at(0), capability);
       }
       families.merge(seen);
     }
-    EXPECT_EQ(families.size(), 11);
+    EXPECT_EQ(std::ranges::count_if(families, [](const std::string& name) { return name.find("wgmma") == name.npos; }),
+              11);
   }
 }
 

@@ -83,6 +83,35 @@ def test_a_run_inside_the_callers_capture(engine, warm_runs):
         assert_right(y, x)
 
 
+def test_the_callers_graph_outlives_a_run_at_a_larger_shape(cache):
+    engine, x, graph = build(cache), torch.randn(40_000, 64, device="cuda"), torch.cuda.CUDAGraph()
+    engine.run([x])
+    with torch.cuda.graph(graph):
+        y = engine.run([x])["y"]
+    engine.run([torch.randn(400_000, 64, device="cuda")])
+    bystanders = [torch.ones(3 << 20, device="cuda") for _ in range(8)]
+    x.normal_()
+    graph.replay()
+    assert_right(y, x)
+    assert all(bystander.min() == bystander.max() == 1 for bystander in bystanders)
+
+
+def test_running_out_of_memory_says_how_much_was_needed(cache):
+    """All 20 running sums are alive at once, and would take 16 GiB each."""
+    sums = " ".join(f"a{i} = Add({f'a{i - 1}' if i else 'x'}, row)  s{i} = CumSum(a{i}, one)" for i in range(20))
+    graph = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["": 17]> large (double[n, 1] x) => (double y) <int64 one = {{1}}> {{
+            row = Transpose(x)  {sums}  all = Sum({", ".join(f"s{i}" for i in range(20))})
+            y = ReduceMax<keepdims = 0>(all)
+        }}"""
+    )
+    engine = tensorkiln.build(graph, device="cuda", optimization_level=0, timing_cache=str(cache))
+    for _ in range(2):
+        with pytest.raises(tensorkiln.Error, match=r"out of memory: 3[\d.]+ GiB more is needed, and .* is free"):
+            engine.run([np.ones((46_000, 1))])
+        assert engine.run([np.ones((3, 1))])["y"] == 3 * sum(range(2, 22))
+
+
 def test_contexts_run_side_by_side(engine):
     def work(rows):
         context, x, y = engine.context(), torch.randn(rows, 64, device="cuda"), torch.empty(rows, 64, device="cuda")
@@ -133,3 +162,12 @@ def test_a_warm_cache_repeats_the_choices_and_a_damaged_one_is_rebuilt(engine, c
         entry.write_bytes(entry.read_bytes()[:-3])
     x = np.ones((2, 64), np.float32)
     assert_right(build(cache, optimization_level=1).run([x])["y"], x)
+
+
+def test_builds_share_a_cache_and_need_none(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    caches, x = [tmp_path / "shared"] * 4 + [tmp_path / "file"], np.ones((2, 64), np.float32)
+    with ThreadPoolExecutor(len(caches)) as pool:
+        for engine in pool.map(lambda folder: build(folder, optimization_level=1), caches):
+            assert_right(engine.run([x])["y"], x)
+    assert caplog.text.count("cannot write to") == 1

@@ -9,7 +9,6 @@
 #include "backends/cuda/hopper/sources.hpp"
 #include "backends/cuda/layers/layers.hpp"
 #include "support/format.hpp"
-#include "support/numeric.hpp"
 
 namespace kiln::cuda::hopper {
 namespace {
@@ -18,7 +17,7 @@ class ProductKernel final : public TunableKernel {
  public:
   explicit ProductKernel(std::shared_ptr<const Layer> layer) : layer_(std::move(layer)), plan_(layer_->plan) {}
 
-  std::size_t weight_bytes() const override { return static_cast<std::size_t>(packed_bytes(plan_.problem)); }
+  std::size_t weight_bytes() const override { return layer_->weights->bytes; }
 
   std::string family() const override {
     if (plan_.problem.batched) return "wgmma_batch";
@@ -77,7 +76,7 @@ std::vector<Step> Products::lower(const Node& node, const Lowering& lowering) {
   if (!is_product(node.op)) return {};
   std::optional<Plan> plan = make_plan(node, whole(node.output()), lowering, device_.config());
   if (!plan) return {};
-  return {make_step(std::move(*plan))};
+  return {make_step(std::move(*plan), lowering)};
 }
 
 // Products that only the Concat reads write straight into its result. That pays unless it breaks one copy into many.
@@ -95,34 +94,29 @@ std::vector<Step> Products::lower_concat(const Node& node, const Lowering& lower
   std::vector<Step> steps;
   for (std::size_t i = 0; i < copies.size(); ++i) {
     if (plans[i]) plans[i]->nodes.push_back(&node);
-    steps.push_back(plans[i] ? make_step(std::move(*plans[i])) : lower_elementwise(node, copies[i], device_));
+    steps.push_back(plans[i] ? make_step(std::move(*plans[i]), lowering) : lower_elementwise(node, copies[i], device_));
   }
   return steps;
 }
 
-void Products::upload_weights(const Lowering& lowering) {
-  std::int64_t bytes = 0;
-  for (const auto& layer : waiting_) bytes += round_up(packed_bytes(layer->plan.problem), kUploadAlignment);
-  device_.reserve(static_cast<std::size_t>(bytes));
-  for (const auto& layer : std::exchange(waiting_, {})) {
-    const Tensor packed = pack_weights(layer->plan);
-    for (const Term& term : layer->plan.terms) {
-      if (term.weights) lowering.release(*term.weights);
-    }
-    layer->weights = device_.upload(packed.data(), packed.bytes());
-  }
-}
-
-Step Products::make_step(Plan plan) {
-  Layer& layer = *waiting_.emplace_back(std::make_shared<Layer>(Layer{plan, device_.properties()}));
+Step Products::make_step(Plan plan, const Lowering& lowering) {
+  const auto layer = std::make_shared<Layer>(Layer{plan, device_.properties()});
   for (const EpilogueInput& input : plan.epilogue_inputs) {
-    if (input.kind == EpilogueInput::kScalar) layer.scalars.push_back(constant_words(*input.values)[0]);
+    if (input.kind == EpilogueInput::kScalar) layer->scalars.push_back(constant_words(*input.values)[0]);
   }
-  layer.reverse = reverse_ = !reverse_;
+  layer->reverse = reverse_ = !reverse_;
+  layer->weights =
+      device_.upload(static_cast<std::size_t>(packed_bytes(plan.problem)), [layer, release = lowering.release] {
+        Tensor packed = pack_weights(layer->plan);
+        for (const Term& term : layer->plan.terms) {
+          if (term.weights) release(*term.weights);
+        }
+        return packed;
+      });
   return {std::move(plan.nodes),
           std::move(plan.inputs),
           {plan.output},
-          std::make_shared<ProductKernel>(waiting_.back()),
+          std::make_shared<ProductKernel>(layer),
           plan.input_type == DType::kFloat32 ? "tf32" : ""};
 }
 

@@ -83,7 +83,7 @@ class ProductLaunch final : public Launch {
     const Problem problem = layer_->problem_at(shapes);
     if (shapes.outputs[0].size() == 0) return;
     const Ints& output = shapes.outputs[0].shape;
-    p_.weights = static_cast<const char*>(layer_->weights.get());
+    p_.weights = static_cast<const char*>(layer_->weights->memory.get());
     p_.table = p_.weights + table_offset(problem);
     p_.rows = narrow_size(problem.batches * problem.rows);
     p_.channels = narrow_size(plan_.channels());

@@ -11,7 +11,7 @@ namespace kiln::cuda::hopper {
 struct Layer {
   Plan plan;
   DeviceProperties device;
-  std::shared_ptr<void> weights;
+  PackedWeights weights;
   std::vector<unsigned> scalars;
   bool reverse = false;
 

@@ -85,9 +85,7 @@ Step lower_depthwise(Generator g) {
     x.strides.insert(x.strides.begin() + 1, 0);
   }
   const DType sum = accumulator_type(x.dtype());
-  g.define("WEIGHTS",
-           g.weights(Tensor::copy_of({weights.data(), weights.dtype(), {taps, channels}, {1, taps}}).cast(sum)));
-  g.lowering().release(weights);
+  g.define("WEIGHTS", g.weights(weights, {weights.data(), weights.dtype(), {taps, channels}, {1, taps}}, sum));
   g.define_type("T", x.dtype());
   g.define_type("Sum", sum);
   g.append(format("#define AXES {}\n", window_axes(g, window, to_shape(kernel), x, out)));

@@ -57,11 +57,7 @@ class GeneratedLaunch final : public Launch {
 class GeneratedKernel final : public TunableKernel {
  public:
   GeneratedKernel(const Generator& g, KernelFamily family)
-      : family_(std::move(family)),
-        text_(g.full_text()),
-        sizes_(g.sizes_),
-        weights_(g.weights_),
-        weight_bytes_(g.weight_bytes_) {
+      : family_(std::move(family)), text_(g.full_text()), sizes_(g.sizes_), weights_(g.weights_) {
     for (const Dim& extent : g.extents_) {
       if (extent.max() > kMaxElements && std::find(extents_.begin(), extents_.end(), extent) == extents_.end()) {
         extents_.push_back(extent);
@@ -79,7 +75,7 @@ class GeneratedKernel final : public TunableKernel {
 
   std::string family() const override { return family_.name; }
   std::string signature() const override { return format("{:x}", std::hash<std::string>()(text_)); }
-  std::size_t weight_bytes() const override { return weight_bytes_; }
+  std::size_t weight_bytes() const override { return weights_ ? weights_->bytes : 0; }
 
   std::vector<std::string> candidates(const Arguments& shapes) const override {
     const auto distance = [size = shapes.outputs[0].size()](const Shortlist& list) {
@@ -112,7 +108,7 @@ class GeneratedKernel final : public TunableKernel {
     }
     Ints words(shapes.inputs.size() + shapes.outputs.size() + 2);
     for (const Dim& size : sizes_) words.push_back(size.evaluate(symbols));
-    words.insert(words.end(), {0, std::bit_cast<std::int64_t>(weights_.get()), 0});
+    words.insert(words.end(), {0, weights_ ? std::bit_cast<std::int64_t>(weights_->memory.get()) : 0, 0});
     LaunchPlan plan = family_.plan(parse_variant(choice.variant, family_.knobs.size()), symbols);
     return std::make_unique<GeneratedLaunch>(choice.functions, std::move(plan), std::move(words));
   }
@@ -126,8 +122,7 @@ class GeneratedKernel final : public TunableKernel {
   KernelFamily family_;
   std::string text_;
   Shape sizes_, extents_;
-  std::shared_ptr<void> weights_;
-  std::size_t weight_bytes_;
+  PackedWeights weights_;
   std::vector<Shortlist> shortlists_;  ///< One for each of the profile's shapes.
   std::optional<Bindings> some_symbols_;
 };

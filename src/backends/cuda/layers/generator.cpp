@@ -139,10 +139,14 @@ std::string Generator::output(const Operand& operand) {
   return format("static_cast<{}*>(p.outputs[{}])", device_type(operand.dtype()), operand_slot(step_.outputs, operand));
 }
 
-std::string Generator::weights(const Tensor& packed) {
-  weight_bytes_ = packed.bytes();
-  weights_ = device_->upload(packed.data(), weight_bytes_);
-  return format("static_cast<const {}*>(p.weights)", device_type(packed.dtype()));
+std::string Generator::weights(const Tensor& constant, const TensorView& window, DType dtype) {
+  const auto pack = [&constant, window, dtype, release = lowering_->release] {
+    const Tensor packed = Tensor::copy_of(window);
+    release(constant);
+    return packed.cast(dtype);
+  };
+  weights_ = device_->upload(static_cast<std::size_t>(window.size()) * size_of(dtype), pack);
+  return format("static_cast<const {}*>(p.weights)", device_type(dtype));
 }
 
 void Generator::define(std::string_view macro, std::string_view expression) {
@@ -235,7 +239,8 @@ DEV void write(const Params& p, u32 i, const Extras<{0}>& extras, const {3}* x0)
 
 std::string Generator::full_text() const {
   std::string prefetches;
-  if (weights_ && weight_bytes_ <= kPrefetchBytes) prefetches = format("  prefetch(p.weights, {});\n", weight_bytes_);
+  if (weights_ && weights_->bytes <= kPrefetchBytes)
+    prefetches = format("  prefetch(p.weights, {});\n", weights_->bytes);
   for (std::size_t slot = 0; slot < step_.inputs.size(); ++slot) {
     const Tensor* constant = step_.inputs[slot].buffer.constant();
     if (constant == nullptr || step_.inputs[slot].offset != 0 || constant->bytes() > kPrefetchBytes) continue;

@@ -59,7 +59,8 @@ class Generator {
   /// Typed pointers.
   std::string input(const Operand& operand);
   std::string output(const Operand& operand);
-  std::string weights(const Tensor& packed);
+  /// To a dense copy, as `dtype`, of the `window` on a constant.
+  std::string weights(const Tensor& constant, const TensorView& window, DType dtype);
 
   // ---- Definitions ----
 
@@ -106,8 +107,7 @@ class Generator {
   std::string text_;
   Shape sizes_;
   Shape extents_;  ///< The element counts that an int must hold.
-  std::shared_ptr<void> weights_;
-  std::size_t weight_bytes_ = 0;
+  PackedWeights weights_;
   int functions_ = 0;
   bool repeated_ = false;
 };

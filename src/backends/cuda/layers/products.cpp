@@ -55,10 +55,8 @@ Operand define_right_matrix(Generator& g, ProductSizes& sizes) {
   const Tensor* constant = b.buffer.constant();
   if (constant != nullptr && b.strides.back() != 1 && is_static(b.shape) && is_static(b.strides) && b.offset == 0 &&
       product(b.shape) != 0) {
-    const Tensor packed =
-        Tensor::copy_of({constant->data(), b.dtype(), static_sizes(b.shape), static_sizes(b.strides)});
-    g.define("B_DATA", g.weights(packed));
-    g.lowering().release(*constant);
+    const TensorView window{constant->data(), b.dtype(), static_sizes(b.shape), static_sizes(b.strides)};
+    g.define("B_DATA", g.weights(*constant, window, b.dtype()));
     b.strides = dense_strides(b.shape);
   } else {
     if (b.strides.back() != 1 && b.strides[b.strides.size() - 2] != 1) b = as_rows(dense(value));
