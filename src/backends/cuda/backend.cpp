@@ -60,6 +60,10 @@ class CudaBackend final : public Backend {
     return steps.empty() ? lower_layer(node, lowering, library_) : std::move(steps);
   }
 
+  void revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const override {
+    if (hopper_) hopper_->revise(steps, is_read_elsewhere);
+  }
+
   void finish(std::span<Step* const> steps, const Lowering& lowering,
               const std::function<Trial(const Bindings&)>& trial) override {
     library_.pack_uploads();

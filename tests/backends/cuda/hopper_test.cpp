@@ -206,6 +206,28 @@ TEST_P(HopperProduct, MatchesTheReference) {
   });
 }
 
+// As in a YOLO block, later layers read the parts of the Concat: as halves, as windows' pixels and as residuals.
+TEST(HopperConcat, PartsWithSeveralReadersAreWrittenInPlace) {
+  SKIP_WITHOUT("cuda");
+  for (const int level : {0, 5}) {
+    const Engine engine = check("cuda", [&](Model& m) {
+      m.config.optimization_level = level;
+      m.tolerance = 4e-3;
+      const Value x = m.input(kF16, {batch(m), 13, 11, 24});
+      std::vector<Value> parts = split(m, convolve(m, x, {64}), 3, {32, 32});
+      for (const std::int64_t size : {3, 1})
+        parts.push_back(convolve(m, parts.back(), {32, size, 1, size / 2}, kF16, parts.back()));
+      m.output(concat(m, parts, 3));
+      const Value shared = convolve(m, x, {40});
+      m.output(concat(m, {shared, x, convolve(m, shared, {16, 3, 1, 1})}, 3));
+    });
+    const std::vector<Layer> layers = engine.layers();
+    if (layers[0].kernel.starts_with("wgmma")) {
+      EXPECT_EQ(layers.size(), 6) << "five products, and the copy of x";
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Cuda, HopperProduct, testing::ValuesIn(kHopperCases),
                          [](const auto& named) { return std::string(named.param.name); });
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backends/cuda/hopper/expected.hpp"
+#include "backends/cuda/hopper/joining.hpp"
 #include "backends/cuda/hopper/launch.hpp"
 #include "backends/cuda/hopper/packing.hpp"
 #include "backends/cuda/hopper/sources.hpp"
@@ -97,6 +98,14 @@ std::vector<Step> Products::lower_concat(const Node& node, const Lowering& lower
     steps.push_back(plans[i] ? make_step(std::move(*plans[i]), lowering) : lower_elementwise(node, copies[i], device_));
   }
   return steps;
+}
+
+void Products::revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const {
+  // The portable kernels have their strides in their code.
+  const auto is_product_step = [](const Step& step) {
+    return dynamic_cast<const ProductKernel*>(step.kernel.get()) != nullptr;
+  };
+  join_parts(steps, is_read_elsewhere, is_product_step, device_);
 }
 
 Step Products::make_step(Plan plan, const Lowering& lowering) {

@@ -1,6 +1,7 @@
 // Convolutions and matrix products on Hopper's tensor cores.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "backends/cuda/device.hpp"
@@ -16,6 +17,8 @@ class Products {
 
   /// Empty for a node that the portable kernels must run.
   std::vector<Step> lower(const Node& node, const Lowering& lowering);
+  /// As Backend::revise.
+  void revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const;
 
  private:
   std::vector<Step> lower_concat(const Node& node, const Lowering& lowering);
