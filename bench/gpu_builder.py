@@ -1,10 +1,11 @@
 """What surrounds the GPU kernels: times to build and load, memory, shape ranges and the cost of a call from Python.
 
-python bench/gpu_builder.py [build ranges shapes call]
+python bench/gpu_builder.py [build memory ranges shapes call]
 """
 
 import argparse
 import functools
+import multiprocessing
 import statistics
 import tempfile
 import time
@@ -44,16 +45,10 @@ def report_build_of(name: str, batch: int, folder: Path) -> None:
     tuned = checked_milliseconds(engine, name, batch)
     untimed = checked_milliseconds(make(optimization_level=0), name, batch)
     engine.save(folder / "engine.kiln")
-    feeds = sample_inputs(name, batch)
-    free = torch.cuda.mem_get_info()[0]
-    loaded, seconds = timed(lambda: tensorkiln.load(folder / "engine.kiln"))
-    loaded.run(feeds)
-    taken, use = free - torch.cuda.mem_get_info()[0], loaded.memory_use
+    seconds = timed(lambda: tensorkiln.load(folder / "engine.kiln"))[1]
     print(
         f"{name} batch {batch}: built in {cold:.1f} s cold, {warm:.1f} s warm; loaded in {seconds:.2f} s; "
-        f"{tuned:.3f} ms tuned, {untimed:.3f} at level 0 ({untimed / tuned:.2f}x); {taken / MIB:.0f} MiB taken for "
-        f"{use.weights / MIB:.0f} of weights, {use.activations / MIB:.0f} of activations and "
-        f"{use.workspace / MIB:.0f} of workspace"
+        f"{tuned:.3f} ms tuned, {untimed:.3f} at level 0 ({untimed / tuned:.2f}x)"
     )
 
 
@@ -61,6 +56,27 @@ def report_builds() -> None:
     for name, batch in (RESNET, 8), (BERT, 1):
         with tempfile.TemporaryDirectory() as folder:
             report_build_of(name, batch, Path(folder))
+
+
+def memory_taken(path: Path, feeds: dict[str, Any]) -> int:
+    """By a load and a few runs on host arrays, in a process that has only created CUDA's context."""
+    free = torch.cuda.mem_get_info()[0]
+    engine = tensorkiln.load(path)
+    for _ in range(3):
+        engine.run(feeds)
+    return int(free - torch.cuda.mem_get_info()[0])
+
+
+def report_memory() -> None:
+    for name, batch, precision in (RESNET, 8, "fp16"), (RESNET, 8, "fp32"), (BERT, 1, "fp16"):
+        engine = build(name, [batch], precision)
+        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as fresh:
+            engine.save(path := Path(folder, "engine.kiln"))
+            taken, use = fresh.apply(memory_taken, (path, sample_inputs(name, batch))), engine.memory_use
+        print(
+            f"{name} batch {batch} {precision}: {taken / MIB:.0f} MiB taken; reported are {use.weights / MIB:.1f} of "
+            f"weights, {use.activations / MIB:.1f} of activations and {use.workspace / MIB:.1f} of workspace"
+        )
 
 
 def report_ranges() -> None:
@@ -71,8 +87,8 @@ def report_ranges() -> None:
         print(f"{RESNET} batch {batch}: {ranged:.3f} ms from one engine for 1 to 128, {fixed:.3f} from its own")
 
 
-def report_shapes(runs: int = 200) -> None:
-    """By the host's clock, from the call until the GPU is done."""
+def report_shapes(runs: int = 1000) -> None:
+    """Each run of a stream of random shapes, against later runs of its shape. From the call until the GPU is done."""
     dims = {"batch": (1, 8, 32), "length": (8, 128, 256)}
     engine = tensorkiln.build(model_path(BERT), device="cuda", precision="fp16", dims=dims)
     random = np.random.default_rng(0)
@@ -84,12 +100,10 @@ def report_shapes(runs: int = 200) -> None:
 
     first = np.array([milliseconds(inputs) for inputs in feeds][1:])
     warmed = np.array([min(milliseconds(inputs) for _ in range(4)) for inputs in feeds[1:]])
-    print(
-        f"{BERT}, {runs} random shapes: p99 {np.percentile(first, 99):.2f} ms unseen, "
-        f"{np.percentile(warmed, 99):.2f} warmed; a new shape adds {np.median(first - warmed):.2f} ms "
-        f"(p99 {np.percentile(first - warmed, 99):.2f}); its ratio to the same shape warmed is "
-        f"{np.median(first / warmed):.2f} (p99 {np.percentile(first / warmed, 99):.2f})"
-    )
+    print(f"{BERT}, {runs} random shapes, at the median, at p99 and at worst:")
+    figures = {"ms": first, "ms warmed": warmed, "ms more than warmed": first - warmed, "times warmed": first / warmed}
+    for unit, values in figures.items():
+        print(*(f"{value:7.2f}" for value in np.percentile(values, [50, 99, 100])), unit)
 
 
 def report_call() -> None:
@@ -106,7 +120,13 @@ def report_call() -> None:
 
 
 def main() -> None:
-    reports = {"build": report_builds, "ranges": report_ranges, "shapes": report_shapes, "call": report_call}
+    reports = {
+        "build": report_builds,
+        "memory": report_memory,
+        "ranges": report_ranges,
+        "shapes": report_shapes,
+        "call": report_call,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reports", nargs="*", default=list(reports), metavar="REPORT")
     names = parser.parse_args().reports

@@ -24,21 +24,53 @@ std::shared_ptr<void> allocate_zeros(std::size_t bytes, const Backend& backend, 
 }  // namespace
 
 BoundSegment::BoundSegment(const PlanSegment& segment, const Bindings& symbols, Memory memory)
-    : segment_(&segment), layout_(lay_out_arena(segment, symbols)) {
+    : segment_(&segment), memory_(memory) {
   for (const Buffer& buffer : segment.buffers) {
     addresses_.push_back(buffer.constant);
-    if (buffer.kind == Buffer::Kind::kImported || buffer.kind == Buffer::Kind::kExported) {
-      shared_.push_back({&buffer, bytes_of(buffer.value.type(), symbols)});
-    }
+    if (buffer.kind == Buffer::Kind::kImported || buffer.kind == Buffer::Kind::kExported) shared_.push_back({&buffer});
   }
-  for (const Step& step : segment.steps) {
-    Arguments arguments = arguments_of(step, symbols, memory);
+  rebind(symbols);
+}
+
+void BoundSegment::rebind(const Bindings& symbols) {
+  sequence_.reset();
+  moved_ = true;
+  workspace_bytes_ = 0;
+  layout_ = lay_out_arena(*segment_, symbols);
+  for (Shared& shared : shared_) shared.bytes = bytes_of(shared.buffer->value.type(), symbols);
+  const Ints numbers = evaluate(segment_->numbers, symbols);
+  auto next = segment_->operand_numbers.begin();
+  const auto fill = [&](const std::vector<Operand>& operands, std::vector<TensorView>& views, Ints& offsets) {
+    views.resize(operands.size());
+    offsets.resize(operands.size());
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      TensorView& view = views[i];
+      view.data = nullptr;
+      view.dtype = operands[i].dtype();
+      view.memory = memory_;
+      for (Ints* values : {&view.shape, &view.strides}) {
+        values->resize(operands[i].shape.size());
+        for (std::int64_t& value : *values) value = numbers[*next++];
+      }
+      offsets[i] = numbers[*next++];
+    }
+  };
+  calls_.resize(segment_->steps.size());
+  auto call = calls_.begin();
+  for (const Step& step : segment_->steps) {
+    Arguments& arguments = call->arguments;
+    arguments.workspace = nullptr;
+    fill(step.inputs, arguments.inputs, arguments.input_offsets);
+    fill(step.outputs, arguments.outputs, arguments.output_offsets);
     if (std::ranges::all_of(arguments.outputs, [](const TensorView& view) { return view.size() == 0; })) continue;
+    call->launch.reset();
     auto launch =
         with_context([&] { return step.nodes[0]->describe(); }, [&] { return step.kernel->bind(arguments, symbols); });
     workspace_bytes_ = std::max(workspace_bytes_, launch->workspace_bytes());
-    calls_.push_back({&step, with_profiler_range(std::move(launch), step), std::move(arguments)});
+    call->step = &step;
+    call++->launch = with_profiler_range(std::move(launch), step);
   }
+  calls_.erase(call, calls_.end());
 }
 
 void BoundSegment::set_address(const Shared& shared, void* address) {

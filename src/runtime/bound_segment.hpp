@@ -14,6 +14,8 @@ class OutputSink;
 class BoundSegment {
  public:
   BoundSegment(const PlanSegment& segment, const Bindings& symbols, Memory memory);
+  /// Prepares it for other sizes, which is much quicker than making another. If this throws, it is of no further use.
+  void rebind(const Bindings& symbols);
 
   std::size_t activation_bytes() const { return layout_.bytes; }
   std::size_t workspace_bytes() const { return workspace_bytes_; }
@@ -21,7 +23,7 @@ class BoundSegment {
   /// An imported or exported buffer, whose address the caller fills in.
   struct Shared {
     const Buffer* buffer;
-    std::size_t bytes;
+    std::size_t bytes = 0;
   };
   const std::vector<Shared>& shared() const { return shared_; }
   void set_address(const Shared& shared, void* address);
@@ -35,6 +37,7 @@ class BoundSegment {
 
  private:
   const PlanSegment* segment_;
+  Memory memory_;
   ArenaLayout layout_;
   std::size_t workspace_bytes_ = 0;
   std::vector<Shared> shared_;

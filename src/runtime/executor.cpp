@@ -6,9 +6,6 @@
 namespace kiln {
 namespace {
 
-/// Each holds its launches and a CUDA graph, so memory stays flat however many shapes come.
-constexpr std::size_t kMostBoundShapes = 256;
-
 std::size_t side_of(Memory memory) { return memory.is_host() ? 0 : 1; }
 
 }  // namespace
@@ -85,26 +82,10 @@ void Executor::keep_device_memory() {
   }
 }
 
-BoundSegment& Executor::bound(const PlanSegment& segment, SegmentState& state) {
-  evaluate_into(segment.symbols, symbols_, key_);
-  BoundList& recent = state.recent;
-  if (const auto known = state.by_sizes.find(key_); known != state.by_sizes.end()) {
-    recent.splice(recent.begin(), recent, known->second);
-    return recent.front().second;
-  }
-  recent.emplace_front(key_, BoundSegment(segment, symbols_, queues_.backend(segment.place).memory()));
-  state.by_sizes.emplace(key_, recent.begin());
-  if (recent.size() > kMostBoundShapes) {
-    state.by_sizes.erase(recent.back().first);
-    recent.pop_back();
-  }
-  return recent.front().second;
-}
-
 void Executor::run_steps(const PlanSegment& segment, SegmentState& state, std::vector<double>* times) {
-  BoundSegment& ready = bound(segment, state);
   const Backend& backend = queues_.backend(segment.place);
   const Memory memory = backend.memory();
+  BoundSegment& ready = state.bound.find(segment, symbols_, memory);
   for (const BoundSegment::Shared& shared : ready.shared()) {
     const Value value = shared.buffer->value;
     const bool imported = shared.buffer->kind == Buffer::Kind::kImported;

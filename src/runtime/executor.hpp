@@ -1,14 +1,12 @@
 // Runs a plan, for one context.
 #pragma once
 
-#include <list>
-#include <map>
 #include <memory>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
-#include "runtime/bound_segment.hpp"
+#include "runtime/bound_shapes.hpp"
 
 namespace kiln {
 
@@ -74,16 +72,12 @@ class Executor {
     Address address;
     bool reserved = false;
   };
-  /// The most recently used first.
-  using BoundList = std::list<std::pair<Ints, BoundSegment>>;
   struct SegmentState {
-    BoundList recent;
-    std::map<Ints, BoundList::iterator> by_sizes;
+    BoundShapes bound;
     std::vector<std::unique_ptr<Executor>> inner;
     std::vector<Block> blocks;
   };
 
-  BoundSegment& bound(const PlanSegment& segment, SegmentState& state);
   void run_steps(const PlanSegment& segment, SegmentState& state, std::vector<double>* times);
   /// The elements of `value` in `memory`, where they are copied if need be.
   Address fetch(Value value, Memory memory);
@@ -103,7 +97,6 @@ class Executor {
   std::vector<Output> outputs_;
   std::vector<Value> output_buffers_;
   Block arenas_[2];
-  Ints key_;
   OutputSink* sink_ = nullptr;
   bool in_last_steps_ = false;
 };

@@ -82,6 +82,7 @@ class Planner {
 
   void assign_buffers(PlanSegment& segment) {
     std::unordered_map<Value, std::size_t> indices;
+    std::unordered_map<Dim, std::uint32_t, decltype([](const Dim& dim) { return dim.hash(); })> numbers;
     SymbolSet symbols;
     for (const Step& step : segment.steps) {
       const std::size_t at = segment.step_buffers.size();
@@ -94,14 +95,20 @@ class Planner {
         }
         segment.buffers[entry->second].last_step = at;
         used.push_back(entry->second);
-        for (const Shape& dims : {operand.buffer.shape(), operand.shape, operand.strides, Shape{operand.offset}}) {
-          add_symbols(dims, symbols);
+        add_symbols(operand.buffer.shape(), symbols);
+        for (const Shape& dims : {operand.shape, operand.strides, Shape{operand.offset}}) {
+          for (const Dim& dim : dims) {
+            const auto [number, is_first] = numbers.emplace(dim, segment.numbers.size());
+            if (is_first) segment.numbers.push_back(dim);
+            segment.operand_numbers.push_back(number->second);
+          }
         }
       };
       for (const Operand& input : step.inputs) use(input, false);
       for (const Operand& output : step.outputs) use(output, true);
       for (const Node* node : step.nodes) symbols.merge(symbols_of(*node));
     }
+    add_symbols(segment.numbers, symbols);
     for (const auto& [name, symbol] : symbols) segment.symbols.push_back(symbol);
   }
 

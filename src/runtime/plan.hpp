@@ -1,6 +1,7 @@
 // A graph made ready for its devices, for every shape at once. All contexts share it.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -39,6 +40,9 @@ struct PlanSegment {
   std::vector<std::vector<std::size_t>> step_buffers;
   /// Everything that the steps' sizes depend on.
   Shape symbols;
+  /// The distinct sizes, strides and offsets of the steps' operands; and which of them each one is, in that order.
+  Shape numbers;
+  std::vector<std::uint32_t> operand_numbers;
 
   const Node* sizing = nullptr;
   SymbolSet found_symbols;
