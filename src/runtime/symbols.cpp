@@ -1,5 +1,6 @@
 #include "runtime/symbols.hpp"
 
+#include "ir/limits.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -48,12 +49,11 @@ void evaluate_into(std::span<const Dim> shape, const Bindings& symbols, Ints& si
 }
 
 std::size_t bytes_of(const TensorType& type, const Bindings& symbols) {
-  // Far beyond any memory, and small enough that sums of buffers cannot overflow.
-  constexpr std::int64_t kMostBytes = std::int64_t{1} << 46;
+  const auto impossible = [&] { return format("no tensor can have the shape {}", to_string(type.shape)); };
   auto bytes = static_cast<std::int64_t>(size_of(type.dtype));
   for (const Dim& dim : type.shape) {
-    const std::int64_t size = dim.evaluate(symbols);
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes) || bytes > kMostBytes) {
+    const std::int64_t size = with_context(impossible, [&] { return dim.evaluate(symbols); });
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes) || bytes > kMaxTensorBytes) {
       refuse("no tensor can have the shape {}", to_string(evaluate(type.shape, symbols)));
     }
   }
