@@ -13,7 +13,7 @@ declare -A filters=(
   # The tuner's thousands of launches would take hours under it, so it sees the variants that the cost model picks.
   [racecheck]='Ops/cuda.*:GpuLayers.*:GpuLayers/first.*:*Hopper*FirstTiles*'
 )
-export GTEST_TOTAL_SHARDS=$((4 * $(nproc)))
+export KILN_RUN_ONCE=1 GTEST_TOTAL_SHARDS=$((4 * $(nproc)))
 for tool in ${tools:-memcheck racecheck}; do
   seq 0 $((GTEST_TOTAL_SHARDS - 1)) | xargs -P "$(nproc)" -I{} env GTEST_SHARD_INDEX={} \
     compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 4 "$tests" --gtest_filter="${filters[$tool]}"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "harness/harness.hpp"
@@ -142,13 +143,15 @@ Engine check(const std::string& device, const Define& define) {
     SCOPED_TRACE(format("on {}, with inputs {}", device, join(shapes)));
 
     const std::vector<Tensor> expected = run_engine(oracle, inputs), actual = run_engine(engine, inputs);
-    const std::vector<Tensor> reloaded = run_engine(loaded, inputs);
     EXPECT_FALSE(expected.empty()) << "the model has no output";
     for (std::size_t i = 0; i < expected.size(); ++i) {
       SCOPED_TRACE(format("output {}", i));
       expect_close(actual.at(i), expected[i], model.tolerance, model.integer_slack);
-      EXPECT_TRUE(same_contents(reloaded.at(i), actual[i])) << "the loaded engine's bits differ";
     }
+    // compute-sanitizer makes each launch slow, and learns nothing from the same ones again.
+    if (std::getenv("KILN_RUN_ONCE") != nullptr) continue;
+    EXPECT_TRUE(std::ranges::equal(run_engine(loaded, inputs), actual, same_contents))
+        << "the loaded engine's bits differ";
     expect_same_from_context(engine, context, inputs, actual);
   }
   return engine;
