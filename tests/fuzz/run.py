@@ -11,9 +11,10 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from seeds import LARGEST, SOURCES, TESTS, seeds_of
 
-# An allocation past 64 MB fails, as on a small machine, and must then become an error. The rest is for speed.
-ADDRESS = "allocator_may_return_null=1 max_allocation_size_mb=64 malloc_context_size=2 detect_stack_use_after_return=0"
-SANITIZERS = {"ASAN_OPTIONS": f"{ADDRESS} quarantine_size_mb=16", "UBSAN_OPTIONS": "print_stacktrace=1"}
+# An allocation past 64 MB fails, as on a small machine, and must then become an error. The driver's `new` is `malloc`.
+ADDRESS = "allocator_may_return_null=1 max_allocation_size_mb=64 alloc_dealloc_mismatch=0"
+QUICK = "malloc_context_size=2 detect_stack_use_after_return=0 quarantine_size_mb=16"
+SANITIZERS = {"ASAN_OPTIONS": f"{ADDRESS} {QUICK}", "UBSAN_OPTIONS": "print_stacktrace=1"}
 
 
 def processor_time():

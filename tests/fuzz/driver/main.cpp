@@ -1,11 +1,18 @@
 // libFuzzer's entry points. KILN_FUZZ names the target.
 #include <cstdint>
 #include <cstdlib>
+#include <new>
 
 #include "fuzz/driver/mutation.hpp"
 #include "fuzz/targets.hpp"
 
 using namespace kiln::fuzz;
+
+// AddressSanitizer's own ends the process when memory runs out, where the real one throws.
+void* operator new(std::size_t bytes) {  // NOLINT(misc-new-delete-overloads)
+  if (void* memory = std::malloc(bytes)) return memory;
+  throw std::bad_alloc();
+}
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   const char* name = std::getenv("KILN_FUZZ");
