@@ -47,9 +47,9 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
   if (layout_.paired || widen_ != nullptr || product.prologue) {
     // An odd number of cache lines from row to row spreads a strip over the cache's sets.
     prepared_stride_ = round_up(4 * layout_.words() + kCacheLine, 2 * kCacheLine) + kCacheLine;
-    const Index strips = by_rows ? 12 : ceil_div(ceil_div(rows_, layout_.routines->strip_rows), row_parts_);
+    const Index strips = by_rows ? 12 : ceil_div(ceil_div(rows_, layout_.strip_rows()), row_parts_);
     const bool reuses = layout_.panels() > block_panels_ || (!by_rows && col_parts_ > 1);
-    held_rows_ = (reuses ? strips : 1) * layout_.routines->strip_rows;
+    held_rows_ = (reuses ? strips : 1) * layout_.strip_rows();
     prepared_ = workspace.per_thread(held_rows_ * prepared_stride_);
     held_part_ = workspace.per_thread(sizeof(Index));
   }
@@ -146,7 +146,7 @@ Index Gemm::skip_padding(Index row, Index most, Index* runs) const {
 }
 
 void Gemm::divide_work() {
-  const Index strip_rows = layout_.routines->strip_rows, strips = ceil_div(rows_, strip_rows);
+  const Index strip_rows = layout_.strip_rows(), strips = ceil_div(rows_, strip_rows);
   const Index panels = layout_.panels(), blocks = ceil_div(panels, block_panels_), matrices = std::ssize(matrices_);
   const Index tasks = device_->tasks_for(matrices * strips * panels * (layout_.words() + 8) * strip_rows);
   const Index wanted = ceil_div(tasks, matrices), threads = std::min<Index>(device_->pool.threads(), wanted);
@@ -210,7 +210,7 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
   const std::byte* left = operands.left + (is_grouped_ ? rows.matrix * group_stride_ : 0);
   const Index top = rows.first + (is_grouped_ ? 0 : rows.matrix * rows_);
   const Index blocks = ceil_div(end_panel - first_panel, block_panels_);
-  const Index strips = ceil_div(rows.count, layout_.routines->strip_rows), height = rows.count / strips,
+  const Index strips = ceil_div(rows.count, layout_.strip_rows()), height = rows.count / strips,
               taller = rows.count % strips;
   const Word word = layout_.paired ? Word::kPaired : layout_.word;
   const auto kernel_for = [&](Index count) { return device_->routines.multiply(word, static_cast<int>(count)); };
@@ -274,7 +274,7 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
 }
 
 void Gemm::run_rows(const Operands& operands, Index row, Index rows, int thread) const {
-  const Index most = held_rows_ > layout_.routines->strip_rows ? held_rows_ : rows;
+  const Index most = held_rows_ > layout_.strip_rows() ? held_rows_ : rows;
   for (const Index end = row + rows; row < end; row += most) {
     for (Index group = 0; group < std::ssize(matrices_); ++group) {
       multiply(operands, {group, row, std::min(most, end - row), false}, 0, layout_.panels(), thread);
@@ -283,8 +283,7 @@ void Gemm::run_rows(const Operands& operands, Index row, Index rows, int thread)
 }
 
 void Gemm::run_all(const Operands& operands) const {
-  const Index strip_rows = layout_.routines->strip_rows, strips = ceil_div(rows_, strip_rows),
-              panels = layout_.panels();
+  const Index strip_rows = layout_.strip_rows(), strips = ceil_div(rows_, strip_rows), panels = layout_.panels();
   const Index parts = row_parts_ * col_parts_, total = parts * std::ssize(matrices_);
   const bool remembers = held_rows_ > 0 && col_parts_ > 1;
   for (int thread = 0; remembers && thread < device_->pool.threads(); ++thread) {

@@ -37,6 +37,15 @@ std::optional<int> folder_quota(const std::string& folder) {
   return static_cast<int>(std::min<std::int64_t>(ceil_div(quota, period), CPU_SETSIZE));
 }
 
+#ifdef __x86_64__
+/// Only these are known to run two additions beside two multiply-adds.
+bool is_zen_3_or_later() {
+  unsigned signature = 0, unused = 0;
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  return __builtin_cpu_is("amd") && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= 0x19;
+}
+#endif
+
 }  // namespace
 
 std::vector<InstructionSet> available_instruction_sets() {
@@ -53,8 +62,7 @@ std::vector<InstructionSet> available_instruction_sets() {
     sets.push_back({"avx512", &avx512_routines});
     if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512_vnni", &avx512_routines, true});
   }
-  // AMD's cores have them. With AVX2's 16 registers the gain was under a tenth, and none beside a busy sibling thread.
-  for (InstructionSet& set : sets) set.spare_adders = set.routines == &avx512_routines && __builtin_cpu_is("amd");
+  for (InstructionSet& set : sets) set.spare_adders = set.routines != &portable_routines && is_zen_3_or_later();
 #endif
   return sets;
 }

@@ -16,7 +16,7 @@ struct InstructionSet {
   std::string_view name;
   const Routines* routines = nullptr;
   bool vnni = false;
-  /// Whether float additions run beside multiply-adds, on units of their own, with registers enough to use both.
+  /// Whether float additions run beside multiply-adds, on units of their own.
   bool spare_adders = false;
 };
 

@@ -103,6 +103,9 @@ class Translator {
     }
     if (step.code == Opcode::kLiteral) return is_float(step.type) ? real(step.real) : integer(step.integer, lanes);
     if (step.code == Opcode::kUnary) return unary(step.unary, code_[step.a].type, line_of(step.a));
+    if (step.code == Opcode::kCast && step.type == DType::kFloat32 && is_input_of_bytes(code_[step.a])) {
+      return translate_instruction({.code = Opcode::kInput, .type = step.type, .a = code_[step.a].a});
+    }
     if (step.code == Opcode::kCast) return cast(line_of(step.a), code_[step.a].type, step.type);
     if (step.code == Opcode::kSaturate) return saturate(line_of(step.a), step.type);
     if (step.code == Opcode::kWhere) {
@@ -117,6 +120,9 @@ class Translator {
     return binary(step.binary, code_[step.a].type, line_of(step.a), line_of(step.b));
   }
 
+  bool is_input_of_bytes(const Instruction& step) const {
+    return step.code == Opcode::kInput && is_8bit(step.type) && inputs_[step.a] == step.type;
+  }
   bool is_number(int index) const { return code_[index].code == Opcode::kLiteral && !std::isnan(code_[index].real); }
   bool is_only_use(int index, BinaryFn fn) const {
     return uses_[index] == 1 && code_[index].code == Opcode::kBinary && code_[index].binary == fn;

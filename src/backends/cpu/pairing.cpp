@@ -6,10 +6,13 @@ bool suits_pairing(const Product& product, const Device& device, Index rows) {
   if (!device.set.spare_adders || !product.weights || product.left_type() != DType::kFloat32 || rows < 8) return false;
   const Ints& shape = product.weights->shape;
   const Index cols = shape[shape.size() - 2], words = shape.back(), lanes = device.routines.lanes;
-  if (cols * words != product.weights->size()) return false;
+  const Pairing& pairing = device.routines.pairing;
+  const bool gathers = element_count(product.kernel) > 1;
+  if (cols * words != product.weights->size() || (gathers && !pairing.repays_gathering)) return false;
   // In vector multiply-adds for each row: what pairs save, and what balancing the row and its results costs.
-  const Index saved = words / (kGroupVectors * lanes) * (cols - cols % (2 * lanes)) * 8 / 10;
-  const Index spent = (element_count(product.kernel) > 1 ? 8 : 5) * words / lanes + 3 * cols / lanes + 40;
+  const Index vectors = (words - words % pairing.group_words) * (cols - cols % (2 * lanes)) / lanes;
+  const Index saved = vectors * pairing.percent_saved / 100;
+  const Index spent = (gathers ? 8 : 5) * words / lanes + 3 * cols / lanes + 40;
   return 10 * saved > 13 * spent;
 }
 

@@ -35,7 +35,8 @@ struct PanelLayout {
            (paired ? 4 * round_up(words(), kMaxLanes) : 0);
   }
   /// What one turn of the register tile's inner loop takes.
-  Index turn_words() const { return paired ? kGroupVectors : 4; }
+  Index turn_words() const { return paired ? routines->pairing.turn_words : 4; }
+  Index strip_rows() const { return paired ? routines->pairing.strip_rows : routines->strip_rows; }
 
   /// Fills one panel of `matrix`.
   void pack(const MatrixSource& source, Index panel, std::byte* matrix) const;

@@ -71,6 +71,8 @@ void Pointwise::run_block(const Addresses& addresses, const Region& block, const
     } else if (const Slot in = input(line.a); whole && !line.converts && in.step == lane) {
       *slot = in;
     } else {
+      if (code_.lines.size() == 1 && !code_.store_converts)
+        return line.operation(out, in, in, in, block.rows, block.cols);
       const Index rows = in.stride == 0 ? 1 : block.rows;
       slot->stride = in.stride == 0 ? 0 : in.step == 0 ? lanes_ * lane : slot->stride;
       line.operation(*slot, in, in, in, rows, in.step == 0 ? 1 : block.cols);

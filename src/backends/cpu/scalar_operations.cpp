@@ -123,6 +123,8 @@ Operation conversion(const Routines& routines, DType from, DType to) {
   if (is(kInt32, kInt8) || is(kInt32, kUInt8) || is(kInt32, kBool)) return routines.operation(Micro::k32To8);
   if (is(kUInt8, kInt16)) return routines.operation(Micro::kUInt8To16);
   if (is(kInt8, kInt16)) return routines.operation(Micro::kInt8To16);
+  if (is(kUInt8, kFloat32)) return routines.operation(Micro::kUInt8ToFloat);
+  if (is(kInt8, kFloat32)) return routines.operation(Micro::kInt8ToFloat);
   if (is(kFloat16, kFloat32)) return routines.operation(Micro::kHalfToFloat);
   if (is(kBFloat16, kFloat32)) return routines.operation(Micro::kBFloatToFloat);
   if (is(kFloat32, kFloat16)) return KILN_SCALAR(float, std::uint16_t, float_to_half(a));

@@ -208,7 +208,7 @@ TEST_P(CpuKernels, PairProducts) {
     m.output(biased_conv(m, image, 500, 3, sliding(2, 1), Activation::kClamp));
   });
   EXPECT_TRUE(uses_kernel(engine, "matmul_paired"));
-  EXPECT_TRUE(uses_kernel(engine, "conv_paired"));
+  EXPECT_EQ(uses_kernel(engine, "conv_paired"), cpu::chosen_instruction_set().routines->pairing.repays_gathering);
 }
 
 TEST_P(CpuKernels, GiveTheSameBitsAtEveryThreadCount) {

@@ -6,7 +6,12 @@
 namespace kiln::cpu {
 namespace {
 
+/// A row is taken in groups of vectors, whose first two pair up lane by lane. Plain words must be mixed in to keep all
+/// the units busy. With 32 registers they are a third vector of words; with 16, a panel's second vector of columns.
+constexpr int kGroupVectors = kLanes == 16 ? 3 : 2, kPairedColumnVectors = kLanes == 16 ? 2 : 1;
 constexpr int kGroupWords = kGroupVectors * kLanes;
+constexpr Pairing kPairing =
+    kLanes == 16 ? Pairing{kGroupWords, 8, 3, 27, true} : Pairing{kGroupWords, 5, 4, 11, false};
 
 KILN_INLINE Words exponents(Floats x) { return bits(x) >> 23 & 0xff; }
 KILN_INLINE Floats power_of_two(Words biased) { return from_bits(biased << 23); }
@@ -40,7 +45,7 @@ inline void word_factors(const WeightPanels& weights, Index first, Index end, fl
 }
 
 /// One vector of a panel's columns.
-inline void balance_columns(float* panel, Index words, const float* factors, Density& density) {
+inline void balance_columns(float* panel, Index words, const float* factors, bool is_paired, Density& density) {
   constexpr Index kRow = 2 * kLanes;
   float* const body = panel + kPairedHeaderRows * kRow;
   Floats peak = {}, squares = {}, pairs = {};
@@ -73,7 +78,7 @@ inline void balance_columns(float* panel, Index words, const float* factors, Den
       KILN_UNROLL for (int g = 0; g < kGroupVectors; ++g, to += kRow) store(to, group[g * kLanes + i]);
     }
   }
-  store(panel, -pairs);
+  store(panel, is_paired ? -pairs : Floats{});
   store(panel + kRow, from_bits(bits(power_of_two(size)) & live));
   for (int i = 0; i < kLanes; ++i) {
     density.live += live[i] != 0 ? live_words : 0;
@@ -84,8 +89,7 @@ inline void balance_columns(float* panel, Index words, const float* factors, Den
 
 inline Density balance_panel(float* panel, Index words, const float* factors) {
   Density density = {0, 0, true};
-  balance_columns(panel, words, factors, density);
-  balance_columns(panel + kLanes, words, factors, density);
+  for (int v = 0; v < 2; ++v) balance_columns(panel + v * kLanes, words, factors, v < kPairedColumnVectors, density);
   return density;
 }
 

@@ -169,23 +169,21 @@ KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors
 
 #undef KILN_EACH_SUM
 
-__attribute__((noinline)) inline void finish_sums(const Head& head, const Sums& sums) {
-  constexpr int kRows = kLanes == 16 ? 4 : 3;
-  Index col = sums.first_col;
-  for (; col + 2 * kLanes <= sums.end_col; col += 2 * kLanes) {
-    Index row = 0;
-    for (; row + kRows <= sums.rows; row += kRows) finish_rows<kRows>(head, sums, Columns<2, false>{col}, row);
-    for (; row < sums.rows; ++row) finish_rows<1>(head, sums, Columns<2, false>{col}, row);
-  }
-  if (col + kLanes <= sums.end_col) {
-    for (Index row = 0; row < sums.rows; ++row) finish_rows<1>(head, sums, Columns<1, false>{col}, row);
-    col += kLanes;
-  }
-  if (col >= sums.end_col) return;
-  const Columns<1, true> rest = {col, sums.end_col - col};
+/// A head is one long chain of operations, so it takes many rows at a time to keep the units busy.
+template <int Vectors, bool Ragged>
+KILN_INLINE void finish_columns(const Head& head, const Sums& sums, Columns<Vectors, Ragged> at) {
+  constexpr int kMany = kLanes == 16 ? 7 : kLanes == 8 ? 6 : 3;
   Index row = 0;
-  for (; row + kRows <= sums.rows; row += kRows) finish_rows<kRows>(head, sums, rest, row);
-  for (; row < sums.rows; ++row) finish_rows<1>(head, sums, rest, row);
+  for (; row + kMany <= sums.rows; row += kMany) finish_rows<kMany>(head, sums, at, row);
+  for (; row + 2 <= sums.rows; row += 2) finish_rows<2>(head, sums, at, row);
+  if (row < sums.rows) finish_rows<1>(head, sums, at, row);
+}
+
+__attribute__((noinline)) inline void finish_sums(const Head& head, const Sums& sums) {
+  Index col = sums.first_col;
+  for (; col + 2 * kLanes <= sums.end_col; col += 2 * kLanes) finish_columns(head, sums, Columns<2, false>{col});
+  for (; col + kLanes <= sums.end_col; col += kLanes) finish_columns(head, sums, Columns<1, false>{col});
+  if (col < sums.end_col) finish_columns(head, sums, Columns<1, true>{col, sums.end_col - col});
 }
 
 }  // namespace

@@ -64,6 +64,18 @@ void convert(const Slot& out, const Slot& in, const Slot& /*b*/, const Slot& /*c
       [](From x) { return static_cast<To>(x); });
 }
 
+template <class Byte>
+void bytes_to_floats(const Slot& out, const Slot& in, const Slot& /*b*/, const Slot& /*c*/, Index rows, Index cols) {
+  move_block<Byte, float, kLanes>(
+      out, in, rows, cols,
+      [](std::byte* to, const std::byte* from) {
+        Words wide;
+        convert_vector<Byte, std::int32_t>(reinterpret_cast<std::byte*>(&wide), from);
+        store(to, to_floats(wide));
+      },
+      [](Byte x) { return static_cast<float>(x); });
+}
+
 inline void flip_sign(const Slot& out, const Slot& in, const Slot& /*b*/, const Slot& /*c*/, Index rows, Index cols) {
   using Bytes = VectorOf<std::uint8_t, 16>::Type;
   move_block<std::uint8_t, std::uint8_t, 16>(
@@ -91,11 +103,12 @@ void widen_halves(const Slot& out, const Slot& in, const Slot& /*b*/, const Slot
       [](std::uint16_t x) { return widen_half<Brain>(Words{} + x)[0]; });
 }
 
-/// Turns four rows of four words into columns.
+/// Turns four rows of four words into columns. With `Rows` of 3, the last row is the third again.
+template <int Rows = 4>
 KILN_INLINE void transpose_words(std::byte* to, Index to_stride, const std::byte* from, Index from_stride) {
   using Four = VectorOf<float, 4>::Type;
   const Four a = load<Four>(from), b = load<Four>(from + from_stride);
-  const Four c = load<Four>(from + 2 * from_stride), d = load<Four>(from + 3 * from_stride);
+  const Four c = load<Four>(from + 2 * from_stride), d = load<Four>(from + (Rows - 1) * from_stride);
   const Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
   const Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
   store(to, Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]});
@@ -104,10 +117,17 @@ KILN_INLINE void transpose_words(std::byte* to, Index to_stride, const std::byte
   store(to + 3 * to_stride, Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]});
 }
 
+/// Three planes to pixels, as a colour image needs. Each pixel's fourth word is overwritten by the next.
+inline void interleave_three(Slot out, Slot in, Index pixels) {
+  for (; pixels > 4; pixels -= 4, out.data += 48, in.data += 16) transpose_words<3>(out.data, 12, in.data, in.step);
+  convert<std::int32_t, std::int32_t>(out, in, in, in, pixels, 3);
+}
+
 inline void move_words(const Slot& out, const Slot& in, const Slot& b, const Slot& c, Index rows, Index cols) {
   if (rows >= 4 && cols >= 4 && in.step == 4 && out.step != 4 && out.stride == 4) {
     return move_words({out.data, out.step, out.stride}, {in.data, in.step, in.stride}, b, c, cols, rows);
   }
+  if (cols == 3 && in.stride == 4 && out.step == 4 && out.stride == 12) return interleave_three(out, in, rows);
   if (rows < 4 || cols < 4 || out.step != 4 || in.step == 4 || in.stride != 4) {
     return convert<std::int32_t, std::int32_t>(out, in, b, c, rows, cols);
   }

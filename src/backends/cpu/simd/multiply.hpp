@@ -94,10 +94,9 @@ KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], 
         clamp_rows(sums, head);
         return store_rows(sums, strip.out, strip.out_stride, at);
       }
-    } else if constexpr (!is_bytes(Kind)) {
-      if (head.offsets == nullptr && head.scales.values == nullptr)
-        return store_rows(sums, strip.out, strip.out_stride, at);
-    } else if constexpr (Vectors == 2 && Rows + 1 >= kStripRows) {
+    } else if (!is_bytes(Kind) && head.offsets == nullptr && head.scales.values == nullptr) {
+      return store_rows(sums, strip.out, strip.out_stride, at);
+    } else if constexpr (kLanes > 4 && Vectors == 2 && Rows + 1 >= kStripRows) {
       return finish_rows(sums, head, 0, at, strip.out, strip.out_stride);
     }
   }
@@ -171,6 +170,37 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
   }
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+/// One lane of a group. The additions overwrite the words once the plain column has used them, so that ten sums, four
+/// weights and two words just fit the registers. The last six are named, or GCC would spill sums.
+template <int Rows, int Vectors>
+KILN_INLINE void multiply_group(Floats (&sums)[Rows][Vectors], const std::byte* const (&a)[Rows], Index at,
+                                const std::byte* b) {
+  register Floats paired0 asm("ymm10") = load(b);
+  register Floats paired1 asm("ymm11") = load(b + kPanelRowBytes);
+  register Floats plain0 asm("ymm12") = load(b + kVectorBytes);
+  register Floats plain1 asm("ymm13") = load(b + kPanelRowBytes + kVectorBytes);
+  KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+    Floats paired = sums[r][0], plain = sums[r][Vectors - 1];
+    asm volatile(
+        "vbroadcastss (%[a], %[at]), %%ymm14\n\t"
+        "vbroadcastss 32(%[a], %[at]), %%ymm15\n\t"
+        ".if %c[vectors] == 2\n\t"
+        "vfmadd231ps %[plain0], %%ymm14, %[plain]\n\t"
+        "vfmadd231ps %[plain1], %%ymm15, %[plain]\n\t"
+        ".endif\n\t"
+        "vaddps %[paired1], %%ymm14, %%ymm14\n\t"
+        "vaddps %[paired0], %%ymm15, %%ymm15\n\t"
+        "vfmadd231ps %%ymm14, %%ymm15, %[paired]"
+        : [paired] "+x"(paired), [plain] "+x"(plain)
+        : [a] "r"(a[r]), [at] "r"(at), [vectors] "n"(Vectors), [paired0] "x"(paired0), [paired1] "x"(paired1),
+          [plain0] "x"(plain0), [plain1] "x"(plain1)
+        : "xmm14", "xmm15");
+    sums[r][Vectors - 1] = plain;
+    sums[r][0] = paired;
+  }
+}
+#else
 /// One lane of a group. Pairs and plain words alternate, which keeps all the units busy. Every row takes them in the
 /// same order, so that its place in a strip does not change its bits.
 template <int Rows, int Vectors>
@@ -194,17 +224,22 @@ KILN_INLINE void multiply_group(Floats (&sums)[Rows][Vectors], const std::byte* 
     }
   }
 }
+#endif
 
 template <int Rows, int Vectors>
 __attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index col, Index end) {
   const std::byte* a[Rows];
   KILN_UNROLL for (int r = 0; r < Rows; ++r) a[r] = strip.a[r];
+  constexpr int kTurnLanes = kPairing.turn_words / kGroupVectors;
   const Index words = strip.run_count * strip.run_words;
   const std::byte* b = strip.b + col * 4 * (kPairedHeaderRows + words);
   const std::byte* ahead = strip.ahead;
   for (; col < end; col += kPanelCols) {
+    fetch_for_tile<Rows, Vectors>(strip, col);
     Floats sums[Rows][Vectors];
-    KILN_EACH_SUM sums[r][v] = load(b + v * kVectorBytes) + load<float>(a[r] - 8);
+    KILN_EACH_SUM {
+      sums[r][v] = v < kPairedColumnVectors ? load(b + v * kVectorBytes) + load<float>(a[r] - 8) : Floats{};
+    }
     const std::byte* scales = b + kPanelRowBytes;
     b += kPairedHeaderRows * kPanelRowBytes;
     Index at = 0;
@@ -213,9 +248,10 @@ __attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index 
         asm("" : "+r"(at));
         __builtin_prefetch(ahead, 0, 2);
         ahead += strip.ahead_step;
-        multiply_group(sums, a, at, b);
-        b += kGroupVectors * kPanelRowBytes;
-      } while ((at += 4) % kVectorBytes != 0);
+        KILN_UNROLL for (int lane = 0; lane < kTurnLanes; ++lane, b += kGroupVectors * kPanelRowBytes) {
+          multiply_group(sums, a, at + 4 * lane, b);
+        }
+      } while ((at += 4 * kTurnLanes) % kVectorBytes != 0);
     }
     for (; at < 4 * words; at += 4, b += kPanelRowBytes) {
       asm("" : "+r"(at));
@@ -251,10 +287,8 @@ Multiply multiply_for(int rows) {
 inline Multiply find_multiply(Word word, int rows) {
   if (word == Word::kFloat) return multiply_for<Word::kFloat>(rows);
   if (word == Word::kShorts) return multiply_for<Word::kShorts>(rows);
-#ifdef __AVX512F__
-  if (word == Word::kPaired) return multiply_for<Word::kPaired>(rows);
-#endif
 #ifdef __AVX2__
+  if (word == Word::kPaired) return multiply_for<Word::kPaired, kPairing.strip_rows>(rows);
   if (word == Word::kSmallBytes) return multiply_for<Word::kSmallBytes>(rows);
   if (word == Word::kBytes) return multiply_for<Word::kBytes>(rows);
   if (word == Word::kVnniShorts) return multiply_for<Word::kVnniShorts>(rows);

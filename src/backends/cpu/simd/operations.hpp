@@ -95,6 +95,8 @@ inline Operation find_operation(Micro micro) {
     case Micro::kUInt8To16: return convert<std::uint8_t, std::int16_t>;
     case Micro::kInt8To16: return convert<std::int8_t, std::int16_t>;
     case Micro::kFlipSign8: return flip_sign;
+    case Micro::kUInt8ToFloat: return bytes_to_floats<std::uint8_t>;
+    case Micro::kInt8ToFloat: return bytes_to_floats<std::int8_t>;
     case Micro::kHalfToFloat: return widen_halves<false>;
     case Micro::kBFloatToFloat: return widen_halves<true>;
       // clang-format on

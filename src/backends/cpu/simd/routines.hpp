@@ -33,7 +33,7 @@ enum class Micro {
   kIntAdd, kIntSub, kIntMul, kIntMin, kIntMax, kIntEqual, kIntLess, kIntLessEqual, kAnd, kOr, kXor, kWhere,
   kIntToFloat, kSaturate,
   kSplat, kMove8, kMove16, kMove32, kMove64, kUInt8To32, kInt8To32, k32To8, kUInt8To16, kInt8To16, kFlipSign8,
-  kHalfToFloat, kBFloatToFloat,
+  kUInt8ToFloat, kInt8ToFloat, kHalfToFloat, kBFloatToFloat,
 };
 // clang-format on
 
@@ -122,8 +122,14 @@ using Multiply = void (*)(const Strip& strip);
 /// Before a paired panel's words: minus the sum of each column's pairs, and each column's scale. The two floats before
 /// a balanced row of the left operand are the same for that row.
 constexpr Index kPairedHeaderRows = 2;
-/// A row is taken in groups of this many vectors. The first two pair up, lane by lane, and the third does not.
-constexpr int kGroupVectors = 3;
+
+/// How one instruction set mixes pairs with plain words.
+struct Pairing {
+  int group_words;  ///< Words beyond a row's last whole group are plain.
+  int strip_rows, turn_words;
+  int percent_saved;      ///< Of a plain product's time.
+  bool repays_gathering;  ///< Whether that is worth copying a convolution's windows into rows.
+};
 
 struct WeightPanels {
   float* data;
@@ -195,6 +201,7 @@ enum class SoftmaxKind { kPlain, kLog, kZeroHidden };
 struct Routines {
   const char* name;
   int lanes, strip_rows;
+  Pairing pairing;
   Operation (*operation)(Micro micro);
   /// Null for a word that this instruction set cannot multiply.
   Multiply (*multiply)(Word word, int rows);
