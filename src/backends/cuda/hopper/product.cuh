@@ -325,8 +325,8 @@ DEV void finish_staged(const Block& b, const Sums& sums, int round, int warp) {
     for (int i = 0; i < 2 * kSlabs * kChunks; ++i) cell(i / kChunks, i % kChunks) = reinterpret_cast<Chunk*>(io)[i];
   }
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncwarp();
-  if (lane == 0) barrier_arrive(b.done + 8 * buffer);
+  // Every lane arrives: racecheck does not see one lane's arrival as covering the reads of the others.
+  barrier_arrive(b.done + 8 * buffer);
 }
 
 // Unit `i` of those that a warp stores from registers.
@@ -424,7 +424,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (warp == 0) {
     if (lane < p.stages) barrier_init(b.full + 8 * lane, 1), barrier_init(b.empty + 8 * lane, kWarps);
-    if (lane < p.output_buffers) barrier_init(b.ready + 8 * lane, 1), barrier_init(b.done + 8 * lane, kWarps);
+    if (lane < p.output_buffers) barrier_init(b.ready + 8 * lane, 1), barrier_init(b.done + 8 * lane, 32 * kWarps);
     if (kTeams > 1 && lane < 2) barrier_init(b.turn + 8 * lane, kWarps);
     if (kSplit > 1 && lane == 0) barrier_init(b.inbox, 1);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
