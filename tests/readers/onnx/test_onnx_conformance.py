@@ -14,7 +14,7 @@ from tensorkiln import onnx_backend
 
 LINES = Path(__file__).with_name("refusals.txt").read_text().splitlines()
 REFUSALS = {line for line in LINES if line and not line.startswith("#")}
-FEWEST_PASSES = 2020
+FEWEST_PASSES = 2029
 # These are not counted as passes. Their vectors hold rounding errors of their own, which exceed their tolerance, so
 # they are held to an absolute error: the inverse transforms list 2e-7 for a true 0, and the attention is in float16.
 ROUNDED = {

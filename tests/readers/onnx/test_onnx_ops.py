@@ -87,6 +87,8 @@ def test_op_matches_onnx_runtime(op, x, weights, options):
         case("QLinearConv", BYTES, SCALE, ZERO, small(3, 4, 3, 3), np.float32([1, 2, 3]) / 200, np.int8([0, 0, 0]),
              np.float32(0.1), ZERO, np.int32([500, -900, 7]), pads=[1, 1, 1, 1]),
         case("com.microsoft.QLinearAdd", BYTES, SCALE, ZERO, BYTES[0], np.float32(0.03), ZERO, np.float32(0.07), ZERO),
+        case("com.microsoft.QLinearWhere", BYTES > 120, BYTES, SCALE, ZERO, BYTES[0, 0], SCALE / 2, np.uint8(9),
+             np.float32(0.07), ZERO),
         case("com.microsoft.QLinearSigmoid", BYTES, SCALE, ZERO, np.float32(1 / 256), np.uint8(0)),
         case("com.microsoft.QLinearGlobalAveragePool", BYTES, SCALE, ZERO, np.float32(0.01), ZERO, channels_last=1),
         case("com.microsoft.QGemm", BYTES[0, 0], SCALE, ZERO, small(3, 6), SCALE, np.int8(0), np.int32([5, -90, 700]),

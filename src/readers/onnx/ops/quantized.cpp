@@ -113,6 +113,10 @@ Value softmax_of(Builder& b, const Call& c, Value x) {
   return c.integer("opset") >= 13 ? softmax(b, x, axis) : reshape(b, softmax(b, flatten(b, x, axis), 1), x.shape());
 }
 
+Value qlinear_where_op(Builder& b, const Call& c) {
+  return quantized_output(b, c, where(b, c[0], real_input(b, c, 1), real_input(b, c, 4)), 7, c[1].dtype());
+}
+
 Value qlinear_concat_op(Builder& b, const Call& c) {
   std::vector<Value> parts;
   for (std::size_t i = 2; i < c.items().size(); i += 3) parts.push_back(real_input(b, c, i));
@@ -230,6 +234,7 @@ Rules quantized_rules() {
       {"com.microsoft.QLinearAdd", qlinear_binary_op<BinaryFn::kAdd>},
       {"com.microsoft.QLinearMul", qlinear_binary_op<BinaryFn::kMul>},
       {"com.microsoft.QLinearConcat", qlinear_concat_op, "axis"},
+      {"com.microsoft.QLinearWhere", qlinear_where_op},
       {"com.microsoft.QLinearSigmoid", qlinear_unary_op<sigmoid_of>},
       {"com.microsoft.QLinearLeakyRelu", qlinear_unary_op<leaky_relu_of>, "alpha"},
       {"com.microsoft.QLinearSoftmax", qlinear_unary_op<softmax_of>, "axis opset"},
