@@ -1,4 +1,5 @@
 kiln_part(cpu .)
+target_compile_options(kiln_cpu PRIVATE -O2)
 
 # Each instruction set is a translation unit of its own, so that its code is reached only through its table.
 # Without contraction, a program rounds after each instruction unless a kernel asks for a fused multiply-add.

@@ -192,7 +192,8 @@ void Gemm::prepare(const Operands& operands, Strip& strip, const std::byte* left
   if (layout_.paired) {
     const auto* factors = reinterpret_cast<const float*>(matrix + layout_.panels() * layout_.panel_bytes());
     if (!prologue_) point_at_rows(strip, left, row, count);
-    device_->routines.balance_rows(strip, count, factors, reinterpret_cast<float*>(to), prepared_stride_ / 4);
+    device_->routines.balance_rows(strip, count, factors, factors[layout_.padded_words()], reinterpret_cast<float*>(to),
+                                   prepared_stride_ / 4);
   }
   if (widen_ == nullptr) return;
   for (Index done = 0, rows = 0; done < count; done += rows) {

@@ -20,21 +20,17 @@ bool balance_weights(Device& device, const PanelLayout& layout, std::byte* matri
   const WeightPanels weights = {reinterpret_cast<float*>(matrix), layout.panels(), layout.panel_bytes() / 4};
   float* factors = weights.data + weights.count * weights.stride;
   const Index words = layout.words();
-  std::fill(factors + words, factors + round_up(words, kMaxLanes), 0);
+  std::fill(factors + words, factors + layout.padded_words(), 0);
   device.for_ranges(words, layout.cols, [&](Index first, Index end, int /*thread*/) {
     device.routines.word_factors(weights, first, end, factors);
   });
-  std::vector<Density> densities(static_cast<std::size_t>(weights.count));
+  Ints tiny(static_cast<std::size_t>(weights.count));
   device.pool.run(weights.count, [&](Index panel, int /*thread*/) {
-    densities[panel] = device.routines.balance_panel(weights.data + panel * weights.stride, words, factors);
+    tiny[panel] = device.routines.balance_panel(weights.data + panel * weights.stride, words, factors);
   });
-  Index live = 0, sizeable = 0;
-  for (const Density& density : densities) {
-    if (!density.finite) return false;
-    live += density.live;
-    sizeable += density.sizeable;
-  }
-  return 16 * sizeable >= 15 * live;
+  const Index most_tiny = std::ranges::max(tiny);
+  factors[layout.padded_words()] = static_cast<float>(2 * most_tiny);
+  return most_tiny <= words / 16;
 }
 
 }  // namespace kiln::cpu

@@ -20,7 +20,8 @@ struct PanelLayout {
   /// Signed activations are multiplied as bytes with 128 added. Sums start from what cancels that, kept after the
   /// panels.
   bool shifted = false;
-  /// Floats for a paired product: each panel has a header, and a factor for each word is kept after the panels.
+  /// Floats for a paired product: each panel has a header. After the panels come `padded_words` factors, and the number
+  /// of sizeable words that a row must exceed.
   bool paired = false;
 
   Index element_bytes() const { return word == Word::kFloat ? 4 : word == Word::kShorts ? 2 : 1; }
@@ -32,8 +33,9 @@ struct PanelLayout {
   Index panel_bytes() const { return header_bytes() + 4 * words() * panel_cols(); }
   Index matrix_bytes() const {
     return panels() * (panel_bytes() + (shifted ? 4 * panel_cols() : 0)) +
-           (paired ? 4 * round_up(words(), kMaxLanes) : 0);
+           (paired ? 4 * (padded_words() + kMaxLanes) : 0);
   }
+  Index padded_words() const { return round_up(words(), kMaxLanes); }
   /// What one turn of the register tile's inner loop takes.
   Index turn_words() const { return paired ? routines->pairing.turn_words : 4; }
   Index strip_rows() const { return paired ? routines->pairing.strip_rows : routines->strip_rows; }

@@ -226,38 +226,65 @@ TEST_P(CpuKernels, GiveTheSameBitsAtEveryThreadCount) {
   for (const int threads : {2, 3, 16}) EXPECT_TRUE(result(threads) == alone) << threads << " threads";
 }
 
+constexpr std::int64_t kUnevenSize = 192, kUnevenRows = 9;
+
+/// Holds each sum to the size of its own terms, as a plain product is, and returns whether it was paired.
+bool expect_digits_kept(const std::vector<double>& x, const std::vector<double>& weights) {
+  const Tensor input = Tensor::from_doubles(kF32, {kUnevenRows, kUnevenSize}, x);
+  const Engine engine = build_on("cpu", [&](Model& m) {
+    m.config.optimization_level = 1;
+    const Value matrix = m.literal(Tensor::from_doubles(kF32, {kUnevenSize, kUnevenSize}, weights));
+    m.output(m.add(op::MatMul{}, {m.input(input), matrix}));
+  });
+  const std::vector<double> actual = run_engine(engine, {input})[0].to_doubles();
+  double worst = 0;
+  for (std::int64_t i = 0; i < kUnevenRows * kUnevenSize; ++i) {
+    double sum = 0, size = 0;
+    for (std::int64_t k = 0; k < kUnevenSize; ++k) {
+      const double term = x[i / kUnevenSize * kUnevenSize + k] * weights[k * kUnevenSize + i % kUnevenSize];
+      sum += term;
+      size += std::abs(term);
+    }
+    if (actual[i] != sum) worst = std::isnan(actual[i]) ? HUGE_VAL : std::max(worst, std::abs(actual[i] - sum) / size);
+  }
+  EXPECT_LE(worst, 3e-6);
+  return uses_kernel(engine, "matmul_paired");
+}
+
 TEST_P(CpuKernels, KeepTheDigitsOfUnevenRowsFeaturesAndColumns) {
-  constexpr std::int64_t kSize = 192, kRows = 9;
+  constexpr std::int64_t kSize = kUnevenSize;
   const auto scale = [](std::int64_t i, std::int64_t span) { return std::pow(10.0, i * 7 % (2 * span + 1) - span); };
-  const double row_scales[kRows] = {1, 0, 1e-22, 1e22, 1e-9, 1e9, 3, 0.1, 1e4};
-  std::vector<double> x = random_tensor(kF32, {kRows, kSize}).to_doubles();
+  const double row_scales[kUnevenRows] = {1, 0, 1e-22, 1e22, 1e-9, 1e9, 3, 0.1, 1e4};
+  std::vector<double> x = random_tensor(kF32, {kUnevenRows, kSize}).to_doubles();
   std::vector<double> dense = random_tensor(kF32, {kSize, kSize}, {}, 1).to_doubles(), banded = dense;
   for (std::int64_t k = 0; k < kSize; ++k) {
-    for (std::int64_t r = 0; r < kRows; ++r) x[r * kSize + k] *= row_scales[r] * scale(k, 4);
+    for (std::int64_t r = 0; r < kUnevenRows; ++r) x[r * kSize + k] *= row_scales[r] * scale(k, 4);
     for (std::int64_t c = 0; c < kSize; ++c) {
       dense[k * kSize + c] *= k == 5 || c == 9 ? 0 : scale(c, 5) / scale(k, 4);
       banded[k * kSize + c] *= c == k ? 1 : 0;
     }
   }
-  const Tensor input = Tensor::from_doubles(kF32, {kRows, kSize}, x);
-  for (const std::vector<double>& weights : {dense, banded}) {
-    const Engine engine = build_on("cpu", [&](Model& m) {
-      m.config.optimization_level = 1;
-      m.output(m.add(op::MatMul{}, {m.input(input), m.literal(Tensor::from_doubles(kF32, {kSize, kSize}, weights))}));
-    });
-    EXPECT_EQ(uses_kernel(engine, "matmul_paired"), weights == dense && cpu::chosen_instruction_set().spare_adders);
-    const TensorView view = input.view();
-    const std::vector<double> actual = engine.run({&view, 1})[0].to_doubles();
-    for (std::int64_t i = 0; i < kRows * kSize; ++i) {
-      double sum = 0, size = 0;
-      for (std::int64_t k = 0; k < kSize; ++k) {
-        const double term = x[i / kSize * kSize + k] * weights[k * kSize + i % kSize];
-        sum += term;
-        size += std::abs(term);
-      }
-      ASSERT_NEAR(actual[i], sum, 3e-6 * size) << "row " << i / kSize << ", column " << i % kSize;
-    }
+  EXPECT_EQ(expect_digits_kept(x, dense), cpu::chosen_instruction_set().spare_adders);
+  EXPECT_FALSE(expect_digits_kept(x, banded));
+}
+
+TEST_P(CpuKernels, KeepTheDigitsOfAColumnThatAloneUsesAFeature) {
+  for (const double others : {1e-3, 1e-6, 1e-10, 1e-20}) {
+    std::vector<double> weights = random_tensor(kF32, {kUnevenSize, kUnevenSize}, {}, 1).to_doubles();
+    for (std::int64_t c = 1; c < kUnevenSize; ++c) weights[5 * kUnevenSize + c] *= others;
+    expect_digits_kept(random_tensor(kF32, {kUnevenRows, kUnevenSize}).to_doubles(), weights);
   }
+}
+
+TEST_P(CpuKernels, KeepTheDigitsOfColumnsThatIgnoreAHugeFeature) {
+  std::vector<double> x = random_tensor(kF32, {kUnevenRows, kUnevenSize}).to_doubles();
+  std::vector<double> weights = random_tensor(kF32, {kUnevenSize, kUnevenSize}, {}, 1).to_doubles();
+  const double features[kUnevenRows] = {1, 1.7e9, 1e6, 1, 1e4, 1, 1, 1e3, 1e20};
+  for (const std::int64_t k : {5, 77, 190}) {
+    std::fill_n(&weights[k * kUnevenSize], kUnevenSize / 2, 0);
+    for (std::int64_t r = 0; r < kUnevenRows; ++r) x[r * kUnevenSize + k] *= features[r];
+  }
+  EXPECT_EQ(expect_digits_kept(x, weights), cpu::chosen_instruction_set().spare_adders);
 }
 
 TEST_P(CpuKernels, ConvolveByWinograd) {

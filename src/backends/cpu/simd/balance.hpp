@@ -13,6 +13,10 @@ constexpr int kGroupWords = kGroupVectors * kLanes;
 constexpr Pairing kPairing =
     kLanes == 16 ? Pairing{kGroupWords, 8, 3, 27, true} : Pairing{kGroupWords, 5, 4, 11, false};
 
+/// Against the root mean square of their column or row: weights up to the first are tiny, and words above the second
+/// are sizeable.
+constexpr float kTinyWeight = 0x1p-9F, kSizeableWord = 0x1p-5F;
+
 KILN_INLINE Words exponents(Floats x) { return bits(x) >> 23 & 0xff; }
 KILN_INLINE Floats power_of_two(Words biased) { return from_bits(biased << 23); }
 KILN_INLINE Words clamped_exponents(Words biased) { return biased < 1 ? 1 : biased > 253 ? 253 : biased; }
@@ -45,7 +49,7 @@ inline void word_factors(const WeightPanels& weights, Index first, Index end, fl
 }
 
 /// One vector of a panel's columns.
-inline void balance_columns(float* panel, Index words, const float* factors, bool is_paired, Density& density) {
+inline Index balance_columns(float* panel, Index words, const float* factors, bool is_paired) {
   constexpr Index kRow = 2 * kLanes;
   float* const body = panel + kPairedHeaderRows * kRow;
   Floats peak = {}, squares = {}, pairs = {};
@@ -69,7 +73,7 @@ inline void balance_columns(float* panel, Index words, const float* factors, boo
     const Index count = smaller(kGroupWords, words - first);
     for (Index k = 0; k < count; ++k) {
       group[k] = load(body + (first + k) * kRow) * power_of_two(254 - size);
-      sizeable -= magnitude(group[k]) > 0x1p-10F;
+      sizeable -= magnitude(group[k]) > kTinyWeight;
     }
     float* to = body + first * kRow;
     for (Index k = 0; k < count && count < kGroupWords; ++k) store(to + k * kRow, group[k]);
@@ -80,17 +84,18 @@ inline void balance_columns(float* panel, Index words, const float* factors, boo
   }
   store(panel, is_paired ? -pairs : Floats{});
   store(panel + kRow, from_bits(bits(power_of_two(size)) & live));
+  Index most_tiny = 0;
   for (int i = 0; i < kLanes; ++i) {
-    density.live += live[i] != 0 ? live_words : 0;
-    density.sizeable += sizeable[i];
-    density.finite = density.finite && peak[i] < kInfinity;
+    const Index tiny = !(peak[i] < kInfinity) ? words : live[i] != 0 ? live_words - sizeable[i] : 0;
+    most_tiny = tiny > most_tiny ? tiny : most_tiny;
   }
+  return most_tiny;
 }
 
-inline Density balance_panel(float* panel, Index words, const float* factors) {
-  Density density = {0, 0, true};
-  for (int v = 0; v < 2; ++v) balance_columns(panel + v * kLanes, words, factors, v < kPairedColumnVectors, density);
-  return density;
+inline Index balance_panel(float* panel, Index words, const float* factors) {
+  const Index left = balance_columns(panel, words, factors, true);
+  const Index right = balance_columns(panel + kLanes, words, factors, kPairedColumnVectors == 2);
+  return left > right ? left : right;
 }
 
 /// The sum of the squares of `row * factors * scale`.
@@ -117,7 +122,15 @@ __attribute__((noinline)) inline int extreme_row_size(const float* row, const fl
   return squares == 0 ? 0 : clamped_exponents(root_exponents(splat(squares / static_cast<float>(words))) + shift)[0];
 }
 
-inline void balance_rows(const Strip& strip, Index rows, const float* factors, float* out, Index stride) {
+KILN_INLINE Words is_sizeable(Floats x) { return magnitude(x) > kSizeableWord; }
+
+inline float count_sizeable(const float* row, Index words) {
+  Words count = {};
+  for (Index k = 0; k < words; k += kLanes) count -= is_sizeable(load(row + k));
+  return total(to_floats(count));
+}
+
+inline void balance_rows(const Strip& strip, Index rows, const float* factors, float fewest, float* out, Index stride) {
   const Index run_words = strip.run_words, words = strip.run_count * run_words;
   const float share = 1 / static_cast<float>(words);
   const float* sources[kMaxStripRows];
@@ -141,6 +154,7 @@ inline void balance_rows(const Strip& strip, Index rows, const float* factors, f
                          : extreme_row_size(from, factors, words, !(squares[r] < 1));
     const Floats scale = power_of_two(Words{} + (size != 0 ? 254 - size : 0));
     Floats pairs = {};
+    Words sizeable = {};
     Index k = 0;
     for (; k + kGroupWords <= words; k += kGroupWords) {
       Floats x[kGroupVectors];
@@ -148,13 +162,15 @@ inline void balance_rows(const Strip& strip, Index rows, const float* factors, f
         x[g] = load(from + k + g * kLanes) * load(factors + k + g * kLanes) * scale;
         store(to + k + g * kLanes, x[g]);
       }
+      sizeable -= is_sizeable(x[0]);
       pairs = mul_add(x[0], x[1], pairs);
     }
     for (; k < words; k += kLanes) {
       store(to + k, load_first(from + k, smaller(kLanes, words - k)) * load(factors + k) * scale);
     }
-    to[-2] = -total(pairs);
-    to[-1] = power_of_two(Words{} + size)[0];
+    // Part of a row is usually enough to tell.
+    const bool suits = size == 0 || total(to_floats(sizeable)) > fewest || count_sizeable(to, words) > fewest;
+    reinterpret_cast<RowHeader*>(to)[-1] = {suits, -total(pairs), power_of_two(Words{} + size)[0]};
   }
 }
 

@@ -226,8 +226,29 @@ KILN_INLINE void multiply_group(Floats (&sums)[Rows][Vectors], const std::byte* 
 }
 #endif
 
+KILN_INLINE const RowHeader& header_of(const std::byte* row) { return reinterpret_cast<const RowHeader*>(row)[-1]; }
+
+/// Each row's own contents decide whether it is paired, so that its neighbours do not change its bits.
 template <int Rows, int Vectors>
-__attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index col, Index end) {
+KILN_INLINE void multiply_mixed_group(Floats (&sums)[Rows][Vectors], const std::byte* const (&a)[Rows], Index at,
+                                      const std::byte* b, unsigned paired_rows) {
+  KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+    Floats own[1][Vectors];
+    KILN_UNROLL for (int v = 0; v < Vectors; ++v) own[0][v] = sums[r][v];
+    asm("" : "+r"(paired_rows));
+    if ((paired_rows >> r & 1) != 0) {
+      multiply_group(own, {a[r]}, at, b);
+    } else {
+      KILN_UNROLL for (int g = 0; g < kGroupVectors; ++g) {
+        multiply_word<Word::kFloat>(own, {a[r]}, at + g * kVectorBytes, b + g * kPanelRowBytes);
+      }
+    }
+    KILN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = own[0][v];
+  }
+}
+
+template <bool AllPaired, int Rows, int Vectors>
+__attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index col, Index end, unsigned paired_rows) {
   const std::byte* a[Rows];
   KILN_UNROLL for (int r = 0; r < Rows; ++r) a[r] = strip.a[r];
   constexpr int kTurnLanes = kPairing.turn_words / kGroupVectors;
@@ -238,7 +259,8 @@ __attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index 
     fetch_for_tile<Rows, Vectors>(strip, col);
     Floats sums[Rows][Vectors];
     KILN_EACH_SUM {
-      sums[r][v] = v < kPairedColumnVectors ? load(b + v * kVectorBytes) + load<float>(a[r] - 8) : Floats{};
+      const bool is_paired = v < kPairedColumnVectors && (AllPaired || (paired_rows >> r & 1) != 0);
+      sums[r][v] = is_paired ? load(b + v * kVectorBytes) + header_of(a[r]).minus_pairs : Floats{};
     }
     const std::byte* scales = b + kPanelRowBytes;
     b += kPairedHeaderRows * kPanelRowBytes;
@@ -249,7 +271,11 @@ __attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index 
         __builtin_prefetch(ahead, 0, 2);
         ahead += strip.ahead_step;
         KILN_UNROLL for (int lane = 0; lane < kTurnLanes; ++lane, b += kGroupVectors * kPanelRowBytes) {
-          multiply_group(sums, a, at + 4 * lane, b);
+          if constexpr (AllPaired) {
+            multiply_group(sums, a, at + 4 * lane, b);
+          } else {
+            multiply_mixed_group(sums, a, at + 4 * lane, b, paired_rows);
+          }
         }
       } while ((at += 4 * kTurnLanes) % kVectorBytes != 0);
     }
@@ -257,7 +283,7 @@ __attribute__((noinline)) void multiply_paired_panels(const Strip& strip, Index 
       asm("" : "+r"(at));
       multiply_word<Word::kFloat>(sums, a, at, b);
     }
-    KILN_EACH_SUM sums[r][v] = sums[r][v] * load(scales + v * kVectorBytes) * load<float>(a[r] - 4);
+    KILN_EACH_SUM sums[r][v] = sums[r][v] * load(scales + v * kVectorBytes) * header_of(a[r]).scale;
     finish_tile<Word::kFloat>(strip, sums, col);
   }
 }
@@ -268,8 +294,12 @@ template <Word Kind, int Rows>
 void multiply_strip(const Strip& strip) {
   const Index wide = (strip.cols + kLanes - 1) / kPanelCols * kPanelCols;
   if constexpr (Kind == Word::kPaired) {
-    if (wide > 0) multiply_paired_panels<Rows, 2>(strip, 0, wide);
-    if (wide < strip.cols) multiply_paired_panels<Rows, 1>(strip, wide, strip.cols);
+    unsigned paired_rows = 0;
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) paired_rows |= unsigned{header_of(strip.a[r]).suits_pairing} << r;
+    const bool all = paired_rows + 1 == 1U << Rows;
+    const auto two_vectors = all ? multiply_paired_panels<true, Rows, 2> : multiply_paired_panels<false, Rows, 2>;
+    if (wide > 0) two_vectors(strip, 0, wide, paired_rows);
+    if (wide < strip.cols) multiply_paired_panels<false, Rows, 1>(strip, wide, strip.cols, paired_rows);
   } else {
     if (wide > 0) multiply_panels<Kind, Rows, 2>(strip, 0, wide);
     if (wide < strip.cols) multiply_panels<Kind, Rows, 1>(strip, wide, strip.cols);

@@ -119,9 +119,14 @@ struct Strip {
 };
 using Multiply = void (*)(const Strip& strip);
 
-/// Before a paired panel's words: minus the sum of each column's pairs, and each column's scale. The two floats before
-/// a balanced row of the left operand are the same for that row.
+/// Before a paired panel's words: minus the sum of each column's pairs, and each column's scale.
 constexpr Index kPairedHeaderRows = 2;
+
+/// Lies just before a balanced row of the left operand.
+struct RowHeader {
+  bool suits_pairing;
+  float minus_pairs, scale;
+};
 
 /// How one instruction set mixes pairs with plain words.
 struct Pairing {
@@ -134,12 +139,6 @@ struct Pairing {
 struct WeightPanels {
   float* data;
   Index count, stride;
-};
-
-/// Of balanced weights: how many lie in words and columns that are not all zero, and how many are not tiny.
-struct Density {
-  Index live, sizeable;
-  bool finite;
 };
 
 /// One output row of a depthwise convolution with at least `lanes` channels. Small groups of channels run as one such
@@ -209,9 +208,11 @@ struct Routines {
   Index (*find_large_pairs)(const std::int8_t* panel, Index words, std::int32_t* found);
   void (*finish)(const Head& head, const Sums& sums);
   void (*word_factors)(const WeightPanels& weights, Index first, Index end, float* factors);
-  Density (*balance_panel)(float* panel, Index words, const float* factors);
-  /// Gathers a strip's left operand into rows that have a vector to spare on either side.
-  void (*balance_rows)(const Strip& strip, Index rows, const float* factors, float* out, Index stride);
+  /// Returns the most tiny weights that any column has in words that count; all of them if a weight is not finite.
+  Index (*balance_panel)(float* panel, Index words, const float* factors);
+  /// Gathers a strip's left operand into rows that have a vector to spare on either side. A row suits pairing if
+  /// more than `fewest` of its words are sizeable.
+  void (*balance_rows)(const Strip& strip, Index rows, const float* factors, float fewest, float* out, Index stride);
   /// This and Winograd's output take only the addends and the bounds of a Head.
   void (*depthwise)(const DepthwiseRow& row);
   /// `tile` is 2 or 4.
