@@ -103,6 +103,9 @@ Scatter::Method choose_method(const Generator& g, Scatter scatter, ScatterFn fn)
   } else {
     scatter.method = is_float(dtype) && fn == ScatterFn::kAdd ? Scatter::kFixedPointSum : Scatter::kAnyOrder;
   }
+  // A narrow element is swapped with its whole word, which must not reach past the result.
+  const Dim result_bytes = scatter.result_count * static_cast<std::int64_t>(size_of(dtype));
+  if (scatter.method == Scatter::kAnyOrder && !exact_div(result_bytes, 4)) return Scatter::kInOrder;
   const bool fits = std::ranges::all_of(g.lowering().shapes, [&](const Bindings& symbols) {
     return std::cmp_less_equal(scatter.plan(1, symbols).workspace_bytes, g.device().config().max_workspace_bytes);
   });

@@ -81,7 +81,7 @@ KERNEL(scatter, THREADS) {
   }
 }
 
-#else
+#elif METHOD == ANY_ORDER
 
 /// Elements narrower than a word are swapped with the word that holds them.
 KERNEL(scatter, THREADS) {
