@@ -33,6 +33,7 @@ class ManifestReader {
     for (const Port& port : model.graph->inputs()) {
       for (const Dim& dim : port.value.shape()) {
         if (!dim.is_constant() && dim.symbol_name().empty()) refuse("an input's size is a formula");
+        if (dim.min() < 0) refuse("an input's size may be negative");
       }
     }
     return contents;

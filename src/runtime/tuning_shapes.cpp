@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "runtime/symbols.hpp"
 
@@ -79,7 +80,7 @@ bool is_bounded(const Dim& symbol) { return symbol.max() != Dim::kUnbounded; }
 /// Midway through a range; without one, a batch of 1, an image side of 224, or a length of 128.
 std::int64_t usual_size(const Port& port, int axis) {
   const Dim& symbol = port.value.dim(axis);
-  if (is_bounded(symbol)) return symbol.min() + (symbol.max() - symbol.min() + 1) / 2;
+  if (is_bounded(symbol)) return std::midpoint(symbol.max(), symbol.min());
   const Shape& shape = port.value.shape();
   const bool is_image =
       shape.size() == 4 && std::ranges::count_if(shape, [](const Dim& dim) { return !dim.is_constant(); }) > 2;
