@@ -1,6 +1,7 @@
 #include "runtime/refit.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
@@ -88,6 +89,17 @@ std::map<std::string, Tensor> accepted_weights(const NamedWeights& weights, cons
   return accepted;
 }
 
+bool has_half_infinity(const Tensor& tensor) {
+  const std::span halves(tensor.as<std::uint16_t>(), tensor.dtype() == DType::kFloat16 ? tensor.size() : 0);
+  return std::ranges::count_if(halves, [](std::uint16_t bits) { return (bits & 0x7fff) == 0x7c00; }) > 0;
+}
+
+std::string first_param(const Recipe& recipe) {
+  std::string name = recipe.param;
+  for (const RecipePointer& operand : recipe.operands) name = name.empty() ? first_param(*operand) : name;
+  return name;
+}
+
 class Replay {
  public:
   Replay(const std::map<std::string, Tensor>& fresh, const ParamIndex& params) : fresh_(fresh), params_(params) {}
@@ -145,6 +157,13 @@ class Replay {
     const std::vector<Value> results = builder.fold(*recipe.op, operands);
     if (recipe.result < 0 || recipe.result >= std::ssize(results)) refuse("a weight's recipe is malformed");
     const Tensor& result = *results[recipe.result].constant();
+    const auto is_finite = [](Value operand) {
+      return std::ranges::all_of(operand.constant()->to_doubles(), [](double x) { return std::isfinite(x); });
+    };
+    if (has_half_infinity(result) && std::ranges::all_of(operands, is_finite)) {
+      refuse("the weight '{}' is now too large for FP16, in which the engine holds it; build the model again",
+             printable(first_param(recipe)));
+    }
     return (result.bytes() <= kMostSharedBytes ? small_steps_ : large_steps_)[&recipe] = result;
   }
 
@@ -167,8 +186,9 @@ class Replay {
 
 void note_source_weights(const Graph& source, Model& model) {
   const ParamIndex used(*model.graph);
-  for (const auto& [name, data] : named_constants(source)) {
-    if (!is_float(data.dtype()) || std::ranges::binary_search(model.graph->pinned_params(), name)) {
+  const std::map<std::string, Tensor> literals = named_constants(source, ConstantKinds::kLiterals);
+  for (const auto& [name, data] : named_constants(source, ConstantKinds::kAll)) {
+    if (literals.contains(name) || std::ranges::binary_search(model.graph->pinned_params(), name)) {
       model.fixed_weights[name] = fingerprint_of(data);
     } else if (!used.types.contains(name)) {
       model.unused_weights.push_back(name);
@@ -191,6 +211,9 @@ std::shared_ptr<const Compiled> refitted(const Compiled& compiled, const NamedWe
         .warn(
             "the new weights are quantised with the old activation scales and equalisation, and without bias "
             "correction");
+  }
+  if (!model.config.tolerance.empty()) {
+    reporter_of(model.config).warn("`tolerance` was met with the old weights, and is not measured again");
   }
   model.report = {.method = model.report.method};
   model.config.device = compiled.kernels.device;

@@ -1,6 +1,7 @@
 #include "runtime/weight_files.hpp"
 
 #include <cstring>
+#include <set>
 
 #include "ir/size_arithmetic.hpp"
 #include "runtime/json.hpp"
@@ -70,21 +71,26 @@ NamedWeights read_weights(const std::string& path, const Model& model) {
   if (alone) return std::move(*alone);
   Config config = model.config;
   config.params.clear();
-  return {named_constants(*read_model(source, config).graph), true};
+  return {named_constants(*read_model(source, config).graph, ConstantKinds::kAll), true};
 }
 
-std::map<std::string, Tensor> named_constants(const Graph& graph) {
+std::map<std::string, Tensor> named_constants(const Graph& graph, ConstantKinds kinds) {
   std::map<std::string, Tensor> arrays;
+  std::set<std::string> unused;
   for (const Node* node : graph.nodes()) {
-    for (const auto& subgraph : subgraphs_of(node->op)) arrays.merge(named_constants(*subgraph));
+    for (const auto& subgraph : subgraphs_of(node->op)) arrays.merge(named_constants(*subgraph, kinds));
     const auto* constant = node->op.as<op::Constant>();
     if (!constant) continue;
     const Tensor& data = constant->data;
-    const bool holds_sizes = size_of(data.dtype()) >= 4 && data.size() <= kMostTrackedElements;
+    const bool holds_sizes =
+        !is_float(data.dtype()) && size_of(data.dtype()) >= 4 && data.size() <= kMostTrackedElements;
     if (constant->recipe && !constant->recipe->param.empty()) {
-      arrays.emplace(constant->recipe->param, data);
-    } else if (!is_float(data.dtype()) && !holds_sizes && !node->output().name().empty()) {
+      // A reader may have made a Param of a literal, and left that unused.
+      if (unused.contains(constant->recipe->param)) arrays.erase(constant->recipe->param);
+      if (kinds == ConstantKinds::kAll) arrays.emplace(constant->recipe->param, data);
+    } else if (!constant->recipe && !holds_sizes && !node->output().name().empty()) {
       arrays.emplace(node->output().name(), data);
+      if (graph.users(node->output()).empty()) unused.insert(node->output().name());
     }
   }
   return arrays;

@@ -17,7 +17,9 @@ struct NamedWeights {
 /// From a model, a parameter file, an .npz or a .safetensors file.
 NamedWeights read_weights(const std::string& path, const Model& model);
 
-/// The Params of a graph as it was read, and its named integer constants other than short lists of sizes.
-std::map<std::string, Tensor> named_constants(const Graph& graph);
+enum class ConstantKinds { kLiterals, kAll };
+
+/// Of a graph as it was read: its named literals other than short lists of integers, and with `kAll` its Params too.
+std::map<std::string, Tensor> named_constants(const Graph& graph, ConstantKinds kinds);
 
 }  // namespace kiln

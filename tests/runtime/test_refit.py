@@ -157,3 +157,29 @@ def test_a_graph_that_the_caller_captured_sees_the_new_weights(cuda):
     graph.replay()
     np.testing.assert_array_equal(y.cpu().numpy(), engine.run([X])["y"])
     assert error_of(engine, weights(10)) < 5e-3
+
+
+def one_output_head(bias, slope, gain):
+    text = """g (float[N, 4] x) => (float[N, 1] y) {
+        a = Gemm(x, w, bias)  b = MatMul(x, w)  c = Add(b, shift)  d = Add(a, c)  e = PRelu(d, slope)  y = Mul(e, gain)
+    }"""
+    single = {"bias": np.float32([bias]), "shift": np.float32([2 * bias]), "slope": np.float32([slope])}
+    return parse(text, w=normal(4, 1), gain=np.float32(gain), **single)
+
+
+def test_weights_of_one_element_are_refitted_or_refused(device, tmp_path):
+    engine, x = tensorkiln.build(one_output_head(0.5, 0.1, 3), device=device, optimization_level=0), normal(6, 4)
+    retrained = one_output_head(-0.25, 0.7, 3)
+    (tmp_path / "new.onnx").write_bytes(retrained.SerializeToString())
+    engine.refit(tmp_path / "new.onnx")
+    np.testing.assert_allclose(engine.run([x])["y"], oracle(retrained).run(None, {"x": x})[0], atol=1e-5)
+    (tmp_path / "new.onnx").write_bytes(one_output_head(0.5, 0.1, 4).SerializeToString())
+    with pytest.raises(tensorkiln.InvalidError, match="'gain' cannot change"):
+        engine.refit(tmp_path / "new.onnx")
+
+
+def test_a_weight_beyond_fp16_is_refused():
+    engine = tensorkiln.build(network(weights(0)), device="cpu", precision="fp16", optimization_level=0)
+    with pytest.raises(tensorkiln.InvalidError, match="'[qk]' is now too large for FP16"):
+        engine.refit({**weights(0), "q": np.full((4, 16), 1e5, np.float32)})
+    assert error_of(engine, weights(0)) < 1e-2

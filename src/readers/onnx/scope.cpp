@@ -6,6 +6,16 @@
 #include "support/pattern.hpp"
 
 namespace kiln::onnx {
+namespace {
+
+bool is_trained_layer(const NodeDef& node, const Items& inputs) {
+  constexpr std::string_view kLayers[] = {"BatchNormalization",    "Conv",   "ConvTranspose", "Gemm",
+                                          "InstanceNormalization", "MatMul", "PRelu"};
+  const auto is_product = [](const Item& input) { return input.tensor && input.tensor.as<op::MatMul>(); };
+  return std::ranges::count(kLayers, node.op) > 0 || (node.op == "Add" && std::ranges::any_of(inputs, is_product));
+}
+
+}  // namespace
 
 Item Item::sequence_of(std::vector<Value> values) {
   Item item;
@@ -44,13 +54,25 @@ std::optional<DeclaredInput> Scope::declared(std::string_view name) const {
 Value Scope::constant(std::string_view name, const Initializer& stored) {
   const Tensor data = with_context([&] { return format("tensor '{}'", printable(name)); },
                                    [&] { return import_->tensors.read(stored); });
-  if (data.size() <= 1 || !is_float(data.dtype())) return builder_->literal(data);
+  if (data.size() == 0 || !is_float(data.dtype())) return builder_->literal(data);
   std::string& unique = import_->weight_names[stored.proto.encoded().data()];
   if (unique.empty()) {
     unique = prefix_ + std::string(name);
     while (!import_->taken_names.insert(unique).second) unique += format("#{}", import_->taken_names.size());
   }
-  return builder_->weight(unique, data);
+  if (data.size() > 1) return builder_->weight(unique, data);
+  const Value number = builder_->literal(data);
+  builder_->name(number, unique);
+  return number;
+}
+
+void Scope::take_as_weights(Items& inputs) {
+  for (Item& input : inputs) {
+    const Value value = input.tensor;
+    if (value && value.scalar() && value.rank() > 0 && is_float(value.dtype()) && !value.name().empty()) {
+      input = builder_->weight(value.name(), *value.constant());
+    }
+  }
 }
 
 void Scope::run(const std::vector<const NodeDef*>& nodes) {
@@ -87,6 +109,7 @@ Items Scope::translate(const NodeDef& node) {
   builder_->set_sources({});
   Items inputs;
   for (const std::string_view name : node.inputs) inputs.push_back(find(name));
+  if (is_trained_layer(node, inputs)) take_as_weights(inputs);
   const OpRule* rule = find_rule(node.op);
   const FunctionDef* function = import_->model.function_for(node);
   if (function != nullptr && (rule == nullptr || !node.domain.empty())) {

@@ -58,6 +58,8 @@ class Scope {
                      const Items& captured) const;
 
  private:
+  /// Of a layer with one output or slope: its tensors of one element are weights after all.
+  void take_as_weights(Items& inputs);
   Scope child(const GraphDef& graph, Builder& into) const;
   Items run_body(const Items& arguments);
   Items translate(const NodeDef& node);
