@@ -123,9 +123,15 @@ void Engine::Impl::observe(std::span<const TensorView* const> views, Queue& queu
     batch.push_back({spec.name, converted(host_copy(*view, queue), spec.dtype, spec.name)});
   }
   const CalibrationTurn turn(threads());
-  if (!live_) return;
+  if (!live_ || live_->has_enough()) return;
   live_->observe(batch);
-  if (live_->has_enough()) finish_calibration();
+  if (!live_->has_enough()) return;
+  try {
+    finish_calibration();
+  } catch (const Error& error) {
+    // The run that happens to come last is not at fault, and has its answer.
+    reporter_of(compiled()->model.config).warn(format("the engine stays in FP32: {}", error.what()));
+  }
 }
 
 void Engine::Impl::finish_calibration() {

@@ -276,3 +276,14 @@ def test_refit_requantises_and_drops_bias_correction(device, tmp_path):
     assert error(engine, net.model(y), data) > 0.05
     engine.refit(net.weights)
     assert error(engine, net.model(y), data) < 0.02
+
+
+def test_an_engine_whose_live_calibration_fails_goes_on_in_fp32(lenet, images, lenet_logits, caplog):
+    impossible = {"tolerance": 1e-4, "layer_precisions": {"Conv": "int8"}}
+    live = {"precision": "int8", "calibration": "live", "calibration_iters": 4}
+    engine = tensorkiln.build(lenet / "lenet5.onnx", device="cpu", **live, **impossible)
+    for _ in range(7):
+        np.testing.assert_allclose(engine.run([images[:4]])["logits"], lenet_logits[:4], atol=1e-4)
+    assert caplog.text.count("stays in FP32") == 1
+    with pytest.raises(tensorkiln.Error, match="tolerance"):
+        engine.finish_calibration()
