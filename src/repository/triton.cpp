@@ -31,7 +31,7 @@ std::string triton_type(const TensorSpec& spec) {
   return "TYPE_" + name;
 }
 
-/// The most rows that requests may be joined to; 0 unless axis 0 of every input and output is the batch.
+/// The most rows that requests may be joined to; 0 unless axis 0 of every input and output, and no other, is the batch.
 std::int64_t served_batch(const Engine& engine) {
   std::vector<std::string> batch_names;
   std::int64_t most = -1;
@@ -50,7 +50,14 @@ std::int64_t served_batch(const Engine& engine) {
     const std::string& name = output.dim_names[0];
     if (!name.starts_with("broadcast(") && std::count(batch_names.begin(), batch_names.end(), name) == 0) return 0;
   }
-  if (batch_names.empty()) return 0;
+  const auto repeats_batch = [&](const TensorSpec& spec) {
+    const auto later = std::span(spec.dim_names).subspan(1);
+    return spec.shape[0] < 0 && std::ranges::find_first_of(later, batch_names) != later.end();
+  };
+  if (batch_names.empty() || std::ranges::any_of(engine.inputs(), repeats_batch) ||
+      std::ranges::any_of(engine.outputs(), repeats_batch)) {
+    return 0;
+  }
   return most > 0 ? std::min<std::int64_t>(most, INT32_MAX) : kDefaultServedBatch;
 }
 
@@ -75,7 +82,8 @@ std::string triton_config(const Engine& engine, const Destination& destination, 
   }
   const std::int64_t batch = served_batch(engine);
   if (batch == 0) {
-    reporter.warn("requests will not be batched: not every input and output starts with a batch that may be 1");
+    reporter.warn(
+        "requests will not be batched: not every input and output has a batch that may be 1 on its first axis alone");
   }
   std::string text =
       format("name: {}\nbackend: \"python\"\nmax_batch_size: {}\n", pbtxt_string(destination.model_name), batch);

@@ -145,6 +145,18 @@ def test_a_result_without_a_batch_turns_batching_off(keys, tmp_path, caplog):
     assert "will not be batched" in caplog.text
 
 
+def test_a_result_that_pairs_rows_turns_batching_off(text_model, tmp_path):
+    model = text_model("(float[N, 4] x) => (float[N, N] y) { t = Transpose(x)  y = MatMul(x, t) }")
+    assert "max_batch_size: 0" in config_of(tensorkiln.publish(tensorkiln.build(model, device="cpu"), tmp_path, "m"))
+
+
+def test_a_request_may_fall_back_on_onnx_runtime(text_model, tmp_path):
+    model = text_model("(float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }")
+    keys = {"input_model": model, "export_path": tmp_path, "model_name": "m", "device": "cpu"}
+    run(keys, fallback="onnxruntime", exclude=["Relu"])
+    assert tensorkiln.load(tmp_path / "m/1/model.kiln").run([np.float32([[-1, 2, 0, 3]])])["y"].sum() == 5
+
+
 def test_a_frozen_graph_from_the_environment(tmp_path):
     folder = EXPORTS / "scenarios/arithmetic"
     variables = {
