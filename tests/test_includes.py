@@ -16,7 +16,7 @@ ALLOWED = {
     "src/backends": BASE | {"ir", "passes"},
     "src/export": BASE | {"ir", "passes", "readers"},
     "src/runtime": BASE | {"ir", "data", "readers", "passes", "precision", "backends", "export"},
-    "src/inspection": BASE | {"ir", "passes", "backends", "runtime"},
+    "src/inspection": BASE | {"ir", "passes", "precision", "backends", "runtime"},
     "src/repository": BASE | {"data", "runtime"},
     "src/cli": BASE,
     "python": BASE,

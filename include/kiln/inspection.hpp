@@ -30,6 +30,10 @@ std::vector<LayerWork> layer_work(const Engine& engine, const InputShapes& shape
 /// baseline's scale, so an error in its scale shows only in later layers.
 std::vector<std::optional<double>> layer_errors(const Engine& engine, const Engine& baseline, const InputViews& inputs);
 
+/// The relative L2 error of each output, as `tolerance` measures it: the parts that a final Concat joins are judged
+/// apart, and the worst counts.
+std::vector<double> output_errors(const Engine& engine, const Outputs& expected, const Outputs& actual);
+
 /// What each device does with a core op in its usual form: "kernel", "reference kernel" (plain loops), "spelled out"
 /// (as other ops), "fallback", or "runtime" (between segments). Every op of a model becomes core ops.
 struct DeviceOp {

@@ -78,7 +78,7 @@ def to_numpy(result: Any) -> NDArray[Any]:
 
 def stream_address(stream: Any) -> int | None:
     """The `cudaStream_t` of an address, or of a stream object of PyTorch, CuPy or cuda-python."""
-    if stream is None or isinstance(stream, int):
+    if stream is None or (isinstance(stream, int) and 0 <= stream < 1 << 64):
         return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])

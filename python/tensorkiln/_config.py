@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import re
@@ -184,7 +185,7 @@ class Config:
             raise AttributeError(f"There is no setting {name!r}.")
         if name in self._objects:
             return self._objects[name]
-        value = self._values.get(name, DEFAULTS.get(name))
+        value = copy.deepcopy(self._values.get(name, DEFAULTS.get(name)))
         if name == "inputs" and value:
             return [Input(**fields) for fields in value]
         return Precision(value) if name == "precision" and value else value

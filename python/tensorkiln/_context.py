@@ -20,6 +20,8 @@ class Context:
 
         An output's buffer may be larger than its result. An output that is not bound is not delivered.
         """
+        if name not in self._inputs and name not in self._outputs and f"{name}:0" in self._inputs + self._outputs:
+            name += ":0"
         shared = tensor
         if isinstance(tensor, np.ndarray):
             shared = host_array(tensor, name)
@@ -36,7 +38,7 @@ class Context:
         self._bound[name] = self._native.bind(name, shared)
 
     def enqueue(self) -> None:
-        """Runs on the bound buffers; asynchronous on a GPU. Allocates nothing at shapes seen before."""
+        """Runs on the bound buffers; asynchronous on a GPU. Allocates nothing at shapes that have repeated."""
         self._native.enqueue()
 
     def synchronize(self) -> None:

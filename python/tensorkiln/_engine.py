@@ -184,7 +184,7 @@ class Engine:
 
     @property
     def max_batch_size(self) -> int | None:
-        """The largest batch that the inputs take, if there is one."""
+        """The build's `max_batch_size`, if it had one. `inputs` has every range."""
         return self._native.max_batch_size() or None
 
     @property

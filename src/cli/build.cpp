@@ -28,7 +28,9 @@ Result build_engine(const Arguments& arguments) {
     request.config.log(LogLevel::kWarning, "-o takes the place of 'export_path', so nothing is published");
   }
   const std::string path = arguments.text("--output");
-  check_writable(path, {request.input_model, request.config.params});
+  const Config& config = request.config;
+  check_writable(path, {request.input_model, config.params, config.calibration.path, config.validation.path,
+                        config.calibration_cache});
   const auto start = std::chrono::steady_clock::now();
   const Engine engine = request.build();
   engine.save(path);

@@ -46,21 +46,18 @@ Limit limit_for(const Engine& engine, const std::string& output, const Arguments
   return {error};
 }
 
-Difference difference_of(const Tensor& expected, const Tensor& actual, const Limit& limit) {
+Difference difference_of(const Tensor& expected, const Tensor& actual, double l2, const Limit& limit) {
   if (expected.shape() != actual.shape()) return {HUGE_VAL, HUGE_VAL, expected.size() + actual.size()};
   const std::vector<double> wanted = expected.to_doubles(), got = actual.to_doubles();
-  Difference difference;
-  double errors = 0, norm = 0;
+  Difference difference{l2};
   for (std::size_t at = 0; at < wanted.size(); ++at) {
-    if (std::isfinite(wanted[at])) norm += wanted[at] * wanted[at];
     if (wanted[at] == got[at] || (std::isnan(wanted[at]) && std::isnan(got[at]))) continue;
     const bool finite = std::isfinite(got[at] - wanted[at]);
     const double error = finite ? std::abs(got[at] - wanted[at]) : HUGE_VAL;
-    errors += error * error;
+    if (!finite) difference.l2 = HUGE_VAL;
     difference.max_abs = std::max(difference.max_abs, error);
     difference.strays += !finite || error > limit.atol + limit.rtol * std::abs(wanted[at]);
   }
-  difference.l2 = std::sqrt(norm > 0 ? errors / norm : errors);
   return difference;
 }
 
@@ -81,11 +78,13 @@ Outputs read_expected(const std::string& path, const Outputs& actual) {
 void compare_outputs(const Engine& engine, const Outputs& expected, const Outputs& actual, const Arguments& arguments,
                      Result& result) {
   TableRows table{{"output", ">relative L2", ">max abs", "limit", ""}};
+  const std::vector<double> errors = with_context([&] { return printable(arguments.text("--against")); },
+                                                  [&] { return output_errors(engine, expected, actual); });
+  auto error = errors.begin();
   for (const std::string& name : actual.names) {
-    const Tensor& wanted = with_context([&] { return printable(arguments.text("--against")); },
-                                        [&]() -> const Tensor& { return expected[name]; });
+    const Tensor& wanted = expected[name];
     const Limit limit = limit_for(engine, name, arguments);
-    const Difference difference = difference_of(wanted, actual[name], limit);
+    const Difference difference = difference_of(wanted, actual[name], *error++, limit);
     const bool passed = limit.l2 ? difference.l2 <= *limit.l2 : difference.strays == 0;
     std::string verdict = passed ? "ok" : limit.l2 ? "FAILED" : format("FAILED in {} elements", difference.strays);
     if (wanted.shape() != actual[name].shape()) {

@@ -11,7 +11,7 @@ namespace {
 
 const TensorSpec* find_input(const Engine& engine, const std::string& name) {
   for (const TensorSpec& spec : engine.inputs()) {
-    if (spec.name == name || spec.name == name + ":0") return &spec;
+    if (names_tensor(name, spec.name)) return &spec;
   }
   return nullptr;
 }
@@ -39,10 +39,11 @@ Tensor random_input(const Engine& engine, const TensorSpec& spec, const Ints& sh
   Input input{.name = spec.name, .shape = shape, .dtype = spec.dtype};
   // Small integers are valid as indices and as masks alike; bytes are pixels.
   if (!is_float(spec.dtype)) input.value_range = {0, spec.dtype == DType::kUInt8 ? 255 : 1};
-  for (const Input& given : engine.config().inputs) {
-    if (given.value_range && (given.name == spec.name || engine.inputs().size() == 1)) {
-      input.value_range = given.value_range;
-    }
+  const std::vector<Input> declared = engine.config().inputs;
+  for (std::size_t i = 0; i < declared.size(); ++i) {
+    const Input& given = declared[i];
+    const bool is_it = given.name.empty() ? &spec == engine.inputs().data() + i : names_tensor(given.name, spec.name);
+    if (given.value_range && (is_it || engine.inputs().size() == 1)) input.value_range = given.value_range;
   }
   return input.generate(seed).at(0);
 }
@@ -74,14 +75,21 @@ Option shapes_option() { return {"--shapes", "NAME:AxB,...", "The shapes of rand
 Feeds read_feeds(const Engine& engine, const Arguments& arguments) {
   std::map<std::string, std::vector<Tensor>> parts;
   std::size_t position = 0;
+  const auto parts_for = [&](const std::string& name) -> std::pair<const TensorSpec&, std::vector<Tensor>&> {
+    const TensorSpec* spec = &input_for(engine, name, position);
+    while (name.empty() && engine.inputs().size() > 1 && parts.contains(spec->name)) {
+      spec = &input_for(engine, name, position);
+    }
+    return {*spec, parts[spec->name]};
+  };
   for (const std::string& word : arguments.all("--input")) {
     const std::size_t equals = is_file(word) ? std::string::npos : word.find('=');
     const std::string name = equals == std::string::npos ? "" : word.substr(0, equals), path = word.substr(equals + 1);
     const DataFormat kind = data_format(path);
     if (kind == DataFormat::kUnknown) refuse("'{}' is not an .npy, .npz, JPEG or PNG file", printable(path));
     if (kind == DataFormat::kJpeg || kind == DataFormat::kPng) {
-      const TensorSpec& spec = input_for(engine, name, position);
-      parts[spec.name].push_back(load_image(path, preprocess_for(engine, arguments), spec));
+      const auto [spec, images] = parts_for(name);
+      images.push_back(load_image(path, preprocess_for(engine, arguments), spec));
       continue;
     }
     std::vector<NamedTensor> arrays = read_arrays(path);
@@ -93,7 +101,7 @@ Feeds read_feeds(const Engine& engine, const Arguments& arguments) {
       const bool stands_alone = arrays.size() == 1 && engine.inputs().size() == 1;
       const bool by_position = stands_alone || (array.name.starts_with("arr_") && !find_input(engine, array.name));
       const std::string wanted = !name.empty() || by_position ? name : array.name;
-      parts[input_for(engine, wanted, position).name].push_back(array.tensor);
+      parts_for(wanted).second.push_back(array.tensor);
     }
   }
   Feeds feeds;
@@ -115,6 +123,10 @@ Feeds read_or_generate_feeds(const Engine& engine, const Arguments& arguments) {
   }
   for (const TensorSpec& spec : engine.inputs()) {
     if (feeds.contains(spec.name)) continue;
+    if (arguments.has("--input")) {
+      config_of(arguments).log(LogLevel::kWarning,
+                               format("input '{}' is not given, and gets random values", printable(spec.name)));
+    }
     feeds.emplace(spec.name, random_input(engine, spec, default_shape(engine, spec, feeds), feeds.size()));
   }
   return feeds;

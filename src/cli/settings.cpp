@@ -118,7 +118,9 @@ Engine open_engine(const Arguments& arguments) {
     return load(path, config);
   }
   set_run_shapes(arguments, false, config);
-  return build(path, config);
+  Engine engine = build(path, config);
+  if (engine.calibrating()) refuse("live calibration needs a program's traffic; give --calibration some data");
+  return engine;
 }
 
 void check_writable(const std::string& path, const std::vector<std::string>& sources) {

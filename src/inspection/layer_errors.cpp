@@ -8,6 +8,7 @@
 #include "ir/rewrite.hpp"
 #include "kiln/inspection.hpp"
 #include "passes/match.hpp"
+#include "precision/metrics.hpp"
 #include "runtime/engine_impl.hpp"
 #include "runtime/feed.hpp"
 #include "support/format.hpp"
@@ -123,6 +124,15 @@ std::vector<std::optional<double>> layer_errors(const Engine& engine, const Engi
   session.run(comparer, &times);
   for (std::size_t index = 0; index < layers.size(); ++index) errors[index] = comparer.steps[layers[index].step].error;
   return errors;
+}
+
+std::vector<double> output_errors(const Engine& engine, const Outputs& expected, const Outputs& actual) {
+  RunResults wanted(1), got(1);
+  for (const TensorSpec& output : engine.outputs()) {
+    wanted[0].push_back(expected[output.name]);
+    got[0].push_back(actual[output.name]);
+  }
+  return ErrorMeter(*engine.impl().compiled()->model.graph, {}).errors(wanted, got);
 }
 
 }  // namespace kiln

@@ -50,9 +50,8 @@ Feed as_feed(const Batch& batch, const Graph& graph) {
       batch.size() == ports.size() && (ports.size() == 1 || given[0].empty() || given[0] == "arr_0");
   Feed feed;
   for (const Port& port : ports) {
-    auto found = std::find_if(batch.begin(), batch.end(), [&](const NamedTensor& entry) {
-      return entry.name == port.name || entry.name + ":0" == port.name;
-    });
+    auto found = std::find_if(batch.begin(), batch.end(),
+                              [&](const NamedTensor& entry) { return names_tensor(entry.name, port.name); });
     if (found == batch.end() && by_position) found = batch.begin() + std::ssize(feed);
     if (found == batch.end() && !given.empty() && given[0].empty()) {
       refuse("it has {} arrays, but the model has {} inputs", batch.size(), ports.size());

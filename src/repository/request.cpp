@@ -71,9 +71,8 @@ std::vector<std::string> labels_in_order(const BuildRequest& request, const Engi
   if (labels.empty() || labels.size() != named.size() || named[0].name.empty()) return labels;
   std::vector<std::string> ordered;
   for (const TensorSpec& spec : engine.inputs()) {
-    const auto found = std::find_if(named.begin(), named.end(), [&](const Input& input) {
-      return spec.name == input.name || spec.name == input.name + ":0";
-    });
+    const auto found = std::find_if(named.begin(), named.end(),
+                                    [&](const Input& input) { return names_tensor(input.name, spec.name); });
     ordered.push_back(found == named.end() ? "" : labels[found - named.begin()]);
   }
   return ordered;

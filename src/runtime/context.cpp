@@ -66,8 +66,8 @@ class Context::Impl final : public OutputSink {
     struct Discard final : OutputSink {
       Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
     } discard;
-    // A GPU captures a shape the second time that it runs.
-    for (int i = 0; i < (session.device_memory().is_host() ? 1 : 2); ++i) run_once(session, discard);
+    // A shape is sure to be kept, and on a GPU is captured, the second time that it runs.
+    for (int i = 0; i < 2; ++i) run_once(session, discard);
     session.queue().synchronize();
   }
 

@@ -32,9 +32,7 @@ bool survives(const Tensor& from, const Tensor& to) {
 std::optional<std::size_t> find_port(std::span<const Port> ports, std::string_view name) {
   auto found = std::ranges::find(ports, name, &Port::name);
   if (found == ports.end()) {
-    found = std::ranges::find_if(ports, [&](const Port& port) {
-      return port.name.size() == name.size() + 2 && port.name.starts_with(name) && port.name.ends_with(":0");
-    });
+    found = std::ranges::find_if(ports, [&](const Port& port) { return names_tensor(name, port.name); });
   }
   if (found == ports.end()) return std::nullopt;
   return found - ports.begin();

@@ -11,8 +11,18 @@
 namespace kiln {
 namespace {
 
+void warn_of_unread_settings(std::string_view model_format, const Config& config, const Reporter& reporter) {
+  if (model_format != "TensorFlow" && (!config.signature.empty() || !config.tags.empty())) {
+    reporter.warn(format("`signature` and `tags` mean nothing to a model from {}", model_format));
+  }
+  if (model_format != "MXNet" && model_format != "Paddle" && (!config.params.empty() || !config.param_arrays.empty())) {
+    reporter.warn(format("`params` means nothing to a model from {}; `refit` changes its weights", model_format));
+  }
+}
+
 Model read_with(const Reader& reader, const ModelSource& source, const Config& config) {
   const Reporter reporter = reporter_of(config);
+  warn_of_unread_settings(reader.format, config, reporter);
   Model model{.config = config, .custom_ops = gather_custom_ops(config)};
   Builder builder(reference::evaluate);
   ReadContext context{builder, config, reporter, [&](const std::vector<DeclaredInput>& declared) {

@@ -65,6 +65,10 @@ std::string lowercase(std::string_view text) {
   return result;
 }
 
+bool names_tensor(std::string_view given, std::string_view name) {
+  return given == name || (name.ends_with(":0") && given == name.substr(0, name.size() - 2));
+}
+
 std::string format_bytes(std::size_t bytes) {
   if (bytes < 1024) return format("{} B", bytes);
   auto amount = static_cast<double>(bytes) / 1024;

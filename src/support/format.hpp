@@ -52,6 +52,8 @@ decltype(auto) with_context(const Where& where, const Work& work) {
 std::string to_string(std::span<const std::int64_t> values);
 std::string join(std::span<const std::string> parts, std::string_view separator = ", ");
 std::string lowercase(std::string_view text);
+/// Whether `given` is `name`, or that without TensorFlow's ":0".
+bool names_tensor(std::string_view given, std::string_view name);
 /// "97.5 MiB"
 std::string format_bytes(std::size_t bytes);
 /// `text` with its control characters escaped, so that a name from a model cannot steer a terminal.

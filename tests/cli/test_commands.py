@@ -229,3 +229,34 @@ def test_nvtx_ranges_name_the_layers(kiln, lenet, lenet_engine, tmp_path):
     result = kiln("run", lenet_engine, "-i", lenet / "boot.png", env={**os.environ, "NVTX_INJECTION64_PATH": recorder})
     layers = tensorkiln.load(lenet_engine).layers
     assert result.stderr.splitlines() == [line for layer in layers for line in (f"push {layer.name}", "pop")]
+
+
+def test_a_file_with_no_name_goes_to_an_input_that_has_none_yet(kiln, text_model, tmp_path):
+    np.save(x := tmp_path / "x.npy", np.full((1, 4), 5, np.float32))
+    np.save(y := tmp_path / "y.npy", np.full((1, 4), 2, np.float32))
+    kiln("run", text_model(TWO_INPUTS), "--device=cpu", "-i", f"x={x}", "-i", y, "-o", tmp_path / "out.npz")
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["gap"], [[3] * 4])
+    assert "'y' is not given" in kiln("bench", text_model(TWO_INPUTS), "--device=cpu", "-i", x, *QUICK).stderr
+
+
+def test_check_does_not_let_boxes_hide_wrong_scores(kiln, text_model, tmp_path):
+    graph = "(float[8, 4] x) => (float[8, 8] y) { b = Mul(x, far)  s = %s(x)  y = Concat<axis = 1>(b, s) }"
+    right, wrong = (text_model(graph % op, far=np.float32(1e5)) for op in ("Sigmoid", "Tanh"))
+    kiln("build", wrong, "--device=cpu", "-o", tmp_path / "e.kiln")
+    assert kiln.json("check", tmp_path / "e.kiln", "--against", right, status=1)["outputs"]["y"]["relative_l2"] > 0.1
+
+
+def test_a_build_does_not_overwrite_its_data(kiln, lenet, images, tmp_path):
+    np.save(data := tmp_path / "data.npy", images[:8])
+    done = kiln("build", lenet / "lenet5.onnx", "--precision=int8", "--calibration", data, "-o", data, status=1)
+    assert "also reads it" in done.stderr
+
+
+def test_live_calibration_is_not_measured_as_int8(kiln, lenet):
+    done = kiln("bench", lenet / "lenet5.onnx", "--device=cpu", "--precision=int8", "--calibration=live", status=1)
+    assert "live calibration" in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--signature=serving", "--params=other.params"])
+def test_a_setting_for_another_format_is_not_ignored_silently(kiln, lenet, flag):
+    assert "nothing to a model from ONNX" in kiln("inspect", lenet / "lenet5.onnx", "--device=cpu", flag).stderr

@@ -184,3 +184,17 @@ def test_a_build_reports_the_error_that_it_measured(lenet, images):
     assert 0 < report["errors"]["logits"] <= 0.1
     assert report["held_out"]
     assert tensorkiln.load(engine.serialize()).precision_report == engine.precision_report
+
+
+def test_a_read_only_output_is_refused_under_its_short_name(text_model):
+    model = text_model('(float[2] x) => (float[2] "y:0") { "y:0" = Relu(x) }')
+    buffer = np.zeros(2, np.float32)
+    buffer.flags.writeable = False
+    with pytest.raises(tensorkiln.InvalidError, match="read-only"):
+        tensorkiln.build(model, device="cpu").context().bind("y", buffer)
+
+
+def test_a_config_does_not_change_through_its_lists():
+    config = tensorkiln.Config(exclude=["a"])
+    config.exclude.append("b")
+    assert config.exclude == ["a"]

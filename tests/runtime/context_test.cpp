@@ -47,6 +47,8 @@ TEST_P(Allocations, NoneAtAShapeSeenBefore) {
   };
   for (const std::int64_t batch : {64, 64, 5, 5}) allocations_at(batch);
   for (const std::int64_t batch : {64, 5, 5, 64}) EXPECT_EQ(allocations_at(batch), 0) << batch;
+  for (std::int64_t batch = 6; batch < 46; ++batch) context.warmup({{"x0", {batch, 32}}});
+  for (std::int64_t batch = 6; batch < 46; ++batch) EXPECT_EQ(allocations_at(batch), 0) << batch;
   context.synchronize();
 }
 
