@@ -66,30 +66,4 @@ Arguments arguments_of(const Step& step, const Bindings& symbols, Memory memory)
   return arguments;
 }
 
-std::vector<ElementwiseWork> elementwise_work(const Node& node) {
-  if (node.results.size() != 1) return {};
-  const Value result = node.output();
-  const Operand output = whole(result);
-  if (is_elementwise(node.op)) {
-    std::vector<DType> dtypes;
-    std::vector<Operand> inputs;
-    for (const Value operand : node.inputs) dtypes.push_back(operand.dtype()), inputs.push_back(strided(operand));
-    return {{to_program(node.op, dtypes), inputs, output}};
-  }
-  const Program copy = Program::cast(result.dtype(), result.dtype());
-  if (const auto* concat = node.op.as<op::Concat>()) {
-    std::vector<ElementwiseWork> parts;
-    Dim start = 0;
-    for (const Value part : node.inputs) {
-      parts.push_back({copy, {strided(part)}, output.narrowed(concat->axis, start, part.dim(concat->axis))});
-      start = start + part.dim(concat->axis);
-    }
-    return parts;
-  }
-  if (node.op.is<op::Reshape>()) return {{copy, {strided(node.inputs[0])}, *output.reshaped(node.inputs[0].shape())}};
-  if (node.op.is<op::Expand>()) return {{copy, {strided(node.inputs[0])}, output}};
-  if (node.op.is<op::Transpose>() || node.op.is<op::Slice>()) return {{copy, {strided(result)}, output}};
-  return {};
-}
-
 }  // namespace kiln

@@ -1,9 +1,8 @@
-// Reads by index, and tensors that follow from the shapes.
+// Gather and GatherElements.
 #include <cstring>
 
 #include "backends/cpu/grid.hpp"
 #include "backends/cpu/steps.hpp"
-#include "backends/reference/reference.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cpu {
@@ -79,18 +78,6 @@ std::optional<Step> gather_elements_step(const Node& node, const DevicePointer& 
       [axis = node.op.as<op::GatherElements>()->axis](Device& on, const Arguments& shapes, const Bindings&) {
         return plan_gather_elements(on, axis, shapes);
       });
-}
-
-std::optional<Step> sizes_step(const Node& node, const DevicePointer& device) {
-  return make_step(node, device, "sizes", {}, {whole(node.output())},
-                   [op = node.op](Device&, const Arguments& shapes, const Bindings& symbols) -> Runner {
-                     const Tensor values(shapes.outputs[0].dtype, shapes.outputs[0].shape);
-                     const TensorView view = values.view();
-                     reference::run(op, symbols, {}, {&view, 1});
-                     return {[values](const Arguments& arguments) {
-                       std::memcpy(arguments.outputs[0].data, values.data(), values.bytes());
-                     }};
-                   });
 }
 
 }  // namespace kiln::cpu

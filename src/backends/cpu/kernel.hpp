@@ -8,6 +8,7 @@
 
 #include "backends/backend.hpp"
 #include "backends/cpu/machine.hpp"
+#include "backends/cpu/weight_arena.hpp"
 #include "backends/cpu/thread_pool.hpp"
 #include "support/numeric.hpp"
 

@@ -12,6 +12,14 @@ struct Reader {
   int width = 1;
 };
 
+struct Lookup {
+  std::string code;  ///< Sets `at`, the index in the data that goes with index `i`, and `found`.
+  int width = 1;
+};
+
+/// `shape` is that of a gather's result, or of a scatter's updates.
+Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit);
+
 // These give a reader no wider than `limit`.
 Reader gather_reader(Generator& g, const Node& node, int limit);
 Reader pad_reader(Generator& g, const Node& node, int limit);
