@@ -11,10 +11,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from seeds import LARGEST, SOURCES, TESTS, seeds_of
 
-# An allocation past 64 MB fails, as on a small machine, and must then become an error. The driver's `new` is `malloc`.
-ADDRESS = "allocator_may_return_null=1 max_allocation_size_mb=64 alloc_dealloc_mismatch=0"
 QUICK = "malloc_context_size=2 detect_stack_use_after_return=0 quarantine_size_mb=16"
-SANITIZERS = {"ASAN_OPTIONS": f"{ADDRESS} {QUICK}", "UBSAN_OPTIONS": "print_stacktrace=1"}
+SANITIZERS = {"ASAN_OPTIONS": QUICK, "UBSAN_OPTIONS": "print_stacktrace=1"}
 
 
 def processor_time():
@@ -39,6 +37,8 @@ def fuzz(program, target, folder, seconds):
     while (left := end - processor_time()) > 0:
         log = run(corpus, "-fork=1", "-ignore_crashes=1", f"-max_total_time={int(left) + 1}").stderr
         inputs += max(map(int, re.findall(rb"^#(\d+): cov", log, re.MULTILINE)), default=0)
+        if inputs == 0:
+            sys.exit(f"The fuzzer for {target} did not start:\n{log.decode(errors='replace')}")
     # An input that was only slow because the machine was busy, or that has been fixed since, is no finding.
     for path in sorted(path for path in findings.glob(f"{target}-*") if not path.suffix):
         if (result := run(path)).returncode == 0:

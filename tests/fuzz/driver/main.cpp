@@ -8,6 +8,11 @@
 
 using namespace kiln::fuzz;
 
+// An allocation past 64 MB fails, as on a small machine, and must then become an error.
+extern "C" const char* __asan_default_options() {  // NOLINT(bugprone-reserved-identifier,readability-identifier-naming)
+  return "allocator_may_return_null=1 max_allocation_size_mb=64 alloc_dealloc_mismatch=0";
+}
+
 // AddressSanitizer's own ends the process when memory runs out, where the real one throws.
 void* operator new(std::size_t bytes) {  // NOLINT(misc-new-delete-overloads)
   if (void* memory = std::malloc(bytes)) return memory;
