@@ -8,8 +8,8 @@
 
 #include "backends/backend.hpp"
 #include "backends/cpu/machine.hpp"
-#include "backends/cpu/weight_arena.hpp"
 #include "backends/cpu/thread_pool.hpp"
+#include "backends/cpu/weight_arena.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::cpu {
