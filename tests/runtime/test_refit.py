@@ -180,6 +180,6 @@ def test_weights_of_one_element_are_refitted_or_refused(device, tmp_path):
 
 def test_a_weight_beyond_fp16_is_refused():
     engine = tensorkiln.build(network(weights(0)), device="cpu", precision="fp16", optimization_level=0)
-    with pytest.raises(tensorkiln.InvalidError, match="'[qk]' is now too large for FP16"):
+    with pytest.raises(tensorkiln.InvalidError, match=r"'[qk]' is now too large for FP16"):
         engine.refit({**weights(0), "q": np.full((4, 16), 1e5, np.float32)})
     assert error_of(engine, weights(0)) < 1e-2

@@ -33,8 +33,7 @@ class TimingCache {
   TimingCache(const Device& device, const BackendOptions& options) : reporter_(options.reporter) {
     folder_ = options.config.timing_cache.value_or(user_cache_folder());
     std::string machine = format("{}-{}-{}", processor_name(), device.set.name, device.pool.threads());
-    std::replace_if(
-        machine.begin(), machine.end(), [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
+    std::replace_if(machine.begin(), machine.end(), [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
     path_ = format("{}/cpu-{}.txt", folder_, machine);
     guarded([&] { read(); });
   }

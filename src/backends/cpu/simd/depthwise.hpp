@@ -16,7 +16,7 @@ KILN_INLINE void add_filter_row(Floats (&sums)[Pixels], const float* in, Index p
   KILN_UNROLL for (int k = 0; k < Width; ++k) taps[k] = load(weights + k * kLanes);
   KILN_UNROLL for (int i = 0; i < kSpan; ++i, in += pixel) {
     asm("" : "+r"(in));
-    if ((i < Edge || i >= kSpan - Edge) && __builtin_expect((inside & 1U << i) == 0, 0)) continue;
+    if (smaller(i, kSpan - 1 - i) < Edge && __builtin_expect((inside & 1U << i) == 0, 0)) continue;
     const Floats value = load(in);
     KILN_UNROLL for (int p = 0; p < Pixels; ++p) {
       const int k = i - p * Stride;
