@@ -37,8 +37,8 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
     for (Index entry = 0; entry < grid.rows(); ++entry) matrices_.push_back(grid.offset(0, entry));
     rows_ /= grid.rows();
   }
-  block_panels_ = std::clamp<Index>(kBlockBytes / std::max<Index>(layout_.panel_bytes(), 1), 1,
-                                    kMaxBlockCols / layout_.panel_cols());
+  block_panels_ = std::clamp<Index>(kBlockBytes / std::max<Index>(layout_.panel_bytes(), 1),
+                                    rows_ == 1 ? 4 * kVectorPanels : 1, kMaxBlockCols / layout_.panel_cols());
   locate_left(product, inputs[0], product.slides(inputs[0].shape, output.shape, symbols), workspace);
   for (const Index run : excess_ != nullptr ? runs_ : Ints{}) {
     for (Index word = 0; word < run_words_; ++word) word_offsets_.push_back(run + 4 * word);
@@ -150,6 +150,10 @@ void Gemm::divide_work() {
   const Index panels = layout_.panels(), blocks = ceil_div(panels, block_panels_), matrices = std::ssize(matrices_);
   const Index tasks = device_->tasks_for(matrices * strips * panels * (layout_.words() + 8) * strip_rows);
   const Index wanted = ceil_div(tasks, matrices), threads = std::min<Index>(device_->pool.threads(), wanted);
+  if (rows_ == 1) {
+    col_parts_ = std::clamp<Index>(threads, 1, std::max<Index>(panels, 1));
+    return;
+  }
   // Threads divide the rows where they can, as each then finds its input in its own cache, left by the layer before.
   if (blocks == 1) {
     row_parts_ = std::min(strips, wanted < 8 * threads ? wanted : 2 * wanted);
@@ -238,7 +242,8 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
   if (fetches_rows)
     strip.ahead_step = std::min(kCacheLine, ceil_div(4 * layout_.turn_words() * (height + 1), end_panel - first_panel));
   for (Index block = 0, panel = first_panel; block < blocks; ++block) {
-    const Index end = first_panel + (end_panel - first_panel) * (block + 1) / blocks;
+    const Index end = rows_ == 1 ? std::min(panel + block_panels_, end_panel)
+                                 : first_panel + (end_panel - first_panel) * (block + 1) / blocks;
     const Index col = panel * width + (is_grouped_ ? rows.matrix * layout_.cols : 0);
     const Index share = (end - panel) * layout_.words() / layout_.turn_words() * strip.ahead_step;
     // After the last block come the next layer's weights.

@@ -211,6 +211,17 @@ TEST_P(CpuKernels, PairProducts) {
   EXPECT_EQ(uses_kernel(engine, "conv_paired"), cpu::chosen_instruction_set().routines->pairing.repays_gathering);
 }
 
+TEST_P(CpuKernels, MultiplyOneRowBySeveralPanels) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kF32, {m.dynamic("rows", {1, 2, 9}), 301});
+    for (const std::int64_t cols : {128, 1301}) {
+      const Value weights = m.weight(kF32, {301, cols});
+      m.output(m.add(op::MatMul{false, activated(Activation::kSilu)}, {x, weights, m.weight(kF32, {cols})}));
+      m.output(m.add(op::MatMul{}, {x, weights}));
+    }
+  });
+}
+
 TEST_P(CpuKernels, GiveTheSameBitsAtEveryThreadCount) {
   const Tensor input = random_tensor(kF32, {101, 200});
   const TensorView view = input.view();

@@ -170,6 +170,25 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
   }
 }
 
+/// One row has too few sums in a panel to hide the latency of the arithmetic or of memory, so it takes several panels
+/// side by side. Returns how many columns that covered.
+inline Index multiply_vector(const Strip& strip) {
+  const Index panel_bytes = strip.run_words * kPanelRowBytes;
+  const std::byte* a = strip.a[0] + strip.runs[0];
+  Index col = 0;
+  for (; col + kVectorPanels * kPanelCols <= strip.cols; col += kVectorPanels * kPanelCols) {
+    Floats sums[kVectorPanels][1][2] = {};
+    const std::byte* b = strip.b + col * 4 * strip.run_words;
+    for (Index at = 0; at < 4 * strip.run_words; at += 4, b += kPanelRowBytes) {
+      KILN_UNROLL for (int p = 0; p < kVectorPanels; ++p) {
+        multiply_word<Word::kFloat>(sums[p], {a}, at, b + p * panel_bytes);
+      }
+    }
+    KILN_UNROLL for (int p = 0; p < kVectorPanels; ++p) finish_tile<Word::kFloat>(strip, sums[p], col + p * kPanelCols);
+  }
+  return col;
+}
+
 #if defined(__AVX2__) && !defined(__AVX512F__)
 /// One lane of a group. The additions overwrite the words once the plain column has used them, so that ten sums, four
 /// weights and two words just fit the registers. The last six are named, or GCC would spill sums.
@@ -301,7 +320,9 @@ void multiply_strip(const Strip& strip) {
     if (wide > 0) two_vectors(strip, 0, wide, paired_rows);
     if (wide < strip.cols) multiply_paired_panels<false, Rows, 1>(strip, wide, strip.cols, paired_rows);
   } else {
-    if (wide > 0) multiply_panels<Kind, Rows, 2>(strip, 0, wide);
+    const bool is_vector = Kind == Word::kFloat && Rows == 1 && strip.run_count == 1 && strip.runs[0] != kSkippedRun;
+    const Index done = is_vector ? multiply_vector(strip) : 0;
+    if (done < wide) multiply_panels<Kind, Rows, 2>(strip, done, wide);
     if (wide < strip.cols) multiply_panels<Kind, Rows, 1>(strip, wide, strip.cols);
   }
 }

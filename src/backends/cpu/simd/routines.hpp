@@ -13,6 +13,8 @@ using Index = std::int64_t;
 
 constexpr int kMaxLanes = 16;
 constexpr int kMaxStripRows = 8;
+/// A single row of floats takes this many panels at a time.
+constexpr int kVectorPanels = 4;
 constexpr int kMaxDepthwiseRows = 32;
 
 /// A block of elements. `stride` and `step` are the bytes between its rows and between its columns.
