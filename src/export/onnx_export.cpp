@@ -271,15 +271,32 @@ std::string GraphWriter::write(bool is_main, const Tensors& captured) {
   return text_.finish(inputs, outputs);
 }
 
+/// The oldest that can say what the graph does, since fewer runtimes know the newer ones.
+int opset_for(const Graph& graph) {
+  int opset = 21;
+  for (const Node* node : graph.nodes()) {
+    for (const auto& inner : subgraphs_of(node->op)) opset = std::max(opset, opset_for(*inner));
+    std::vector<DType> types;
+    for (const Value result : node->outputs()) types.push_back(result.dtype());
+    const auto* map = node->op.as<op::Map>();
+    if (const Program* program = map ? &map->program : epilogue_of(node->op)) {
+      for (const Instruction& step : program->code) types.push_back(step.type);
+    }
+    for (const DType type : types) {
+      if (type == DType::kBFloat16) opset = std::max(opset, node->op.is<op::TopK>() ? 24 : 22);
+      if (type == DType::kFloat4E2M1FN) opset = std::max(opset, 23);
+      // Before 24, an infinity cast to these types became NaN rather than the largest value.
+      if (type == DType::kFloat8E4M3FNUZ || type == DType::kFloat8E5M2FNUZ) opset = 24;
+    }
+  }
+  return opset;
+}
+
 }  // namespace onnx
 
 std::string to_onnx(const Graph& graph, Evaluator evaluator) {
   const Graph lowered = onnx::lower_for_onnx(graph, evaluator);
-  // Opset 22 lets more ops take bfloat16, and fewer runtimes know it.
-  const bool has_bfloat16 = std::any_of(lowered.nodes().begin(), lowered.nodes().end(), [](const Node* node) {
-    return !node->results.empty() && node->output().dtype() == DType::kBFloat16;
-  });
-  return onnx::encode_model(onnx::GraphWriter(lowered, {}, evaluator).write(true, {}), has_bfloat16 ? 22 : 21);
+  return onnx::encode_model(onnx::GraphWriter(lowered, {}, evaluator).write(true, {}), onnx::opset_for(lowered));
 }
 
 }  // namespace kiln

@@ -199,7 +199,7 @@ std::string GraphText::finish(const std::vector<NamedType>& inputs, const std::v
 std::string encode_model(const std::string& graph, int opset) {
   std::string encoded;
   pbf_writer writer(encoded);
-  writer.add_int64(1, kWrittenIrVersion);
+  writer.add_int64(1, kWrittenIrVersion + std::max(0, opset - 22));  // Opsets 23 and 24 each came with a new one.
   writer.add_string(2, "tensorkiln");
   writer.add_message(7, graph);
   pbf_writer(writer, 8).add_int64(2, opset);

@@ -167,6 +167,25 @@ def test_bfloat16_passes_the_checker_and_reads_back(tmp_path):
     np.testing.assert_allclose(again.run(feeds[0])["y"], engine.run(feeds[0])["y"], atol=0.05)
 
 
+@pytest.mark.parametrize(("name", "largest"), [("FLOAT4E2M1", 6), ("FLOAT8E4M3FNUZ", 240), ("FLOAT8E5M2FNUZ", 57344)])
+def test_small_floats_get_an_opset_in_which_they_saturate(tmp_path, name, largest):
+    to = onnx.TensorProto.DataType.Value(name)
+    source = parse(f"g (float[3] x) => (float[3] y) {{ small = Cast<to={to}>(x)  y = Cast<to=1>(small) }}", opset=24)
+    engine = tensorkiln.build(source, device="reference")
+    model = exported(engine, tmp_path)
+    assert model.opset_import[0].version == (23 if name == "FLOAT4E2M1" else 24)
+    feed = {"x": np.float32([1.5, np.inf, -np.inf])}
+    for runner in (engine, tensorkiln.build(model, device="reference")):
+        assert runner.run(feed)["y"].tolist() == [1.5, largest, -largest]
+
+
+def test_a_bfloat16_top_k_passes_the_checker(tmp_path):
+    source = parse("g (bfloat16[5] x) => (bfloat16[2] y, int64[2] at) { y, at = TopK(x, k) }", opset=24, k=[2])
+    assert "TopK" in {
+        node.op_type for node in exported(tensorkiln.build(source, device="reference"), tmp_path).graph.node
+    }
+
+
 def test_control_flow_and_sizes_found_at_run_time(tmp_path):
     source = parse(
         """g (float[n] x, bool c) => (float[?] y, int64[1,?] found) {
