@@ -75,6 +75,7 @@ Option shapes_option() { return {"--shapes", "NAME:AxB,...", "The shapes of rand
 Feeds read_feeds(const Engine& engine, const Arguments& arguments) {
   std::map<std::string, std::vector<Tensor>> parts;
   std::size_t position = 0;
+  bool has_images = false;
   const auto parts_for = [&](const std::string& name) -> std::pair<const TensorSpec&, std::vector<Tensor>&> {
     const TensorSpec* spec = &input_for(engine, name, position);
     while (name.empty() && engine.inputs().size() > 1 && parts.contains(spec->name)) {
@@ -90,6 +91,7 @@ Feeds read_feeds(const Engine& engine, const Arguments& arguments) {
     if (kind == DataFormat::kJpeg || kind == DataFormat::kPng) {
       const auto [spec, images] = parts_for(name);
       images.push_back(load_image(path, preprocess_for(engine, arguments), spec));
+      has_images = true;
       continue;
     }
     std::vector<NamedTensor> arrays = read_arrays(path);
@@ -103,6 +105,9 @@ Feeds read_feeds(const Engine& engine, const Arguments& arguments) {
       const std::string wanted = !name.empty() || by_position ? name : array.name;
       parts_for(wanted).second.push_back(array.tensor);
     }
+  }
+  if (!has_images && !parts.empty() && arguments.has("--preprocess") && !arguments.has("--calibration")) {
+    config_of(arguments).log(LogLevel::kWarning, "--preprocess applies to images alone; arrays are taken as they are");
   }
   Feeds feeds;
   for (const auto& [name, tensors] : parts) feeds[name] = concatenate_rows(tensors);

@@ -30,6 +30,11 @@ bool holds_samples(const std::string& path) {
   return kind != DataFormat::kUnknown;
 }
 
+bool is_image(const std::string& path) {
+  const DataFormat kind = data_format(path);
+  return kind == DataFormat::kJpeg || kind == DataFormat::kPng;
+}
+
 TensorSpec image_input(const Graph& graph) {
   if (graph.inputs().size() != 1) refuse("images can feed one input, but the model has {}", graph.inputs().size());
   const Port& port = graph.inputs()[0];
@@ -49,10 +54,7 @@ class FileBatches {
       arrays_.clear();
       if (opened_ == files_.size()) return std::nullopt;
       const std::string& path = files_[opened_++];
-      const DataFormat kind = data_format(path);
-      if (kind == DataFormat::kJpeg || kind == DataFormat::kPng) {
-        return Batch{{"", load_image(path, preprocess_, image_input(graph_))}};
-      }
+      if (is_image(path)) return Batch{{"", load_image(path, preprocess_, image_input(graph_))}};
       arrays_ = ArrayReader::open(path);
       if (!arrays_.empty()) rows_ = arrays_[0].rows_left();
     }
@@ -104,7 +106,13 @@ Dataset Dataset::from_batches(std::vector<Batch> batches) {
 }
 
 DataStream open_dataset(const Dataset& dataset, const Graph& graph, const Config& config, const Reporter& reporter) {
-  if (dataset.open) return {(*dataset.open)()};
+  const auto note_no_images = [&] {
+    if (config.preprocess) reporter.warn("`preprocess` applies to images alone; the arrays are taken as they are");
+  };
+  if (dataset.open) {
+    note_no_images();
+    return {(*dataset.open)()};
+  }
   std::vector<std::string> files;
   if (is_folder(dataset.path)) {
     list_files(dataset.path, files, 2);
@@ -115,6 +123,7 @@ DataStream open_dataset(const Dataset& dataset, const Graph& graph, const Config
   if (files.empty()) refuse("'{}' holds no NumPy arrays and no JPEG or PNG images", printable(dataset.path));
   if (strays > 0)
     reporter.warn(format("{} files in '{}' are neither arrays nor images", strays, printable(dataset.path)));
+  if (std::ranges::none_of(files, is_image)) note_no_images();
   const auto batches = std::make_shared<FileBatches>(files, graph, config.preprocess.value_or(Preprocess{}));
   return {[batches] { return batches->next(); }, [batches] { return batches->fraction(); }};
 }

@@ -44,6 +44,9 @@ DecidedGraph optimize_for_precision(const Graph& model, const Config& config, co
   if (!config.calibration.empty() && !config.precision && config.layer_precisions.empty() && config.tolerance.empty()) {
     context.reporter.warn("`calibration` is given but `precision` is not, so nothing is quantised: set it to int8");
   }
+  if (config.calibration_iters && config.calibration.empty() && !config.calibrator_object) {
+    context.reporter.warn("`calibration_iters` has no effect without `calibration` or a calibrator object");
+  }
   if (has_sources) {
     Calibration calibration(model, config, context, host);
     calibration.read_sources();

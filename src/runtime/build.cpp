@@ -28,7 +28,7 @@ void report_segments(const Compiled& compiled) {
 
 Engine compile(Model model) {
   check_device_works(model.config.device);
-  check_exclusions(*model.graph, model.config);
+  check_exclusions(*model.graph, model.config, reporter_of(model.config));
   std::unique_ptr<LiveCalibration> live;
   if (is_live(model.config)) {
     live = std::make_unique<LiveCalibration>(model);

@@ -16,14 +16,17 @@ namespace {
 
 bool is_leaf(const Node& node) { return node.op.is<op::Input>() || node.op.is<op::Constant>(); }
 
-bool names_any_node(const std::string& pattern, const Graph& graph) {
-  return std::ranges::any_of(graph.nodes(), [&](const Node* node) {
-    return std::ranges::any_of(
-               node->sources,
-               [&](const SourceNode& source) { return names_node({&pattern, 1}, source.name, source.op); }) ||
-           std::ranges::any_of(subgraphs_of(node->op),
-                               [&](const auto& inner) { return names_any_node(pattern, *inner); });
-  });
+void find_named(const std::string& pattern, const Graph& graph, std::vector<const Node*>& found) {
+  const auto is_named = [&](const SourceNode& source) { return names_node({&pattern, 1}, source.name, source.op); };
+  for (const Node* node : graph.nodes()) {
+    if (std::ranges::any_of(node->sources, is_named)) found.push_back(node);
+    for (const auto& inner : subgraphs_of(node->op)) find_named(pattern, *inner, found);
+  }
+}
+
+/// The runtime itself carries these out, between segments.
+bool belongs_to_no_device(const Node* node) {
+  return decides_sizes(node->op) && !node->op.is<op::ReadDims>() && !node->op.is<op::Opaque>();
 }
 
 /// Why the fallback must run `node`; empty if the device may.
@@ -169,9 +172,15 @@ std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, con
   return groups;
 }
 
-void check_exclusions(const Graph& model, const Config& config) {
+void check_exclusions(const Graph& model, const Config& config, const Reporter& reporter) {
   for (const std::string& pattern : config.exclude) {
-    if (!names_any_node(pattern, model)) refuse("exclude: '{}' matches no node and no op type", printable(pattern));
+    std::vector<const Node*> named;
+    find_named(pattern, model, named);
+    if (named.empty()) refuse("exclude: '{}' matches no node and no op type", printable(pattern));
+    if (const auto kept = std::ranges::find_if(named, belongs_to_no_device); kept != named.end()) {
+      reporter.warn(format("exclude: '{}' cannot move {}, which the runtime carries out between segments",
+                           printable(pattern), (*kept)->describe()));
+    }
   }
 }
 

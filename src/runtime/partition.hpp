@@ -6,6 +6,7 @@
 
 #include "runtime/devices.hpp"
 #include "runtime/symbols.hpp"
+#include "support/reporter.hpp"
 
 namespace kiln {
 
@@ -23,7 +24,7 @@ std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> gra
 /// symbols that are bound before the graph starts.
 std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const Devices& devices);
 
-/// Refuses a pattern of `exclude` that names no node.
-void check_exclusions(const Graph& model, const Config& config);
+/// Refuses a pattern of `exclude` that names no node, and warns of one that names a node that cannot move.
+void check_exclusions(const Graph& model, const Config& config, const Reporter& reporter);
 
 }  // namespace kiln

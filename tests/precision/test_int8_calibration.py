@@ -158,6 +158,16 @@ def test_a_calibrator_object_writes_a_cache_that_is_enough(caplog):
     assert "match no tensor" not in caplog.text
 
 
+def test_settings_that_have_no_effect_are_pointed_out(caplog):
+    int8(calibration=[images(4)], calibration_iters=1)
+    assert "no effect" not in caplog.text
+    assert "images alone" not in caplog.text
+    build(CNN, "cpu", calibration_iters=5)
+    assert "`calibration_iters` has no effect" in caplog.text
+    int8(calibration=[images(4)], preprocess={"scale": 0.5})
+    assert "images alone" in caplog.text
+
+
 def test_a_calibrator_with_a_damaged_cache_is_asked_for_batches(caplog):
     def cache_after(cache):
         int8(calibrator=(calibrator := Calibrator([[images(4)]], cache)))
