@@ -5,6 +5,7 @@
 
 #include "cli/command.hpp"
 #include "cli/description.hpp"
+#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "cli/timing.hpp"
 #include "support/files.hpp"

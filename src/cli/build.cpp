@@ -4,6 +4,7 @@
 #include "cli/command.hpp"
 #include "cli/console.hpp"
 #include "cli/description.hpp"
+#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "support/format.hpp"
 

@@ -2,6 +2,7 @@
 
 #include "cli/command.hpp"
 #include "cli/description.hpp"
+#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "kiln/export.hpp"
 #include "kiln/repository.hpp"

@@ -2,12 +2,23 @@
 #include "cli/command.hpp"
 #include "cli/description.hpp"
 #include "cli/feeds.hpp"
+#include "cli/overwriting.hpp"
 #include "cli/report.hpp"
 #include "cli/settings.hpp"
+#include "kiln/custom_op.hpp"
 #include "support/files.hpp"
 
 namespace kiln::cli {
 namespace {
+
+/// Stands in for ONNX Runtime, so that an engine that falls back on it can be described, though not run.
+std::shared_ptr<const CustomOp> absent_onnxruntime() {
+  constexpr auto kAbsent = "only the Python package can run ONNX Runtime's part of this engine";
+  return std::make_shared<const CustomOp>(CustomOp{
+      .name = "*",
+      .shape_rule = [](auto&&...) -> std::vector<TensorSpec> { throw Error(kAbsent); },
+      .cpu = [](const CustomNode&) -> CustomKernel { return [](const CustomCall&) { throw Error(kAbsent); }; }});
+}
 
 Result inspect_engine(const Arguments& arguments) {
   const std::string page = arguments.text("--html");
@@ -16,7 +27,9 @@ Result inspect_engine(const Arguments& arguments) {
       throw UsageError(flag + " is for the report that --html writes");
   }
   if (arguments.has("--html")) check_writable(page, {arguments.text("ENGINE"), arguments.text("--against")});
-  const Engine engine = open_engine(arguments);
+  Config config = config_of(arguments);
+  if (is_engine_file(arguments.text("ENGINE"))) config.custom_ops.push_back(absent_onnxruntime());
+  const Engine engine = open_engine(arguments, config);
   if (arguments.has("--html")) write_file(page, html_report(engine, arguments));
   return {engine.summary(), engine_json(engine)};
 }

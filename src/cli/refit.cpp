@@ -1,5 +1,6 @@
 #include "cli/command.hpp"
 #include "cli/console.hpp"
+#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "support/format.hpp"
 

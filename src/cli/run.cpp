@@ -3,6 +3,7 @@
 #include "cli/classes.hpp"
 #include "cli/command.hpp"
 #include "cli/feeds.hpp"
+#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "support/format.hpp"
 

@@ -1,11 +1,9 @@
 #include "cli/settings.hpp"
 
 #include <algorithm>
-#include <filesystem>
 #include <iterator>
 
 #include "cli/console.hpp"
-#include "support/files.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cli {
@@ -109,10 +107,11 @@ void set_run_shapes(const Arguments& arguments, bool fixed, Config& config) {
   }
 }
 
-Engine open_engine(const Arguments& arguments) {
+Engine open_engine(const Arguments& arguments) { return open_engine(arguments, config_of(arguments)); }
+
+Engine open_engine(const Arguments& arguments, Config config) {
   const ProgressScope progress;
   const std::string path = arguments.text("ENGINE");
-  Config config = config_of(arguments);
   if (is_engine_file(path)) {
     config.preprocess.reset();  // It is meant for the command's own inputs.
     return load(path, config);
@@ -121,16 +120,6 @@ Engine open_engine(const Arguments& arguments) {
   Engine engine = build(path, config);
   if (engine.calibrating()) refuse("live calibration needs a program's traffic; give --calibration some data");
   return engine;
-}
-
-void check_writable(const std::string& path, const std::vector<std::string>& sources) {
-  for (const std::string& source : sources) {
-    std::error_code missing;
-    if (std::filesystem::equivalent(path, source, missing)) {
-      refuse("cannot write '{}': the command also reads it", printable(path));
-    }
-  }
-  const AtomicFile trial(path);
 }
 
 }  // namespace kiln::cli

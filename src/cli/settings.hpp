@@ -28,7 +28,7 @@ void set_run_shapes(const Arguments& arguments, bool fixed, Config& config);
 
 /// Loads the engine that the argument ENGINE names, or builds it if it is a model.
 Engine open_engine(const Arguments& arguments);
-/// Before a long job, refuses an output that cannot be written or that is one of the job's own `sources`.
-void check_writable(const std::string& path, const std::vector<std::string>& sources);
+/// The same, with `config` in place of the one that the flags give.
+Engine open_engine(const Arguments& arguments, Config config);
 
 }  // namespace kiln::cli

@@ -5,6 +5,7 @@
 #include "cli/command.hpp"
 #include "cli/console.hpp"
 #include "cli/description.hpp"
+#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "cli/trtexec_flags.hpp"
 #include "cli/trtexec_settings.hpp"

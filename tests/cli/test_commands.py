@@ -95,6 +95,24 @@ def test_an_output_never_replaces_an_input(kiln, text_model):
     assert model.read_bytes() == before
 
 
+def test_an_output_never_replaces_a_models_weights(kiln, text_model, tmp_path):
+    model = text_model("(float[4] x) => (float[4] y) { y = Add(x, w) }", w=np.ones(4, np.float32))
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="kept", size_threshold=0)
+    (tmp_path / "net-0000.params").write_bytes(b"weights")
+    for source, name in ((model, "kept"), (tmp_path / "net", "net-0000.params")):
+        before = (tmp_path / name).read_bytes()
+        assert "graph or weights" in kiln("build", source, "-o", tmp_path / name, status=1).stderr
+        assert (tmp_path / name).read_bytes() == before
+    (tmp_path / "model.plan").write_bytes(b"an engine of another runtime")
+    kiln("build", model, "-o", tmp_path / "model.plan")
+
+
+def test_preprocess_that_meets_no_image_is_pointed_out(kiln, text_model, tmp_path):
+    model = text_model("(float[N, 4] x) => (float[N, 4] y) { y = Relu(x) }")
+    np.save(tmp_path / "x.npy", np.ones((1, 4), np.float32))
+    assert "images alone" in kiln("run", model, "--input", tmp_path / "x.npy", "--preprocess", "scale=2").stderr
+
+
 def test_inputs_go_by_name_by_archive_or_by_position(kiln, text_model, tmp_path):
     model, x, y = text_model(TWO_INPUTS), np.arange(4.0)[None], np.ones((1, 4), np.float32)
     np.save(tmp_path / "x.npy", x)

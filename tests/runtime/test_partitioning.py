@@ -64,6 +64,14 @@ def test_onnxruntime_runs_excluded_nodes(device):
     assert_right(engine, two_branches())
 
 
+def test_the_command_describes_an_engine_that_needs_onnxruntime(kiln, tmp_path):
+    path = tmp_path / "model.kiln"
+    tensorkiln.build(two_branches(), device="cpu", exclude=["Softmax"], fallback="onnxruntime").save(path)
+    assert "onnxruntime" in {layer["device"] for layer in kiln.json("inspect", path)["layers"]}
+    assert "Python package" in kiln("inspect", path, "--html", tmp_path / "page.html", status=1).stderr
+    assert "Python package" in kiln("bench", path, status=1).stderr
+
+
 def test_onnxruntime_runs_ops_that_we_do_not_know(device, caplog):
     model = parse("g (float[N, 3, 3] x) => (float[N, 3, 3] y) { i = com.microsoft.Inverse(x)\n y = Relu(i) }")
     with pytest.raises(ValueError, match="unsupported"):
@@ -81,6 +89,12 @@ def test_sizes_that_data_decides_start_a_segment(device):
     assert "depends on data" in engine.segments[1].reason
     for x in (X, -np.abs(X), normal(40, 8), X):
         assert_right(engine, model, x)
+
+
+def test_excluding_a_node_that_decides_sizes_is_pointed_out(caplog):
+    model = parse("g (float[N, 8] x) => (int64[2, K] y) { r = Relu(x)\n y = NonZero(r) }")
+    assert_right(tensorkiln.build(model, device="cpu", exclude=["NonZero"]), model)
+    assert "'NonZero' cannot move" in caplog.text
 
 
 def test_the_support_table_has_every_core_op_for_each_device(kiln):
