@@ -242,7 +242,7 @@ def code_mebibytes() -> float:
 def start_table(options: argparse.Namespace) -> None:
     def measure(runtime: str, path: Path, name: str) -> list[float]:
         command = [sys.executable, __file__, name, f"--threads={options.threads}", "--probe", runtime, str(path)]
-        return [float(x) for x in np.median([json.loads(subprocess.check_output(command)) for _ in range(3)], axis=0)]
+        return [float(x) for x in np.median([json.loads(subprocess.check_output(command)) for _ in range(7)], axis=0)]
 
     print_header(
         "Network", "Runtime", "Load and first answer, ms", "Peak, MiB", "Of that, code, MiB", "Planned, MiB", "Build, s"

@@ -37,11 +37,13 @@ std::optional<int> folder_quota(const std::string& folder) {
 }
 
 #ifdef __x86_64__
-/// Only these are known to run two additions beside two multiply-adds.
-bool is_zen_3_or_later() {
+constexpr unsigned kZen3 = 0x19, kZen5 = 0x1a;
+
+/// 0 for another maker's processor.
+unsigned amd_family() {
   unsigned signature = 0, unused = 0;
   __get_cpuid(1, &signature, &unused, &unused, &unused);
-  return __builtin_cpu_is("amd") && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= 0x19;
+  return __builtin_cpu_is("amd") ? (signature >> 8 & 0xf) + (signature >> 20 & 0xff) : 0;
 }
 #endif
 
@@ -61,7 +63,11 @@ std::vector<InstructionSet> available_instruction_sets() {
     sets.push_back({"avx512", &avx512_routines});
     if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512_vnni", &avx512_routines, true});
   }
-  for (InstructionSet& set : sets) set.spare_adders = set.routines != &portable_routines && is_zen_3_or_later();
+  const unsigned family = amd_family();
+  for (InstructionSet& set : sets) {
+    set.spare_adders = set.routines != &portable_routines && family >= kZen3;
+    set.wide_units = set.routines == &avx512_routines && family >= kZen5;
+  }
 #endif
   return sets;
 }

@@ -16,6 +16,8 @@ struct InstructionSet {
   bool vnni = false;
   /// Whether float additions run beside multiply-adds, on units of their own.
   bool spare_adders = false;
+  /// Whether such units take a 512-bit vector whole, rather than in two turns.
+  bool wide_units = false;
 };
 
 /// Those that this processor runs, the best last.

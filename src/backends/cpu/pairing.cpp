@@ -13,7 +13,8 @@ bool suits_pairing(const Product& product, const Device& device, Index rows) {
   const Index vectors = (words - words % pairing.group_words) * (cols - cols % (2 * lanes)) / lanes;
   const Index saved = vectors * pairing.percent_saved / 100;
   const Index spent = (gathers ? 8 : 5) * words / lanes + 3 * cols / lanes + 40;
-  return 10 * saved > 13 * spent;
+  // Wide units halve the time of the arithmetic, but not of balancing, and have fewer turns to spare.
+  return 10 * saved > (device.set.wide_units ? 65 : 13) * spent;
 }
 
 bool balance_weights(Device& device, const PanelLayout& layout, std::byte* matrix) {

@@ -201,9 +201,9 @@ TEST_P(CpuKernels, PairProducts) {
   if (!cpu::chosen_instruction_set().spare_adders) return SUCCEED() << "never chosen here";
   const Engine engine = check_cpu([](Model& m) {
     m.config.optimization_level = 1;
-    const Value x = m.input(kF32, {m.dynamic("rows", {43, 1, 2, 3, 4, 5, 6, 7}), 301});
-    const Value weights = m.weight(kF32, {301, 203});
-    m.output(m.add(op::MatMul{false, activated(Activation::kSilu)}, {x, weights, m.weight(kF32, {203})}));
+    const Value x = m.input(kF32, {m.dynamic("rows", {43, 1, 2, 3, 4, 5, 6, 7}), 397});
+    const Value weights = m.weight(kF32, {397, 331});
+    m.output(m.add(op::MatMul{false, activated(Activation::kSilu)}, {x, weights, m.weight(kF32, {331})}));
     const Value image = m.input(kF32, {1, 21, 21, 23}, {0, 1});
     m.output(biased_conv(m, image, 500, 3, sliding(2, 1), Activation::kClamp));
   });
@@ -237,7 +237,7 @@ TEST_P(CpuKernels, GiveTheSameBitsAtEveryThreadCount) {
   for (const int threads : {2, 3, 16}) EXPECT_TRUE(result(threads) == alone) << threads << " threads";
 }
 
-constexpr std::int64_t kUnevenSize = 192, kUnevenRows = 9;
+constexpr std::int64_t kUnevenSize = 384, kUnevenRows = 9;
 
 /// Holds each sum to the size of its own terms, as a plain product is, and returns whether it was paired.
 bool expect_digits_kept(const std::vector<double>& x, const std::vector<double>& weights) {
