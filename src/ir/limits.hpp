@@ -20,7 +20,7 @@ constexpr int kMaxNesting = 32;
 /// The results or parts that one node may have.
 constexpr std::int64_t kMaxResults = 1 << 16;
 /// The source's nodes may become this many core ops each, and this many more in all.
-constexpr std::int64_t kCoreOpsForEachNode = 128, kSpareCoreOps = 1 << 18;
+constexpr std::int64_t kCoreOpsForEachNode = 128, kSpareCoreOps = 1 << 16;
 
 /// The steps of arithmetic (see `steps_of`) that a value may take and still count as known while a model is read.
 constexpr double kMaxKnownSteps = 1 << 24;

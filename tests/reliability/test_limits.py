@@ -82,10 +82,11 @@ def doubling_formula():
     return graph(f"s0 = Shape(x) {steps} y = Expand(x, s100)", "float[n]", one=np.int64([1]))
 
 
-def mxnet_symbol(*ops):
+def mxnet_chain(op, attrs, result):
+    """Each of 999 nodes reads that result of the one before it."""
     nodes = [{"op": "null", "name": "x", "inputs": []}]
-    nodes += [{"op": op, "name": f"n{i}", "attrs": attrs, "inputs": [[0, 0]]} for i, (op, attrs) in enumerate(ops)]
-    return json.dumps({"nodes": nodes, "heads": [[len(ops), 0]]}).encode()
+    nodes += [{"op": op, "name": f"n{i}", "attrs": attrs, "inputs": [[i, result]]} for i in range(999)]
+    return json.dumps({"nodes": nodes, "heads": [[999, 0]]}).encode()
 
 
 def doubling_paddle_lists():
@@ -165,7 +166,8 @@ MODELS = {
     "tensorflow branches": (lambda: branching_functions(14), "more than 1000000 nodes"),
     "tensorflow repeats": (lambda: X + constant("c", 1 << 40) + node("y", "Add", "x", "c"), "past the limit"),
     "tensorflow overflow": (lambda: X + constant("c", 1 << 40, 1 << 40) + node("y", "Add", "x", "c"), "too many"),
-    "mxnet results": (lambda: mxnet_symbol(*[("split", {"num_outputs": "65536"})] * 999), "more than 1000000 tensors"),
+    "mxnet results": (lambda: mxnet_chain("split", {"num_outputs": "65536"}, 0), "more than 1000000 tensors"),
+    "mxnet edges": (lambda: mxnet_chain("relu", {}, 65535), "more than 1000000 tensors"),
     "json nesting": (lambda: b'{"nodes": [{"op": ' + b"[" * 100_000, "nests more than 256 deep"),
     "paddle lists": (doubling_paddle_lists, "lists expand"),
 }

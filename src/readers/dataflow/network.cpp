@@ -24,8 +24,12 @@ void Attribute::add_integer(std::int64_t value) {
   integers.push_back(value);
 }
 
+void Network::check_variable_count(std::int64_t count) {
+  if (count > kMaxNodes) refuse("the model has more than {} tensors", kMaxNodes);
+}
+
 int Network::add_variable(Variable variable) {
-  if (std::ssize(variables) == kMaxNodes) refuse("the model has more than {} tensors", kMaxNodes);
+  check_variable_count(std::ssize(variables) + 1);
   variables.push_back(std::move(variable));
   return static_cast<int>(variables.size()) - 1;
 }

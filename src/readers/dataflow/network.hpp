@@ -53,6 +53,7 @@ struct Network {
   /// Where parameters were looked for, for the message about one that is missing.
   std::string parameter_source;
 
+  static void check_variable_count(std::int64_t count);
   int add_variable(Variable variable);
 };
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <numeric>
 
 #include "ir/limits.hpp"
 #include "readers/dataflow/json.hpp"
@@ -37,32 +38,66 @@ Attribute parse_python_value(const std::string& text) {
   return attribute;
 }
 
+/// A node without its edges.
+Operation parse_node(const Json& node) {
+  Operation operation{node["name"].string(), node["op"].string()};
+  for (const char* key : {"param", "attr", "attrs"}) {
+    const Json* group = node.find(key);
+    for (std::size_t i = 0; group && i < group->keys.size(); ++i) {
+      const std::string& text = group->items[i].string();
+      // None means the default, but for the axis of a sort, where it means all elements.
+      if (text == "None") {
+        operation.attributes[group->keys[i] + "_is_none"].add_integer(1);
+      } else {
+        operation.attributes[group->keys[i]] = parse_python_value(text);
+      }
+    }
+  }
+  return operation;
+}
+
+std::int64_t first_integer(const Operation& operation, const char* name) {
+  const auto found = operation.attributes.find(name);
+  return found == operation.attributes.end() || found->second.integers.empty() ? 0 : found->second.integers[0];
+}
+
+/// A few bytes can ask for thousands of results, so they are counted before any is made.
+std::int64_t count_results(const Json& root, const std::vector<Operation>& nodes) {
+  Ints counts;
+  for (const Operation& node : nodes) {
+    counts.push_back(std::clamp<std::int64_t>(first_integer(node, "num_outputs"), 1, kMaxResults));
+  }
+  const auto count_edges = [&](const Json& edges) {
+    for (const Json& edge : edges.array()) {
+      const std::int64_t node = edge.at(0).whole();
+      if (node < 0 || node >= std::ssize(nodes) || nodes[node].type == "null") continue;
+      counts[node] = std::max(counts[node], std::min(edge.at(1).whole(), kMaxResults - 1) + 1);
+    }
+  };
+  for (const Json& node : root["nodes"].array()) {
+    if (const Json* edges = node.find("inputs")) count_edges(*edges);
+  }
+  count_edges(root["heads"]);
+  return std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
+}
+
 class SymbolReader {
  public:
   SymbolReader(const Json& root, const Parameters& parameters) : parameters_(parameters) {
     const Json* version = root.find("attrs") ? root["attrs"].find("mxnet_version") : nullptr;
     version_ = version ? version->at(1).whole() : 800;
-    for (const Json& node : root["nodes"].array()) add_node(node);
+    const auto& nodes = root["nodes"].array();
+    std::vector<Operation> parsed;
+    for (const Json& node : nodes) parsed.push_back(parse_node(node));
+    Network::check_variable_count(count_results(root, parsed));
+    for (std::size_t i = 0; i < nodes.size(); ++i) add_node(nodes[i], std::move(parsed[i]));
     for (const Json& head : root["heads"].array()) add_head(resolve(head));
   }
 
   Network network;
 
  private:
-  void add_node(const Json& node) {
-    Operation operation{node["name"].string(), node["op"].string()};
-    for (const char* key : {"param", "attr", "attrs"}) {
-      const Json* group = node.find(key);
-      for (std::size_t i = 0; group && i < group->keys.size(); ++i) {
-        const std::string& text = group->items[i].string();
-        // None means the default, but for the axis of a sort, where it means all elements.
-        if (text == "None") {
-          operation.attributes[group->keys[i] + "_is_none"].add_integer(1);
-        } else {
-          operation.attributes[group->keys[i]] = parse_python_value(text);
-        }
-      }
-    }
+  void add_node(const Json& node, Operation operation) {
     if (operation.type == "null") return nodes_.push_back({-1, add_source(operation)});
     for (const Json& edge : node["inputs"].array()) operation.operands.push_back({resolve(edge)});
     modernize(operation);
@@ -75,11 +110,6 @@ class SymbolReader {
     // These exist even if nothing reads them, so that the user can ask for them.
     result(nodes_.back().operation,
            std::max<std::int64_t>(first_integer(network.operations.back(), "num_outputs"), 1) - 1);
-  }
-
-  static std::int64_t first_integer(const Operation& operation, const char* name) {
-    const auto found = operation.attributes.find(name);
-    return found == operation.attributes.end() || found->second.integers.empty() ? 0 : found->second.integers[0];
   }
 
   int add_source(const Operation& node) {
