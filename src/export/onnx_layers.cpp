@@ -119,21 +119,25 @@ std::string GraphWriter::channels_last(const std::string& x, int rank) {
   return text_.transpose(x, inverse_permutation(channels_first_order(rank)));
 }
 
-std::string GraphWriter::product_weights(const Node& node) {
+/// A product's second operand, which is called `name` unless it is a constant, as ONNX wants it.
+std::string GraphWriter::product_weights(const Node& node, const std::string& name) {
   const Value weights = node.inputs[1];
-  if (node.op.is<op::Conv>()) return channels_first(weights, weights.rank());
+  if (node.op.is<op::Conv>()) {
+    return weights.constant() ? channels_first(weights, weights.rank())
+                              : channels_first(name, weights.shape(), weights.rank());
+  }
   if (const auto* conv = node.op.as<op::ConvTranspose>()) {  // [O, kernel..., C / groups] to [C, O / groups, kernel...]
     const Dim outputs = floor_div(weights.dim(0), conv->groups);
     Shape shape(weights.shape().begin() + 1, weights.shape().end() - 1);
-    const std::string grouped = reshaped(names_.at(weights), {conv->groups, outputs * product(shape), weights.dim(-1)});
+    const std::string grouped = reshaped(name, {conv->groups, outputs * product(shape), weights.dim(-1)});
     shape.insert(shape.begin(), {weights.dim(-1) * conv->groups, outputs});
     return reshaped(text_.transpose(grouped, {0, 2, 1}), shape);
   }
-  if (!node.op.as<op::MatMul>()->transpose_b) return names_.at(weights);
+  if (!node.op.as<op::MatMul>()->transpose_b) return name;
   Ints perm = axis_range(0, weights.rank());
   std::swap(perm.back(), perm[perm.size() - 2]);
   return weights.constant() ? text_.constant(transposed(evaluator_, *weights.constant(), perm), weights.name())
-                            : text_.transpose(names_.at(weights), perm);
+                            : text_.transpose(name, perm);
 }
 
 std::string GraphWriter::product_sums(const Node& node, const std::string& x, const std::string& weights,
@@ -179,28 +183,54 @@ std::string GraphWriter::padded_input(const Node& product, const std::string& x,
   return text_.node("Pad", {turned, text_.sizes(pad_operand(conv->window, 1)), text_.number(dtype, fill)});
 }
 
-/// The float sums of an 8-bit product, through DQ nodes. Takes over the epilogue's scaling where it can.
+Steps GraphWriter::steps_of(Value bytes) {
+  if (const auto known = steps_.find(bytes); known != steps_.end()) return known->second;
+  const std::string real = as_type(bytes, DType::kFloat32);
+  const double shift = shift_of(bytes.dtype());
+  return {shift == 0 ? real : text_.node("Sub", {real, text_.number(DType::kFloat32, shift)})};
+}
+
+/// The float sums of an 8-bit product that is no layer with weights, such as one of two activations.
+std::string GraphWriter::dequantized_sums(const Node& node) {
+  const auto* conv = node.op.as<op::Conv>();
+  double unit = 1, fill = 0;
+  const auto operand = [&](int index) {
+    const Value bytes = node.inputs[index];
+    const auto arranged = [&](const std::string& x, DType dtype) {
+      return index == 0 ? padded_input(node, x, dtype, fill) : product_weights(node, x);
+    };
+    const Steps x = bytes.constant() ? Steps{names_.at(bytes)} : steps_of(bytes);
+    if (index == 0 && conv) fill = static_cast<double>(conv->pad_value) * x.step;
+    unit *= x.step;
+    if (bytes.constant()) {
+      return text_.node("DequantizeLinear", {arranged(x.real, bytes.dtype()), text_.number(DType::kFloat32, 1),
+                                             text_.number(bytes.dtype(), 0)});
+    }
+    const double shift = shift_of(bytes.dtype()) * x.step;
+    if (shift == 0) return text_.quantize_pair(arranged(x.real, DType::kFloat32), x.step);
+    return arranged(text_.node("Add", {x.real, text_.number(DType::kFloat32, shift)}), DType::kFloat32);
+  };
+  const std::string left = operand(0), right = operand(1);
+  return text_.node("Mul", {product_sums(node, left, right, false, fill), text_.number(DType::kFloat32, 1 / unit)});
+}
+
+/// The float sums of an 8-bit layer, through DQ nodes. Takes over the epilogue's scaling where it can.
 std::string GraphWriter::quantized_sums(const Node& node, Program& epilogue) {
   const Value input = node.inputs[0];
   const auto* conv = node.op.as<op::Conv>();
   const double shift = shift_of(input.dtype());
-  const auto known = steps_.find(input);
-  Steps x = known != steps_.end() ? known->second : Steps{as_type(input, DType::kFloat32)};
-  if (known == steps_.end() && shift != 0) x.real = text_.node("Sub", {x.real, text_.number(DType::kFloat32, shift)});
+  const Steps x = steps_of(input);
   const double fill = (static_cast<double>(conv ? conv->pad_value : 0) - shift) * x.step;
 
   const std::vector<double> scales = take_channel_scales(epilogue, node).value_or(std::vector<double>{1});
-  for (Instruction& each : epilogue.code) {
-    if (each.code == Opcode::kInput && each.a == 0) each.type = DType::kFloat32;
-  }
   std::vector<double> weight_steps = scales;
   for (double& each : weight_steps) each /= x.step;
   const Ints shape = scales.size() == 1 ? Ints{} : Ints{std::ssize(scales)};
-  const std::string weights =
-      text_.node("DequantizeLinear",
-                 {product_weights(node), text_.constant(Tensor::from_doubles(DType::kFloat32, shape, weight_steps)),
-                  text_.constant(Tensor::zeros(node.inputs[1].dtype(), shape))},
-                 {{"axis", conv ? 0 : 1}});
+  const std::string weights = text_.node("DequantizeLinear",
+                                         {product_weights(node, names_.at(node.inputs[1])),
+                                          text_.constant(Tensor::from_doubles(DType::kFloat32, shape, weight_steps)),
+                                          text_.constant(Tensor::zeros(node.inputs[1].dtype(), shape))},
+                                         {{"axis", conv ? 0 : 1}});
   const std::string operand = text_.quantize_pair(padded_input(node, x.real, DType::kFloat32, fill), x.step);
   std::string sums = product_sums(node, operand, weights, false, fill);
   if (shift == 0) return sums;
@@ -218,17 +248,20 @@ std::string GraphWriter::write_product(const Node& node) {
   const bool turned = !node.op.is<op::MatMul>(), on_bytes = is_8bit(input.dtype());
   Program epilogue = *epilogue_of(node.op);
   const bool is_layer = node.inputs[1].constant() && (conv || (!turned && node.inputs[1].rank() == 2));
-  if (on_bytes && is_layer && reads_sums_as_floats(epilogue)) {
-    const std::string sums = quantized_sums(node, epilogue);
+  if (on_bytes && turned && !conv) refuse("ONNX has no ConvTranspose on integers");
+  if (on_bytes && reads_sums_as_floats(epilogue)) {
+    const std::string sums = is_layer ? quantized_sums(node, epilogue) : dequantized_sums(node);
+    for (Instruction& each : epilogue.code) {
+      if (each.code == Opcode::kInput && each.a == 0) each.type = DType::kFloat32;
+    }
     return write_elementwise(node, epilogue, {{sums, DType::kFloat32}}, 2, turned);
   }
-  if (on_bytes && turned && !conv) refuse("ONNX has no ConvTranspose on integers");
   // Sums that go on in float32 may not fit 16 bits.
   const DType dtype =
       is_half(input.dtype()) && node.output().dtype() == DType::kFloat32 ? DType::kFloat32 : input.dtype();
   const auto fill = static_cast<double>(conv ? conv->pad_value : 0);
   const std::string x = text_.cast(padded_input(node, names_.at(input), input.dtype(), fill), input.dtype(), dtype);
-  const std::string weights = text_.cast(product_weights(node), input.dtype(), dtype);
+  const std::string weights = text_.cast(product_weights(node, names_.at(node.inputs[1])), input.dtype(), dtype);
   const std::string sums = product_sums(node, x, weights, on_bytes, fill);
   return write_elementwise(node, epilogue, {{sums, on_bytes ? DType::kInt32 : dtype}}, 2, turned);
 }

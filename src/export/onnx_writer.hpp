@@ -33,10 +33,12 @@ class GraphWriter {
                                 std::size_t first, bool turned);
   std::string write_product(const Node& node);
   std::string padded_input(const Node& product, const std::string& x, DType dtype, double fill);
+  Steps steps_of(Value bytes);
+  std::string dequantized_sums(const Node& node);
   std::string quantized_sums(const Node& node, Program& epilogue);
   std::string product_sums(const Node& node, const std::string& x, const std::string& weights, bool on_integers,
                            double fill);
-  std::string product_weights(const Node& node);
+  std::string product_weights(const Node& node, const std::string& name);
   /// Whether a tensor comes straight from one that has its channels first.
   bool is_turned(Value value) const;
   std::string write_pool(const Node& node, const op::Pool& pool);
