@@ -5,6 +5,7 @@
 
 #include "precision/calibration_cache.hpp"
 #include "precision/explicit_quantization.hpp"
+#include "precision/int8_candidates.hpp"
 #include "precision/search.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"

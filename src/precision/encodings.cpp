@@ -62,11 +62,12 @@ GroupEncoding fitted_encoding(const TensorGroup& group, Interval range, const st
           {std::max(channels[c].low, limit.low) / factors[c], std::min(channels[c].high, limit.high) / factors[c]});
     }
   }
-  // Padding with anything but zeros is slow.
-  const bool padded =
-      std::any_of(group.layers.begin(), group.layers.end(), [](const Node* n) { return pads_input(*n); });
+  // Padding with anything but zeros is slow, and so is taking a zero point out of the sums at run time.
+  const bool takes_zero_point = std::all_of(group.layers.begin(), group.layers.end(), [](const Node* layer) {
+    return is_weighted_layer(*layer) && !pads_input(*layer);
+  });
   const double unsigned_step = (range.high - range.low) / 255, signed_step = range.peak() / 127;
-  const bool is_unsigned = range.low == 0 || (!padded && signed_step > kZeroPointGain * unsigned_step);
+  const bool is_unsigned = range.low == 0 || (takes_zero_point && signed_step > kZeroPointGain * unsigned_step);
   const double step = std::max(is_unsigned ? unsigned_step : signed_step, 1e-30);
   Encoding encoding{is_unsigned ? DType::kUInt8 : DType::kInt8, factors.empty() ? std::vector{1.0} : factors,
                     is_unsigned ? std::llround(-range.low / step) : 0};

@@ -1,7 +1,6 @@
 #include "precision/int8_plan.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "precision/integer_ops.hpp"
@@ -9,8 +8,6 @@
 
 namespace kiln {
 namespace {
-
-constexpr std::int64_t kMostStemChannels = 4;
 
 bool has_one_result(const Node& node) { return node.results.size() == 1 && !node.inputs.empty(); }
 
@@ -55,9 +52,11 @@ class Int8Planner {
     plan_.group_of.assign(graph_.value_count(), -1);
     plan_.from_integers = plan_.only_integers = std::vector<bool>(graph_.value_count());
     for (const Node* layer : layers) {
-      if (!covered_[layer->inputs[0].id()]) continue;
+      const std::vector<Value> activations = activations_of(*layer);
+      if (!std::all_of(activations.begin(), activations.end(), [&](Value v) { return covered_[v.id()]; })) continue;
       plan_.layers.push_back(layer);
-      is_layer_[layer->position] = wanted_[layer->inputs[0].id()] = true;
+      is_layer_[layer->position] = true;
+      for (const Value activation : activations) wanted_[activation.id()] = true;
     }
     for (auto it = graph_.nodes().rbegin(); it != graph_.nodes().rend(); ++it) {
       if (has_one_result(**it)) look_back(**it);
@@ -121,7 +120,13 @@ class Int8Planner {
         if (plan_.from_integers[value.id()] && !keeps_last_axis(*node)) group.keeps_channels = false;
       }
     }
-    for (const Node* layer : plan_.layers) plan_.groups[plan_.group_of[layer->inputs[0].id()]].layers.push_back(layer);
+    for (const Node* layer : plan_.layers) {
+      for (const Value activation : activations_of(*layer)) {
+        TensorGroup& group = plan_.groups[plan_.group_of[activation.id()]];
+        group.layers.push_back(layer);
+        if (!is_weighted_layer(*layer)) group.keeps_channels = false;
+      }
+    }
     for (const TensorGroup& group : plan_.groups) {
       // The residual stream of a transformer does not survive 8 bits.
       const auto is_conv = [](const Node* layer) { return layer->op.is<op::Conv>(); };
@@ -152,24 +157,6 @@ class Int8Planner {
 };
 
 }  // namespace
-
-std::vector<const Node*> int8_candidates(const Graph& graph, const Config& config) {
-  std::vector<const Node*> layers, stems;
-  std::vector<bool> after_product(graph.nodes().size());
-  for (const Node* node : graph.nodes()) {
-    after_product[node->position] = std::any_of(node->inputs.begin(), node->inputs.end(), [&](Value input) {
-      return is_product(input.node().op) || after_product[input.node().position];
-    });
-    if (!has_integer_form(*node) || !node->inputs[1].constant()) continue;
-    const std::optional<Precision> assigned = assigned_precision(*node, config);
-    if ((assigned ? assigned : config.precision) != Precision::kInt8) continue;
-    if (!std::isfinite(largest_magnitude(*node->inputs[1].constant(), false))) continue;
-    const bool stem = !assigned && node->op.is<op::Conv>() && !after_product[node->position] &&
-                      node->inputs[0].dim(-1).max() <= kMostStemChannels;
-    (stem ? stems : layers).push_back(node);
-  }
-  return layers.empty() ? stems : layers;
-}
 
 Int8Plan plan_int8(const Graph& graph, const Config& config, const std::vector<const Node*>& layers,
                    const std::function<bool(Value)>& has_range) {

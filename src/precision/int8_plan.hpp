@@ -13,7 +13,7 @@ namespace kiln {
 struct TensorGroup {
   std::vector<Value> members;
   std::vector<const Node*> layers;  ///< The INT8 layers that read it.
-  bool keeps_channels = true;       ///< All members have the same last axis, so each channel may have its own scale.
+  bool keeps_channels = true;  ///< Each channel may have its own scale: members agree on them, and weights undo it.
 };
 
 struct Int8Plan {
@@ -24,10 +24,6 @@ struct Int8Plan {
   std::vector<bool> from_integers;  ///< Its own op runs on 8-bit operands.
   std::vector<bool> only_integers;  ///< Float readers, such as a residual Add, read it dequantised.
 };
-
-/// The products that could be INT8 and that the settings want so. A stem of few channels is not worth it,
-/// unless the model has nothing else.
-std::vector<const Node*> int8_candidates(const Graph& graph, const Config& config);
 
 /// Layers whose input has no range are left out.
 Int8Plan plan_int8(const Graph& graph, const Config& config, const std::vector<const Node*>& layers,

@@ -52,6 +52,14 @@ bool has_integer_form(const Node& node) {
   return node.op.is<op::Conv>() || (node.op.is<op::MatMul>() && weights.size() == 2);
 }
 
+bool is_weighted_layer(const Node& node) { return has_integer_form(node) && node.inputs[1].constant(); }
+
+std::vector<Value> activations_of(const Node& product) {
+  const Value left = product.inputs[0], right = product.inputs[1];
+  if (right.constant()) return {left};
+  return left.constant() ? std::vector{right} : std::vector{left, right};
+}
+
 bool pads_input(const Node& product) {
   const auto* conv = product.op.as<op::Conv>();
   if (!conv) return false;

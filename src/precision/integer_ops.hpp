@@ -28,6 +28,11 @@ Value dequantized(Builder& b, Value stored, const Encoding& encoding);
 bool works_on_integers(const Op& op);
 /// A float32 Conv or MatMul with no epilogue, whose second operand has the rank of weights.
 bool has_integer_form(const Node& node);
+/// Such a product with constant weights, which can take over a bias, a zero point and equalising factors. Any other
+/// INT8 product only multiplies two tensors and their scales.
+bool is_weighted_layer(const Node& node);
+/// The operands of an INT8 product that need a range.
+std::vector<Value> activations_of(const Node& product);
 bool pads_input(const Node& product);
 /// Reduces constant weights to a vector over their output channels.
 Value per_output_channel(Builder& b, ReduceFn fn, const Node& product, Value weights);

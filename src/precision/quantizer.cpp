@@ -25,6 +25,12 @@ Value along_input_channels(Builder& b, const Node& layer, const std::vector<doub
   return b.literal(Tensor::from_doubles(DType::kFloat32, shape, spread));
 }
 
+/// The steps that make 127 of each of these largest magnitudes.
+Value steps_for(Builder& b, Value peaks) {
+  const Value steps = fold_binary(b, BinaryFn::kMul, peaks, float_literal(b, {1.0 / 127}));
+  return fold_binary(b, BinaryFn::kMax, steps, float_literal(b, {1e-20}));
+}
+
 class Int8Rewrite {
  public:
   Int8Rewrite(Quantizer& quantizer, const Int8Plan& plan, const TensorRanges& ranges, const QuantizerOptions& options)
@@ -45,6 +51,8 @@ class Int8Rewrite {
                                         : b.add_multi(node.op, rewriter.operands(node));
     } else if (found->second) {
       results = {found->second};
+    } else if (!is_weighted_layer(node)) {
+      results = {integer_product(b, node)};
     } else if (const Value result = integer_layer(rewriter, node); bias_of(rewriter.graph(), node)) {
       layers_[rewriter.graph().only_user(node.output())] = result;
       return {};
@@ -74,6 +82,18 @@ class Int8Rewrite {
       stored_[old] = quantized(b, floats, encoding);
     }
     if (plan_.only_integers[old.id()]) floats = dequantized(b, stored_[old], encoding);
+  }
+
+  Value integer_product(Builder& b, const Node& node) {
+    std::vector<Value> operands;
+    Value scale = float_literal(b, {1});
+    for (const Value old : node.inputs) {
+      const Quantizer::Weights* weights = old.constant() ? &quantizer_.matrices(node) : nullptr;
+      operands.push_back(weights ? b.add(weights->values) : stored_.at(old));
+      scale = fold_binary(b, BinaryFn::kMul, scale,
+                          weights ? b.add(weights->scales) : float_literal(b, {encoding_for(old).step}));
+    }
+    return rescaled(b, b.add(node.op, operands), scale, {});
   }
 
   Value integer_layer(Rewriter& rewriter, const Node& node) {
@@ -116,9 +136,8 @@ const Quantizer::Weights& Quantizer::weights(const Node& layer, const std::vecto
   const op::Binary times{BinaryFn::kMul};
   Value real = copy_constant(b, layer.inputs[1]);
   if (!factors.empty()) real = fold(times, {real, along_input_channels(b, layer, factors)});
-  Value scales = per_output_channel(b, ReduceFn::kMax, layer, fold(op::Unary{UnaryFn::kAbs}, {real}));
-  scales = fold(op::Binary{BinaryFn::kMax},
-                {fold(times, {scales, float_literal(b, {1.0 / 127})}), float_literal(b, {1e-20})});
+  const Value scales =
+      steps_for(b, per_output_channel(b, ReduceFn::kMax, layer, fold(op::Unary{UnaryFn::kAbs}, {real})));
   Shape along(real.shape().size(), 1);
   along[output_axis(layer)] = scales.dim(0);
   const Value step = fold_reshape(b, scales, along), zero = scalar(b, DType::kInt8, 0);
@@ -135,6 +154,24 @@ const Quantizer::Weights& Quantizer::weights(const Node& layer, const std::vecto
                          fold(times, {scales, float_literal(b, {0})}).as<op::Constant>()->recipe};
   }
   return weights_[{layer.position, factors}] = std::move(result);
+}
+
+const Quantizer::Weights& Quantizer::matrices(const Node& product) {
+  if (const auto known = weights_.find({product.position, {}}); known != weights_.end()) return known->second;
+  Builder b(evaluator_);
+  const bool is_left = product.inputs[0].constant() != nullptr;
+  const bool is_transposed = !is_left && product.op.as<op::MatMul>()->transpose_b;
+  const Value real = copy_constant(b, product.inputs[is_left ? 0 : 1]);
+  const int depth_axis = real.rank() - (is_left || is_transposed ? 1 : 2);
+  Shape shape = real.shape();
+  shape[depth_axis] = 1;
+  const Value magnitudes = b.fold(op::Unary{UnaryFn::kAbs}, {real})[0];
+  const Value peaks = b.fold(op::Reduce{ReduceFn::kMax, {depth_axis}}, {magnitudes})[0];
+  const Value steps = fold_reshape(b, steps_for(b, peaks), shape);
+  const Value values = b.fold(op::Quantize{}, {real, steps, scalar(b, DType::kInt8, 0)})[0];
+  if (is_transposed) std::iter_swap(shape.end() - 2, shape.end() - 1);
+  return weights_[{product.position, {}}] = {*values.as<op::Constant>(),
+                                             *fold_reshape(b, steps, shape).as<op::Constant>(), std::nullopt};
 }
 
 const std::vector<double>& Quantizer::factors(const TensorGroup& group, const TensorRanges& ranges, Equalization mode) {

@@ -31,6 +31,9 @@ class Quantizer {
   /// The weights of `layer` for an input whose channels are divided by `factors`, which may be empty.
   const Weights& weights(const Node& layer, const std::vector<double>& factors,
                          const std::vector<ChannelStatistics>& channels);
+  /// The constant operand of a MatMul that is no weighted layer: its left one, or a batch of matrices. There is a scale
+  /// for each row or column of the result, in a shape that broadcasts over it.
+  const Weights& matrices(const Node& product);
   /// The group's equalising factors, which do not depend on how `ranges` clips.
   const std::vector<double>& factors(const TensorGroup& group, const TensorRanges& ranges, Equalization mode);
   /// Call when the statistics have changed.

@@ -6,6 +6,7 @@
 
 #include "precision/explicit_quantization.hpp"
 #include "precision/hazards.hpp"
+#include "precision/int8_candidates.hpp"
 #include "precision/layer_rules.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -117,13 +118,20 @@ void PrecisionSearch::drop_layers_without_range() {
   if (has_integer_products(known_.graph_)) {
     return reporter_.warn("the model's own scales cover every INT8 layer, so none comes from the calibration data");
   }
-  reporter_.warn(
-      "no layer of this model has an INT8 form, which takes a Conv or MatMul with constant weights; all its tensors "
-      "stay wide");
+  reporter_.warn("no layer of this model has an INT8 form, which takes a Conv or MatMul; all its tensors stay wide");
   for (const auto& [value, peak] : known_.peaks()) {
     if (peak == 0 && !is_made_up_name(value.name())) names.push_back(source_name(value));
   }
   if (!names.empty()) reporter_.warn(format("calibration saw only zeros or NaN in these tensors: {}", listed(names)));
+}
+
+void PrecisionSearch::warn_of_unmet_requests() const {
+  std::vector<std::string> names;
+  for (const Node* layer : unmet_int8_requests(known_.graph_, config_, known_.candidates_)) {
+    names.push_back(layer_name(*layer));
+  }
+  if (names.empty()) return;
+  reporter_.warn(format("layer_precisions asks for INT8, but these layers have no such form: {}", listed(names)));
 }
 
 void PrecisionSearch::choose_method() {
@@ -282,6 +290,7 @@ DecidedGraph PrecisionSearch::run() {
   }
   keep_overflowing_wide();
   drop_layers_without_range();
+  warn_of_unmet_requests();
   if (!judged_.empty()) {
     report_.metric = config_.metric_function ? "custom" : config_.metric;
     report_.held_out = !known_.held_out_.feeds().empty();

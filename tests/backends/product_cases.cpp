@@ -73,6 +73,20 @@ void define_integer_products(Model& m, DType type) {
   m.output(m.add(op::MatMul{true}, {x, m.input(kU8, {5, 32})}));
 }
 
+/// What calibration makes of products that have no matrix of weights on their right.
+void define_integer_batches(Model& m, DType type) {
+  const Dim n = m.dynamic("n", {1, 3});
+  const Value x = m.input(type, {n, 48, 64}), y = m.input(type, {n, 48, 64}), scale = m.weight(kF32, {}, {1e-4, 1e-3});
+  const Program epilogue = requantizing_epilogue();
+  m.output(m.add(op::MatMul{true, epilogue}, {x, y, scale}));
+  m.output(m.add(op::MatMul{false, epilogue}, {m.input(kU8, {n, 40, 48}), y, scale}));
+  m.output(m.add(op::MatMul{false, epilogue}, {m.weight(kI8, {40, 48}), x, m.weight(kF32, {40, 1}, {1e-4, 1e-3})}));
+  m.output(m.add(op::MatMul{false, epilogue}, {m.input(type, {n, 1, 48, 64}), m.weight(kI8, {3, 64, 32}),
+                                               m.weight(kF32, {3, 1, 32}, {1e-4, 1e-3})}));
+  m.output(m.add(op::Conv{square_window(1, 1), 1, 0, epilogue},
+                 {m.input(type, {n, 8, 8, 16}), m.input(type, {8, 3, 3, 16}), scale}));
+}
+
 void define_conv_transpose(Model& m, DType type) {
   const Value x = odd_images(m, type, 8);
   m.output(m.add(op::ConvTranspose{square_window(2, 0)}, {x, m.weight(type, {16, 2, 2, 8})}));
@@ -103,6 +117,7 @@ void add_product_cases(OpCases& cases) {
   cases.add("ConvTranspose", {kF32, kF16}, define_conv_transpose);
   cases.add("MatMul", {kF32, kF16, kBF16, kF64, kI32, kI64}, define_matmul);
   cases.add("IntegerProducts", {kI8, kU8}, define_integer_products);
+  cases.add("IntegerBatches", {kI8, kU8}, define_integer_batches);
 }
 
 }  // namespace kiln::harness

@@ -50,7 +50,8 @@ std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
 
 Define case_named(const std::string& name) {
   OpCases cases = gpu_layer_cases();
-  for (const auto add_cases : {add_elementwise_cases, add_movement_cases, add_reduction_cases, add_image_cases}) {
+  for (const auto add_cases :
+       {add_elementwise_cases, add_movement_cases, add_reduction_cases, add_image_cases, add_product_cases}) {
     add_cases(cases);
   }
   const auto found = std::ranges::find(cases.all(), name, &OpCases::Case::name);
@@ -79,6 +80,12 @@ TEST(GpuFusion, ANormAddsItsResidualAndQuantisesItsResult) {
 TEST(GpuFusion, AConcatIsWrittenInPlaceOrReadInPlace) {
   EXPECT_EQ(families_of("Concats_float16"),
             (FamilyCounts{{"product", 1}, {"depthwise", 1}, {"softmax", 1}, {"elementwise", 3}}));
+}
+
+TEST(GpuFusion, EveryKindOfIntegerProductIsOneKernel) {
+  for (const std::string type : {"int8", "uint8"}) {
+    EXPECT_EQ(families_of("IntegerBatches_" + type), (FamilyCounts{{"product", 5}}));
+  }
 }
 
 TEST(GpuFusion, ANormDoesNotStoreWhatIsAlsoItsBias) {
@@ -142,10 +149,11 @@ TEST(GpuKernels, EveryFamilyCompilesForAmpereAndHopper) {
   if (!cuda::compiler_info().problem.empty()) GTEST_SKIP() << cuda::compiler_info().problem;
   for (const int capability : {80, 90}) {
     std::set<std::string> families;
-    for (const std::string name : {"MergedAttention_float16", "AttentionSizes_bfloat16", "FreeSizes_float32",
-                                   "LongRows_float16", "Depthwise_uint8", "Chains_float16", "Cumulate_int64",
-                                   "Scatter_float16", "GridSample_float16", "RoiAlign_float32", "TiledProducts_float16",
-                                   "TiledProducts_float32", "MergedAttention_tf32", "ExtremeSums"}) {
+    for (const std::string name :
+         {"MergedAttention_float16", "AttentionSizes_bfloat16", "FreeSizes_float32", "LongRows_float16",
+          "Depthwise_uint8", "Chains_float16", "Cumulate_int64", "Scatter_float16", "GridSample_float16",
+          "RoiAlign_float32", "TiledProducts_float16", "TiledProducts_float32", "MergedAttention_tf32", "ExtremeSums",
+          "IntegerBatches_int8", "IntegerBatches_uint8"}) {
       std::set<std::string> seen;
       for (const LoweredLayer& layer : lower_model(case_named(name), capability)) {
         if (seen.insert(layer.family).second) expect_to_compile(layer.variants.at(0), capability);
