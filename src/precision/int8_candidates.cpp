@@ -24,6 +24,15 @@ std::vector<bool> nodes_after(const Graph& graph, bool (*is_kind)(const Op&)) {
   return after;
 }
 
+/// Whether the integer sums of a product that is no weighted layer could pass 32 bits.
+bool may_overflow(const Node& node) {
+  const Shape& filters = node.inputs[1].shape();
+  const Dim depth =
+      node.op.is<op::MatMul>() ? node.inputs[0].dim(-1) : product(Shape(filters.begin() + 1, filters.end()));
+  // Both operands may be unsigned, which halves the depth that is safe.
+  return depth.max() > kDeepestIntegerSum / 2;
+}
+
 class IntegerForms {
  public:
   explicit IntegerForms(const Graph& graph)
@@ -42,9 +51,7 @@ class IntegerForms {
     if (!is_bare_product(node.op) || node.output().dtype() != DType::kFloat32) return false;
     const Value left = node.inputs[0], right = node.inputs[1];
     if (!node.op.is<op::MatMul>() && (!has_integer_form(node) || left.constant())) return false;
-    // Both operands may be unsigned, which halves the depth that is safe.
-    const Dim depth = node.op.is<op::MatMul>() ? left.dim(-1) : product(right.shape()).value() / right.dim(0).value();
-    if (depth.max() > kDeepestIntegerSum / 2 || product(left.shape()) == 0 || product(right.shape()) == 0) return false;
+    if (may_overflow(node) || product(left.shape()) == 0 || product(right.shape()) == 0) return false;
     for (const Value value : {left, right, node.output()}) {
       if (hazards_[value.id()] >= Hazard::kExact) return false;
     }
@@ -75,16 +82,21 @@ std::vector<const Node*> int8_candidates(const Graph& graph, const Config& confi
   return layers.empty() ? stems : layers;
 }
 
-std::vector<const Node*> unmet_int8_requests(const Graph& graph, const Config& config,
-                                             const std::vector<const Node*>& candidates) {
+LeftWide layers_left_wide(const Graph& graph, const Config& config, const std::vector<const Node*>& candidates) {
   const std::unordered_set<const Node*> served(candidates.begin(), candidates.end());
-  std::vector<const Node*> unmet;
+  LeftWide wide;
   for (const Node* node : graph.nodes()) {
     if (!is_product(node->op) && !node->op.is<op::Attention>()) continue;
     if (!is_float(node->inputs[0].dtype()) || served.contains(node)) continue;
-    if (assigned_precision(*node, config) == Precision::kInt8) unmet.push_back(node);
+    const std::optional<Precision> assigned = assigned_precision(*node, config);
+    if ((assigned ? assigned : config.precision) != Precision::kInt8) continue;
+    if ((node->op.is<op::MatMul>() || node->op.is<op::Conv>()) && may_overflow(*node)) {
+      wide.too_deep.push_back(layer_name(*node));
+    } else if (assigned) {
+      wide.requested.push_back(layer_name(*node));
+    }
   }
-  return unmet;
+  return wide;
 }
 
 }  // namespace kiln

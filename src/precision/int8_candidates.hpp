@@ -1,6 +1,7 @@
 // Which products calibration makes INT8.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "ir/graph.hpp"
@@ -12,8 +13,11 @@ namespace kiln {
 /// unless the model has nothing else.
 std::vector<const Node*> int8_candidates(const Graph& graph, const Config& config);
 
-/// The float products and attentions that `layer_precisions` wants in INT8, but that are none of the `candidates`.
-std::vector<const Node*> unmet_int8_requests(const Graph& graph, const Config& config,
-                                             const std::vector<const Node*>& candidates);
+/// The names of layers that a user would expect to be INT8, but that are none of the candidates.
+struct LeftWide {
+  std::vector<std::string> too_deep;
+  std::vector<std::string> requested;  ///< The others that `layer_precisions` asks for.
+};
+LeftWide layers_left_wide(const Graph& graph, const Config& config, const std::vector<const Node*>& candidates);
 
 }  // namespace kiln

@@ -125,13 +125,17 @@ void PrecisionSearch::drop_layers_without_range() {
   if (!names.empty()) reporter_.warn(format("calibration saw only zeros or NaN in these tensors: {}", listed(names)));
 }
 
-void PrecisionSearch::warn_of_unmet_requests() const {
-  std::vector<std::string> names;
-  for (const Node* layer : unmet_int8_requests(known_.graph_, config_, known_.candidates_)) {
-    names.push_back(layer_name(*layer));
+void PrecisionSearch::warn_of_wide_layers() const {
+  const LeftWide wide = layers_left_wide(known_.graph_, config_, known_.candidates_);
+  if (!wide.too_deep.empty()) {
+    reporter_.warn(
+        format("INT8 sums could overflow in these layers, which stay wide. A dynamic depth needs a `max`: {}",
+               listed(wide.too_deep)));
   }
-  if (names.empty()) return;
-  reporter_.warn(format("layer_precisions asks for INT8, but these layers have no such form: {}", listed(names)));
+  if (!wide.requested.empty()) {
+    reporter_.warn(
+        format("layer_precisions asks for INT8, but these layers have no such form: {}", listed(wide.requested)));
+  }
 }
 
 void PrecisionSearch::choose_method() {
@@ -290,7 +294,7 @@ DecidedGraph PrecisionSearch::run() {
   }
   keep_overflowing_wide();
   drop_layers_without_range();
-  warn_of_unmet_requests();
+  warn_of_wide_layers();
   if (!judged_.empty()) {
     report_.metric = config_.metric_function ? "custom" : config_.metric;
     report_.held_out = !known_.held_out_.feeds().empty();

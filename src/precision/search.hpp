@@ -40,7 +40,7 @@ class PrecisionSearch {
 
   void keep_overflowing_wide();
   void drop_layers_without_range();
-  void warn_of_unmet_requests() const;
+  void warn_of_wide_layers() const;
   void choose_method();
   void meet_tolerance();
   /// Makes the fewest layers wide that meet the tolerance. Returns false, with all of them wide, if none do.

@@ -77,14 +77,16 @@ def test_a_convolution_with_computed_weights_is_int8(device, tmp_path, activatio
     assert_exports_as_q_dq(engine, tmp_path, *data[0])
 
 
-def test_a_sum_that_could_overflow_stays_wide():
+def test_a_sum_that_could_overflow_stays_wide(caplog):
     net = Net()
     x = net.input("x", ["n", 4, "length"])
     model = net.model(net.MatMul(net.Relu(x), net.Transpose(net.Relu(x), perm=[0, 2, 1]), name="gram"))
     data = [np.ones((4, 4, 100), np.float32)]
     bounded = [tensorkiln.Input("x", min=(1, 4, 1), opt=(1, 4, 100), max=(4, 4, 30_000))]
     assert "gram" in int8_nodes(int8(model, calibration=data, inputs=bounded))
+    assert "could overflow" not in caplog.text
     assert error(int8(model, calibration=data), model, np.ones((1, 4, 40_000), np.float32)) < 1e-3
+    assert "could overflow" in caplog.text
 
 
 def test_a_product_of_positions_stays_exact():
