@@ -45,6 +45,11 @@ bool pads_itself(const Node& node, double fill) {
                      [&](const Dim& pad) { return pad == 0 || (fill == 0 && pad.is_constant() && pad.value() > 0); });
 }
 
+double pad_value_of(const Node& product) {
+  const auto* conv = product.op.as<op::Conv>();
+  return conv ? static_cast<double>(conv->pad_value) : 0;
+}
+
 /// The sum of each output channel's weights.
 std::vector<double> channel_totals(const Node& product) {
   const auto* matmul = product.op.as<op::MatMul>();
@@ -119,7 +124,7 @@ std::string GraphWriter::channels_last(const std::string& x, int rank) {
   return text_.transpose(x, inverse_permutation(channels_first_order(rank)));
 }
 
-/// A product's second operand, which is called `name` unless it is a constant, as ONNX wants it.
+/// A product's second operand, which is called `name`, as ONNX wants it. A constant is rearranged in the file.
 std::string GraphWriter::product_weights(const Node& node, const std::string& name) {
   const Value weights = node.inputs[1];
   if (node.op.is<op::Conv>()) {
@@ -190,28 +195,29 @@ Steps GraphWriter::steps_of(Value bytes) {
   return {shift == 0 ? real : text_.node("Sub", {real, text_.number(DType::kFloat32, shift)})};
 }
 
+/// An operand of an 8-bit product as ONNX wants it, in floats, and what one of its integer steps is then worth.
+std::pair<std::string, double> GraphWriter::dequantized_operand(const Node& node, int index) {
+  const Value bytes = node.inputs[index];
+  const Steps x = bytes.constant() ? Steps{names_.at(bytes)} : steps_of(bytes);
+  const auto arranged = [&](const std::string& name, DType dtype) {
+    return index == 0 ? padded_input(node, name, dtype, pad_value_of(node) * x.step) : product_weights(node, name);
+  };
+  if (bytes.constant()) {
+    const std::string stored = arranged(x.real, bytes.dtype());
+    return {text_.node("DequantizeLinear", {stored, text_.number(DType::kFloat32, 1), text_.number(bytes.dtype(), 0)}),
+            1};
+  }
+  const double shift = shift_of(bytes.dtype()) * x.step;
+  if (shift == 0) return {text_.quantize_pair(arranged(x.real, DType::kFloat32), x.step), x.step};
+  return {arranged(text_.node("Add", {x.real, text_.number(DType::kFloat32, shift)}), DType::kFloat32), x.step};
+}
+
 /// The float sums of an 8-bit product that is no layer with weights, such as one of two activations.
 std::string GraphWriter::dequantized_sums(const Node& node) {
-  const auto* conv = node.op.as<op::Conv>();
-  double unit = 1, fill = 0;
-  const auto operand = [&](int index) {
-    const Value bytes = node.inputs[index];
-    const auto arranged = [&](const std::string& x, DType dtype) {
-      return index == 0 ? padded_input(node, x, dtype, fill) : product_weights(node, x);
-    };
-    const Steps x = bytes.constant() ? Steps{names_.at(bytes)} : steps_of(bytes);
-    if (index == 0 && conv) fill = static_cast<double>(conv->pad_value) * x.step;
-    unit *= x.step;
-    if (bytes.constant()) {
-      return text_.node("DequantizeLinear", {arranged(x.real, bytes.dtype()), text_.number(DType::kFloat32, 1),
-                                             text_.number(bytes.dtype(), 0)});
-    }
-    const double shift = shift_of(bytes.dtype()) * x.step;
-    if (shift == 0) return text_.quantize_pair(arranged(x.real, DType::kFloat32), x.step);
-    return arranged(text_.node("Add", {x.real, text_.number(DType::kFloat32, shift)}), DType::kFloat32);
-  };
-  const std::string left = operand(0), right = operand(1);
-  return text_.node("Mul", {product_sums(node, left, right, false, fill), text_.number(DType::kFloat32, 1 / unit)});
+  const auto [left, left_step] = dequantized_operand(node, 0);
+  const auto [right, right_step] = dequantized_operand(node, 1);
+  const std::string sums = product_sums(node, left, right, false, pad_value_of(node) * left_step);
+  return text_.node("Mul", {sums, text_.number(DType::kFloat32, 1 / (left_step * right_step))});
 }
 
 /// The float sums of an 8-bit layer, through DQ nodes. Takes over the epilogue's scaling where it can.
@@ -220,7 +226,7 @@ std::string GraphWriter::quantized_sums(const Node& node, Program& epilogue) {
   const auto* conv = node.op.as<op::Conv>();
   const double shift = shift_of(input.dtype());
   const Steps x = steps_of(input);
-  const double fill = (static_cast<double>(conv ? conv->pad_value : 0) - shift) * x.step;
+  const double fill = (pad_value_of(node) - shift) * x.step;
 
   const std::vector<double> scales = take_channel_scales(epilogue, node).value_or(std::vector<double>{1});
   std::vector<double> weight_steps = scales;
@@ -259,7 +265,7 @@ std::string GraphWriter::write_product(const Node& node) {
   // Sums that go on in float32 may not fit 16 bits.
   const DType dtype =
       is_half(input.dtype()) && node.output().dtype() == DType::kFloat32 ? DType::kFloat32 : input.dtype();
-  const auto fill = static_cast<double>(conv ? conv->pad_value : 0);
+  const double fill = pad_value_of(node);
   const std::string x = text_.cast(padded_input(node, names_.at(input), input.dtype(), fill), input.dtype(), dtype);
   const std::string weights = text_.cast(product_weights(node, names_.at(node.inputs[1])), input.dtype(), dtype);
   const std::string sums = product_sums(node, x, weights, on_bytes, fill);

@@ -34,6 +34,7 @@ class GraphWriter {
   std::string write_product(const Node& node);
   std::string padded_input(const Node& product, const std::string& x, DType dtype, double fill);
   Steps steps_of(Value bytes);
+  std::pair<std::string, double> dequantized_operand(const Node& node, int index);
   std::string dequantized_sums(const Node& node);
   std::string quantized_sums(const Node& node, Program& epilogue);
   std::string product_sums(const Node& node, const std::string& x, const std::string& weights, bool on_integers,
