@@ -33,6 +33,11 @@ bool may_overflow(const Node& node) {
   return depth.max() > kDeepestIntegerSum / 2;
 }
 
+bool is_wanted_in_int8(const Node& node, const Config& config) {
+  const std::optional<Precision> assigned = assigned_precision(node, config);
+  return (assigned ? assigned : config.precision) == Precision::kInt8;
+}
+
 class IntegerForms {
  public:
   explicit IntegerForms(const Graph& graph)
@@ -72,10 +77,8 @@ std::vector<const Node*> int8_candidates(const Graph& graph, const Config& confi
   const std::vector<bool> after_product = nodes_after(graph, is_product);
   std::vector<const Node*> layers, stems;
   for (const Node* node : graph.nodes()) {
-    if (!is_product(node->op)) continue;
-    const std::optional<Precision> assigned = assigned_precision(*node, config);
-    if ((assigned ? assigned : config.precision) != Precision::kInt8 || !forms.has(*node)) continue;
-    const bool stem = !assigned && node->op.is<op::Conv>() && !after_product[node->position] &&
+    if (!is_product(node->op) || !is_wanted_in_int8(*node, config) || !forms.has(*node)) continue;
+    const bool stem = !assigned_precision(*node, config) && node->op.is<op::Conv>() && !after_product[node->position] &&
                       node->inputs[0].dim(-1).max() <= kMostStemChannels;
     (stem ? stems : layers).push_back(node);
   }
@@ -87,12 +90,10 @@ LeftWide layers_left_wide(const Graph& graph, const Config& config, const std::v
   LeftWide wide;
   for (const Node* node : graph.nodes()) {
     if (!is_product(node->op) && !node->op.is<op::Attention>()) continue;
-    if (!is_float(node->inputs[0].dtype()) || served.contains(node)) continue;
-    const std::optional<Precision> assigned = assigned_precision(*node, config);
-    if ((assigned ? assigned : config.precision) != Precision::kInt8) continue;
+    if (!is_float(node->inputs[0].dtype()) || served.contains(node) || !is_wanted_in_int8(*node, config)) continue;
     if ((node->op.is<op::MatMul>() || node->op.is<op::Conv>()) && may_overflow(*node)) {
       wide.too_deep.push_back(layer_name(*node));
-    } else if (assigned) {
+    } else if (assigned_precision(*node, config)) {
       wide.requested.push_back(layer_name(*node));
     }
   }
