@@ -1,5 +1,6 @@
 #include "backends/cpu/excess.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace kiln::cpu {
@@ -23,22 +24,43 @@ bool has_few_large_pairs(const TensorView& weights) {
   return 40 * large < kSamples;
 }
 
-ExcessWeights::ExcessWeights(const PanelLayout& layout, Index matrices, std::byte* packed) : starts_{0} {
-  const Index size = 4 * layout.routines->lanes, panels = layout.panels(), words = layout.words();
+ExcessWeights::ExcessWeights(const PanelLayout& layout, Index matrices, std::byte* packed)
+    : lanes_(layout.routines->lanes),
+      // With fewer lanes, a shuffle costs more than it saves.
+      window_(lanes_ == kMaxLanes && layout.tap_words() >= lanes_ ? lanes_ : 1),
+      starts_{0} {
+  const Index panels = layout.panels(), words = layout.words();
   std::vector<std::int32_t> found(static_cast<std::size_t>(words));
   for (Index half = 0; half < 2 * panels * matrices; ++half) {
-    auto* first = reinterpret_cast<std::int8_t*>(packed + half / 2 / panels * layout.matrix_bytes() +
-                                                 half / 2 % panels * layout.panel_bytes() + half % 2 * size);
-    const Index count = layout.routines->find_large_pairs(first, words, found.data());
-    for (const std::int32_t word : std::span(found).first(static_cast<std::size_t>(count))) {
-      std::int8_t* kept = first + 2 * size * word;
-      std::int8_t* taken = &*vectors_.insert(vectors_.end(), static_cast<std::size_t>(size), 0);
-      for (Index i = 0; i < size; i += 2) {
-        if (can_saturate(kept[i], kept[i + 1])) std::swap(kept[i + 1], taken[i + 1]);
-      }
-      words_.push_back(word);
-    }
+    auto* columns = reinterpret_cast<std::int8_t*>(packed + half / 2 / panels * layout.matrix_bytes() +
+                                                   half / 2 % panels * layout.panel_bytes() + half % 2 * 4 * lanes_);
+    const Index count = layout.routines->find_large_pairs(columns, words, found.data());
+    take_out(columns, std::span(found).first(static_cast<std::size_t>(count)), layout.tap_words());
     starts_.push_back(static_cast<std::int32_t>(words_.size()));
+  }
+}
+
+void ExcessWeights::take_out(std::int8_t* columns, std::span<const std::int32_t> words, Index tap_words) {
+  // Entries from `open` on have windows that reach the word in hand; each lane fills them in order.
+  Index open = std::ssize(words_), next_free[kMaxLanes] = {};
+  for (const Index word : words) {
+    while (open < std::ssize(words_) && words_[open] + window_ <= word) ++open;
+    for (Index lane = 0; lane < lanes_; ++lane) {
+      std::int8_t* kept = columns + 4 * (2 * lanes_ * word + lane);
+      if (!can_saturate(kept[0], kept[1]) && !can_saturate(kept[2], kept[3])) continue;
+      const Index entry = std::max(open, next_free[lane]);
+      next_free[lane] = entry + 1;
+      if (entry == std::ssize(words_)) {
+        // A window keeps within its tap, since the next tap may lie anywhere.
+        words_.push_back(static_cast<std::int32_t>(std::min(word, (word / tap_words + 1) * tap_words - window_)));
+        vectors_.resize(vectors_.size() + static_cast<std::size_t>(4 * lanes_));
+      }
+      std::int8_t* taken = vectors_.data() + 4 * (lanes_ * entry + lane);
+      taken[0] = static_cast<std::int8_t>(word - words_[entry]);
+      for (const int pair : {0, 2}) {
+        if (can_saturate(kept[pair], kept[pair + 1])) std::swap(kept[pair + 1], taken[pair + 1]);
+      }
+    }
   }
 }
 

@@ -18,11 +18,16 @@ class ExcessWeights {
 
   /// From one panel on, counted over all the matrices.
   Excess from(Index panel, const Index* word_offsets) const {
-    return {starts_.data() + 2 * panel, words_.data(), vectors_.data(), word_offsets};
+    return {starts_.data() + 2 * panel, words_.data(), vectors_.data(), word_offsets, window_ > 1};
   }
   std::size_t bytes() const { return vectors_.size(); }
 
  private:
+  /// From one vector of columns, in which these `words` have large pairs.
+  void take_out(std::int8_t* columns, std::span<const std::int32_t> words, Index tap_words);
+
+  Index lanes_ = 0;
+  Index window_ = 1;  ///< The words among which each lane of an entry picks its own.
   std::vector<std::int32_t> starts_, words_;
   std::vector<std::int8_t> vectors_;
 };

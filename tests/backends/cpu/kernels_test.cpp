@@ -121,21 +121,30 @@ TEST_P(CpuKernels, SumBytesExactlyAtTheEndsOfTheirRanges) {
   }
 }
 
-TEST_P(CpuKernels, SumBytesExactlyWhereAFewPairsOfWeightsWouldSaturate) {
-  const Ints shape = {42, 3, 3, 35};
+/// About one pair in a hundred is too large, alone or in a run.
+Ints weights_with_large_pairs(const Ints& shape) {
   Ints values = random_tensor(kI8, shape, {-64, 64}).to_ints();
   for (std::size_t i = 0; i + 1 < values.size(); i += 173) {
     const std::int64_t pairs[][2] = {{127, 127}, {-128, -128}, {65, 64}, {-64, -65}, {64, 64}, {-128, 0}, {127, -128}};
     std::copy_n(pairs[i % 7], 2, &values[i]);
   }
-  const Tensor weights = Tensor::from_ints(kI8, shape, values);
-  for (const DType type : {kU8, kI8}) {
-    check_cpu([&](Model& m) {
-      const Value x = m.input(type, {1, 4, 5, 70}, type == kU8 ? Range{254, 255} : Range{126, 127});
-      m.output(m.add(op::Conv{sliding(1, 1), 2}, {x, m.literal(weights)}));
-      const Value matrix = m.literal(Tensor::from_ints(kI8, {42, 315}, values));
-      m.output(m.add(op::MatMul{true}, {m.input(type, {7, 315}), matrix}));
-    });
+  std::fill_n(values.begin() + shape.back() - 9, 20, 127);
+  std::fill_n(values.end() - 5, 5, -128);
+  return values;
+}
+
+TEST_P(CpuKernels, SumBytesExactlyWhereAFewPairsOfWeightsWouldSaturate) {
+  for (const std::int64_t channels : {35, 64, 150}) {
+    const Ints shape = {42, 3, 3, channels}, values = weights_with_large_pairs(shape);
+    const Tensor weights = Tensor::from_ints(kI8, shape, values);
+    for (const DType type : {kU8, kI8}) {
+      check_cpu([&](Model& m) {
+        const Value x = m.input(type, {1, 4, 5, 2 * channels}, type == kU8 ? Range{250, 255} : Range{122, 127});
+        m.output(m.add(op::Conv{sliding(1, 1), 2}, {x, m.literal(weights)}));
+        const Value matrix = m.literal(Tensor::from_ints(kI8, {42, 9 * channels}, values));
+        m.output(m.add(op::MatMul{true}, {m.input(type, {7, 9 * channels}), matrix}));
+      });
+    }
   }
 }
 

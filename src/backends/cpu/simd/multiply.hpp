@@ -82,6 +82,27 @@ KILN_INLINE void multiply_word(Floats (&sums)[Rows][Vectors], const std::byte* c
   }
 }
 
+template <int Rows, int Vectors>
+KILN_INLINE void multiply_excess(Floats (&sums)[Rows][Vectors], const std::byte* const (&a)[Rows], const Excess& excess,
+                                 Index col) {
+  constexpr Word kKind = Word::kSmallBytes;
+  KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const std::int32_t* range = excess.starts + col / kLanes + v;
+    for (Index i = range[0]; i < range[1]; ++i) {
+      const Index at = excess.word_offsets[excess.words[i]];
+      const Words entry = load<Words>(excess.vectors + i * kVectorBytes);
+      if (kLanes == kMaxLanes && excess.lanes_pick_words) {
+        const Floats right = from_bits(entry & ~0xFF);
+        KILN_UNROLL for (int r = 0; r < Rows; ++r)
+            accumulate<kKind>(sums[r][v], permuted(load(a[r] + at), entry), right);
+      } else {
+        KILN_UNROLL for (int r = 0; r < Rows; ++r)
+            accumulate<kKind>(sums[r][v], broadcast(a[r] + at), from_bits(entry));
+      }
+    }
+  }
+}
+
 /// The usual tiles are finished in their registers. To keep the code small, the rest go through memory.
 template <Word Kind, int Rows, int Vectors>
 KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], Index col) {
@@ -155,17 +176,7 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
         multiply_word<Kind>(sums, a, at, b);
       }
     }
-    if constexpr (Kind == Word::kSmallBytes) {
-      const Excess& excess = strip.excess;
-      KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const std::int32_t* range = excess.starts + col / kLanes + v;
-        for (Index i = range[0]; i < range[1]; ++i) {
-          const Index at = excess.word_offsets[excess.words[i]];
-          const Floats right = load(excess.vectors + i * kVectorBytes);
-          KILN_UNROLL for (int r = 0; r < Rows; ++r) accumulate<Kind>(sums[r][v], broadcast(a[r] + at), right);
-        }
-      }
-    }
+    if constexpr (Kind == Word::kSmallBytes) multiply_excess(sums, a, strip.excess, col);
     finish_tile<Kind>(strip, sums, col);
   }
 }

@@ -96,6 +96,8 @@ struct Excess {
   const std::int32_t* words;   ///< For each entry, the word of the left operand that it multiplies.
   const std::int8_t* vectors;
   const Index* word_offsets;  ///< Where each word of a row lies, in bytes.
+  /// Whether each lane instead takes its own word, as many further on as its first byte says. That byte is no weight.
+  bool lanes_pick_words;
 };
 
 /// In place of a run's offset, for a tap that lies in the padding.

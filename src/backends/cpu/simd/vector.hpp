@@ -54,7 +54,7 @@ KILN_INLINE Words first_lanes(Index count) { return lane_numbers() < static_cast
 KILN_INLINE Floats permuted(Floats x, Words from) {
 #ifdef __clang__
   Floats result = {};
-  KILN_UNROLL for (int i = 0; i < kLanes; ++i) result[i] = x[from[i]];
+  KILN_UNROLL for (int i = 0; i < kLanes; ++i) result[i] = x[from[i] & (kLanes - 1)];
   return result;
 #else
   return __builtin_shuffle(x, from);
