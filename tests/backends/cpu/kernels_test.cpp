@@ -139,7 +139,7 @@ TEST_P(CpuKernels, SumBytesExactlyWhereAFewPairsOfWeightsWouldSaturate) {
     const Tensor weights = Tensor::from_ints(kI8, shape, values);
     for (const DType type : {kU8, kI8}) {
       check_cpu([&](Model& m) {
-        const Value x = m.input(type, {1, 4, 5, 2 * channels}, type == kU8 ? Range{250, 255} : Range{122, 127});
+        const Value x = m.input(type, {1, 4, 5, 2 * channels}, type == kU8 ? Range{254, 255} : Range{126, 127});
         m.output(m.add(op::Conv{sliding(1, 1), 2}, {x, m.literal(weights)}));
         const Value matrix = m.literal(Tensor::from_ints(kI8, {42, 9 * channels}, values));
         m.output(m.add(op::MatMul{true}, {m.input(type, {7, 9 * channels}), matrix}));
