@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from models import Feeds, model_path, sample_inputs
+from models import Feeds, model_path, relative_l2, sample_inputs
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -72,7 +72,7 @@ def measure(name: str, cases: list[Feeds], config: tensorkiln.Config, devices: l
                 strict=False,
             ):
                 pairs = zip(next(iter(engine.run(feeds).values())), rows, strict=True)
-                errors += [float(np.linalg.norm(actual - row) / np.linalg.norm(row)) for actual, row in pairs]
+                errors += [relative_l2(actual, row) for actual, row in pairs]
             worst = np.max(errors)
             passed &= bool(worst < limit)
             print(

@@ -22,7 +22,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from models import MODELS, Feeds, model_path, sample_inputs
+from models import MODELS, Feeds, model_path, relative_l2, sample_inputs
 
 Run = Callable[[Feeds], Any]  # Returns the first output.
 
@@ -123,7 +123,7 @@ def peer_runs(options: argparse.Namespace, path: Path, fixed: Feeds | None) -> l
 
 
 def relative_error(actual: Any, expected: Any) -> str:
-    return f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.0e}"
+    return f"{relative_l2(actual, expected):.0e}"
 
 
 def print_row(*cells: object) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from models import model_path, sample_inputs
+from models import model_path, relative_l2, sample_inputs
 from numpy.typing import NDArray
 
 import tensorkiln
@@ -59,5 +59,4 @@ class BoundEngine:
 
     def error(self) -> float:
         """Of the output as the last run left it."""
-        difference = self._output[[0, -1]].cpu().numpy() - self._expected
-        return float(np.linalg.norm(difference) / np.linalg.norm(self._expected))
+        return relative_l2(self._output[[0, -1]].cpu().numpy(), self._expected)

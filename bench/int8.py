@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import onnx
 from cpu import kiln_run, onnxruntime_run, print_header, print_row
-from models import MODELS, Feeds, cache_folder, model_path, sample_inputs
+from models import MODELS, Feeds, cache_folder, model_path, relative_l2, sample_inputs
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -36,7 +36,7 @@ def answers(run: Any, batches: list[Feeds]) -> Array:
 
 
 def distance(actual: Array, expected: Array) -> str:
-    return f"{np.linalg.norm(actual - expected) / np.linalg.norm(expected):.4f}"
+    return f"{relative_l2(actual, expected):.4f}"
 
 
 def int8_share(engine: tensorkiln.Engine) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+from models import relative_l2
 from numpy.typing import NDArray
 
 import tensorkiln
@@ -75,7 +76,7 @@ def measure(name: str, batch: int, device: str) -> str:
     rounds = [[context.timed_run() for context in contexts] for _ in range(ROUNDS)]
     times = " | ".join(f"{statistics.median(column):.3g}" for column in zip(*rounds, strict=True))
     expected = onnxruntime.InferenceSession(model).run(None, feeds)[0]
-    error = np.linalg.norm(engine.run(feeds)["y"] - expected) / np.linalg.norm(expected)
+    error = relative_l2(engine.run(feeds)["y"], expected)
     kernel = next(
         layer.kernel for layer in engine.layers if "p" in layer.source_nodes and layer.op in ("Conv", "MatMul")
     )

@@ -60,6 +60,10 @@ def sample_inputs(name: str, batch: int = 1, length: int | None = None, seed: in
     return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
 
 
+def relative_l2(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+
 def model_path(name: str, dynamo: bool = False) -> Path:
     """The ONNX file of a model. `dynamo` picks PyTorch's newer exporter, which is several times slower."""
     model = MODELS[name]
