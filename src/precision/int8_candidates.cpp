@@ -26,9 +26,8 @@ std::vector<bool> nodes_after(const Graph& graph, bool (*is_kind)(const Op&)) {
 
 /// Whether the integer sums of a product that is no weighted layer could pass 32 bits.
 bool may_overflow(const Node& node) {
-  const Shape& filters = node.inputs[1].shape();
-  const Dim depth =
-      node.op.is<op::MatMul>() ? node.inputs[0].dim(-1) : product(Shape(filters.begin() + 1, filters.end()));
+  const std::span<const Dim> filters = node.inputs[1].shape();
+  const Dim depth = node.op.is<op::MatMul>() ? node.inputs[0].dim(-1) : product(filters.subspan(1));
   // Both operands may be unsigned, which halves the depth that is safe.
   return depth.max() > kDeepestIntegerSum / 2;
 }

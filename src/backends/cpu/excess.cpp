@@ -26,7 +26,7 @@ bool has_few_large_pairs(const TensorView& weights) {
 
 ExcessWeights::ExcessWeights(const PanelLayout& layout, Index matrices, std::byte* packed)
     : lanes_(layout.routines->lanes),
-      // With fewer lanes, a shuffle costs more than it saves.
+      // By instruction count, a shuffle saves little with fewer lanes.
       window_(lanes_ == kMaxLanes && layout.tap_words() >= lanes_ ? lanes_ : 1),
       starts_{0} {
   const Index panels = layout.panels(), words = layout.words();
