@@ -15,6 +15,22 @@ constexpr Index kMaxBlockCols = 512;
 constexpr Index kRowsToHideMemory = 48;
 constexpr Index kCacheLine = 64;
 
+/// Holds this thread's tile registers, if the layout needs them. Once released, they cost a context switch nothing.
+class TileClaim {
+ public:
+  explicit TileClaim(const PanelLayout& layout) : tiles_(layout.is_tiled() ? &layout.routines->tiles : nullptr) {
+    if (tiles_ != nullptr) tiles_->claim();
+  }
+  TileClaim(const TileClaim&) = delete;
+  TileClaim& operator=(const TileClaim&) = delete;
+  ~TileClaim() {
+    if (tiles_ != nullptr) tiles_->release();
+  }
+
+ private:
+  const TileRoutines* tiles_;
+};
+
 }  // namespace
 
 Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> inputs, const Ints& right_shape,
@@ -44,7 +60,7 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
     for (Index word = 0; word < run_words_; ++word) word_offsets_.push_back(run + 4 * word);
   }
   divide_work();
-  if (layout_.paired || widen_ != nullptr || product.prologue) {
+  if (layout_.paired || layout_.is_tiled() || widen_ != nullptr || product.prologue) {
     // An odd number of cache lines from row to row spreads a strip over the cache's sets.
     prepared_stride_ = round_up(4 * layout_.words() + kCacheLine, 2 * kCacheLine) + kCacheLine;
     const Index strips = by_rows ? 12 : ceil_div(ceil_div(rows_, layout_.strip_rows()), row_parts_);
@@ -55,7 +71,8 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
   }
   has_large_output_ =
       !by_rows && epilogue_.is_direct() && output.dtype == DType::kFloat32 && output.size() > kBlockBytes;
-  if (!epilogue_.is_direct()) results_ = workspace.per_thread(4 * kMaxStripRows * block_panels_ * layout_.panel_cols());
+  if (!epilogue_.is_direct())
+    results_ = workspace.per_thread(4 * layout_.strip_rows() * block_panels_ * layout_.panel_cols());
 }
 
 void Gemm::bind_prologue(const Program& program, std::span<const TensorView> inputs, TensorView left) {
@@ -161,7 +178,7 @@ void Gemm::divide_work() {
     return;
   }
   // Each part reads all the weights, so it should be long enough to repay that, but its rows should stay cached.
-  const Index row_bytes = 4 * (layout_.paired ? layout_.words() : layout_.tap_words());
+  const Index row_bytes = 4 * (layout_.paired || layout_.is_tiled() ? layout_.words() : layout_.tap_words());
   const Index longest = std::clamp<Index>(2 * kBlockBytes / row_bytes, 112, 384);
   Index teams = threads;
   while (teams > 1 && (threads % teams != 0 || rows_ < teams * kRowsToHideMemory)) --teams;
@@ -199,6 +216,10 @@ void Gemm::prepare(const Operands& operands, Strip& strip, const std::byte* left
     device_->routines.balance_rows(strip, count, factors, factors[layout_.padded_words()], reinterpret_cast<float*>(to),
                                    prepared_stride_ / 4);
   }
+  if (layout_.is_tiled() && widen_ == nullptr) {
+    point_at_rows(strip, left, row, count);
+    device_->routines.tiles.gather_rows(strip, count, to, prepared_stride_);
+  }
   if (widen_ == nullptr) return;
   for (Index done = 0, rows = 0; done < count; done += rows) {
     rows = std::min(count - done, left_rows_.even_rows(row + done));
@@ -231,14 +252,17 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
                             left_rows_.stride(0) == row_bytes;
 
   Index live_runs[kMaxSkippableTaps];
+  const TileClaim tiles(layout_);
   Strip strip;
+  strip.a_stride = prepared_stride_;
   strip.is_large = has_large_output_;
   strip.head = epilogue_.head();
   strip.runs = skips ? live_runs : runs_.data();
   strip.run_count = std::ssize(runs_);
   strip.run_words = run_words_;
   strip.ahead_step = fetches ? ceil_div(4 * layout_.turn_words() * width, strips) : 0;
-  if (word != Word::kFloat && word != Word::kShorts) strip.ahead_step = std::min(kCacheLine, strip.ahead_step);
+  if (word != Word::kFloat && word != Word::kShorts && !layout_.is_tiled())
+    strip.ahead_step = std::min(kCacheLine, strip.ahead_step);
   if (fetches_rows)
     strip.ahead_step = std::min(kCacheLine, ceil_div(4 * layout_.turn_words() * (height + 1), end_panel - first_panel));
   for (Index block = 0, panel = first_panel; block < blocks; ++block) {
@@ -267,6 +291,7 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
       } else {
         point_at_rows(strip, left, row, count);
       }
+      strip.rows = count;
       strip.out =
           direct ? epilogue_.output_at(operands.addresses, row, col) : results_.in<float>(operands.workspace, thread);
       strip.out_stride = direct ? epilogue_.output_stride() : strip.cols;

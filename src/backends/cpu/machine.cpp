@@ -13,6 +13,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace kiln::cpu {
@@ -45,6 +47,21 @@ unsigned amd_family() {
   __get_cpuid(1, &signature, &unused, &unused, &unused);
   return __builtin_cpu_is("amd") ? (signature >> 8 & 0xf) + (signature >> 20 & 0xff) : 0;
 }
+
+bool has_byte_tiles() {
+  constexpr unsigned kTilesAndBytes = 3U << 24;
+  unsigned unused = 0, features = 0;
+  return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+         (features & kTilesAndBytes) == kTilesAndBytes;
+}
+
+/// Linux faults a use of the tiles unless the process has asked for them, since they make signal frames larger.
+bool is_granted_tiles() {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#else
+bool is_granted_tiles() { return false; }
 #endif
 
 }  // namespace
@@ -61,7 +78,10 @@ std::vector<InstructionSet> available_instruction_sets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     sets.push_back({"avx512", &avx512_routines});
-    if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512_vnni", &avx512_routines, true});
+    if (__builtin_cpu_supports("avx512vnni")) {
+      sets.push_back({"avx512_vnni", &avx512_routines, true});
+      if (has_byte_tiles()) sets.push_back({"avx512_amx", &avx512_routines, true, true});
+    }
   }
   const unsigned family = amd_family();
   for (InstructionSet& set : sets) {
@@ -75,11 +95,12 @@ std::vector<InstructionSet> available_instruction_sets() {
 InstructionSet chosen_instruction_set() {
   std::vector<InstructionSet> sets = available_instruction_sets();
   const char* cap = std::getenv("KILN_MAX_ISA");
-  if (cap == nullptr || *cap == '\0') return sets.back();
-  const std::vector<std::string> names = {"portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni"};
-  const auto limit = std::find(names.begin(), names.end(), lowercase(cap));
+  const std::vector<std::string> names = {"portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_amx"};
+  const bool is_capped = cap != nullptr && *cap != '\0';
+  const auto limit = std::find(names.begin(), names.end(), is_capped ? lowercase(cap) : names.back());
   if (limit == names.end()) refuse("KILN_MAX_ISA is '{}', but must be one of {}", printable(cap), join(names));
   while (std::find(names.begin(), names.end(), sets.back().name) > limit) sets.pop_back();
+  if (sets.back().amx && !is_granted_tiles()) sets.pop_back();
   return sets.back();
 }
 

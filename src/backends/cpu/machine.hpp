@@ -13,7 +13,7 @@ namespace kiln::cpu {
 struct InstructionSet {
   std::string_view name;
   const Routines* routines = nullptr;
-  bool vnni = false;
+  bool vnni = false, amx = false;
   /// Whether float additions run beside multiply-adds, on units of their own.
   bool spare_adders = false;
   /// Whether such units take a 512-bit vector whole, rather than in two turns.
@@ -22,7 +22,7 @@ struct InstructionSet {
 
 /// Those that this processor runs, the best last.
 std::vector<InstructionSet> available_instruction_sets();
-/// The best one that KILN_MAX_ISA allows. Refuses an unknown name there.
+/// The best one that KILN_MAX_ISA and the system allow. Refuses an unknown name there.
 InstructionSet chosen_instruction_set();
 std::string processor_name();
 

@@ -19,7 +19,7 @@ void PanelLayout::pack(const MatrixSource& source, Index panel, std::byte* matri
   std::byte* to = matrix + panel * panel_bytes();
   std::byte* from = const_cast<std::byte*>(source.data) + panel * width * source.col_stride;
   const Operation move_words = routines->operation(Micro::kMove32);
-  if (count < width) std::memset(to, 0, static_cast<std::size_t>(panel_bytes()));
+  if (count < width || panel_words() > words()) std::memset(to, 0, static_cast<std::size_t>(panel_bytes()));
   to += header_bytes();
   const DType packed = word == Word::kFloat ? DType::kFloat32 : word == Word::kShorts ? DType::kInt16 : DType::kInt8;
   const Operation convert = conversion(*routines, source.dtype, packed);

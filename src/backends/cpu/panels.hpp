@@ -27,18 +27,22 @@ struct PanelLayout {
   Index element_bytes() const { return word == Word::kFloat ? 4 : word == Word::kShorts ? 2 : 1; }
   Index tap_words() const { return ceil_div(depth * element_bytes(), 4); }
   Index words() const { return taps * tap_words(); }
+  bool is_tiled() const { return word == Word::kTileBytes; }
+  Index panel_words() const { return is_tiled() ? round_up(words(), kTileWords) : words(); }
   Index panel_cols() const { return 2 * routines->lanes; }
   Index panels() const { return ceil_div(cols, panel_cols()); }
   Index header_bytes() const { return paired ? 4 * kPairedHeaderRows * panel_cols() : 0; }
-  Index panel_bytes() const { return header_bytes() + 4 * words() * panel_cols(); }
+  Index panel_bytes() const { return header_bytes() + 4 * panel_words() * panel_cols(); }
   Index matrix_bytes() const {
     return panels() * (panel_bytes() + (shifted ? 4 * panel_cols() : 0)) +
            (paired ? 4 * (padded_words() + kMaxLanes) : 0);
   }
   Index padded_words() const { return round_up(words(), kMaxLanes); }
   /// What one turn of the register tile's inner loop takes.
-  Index turn_words() const { return paired ? routines->pairing.turn_words : 4; }
-  Index strip_rows() const { return paired ? routines->pairing.strip_rows : routines->strip_rows; }
+  Index turn_words() const { return paired ? routines->pairing.turn_words : is_tiled() ? kTileWords : 4; }
+  Index strip_rows() const {
+    return paired ? routines->pairing.strip_rows : is_tiled() ? kTileStripRows : routines->strip_rows;
+  }
 
   /// Fills one panel of `matrix`.
   void pack(const MatrixSource& source, Index panel, std::byte* matrix) const;

@@ -81,7 +81,9 @@ std::vector<Slide> Product::slides(const Ints& left, const Ints& output, const B
 
 PanelLayout Product::layout(const Device& device, const Ints& right_shape) const {
   const bool vnni = device.set.vnni && right.dtype() == DType::kInt8;
-  const Word integers = vnni ? Word::kBytes : excess ? Word::kSmallBytes : Word::kShorts;
+  // Less than half a tile deep, VNNI is faster.
+  const Word bytes = device.set.amx && right_shape.back() >= 2 * kTileWords ? Word::kTileBytes : Word::kBytes;
+  const Word integers = vnni ? bytes : excess ? Word::kSmallBytes : Word::kShorts;
   const Index taps = element_count(kernel);
   return {.routines = &device.routines,
           .word = left_type() == DType::kFloat32 ? Word::kFloat : integers,

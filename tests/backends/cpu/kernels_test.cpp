@@ -42,6 +42,9 @@ bool uses_kernel(const Engine& engine, std::string_view prefix) {
                      [&](const Layer& layer) { return layer.kernel.starts_with(prefix); });
 }
 
+/// AMX multiplies directly in less time than the transforms take.
+bool has_integer_winograd() { return !cpu::chosen_instruction_set().amx; }
+
 class CpuKernels : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
@@ -69,7 +72,8 @@ class CpuKernels : public ::testing::TestWithParam<std::string> {
   std::string saved_cap_ = std::getenv("KILN_MAX_ISA") != nullptr ? std::getenv("KILN_MAX_ISA") : "";
 };
 
-INSTANTIATE_TEST_SUITE_P(On, CpuKernels, ::testing::Values("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni"),
+INSTANTIATE_TEST_SUITE_P(On, CpuKernels,
+                         ::testing::Values("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_amx"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(CpuKernels, PassTheOpSuite) {
@@ -117,6 +121,22 @@ TEST_P(CpuKernels, SumBytesExactlyAtTheEndsOfTheirRanges) {
           m.output(m.add(op::Conv{sliding(1, 2), channels, pad}, {x, m.weight(kI8, {channels, 5, 5, 1}, range)}));
         }
       }
+    });
+  }
+}
+
+TEST_P(CpuKernels, SumBytesOnBothSidesOfATilesEdges) {
+  for (const DType type : {kU8, kI8}) {
+    check_cpu([&](Model& m) {
+      const Dim rows = m.dynamic("rows", {97, 1, 16, 17, 32, 33});
+      for (const std::int64_t depth : {31, 32, 63, 64, 68, 4400}) {
+        const Value x = m.input(type, {2, rows, depth});
+        m.output(m.add(op::MatMul{true}, {x, m.weight(kI8, {67, depth})}));
+        if (depth < 100) m.output(m.add(op::MatMul{}, {x, m.input(kI8, {2, depth, 33})}));
+      }
+      const Value image = m.input(type, {1, rows, 5, 40});
+      m.output(m.add(op::Conv{sliding(2, 2, 2), 2, 7}, {image, m.weight(kI8, {70, 3, 3, 20})}));
+      m.output(m.add(op::Conv{sliding(1, 1), 4, 7}, {image, m.weight(kI8, {68, 3, 3, 10})}));
     });
   }
 }
@@ -341,7 +361,7 @@ TEST_P(CpuKernels, SumBytesExactlyByWinograd) {
                        {m.input(type, {1, height, 11, 118}), weights}));
         m.output(m.add(op::Conv{sliding(1, 1)}, {m.input(type, {1, 2, 3, 118}, extreme), weights}));
       });
-      EXPECT_EQ(uses_kernel(engine, kernel), range.high > 0 || takes_small_tiles) << kernel;
+      EXPECT_EQ(uses_kernel(engine, kernel), has_integer_winograd() && (range.high > 0 || takes_small_tiles)) << kernel;
     }
   }
 }
@@ -360,7 +380,7 @@ TEST_P(CpuKernels, ReachTheLimitsOfWinogradsIntegers) {
     m.output(m.add(op::Conv{sliding(1, 1)}, {m.input(Tensor::from_ints(kU8, {2, kSide, kSide, kChannels}, pixels)),
                                              m.literal(Tensor::from_ints(kI8, {kCols, 3, 3, kChannels}, filters))}));
   });
-  EXPECT_TRUE(uses_kernel(engine, "conv_winograd4"));
+  EXPECT_EQ(uses_kernel(engine, "conv_winograd4"), has_integer_winograd());
 }
 
 TEST_P(CpuKernels, RequantiseAfterWinograd) {
@@ -380,7 +400,7 @@ TEST_P(CpuKernels, RequantiseAfterWinograd) {
           {x, m.weight(kI8, {80, 3, 3, 80}), m.weight(kF32, {80}, {1e-4, 1e-3}), x, m.weight(kF32, {}, {0.3, 0.6})}));
     }
   });
-  EXPECT_TRUE(uses_kernel(engine, "conv_winograd"));
+  EXPECT_EQ(uses_kernel(engine, "conv_winograd"), has_integer_winograd());
 }
 
 TEST_P(CpuKernels, SkipThePaddingOfWidelyDilatedFilters) {

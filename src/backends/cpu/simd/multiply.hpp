@@ -3,6 +3,7 @@
 
 #include "backends/cpu/simd/balance.hpp"
 #include "backends/cpu/simd/finish.hpp"
+#include "backends/cpu/simd/tiles.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -349,6 +350,7 @@ Multiply multiply_for(int rows) {
 inline Multiply find_multiply(Word word, int rows) {
   if (word == Word::kFloat) return multiply_for<Word::kFloat>(rows);
   if (word == Word::kShorts) return multiply_for<Word::kShorts>(rows);
+  if (word == Word::kTileBytes) return find_tile_multiply(rows);
 #ifdef __AVX2__
   if (word == Word::kPaired) return multiply_for<Word::kPaired, kPairing.strip_rows>(rows);
   if (word == Word::kSmallBytes) return multiply_for<Word::kSmallBytes>(rows);

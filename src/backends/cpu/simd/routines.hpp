@@ -13,6 +13,8 @@ using Index = std::int64_t;
 
 constexpr int kMaxLanes = 16;
 constexpr int kMaxStripRows = 8;
+/// What AMX multiplies at a time.
+constexpr int kTileStripRows = 32, kTileWords = 16;
 /// A single row of floats takes this many panels at a time.
 constexpr int kVectorPanels = 4;
 constexpr int kMaxDepthwiseRows = 32;
@@ -88,6 +90,7 @@ enum class Word {
   kVnniShorts,  ///< The same, for VNNI.
   kBytes,       ///< Four bytes, unsigned on the left and signed on the right, for VNNI.
   kSmallBytes,  ///< The same without VNNI, for weights that have had their Excess taken out.
+  kTileBytes,   ///< The same for AMX, in panels that are padded to whole tiles.
 };
 
 /// Vectors of weights that are multiplied after the panels, as excess.hpp explains.
@@ -105,7 +108,8 @@ constexpr Index kSkippedRun = INT64_MIN;
 
 /// A few rows times packed panels. A row is `run_count` runs of `run_words` words, at byte offsets `runs` from `a`.
 struct Strip {
-  const std::byte* a[kMaxStripRows];
+  const std::byte* a[kTileStripRows];
+  Index rows, a_stride;  ///< For tiles, which read a whole strip of evenly spaced rows, each in one run.
   const Index* runs;
   Index run_count, run_words;
   const std::byte* b;           ///< [panel, word, 2 * lanes]
@@ -116,12 +120,20 @@ struct Strip {
   Index out_stride;
   Head head;
   /// What is needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner loop. That
-  /// is a cache line at most, but for plain floats and shorts.
+  /// is a cache line at most, but for plain floats, shorts and tiles.
   const std::byte* ahead;
   Index ahead_step;
   bool is_large;  ///< Whether the output and the residual are unlikely to be in the cache.
 };
 using Multiply = void (*)(const Strip& strip);
+
+struct TileRoutines {
+  /// A thread multiplies `Word::kTileBytes` only between these two.
+  void (*claim)();
+  void (*release)();
+  /// Joins the runs of each row. It writes up to a vector past a row's end.
+  void (*gather_rows)(const Strip& strip, Index rows, std::byte* out, Index stride);
+};
 
 /// Before a paired panel's words: minus the sum of each column's pairs, and each column's scale.
 constexpr Index kPairedHeaderRows = 2;
@@ -205,6 +217,7 @@ struct Routines {
   const char* name;
   int lanes, strip_rows;
   Pairing pairing;
+  TileRoutines tiles;
   Operation (*operation)(Micro micro);
   /// Null for a word that this instruction set cannot multiply.
   Multiply (*multiply)(Word word, int rows);
