@@ -162,7 +162,8 @@ KILN_INLINE void finish_rows(Floats (&x)[Rows][Vectors], const Head& head, Index
 template <int Rows, int Vectors, bool Ragged>
 KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors, Ragged> at, Index row) {
   Floats x[Rows][Vectors];
-  KILN_EACH_SUM x[r][v] = at.floats(sums.data + (row + r) * sums.stride, v);
+  const Columns<Vectors, Ragged> in_block = {at.first - sums.first_col, at.count};
+  KILN_EACH_SUM x[r][v] = in_block.floats(sums.data + (row + r) * sums.stride, v);
   if (sums.kind == Sums::kWholeFloats) KILN_EACH_SUM x[r][v] = from_bits(__builtin_convertvector(x[r][v], Words));
   finish_rows(x, head, row, at, sums.out, sums.out_stride);
 }

@@ -124,7 +124,7 @@ KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], 
   }
   Floats spilled[Rows][2];
   KILN_EACH_SUM spilled[r][v] = sums[r][v];
-  finish_sums(head, {Sums::kAsTheyAre, reinterpret_cast<float*>(spilled) - col, kPanelCols, Rows, col,
+  finish_sums(head, {Sums::kAsTheyAre, reinterpret_cast<float*>(spilled), kPanelCols, Rows, col,
                      smaller(strip.cols, col + kPanelCols), strip.out, strip.out_stride});
 }
 

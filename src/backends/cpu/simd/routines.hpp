@@ -73,10 +73,10 @@ struct Head {
   ByteTensor result;  ///< In place of the 32-bit output.
 };
 
-/// A block of sums, and where their 32-bit results go. Every pointer, a Head's too, is that of column 0.
+/// A block of sums, and where their 32-bit results go. `out` and a Head's pointers are those of column 0.
 struct Sums {
   enum Kind { kAsTheyAre, kWholeFloats } kind;
-  const float* data;
+  const float* data;  ///< That of `first_col`.
   Index stride, rows, first_col, end_col;
   float* out;
   Index out_stride;

@@ -70,7 +70,7 @@ void multiply_tiles(const Strip& strip) {
   const std::byte *b = strip.b, *ahead = strip.ahead;
   alignas(64) float sums[kTileStripRows][2 * kLanes];
   const auto finish = [&](Index col) {
-    finish_sums(strip.head, {Sums::kAsTheyAre, sums[0] - col, 2 * kLanes, strip.rows, col,
+    finish_sums(strip.head, {Sums::kAsTheyAre, sums[0], 2 * kLanes, strip.rows, col,
                              smaller(strip.cols, col + 2 * kLanes), strip.out, strip.out_stride});
   };
   Index col = 0;
