@@ -13,8 +13,6 @@ declare -A filters=(
   # The tuner's thousands of launches would take hours under it, so it sees the variants that the cost model picks.
   [racecheck]='Ops/cuda.*:GpuLayers.*:GpuLayers/first.*:*Hopper*FirstTiles*'
 )
-# Racecheck never lets a cluster's wait pass while another warp waits for the waiters, as these two tests' loaders do.
-filters[racecheck]+='-*/JoinedInput:*.TiledProducts_tf32'
 export KILN_RUN_ONCE=1 GTEST_TOTAL_SHARDS=$((4 * $(nproc)))
 for tool in ${tools:-memcheck racecheck}; do
   seq 0 $((GTEST_TOTAL_SHARDS - 1)) | xargs -P "$(nproc)" -I{} env GTEST_SHARD_INDEX={} \

@@ -359,6 +359,9 @@ struct OwnUnit {
 DEV void finish_direct(const Block& b, const Sums& sums, Piece (&io)[kOwnUnits], int2 at, int warp) {
   const int lane = threadIdx.x % 32;
   if constexpr (kSplit > 1) {  // Partial sums go to their owners; the data itself signals the barrier.
+    // Every inbox is open. No sooner: racecheck holds this wait until the loader has left, which waits for the
+    // products.
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
     UNROLL
     for (int i = 0; i < 2 * kWarpUnits; ++i) {
       const u32 id = warp * kWarpUnits + i / 2, slot = id / kSplit * kSplit + b.rank;
@@ -393,7 +396,6 @@ DEV void finish_direct(const Block& b, const Sums& sums, Piece (&io)[kOwnUnits],
 
 DEV void compute_tiles(const Block& b, int team, int warp) {
   const int2 at = b.origin(0);
-  if (kSplit > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // Every inbox is open.
   if (!kStaged) barrier_wait(b.ready, 0);
   asm volatile("" ::"r"(at.x), "r"(at.y));
   wait_for_previous_kernel();
