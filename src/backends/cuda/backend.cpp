@@ -5,6 +5,7 @@
 #include "backends/cuda/hopper/hopper.hpp"
 #include "backends/cuda/layers/layers.hpp"
 #include "backends/cuda/offline.hpp"
+#include "backends/cuda/prepare.hpp"
 #include "backends/cuda/queue.hpp"
 #include "backends/cuda/tuner.hpp"
 #include "support/files.hpp"
@@ -53,6 +54,7 @@ class CudaBackend final : public Backend {
     check(driver().synchronize_context(), "wait for the GPU");
   }
 
+  std::optional<Graph> prepare(const Graph& graph) const override { return turn_integer_operands(graph); }
   std::optional<std::string> declines(const Node& node) const override { return declines_layer(node); }
 
   std::vector<Step> lower(const Node& node, const Lowering& lowering) override {

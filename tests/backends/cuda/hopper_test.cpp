@@ -164,6 +164,11 @@ const HopperCase kHopperCases[] = {
     {"TransposedLeft", "wgmma_batch", [](Model& m) {
        return m.add(op::MatMul{}, {transpose(m, m.input(kF16, {20, 77, 264}), {0, 2, 1}), m.input(kF16, {77, 136})});
      }},
+    {"Int8Batch", "wgmma_batch", [](Model& m) {
+       const Dim n = m.dynamic("n", {5, 1});
+       const Value turned = transpose(m, m.input(kU8, {n, 1, 336, 200}), {0, 1, 3, 2});
+       return with_tail(m, op::MatMul{true}, m.input(kI8, {n, 3, 141, 336}), turned, 200, kU8, m.input(kU8, {n, 3, 141, 200}));
+     }},
     {"Int8Sums", "wgmma", [](Model& m) { return m.add(op::MatMul{true}, {m.input(kU8, {70, 2064}), m.weight(kI8, {24, 2064})}); }},
 };
 // clang-format on

@@ -23,7 +23,8 @@ std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
   const auto gpu = cuda::make_offline_backend({"imagined", capability, 108, 163 << 10, 164 << 10}, {model.config});
   std::vector<Bindings> shapes(1);
   for (const auto& [name, range] : model.config.dims) shapes[0].set(name, range.opt.value());
-  const Graph graph = std::move(model).finish();
+  Graph graph = std::move(model).finish();
+  if (std::optional<Graph> prepared = gpu->prepare(graph)) graph = std::move(*prepared);
   std::set<std::size_t> needed, written;
   for (const Port& port : graph.outputs()) needed.insert(port.value.id());
   const Lowering lowering{graph, shapes, [&](Value value) { return needed.contains(value.id()); },
@@ -61,9 +62,9 @@ Define case_named(const std::string& name) {
 
 using FamilyCounts = std::map<std::string, int>;
 
-FamilyCounts families_of(const std::string& name) {
+FamilyCounts families_of(const std::string& name, int capability = 80) {
   FamilyCounts counts;
-  for (const LoweredLayer& layer : lower_model(case_named(name), 80)) ++counts[layer.family];
+  for (const LoweredLayer& layer : lower_model(case_named(name), capability)) ++counts[layer.family];
   return counts;
 }
 
@@ -82,9 +83,11 @@ TEST(GpuFusion, AConcatIsWrittenInPlaceOrReadInPlace) {
             (FamilyCounts{{"product", 1}, {"depthwise", 1}, {"softmax", 1}, {"elementwise", 3}}));
 }
 
-TEST(GpuFusion, EveryKindOfIntegerProductIsOneKernel) {
+TEST(GpuFusion, IntegerProductsTurnComputedOperandsThatLackKLast) {
   for (const std::string type : {"int8", "uint8"}) {
-    EXPECT_EQ(families_of("IntegerBatches_" + type), (FamilyCounts{{"product", 5}}));
+    EXPECT_EQ(families_of("IntegerBatches_" + type), (FamilyCounts{{"product", 5}, {"transpose", 2}}));
+    EXPECT_EQ(families_of("IntegerBatches_" + type, 90),
+              (FamilyCounts{{"wgmma_batch", 4}, {"product", 1}, {"transpose", 2}}));
   }
 }
 

@@ -48,9 +48,8 @@ Shape with_matrix(Shape batch, const Shape& matrix) {
 /// Defines B_DATA and B_WIDTH for a MatMul, and returns b as [..., N, K]. A constant is turned so that K is last.
 Operand define_right_matrix(Generator& g, ProductSizes& sizes) {
   const Value value = g.node().inputs[1];
-  const auto as_rows = [&](const Operand& b) {
-    return g.node().op.as<op::MatMul>()->transpose_b ? b : with_last_axes_swapped(b);
-  };
+  const bool has_k_last = g.node().op.as<op::MatMul>()->transpose_b;
+  const auto as_rows = [&](const Operand& b) { return has_k_last ? b : with_last_axes_swapped(b); };
   Operand b = as_rows(strided(value));
   const Tensor* constant = b.buffer.constant();
   if (constant != nullptr && b.strides.back() != 1 && is_static(b.shape) && is_static(b.strides) && b.offset == 0 &&
@@ -59,8 +58,10 @@ Operand define_right_matrix(Generator& g, ProductSizes& sizes) {
     g.define("B_DATA", g.weights(*constant, window, b.dtype()));
     b.strides = dense_strides(b.shape);
   } else {
-    if (b.strides.back() != 1 && b.strides[b.strides.size() - 2] != 1) b = as_rows(dense(value));
-    sizes.b_along_n = b.strides.back() != 1 && b.strides[b.strides.size() - 2] == 1 && size_of(b.dtype()) > 1;
+    // Bytes that lie along N would be gathered one by one, so a copy that has K last is better.
+    const auto along_n = [&] { return b.strides[b.strides.size() - 2] == 1; };
+    if (b.strides.back() != 1 && (!along_n() || (has_k_last && is_8bit(b.dtype())))) b = as_rows(dense(value));
+    sizes.b_along_n = b.strides.back() != 1 && along_n() && size_of(b.dtype()) > 1;
     g.define("B_DATA", g.input(b));
   }
   g.define("B_CONSTANT", b.buffer.constant() != nullptr);
