@@ -72,7 +72,7 @@ lint: configure-all ## Run the linters; ONLY="src/cli tests/cli" narrows them
 
 format: $(VENV)/.test ## Format the C++ and Python sources
 	@scripts/install-packages.sh lint
-	git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format-19 -i
+	git ls-files -z '*.cpp' '*.hpp' '*.cuh' '*.c' '*.h' | xargs -0 clang-format-19 -i
 	$(VENV)/bin/ruff format
 
 bench: build-all $(VENV)/.bench ## Measure accuracy and speed beside other runtimes (downloads several GB)

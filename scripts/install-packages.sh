@@ -10,10 +10,10 @@ packages_for() {
   case $1 in
     build)
       echo g++ cmake ninja-build ccache zlib1g-dev libsnappy-dev libjpeg-dev libpng-dev \
-        libcli11-dev libfmt-dev libhwy-dev libprotozero-dev libxxhash-dev nlohmann-json3-dev
+        libcli11-dev libdlpack-dev libfmt-dev libhwy-dev libprotozero-dev libxxhash-dev nlohmann-json3-dev
       ;;
     test)
-      echo libgtest-dev locales
+      echo libgtest-dev locales pkg-config
       python_is_complete || echo python3-dev python3-venv
       ;;
     lint) echo clang-format-19 clang-tidy-19 shellcheck ;;

@@ -49,7 +49,7 @@ def quick_jobs(files: list[Path]) -> list[Job]:
         return [str(file) for file in files if file.name.endswith(suffixes)]
 
     module, python = [sys.executable, "-m"], having(".py", ".pyi")
-    cpp, shell = having(".cpp", ".hpp", ".cuh", ".cu"), having(".sh") + having("run")
+    cpp, shell = having(".cpp", ".hpp", ".cuh", ".cu", ".c", ".h"), having(".sh") + having("run")
     jobs = [
         (cpp, ("clang-format", ["clang-format-19", "--dry-run", "--Werror", *cpp])),
         (python, ("ruff check", [*module, "ruff", "check", *python])),

@@ -18,6 +18,7 @@ ALLOWED = {
     "src/runtime": BASE | {"ir", "data", "readers", "passes", "precision", "backends", "export"},
     "src/inspection": BASE | {"ir", "passes", "precision", "backends", "runtime"},
     "src/repository": BASE | {"data", "runtime"},
+    "src/c_api": BASE,
     "src/cli": BASE,
     "python": BASE,
 }

@@ -15,7 +15,9 @@ namespace kiln {
 struct CustomNode {
   std::string op;
   std::string attributes;  ///< A JSON object.
-  std::string onnx;        ///< A whole ONNX model that holds this node alone.
+  std::string onnx;        ///< A whole ONNX model that holds this node alone; empty for another format.
+  /// For a Paddle or MXNet model, a JSON object from which the framework can make the node again.
+  std::string source = {};
 };
 
 /// One run of a node.
@@ -30,7 +32,7 @@ struct CustomCall {
 using CustomKernel = std::function<void(const CustomCall& call)>;
 
 struct CustomOp {
-  /// The op's type, or "domain::type". "*" is how the Python package supplies `fallback="onnxruntime"`.
+  /// The op's type, or "domain::type". "*" is how the Python package supplies a framework as the `fallback`.
   std::string name;
   /// The `dtype`, `shape` and `dim_names` of each result. A dynamic size that keeps an input's name for it is that
   /// size; any other is whatever the kernel gives.

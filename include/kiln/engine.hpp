@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -51,6 +52,10 @@ using Stream = std::optional<void*>;
 using InputViews = std::map<std::string, TensorView, std::less<>>;
 using InputShapes = std::map<std::string, Ints, std::less<>>;
 
+/// Gives the row-major buffer of the output with this index, once its shape is known. Only the view's `data` and
+/// `memory` are read.
+using OutputAllocator = std::function<TensorView(std::size_t index, const Ints& shape)>;
+
 /// The results of a run, in the model's output order.
 struct Outputs {
   std::vector<std::string> names;
@@ -99,6 +104,8 @@ class Engine {
   Outputs run(const InputViews& inputs, Stream stream = {}) const;
   /// The same, with the inputs in the model's order.
   Outputs run(std::span<const TensorView> inputs, Stream stream = {}) const;
+  /// Runs on inputs in the order of `inputs()`, into buffers that the caller makes on request, and waits for them.
+  void run_into(std::span<const TensorView> inputs, const OutputAllocator& output, Stream stream = {}) const;
   Context context(Stream stream = {}) const;
 
   /// Puts new weights in, from a model or parameter file, an .npz or a .safetensors file, or by their names in the
@@ -121,6 +128,8 @@ class Engine {
 
   const std::vector<TensorSpec>& inputs() const;
   const std::vector<TensorSpec>& outputs() const;
+  /// The model's own key-value pairs, such as a detector's class names.
+  std::map<std::string, std::string> metadata() const;
   std::vector<Layer> layers() const;
   std::vector<Segment> segments() const;
   MemoryUse memory_use() const;

@@ -3,6 +3,7 @@
 
 #include "kiln/config.hpp"
 #include "kiln/custom_op.hpp"
+#include "kiln/device.hpp"
 #include "kiln/engine.hpp"
 #include "kiln/error.hpp"
 #include "kiln/export.hpp"
@@ -10,4 +11,5 @@
 #include "kiln/inspection.hpp"
 #include "kiln/log.hpp"
 #include "kiln/repository.hpp"
+#include "kiln/survey.hpp"
 #include "kiln/tensor.hpp"

@@ -19,6 +19,8 @@ struct Destination {
   std::optional<std::int64_t> version;  ///< By default the highest so far, plus one.
   /// A label for each input: "channels_first", "channels_last", or empty for none. Nothing is converted.
   std::vector<std::string> input_formats;
+  /// The names by which clients know the inputs and outputs, if not by the engine's.
+  std::vector<std::string> input_signatures = {}, output_signatures = {};
 
   bool operator==(const Destination&) const = default;
 };
@@ -48,7 +50,7 @@ struct BuildRequest {
 
   /// Builds the model, and needs no destination.
   Engine build() const;
-  /// Builds the model and publishes it. If `config.inputs` have names, `input_formats` are in their order.
+  /// Builds the model and publishes it. If `config.inputs` have names, the destination's lists are in their order.
   Published run() const;
   bool operator==(const BuildRequest&) const = default;
 };

@@ -1,5 +1,6 @@
 #include "convert.hpp"
 #include "kiln/export.hpp"
+#include "kiln/survey.hpp"
 
 namespace kiln::python {
 namespace {
@@ -132,6 +133,12 @@ void bind_engine(nb::module_& module) {
       .def("precision_report", precision_report)
       .def("inputs", [](const Engine& engine) { return specs_to_python(engine.inputs()); })
       .def("outputs", [](const Engine& engine) { return specs_to_python(engine.outputs()); })
+      .def("metadata",
+           [](const Engine& engine) {
+             nb::dict pairs;
+             for (const auto& [key, value] : engine.metadata()) pairs[to_python(key)] = to_python(value);
+             return pairs;
+           })
       .def("layers", layers_to_python)
       .def("segments", segments_to_python)
       .def("memory_use",
@@ -147,6 +154,11 @@ void bind_engine(nb::module_& module) {
 
   module.def("build", open<build, build>);
   module.def("load", open<load, load>);
+  module.def("survey", [](const nb::bytes& model, const Config& config) {
+    const std::span bytes(static_cast<const std::byte*>(model.data()), model.size());
+    const ModelSurvey found = unlocked([&] { return survey(bytes, config); });
+    return nb::make_tuple(to_python(found.problem), to_python(found.node));
+  });
 }
 
 }  // namespace kiln::python

@@ -1,4 +1,6 @@
 // The thin native half of the package. Whatever can be said in Python is in ../tensorkiln.
+#include <dlfcn.h>
+
 #include "convert.hpp"
 
 namespace kiln::python {
@@ -20,6 +22,17 @@ void translate(const std::exception_ptr& exception, void*) {
   }
 }
 
+nb::object library_path() {
+  Dl_info found{};
+  dladdr(reinterpret_cast<void*>(&version), &found);
+  return to_python(found.dli_fname);
+}
+
+nb::list supported_ops_to_python() {
+  return list_of(supported_ops(),
+                 [](const SupportedOp& each) { return nb::make_tuple(to_python(each.format), to_python(each.op)); });
+}
+
 }  // namespace
 }  // namespace kiln::python
 
@@ -29,5 +42,7 @@ NB_MODULE(_native, module) {           // NOLINT(cppcoreguidelines-avoid-non-con
   kiln::python::bind_config(module);
   kiln::python::bind_engine(module);
   kiln::python::bind_repository(module);
+  module.def("supported_ops", kiln::python::supported_ops_to_python);
+  module.attr("library_path") = kiln::python::library_path();
   module.attr("version") = kiln::python::to_python(kiln::version());
 }

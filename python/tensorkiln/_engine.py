@@ -145,6 +145,11 @@ class Engine:
         return specs_of(self._native.weights())
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """The model's own key-value pairs, such as a detector's class names."""
+        return self._native.metadata()
+
+    @property
     def calibrating(self) -> bool:
         """Under `calibration="live"`, whether the engine still answers in FP32 and observes its inputs."""
         return self._native.calibrating()

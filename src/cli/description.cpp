@@ -61,6 +61,7 @@ Json engine_json(const Engine& engine) {
       {"max_batch_size", engine.max_batch_size() ? Json(*engine.max_batch_size()) : Json()},
       {"inputs", specs_json(engine.inputs())},
       {"outputs", specs_json(engine.outputs())},
+      {"metadata", engine.metadata()},
       {"memory", {{"weights", memory.weights}, {"activations", memory.activations}, {"workspace", memory.workspace}}},
       {"config", Json::parse(engine.config().to_json())},
       {"precision_report", precision_json(engine.precision_report())},

@@ -174,6 +174,8 @@ void Builder::set_sources(std::vector<SourceNode> sources) {
   state_->sources = std::move(sources);
 }
 
+const std::vector<SourceNode>& Builder::sources() const { return state_->sources; }
+
 void Builder::add_sources(std::span<const SourceNode> sources) {
   auto& known = state_->sources;
   for (const SourceNode& source : sources) {

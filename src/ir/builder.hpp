@@ -29,6 +29,7 @@ class Builder {
   /// The source nodes that the next nodes stand for.
   void set_sources(std::vector<SourceNode> sources);
   void add_sources(std::span<const SourceNode> sources);
+  const std::vector<SourceNode>& sources() const;
 
   Value input(std::string name, TensorType type, std::string format = {});
   Value literal(Tensor data);

@@ -47,10 +47,13 @@ struct ReadContext {
   bool inputs_by_name_only = false;
   /// Set by a reader whose parameter files hold no names: those of their arrays, in order. The engine keeps them.
   std::vector<std::string> stored_weights = {};
+  /// Set by a reader whose format has key-value pairs of the model's own. The engine keeps them.
+  std::map<std::string, std::string> metadata = {};
   /// Whether a custom op, or the fallback, takes an op that the reader does not know: "type" or "domain::type".
   std::function<bool(const std::string& op)> is_custom = {};
-  /// Adds such a node, and returns its results.
-  std::function<std::vector<Value>(const CustomNode& node, const std::vector<Value>& operands)> add_custom = {};
+  /// Adds such a node to the graph or to a subgraph, and returns its results.
+  std::function<std::vector<Value>(Builder& into, const CustomNode& node, const std::vector<Value>& operands)>
+      add_custom = {};
 };
 
 /// One source format. `read` builds the whole graph, outputs included, and honours `config.outputs`.

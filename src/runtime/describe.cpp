@@ -79,6 +79,12 @@ std::string sizes_text(const Ints& sizes) {
   return join(parts, "x");
 }
 
+/// Cuts between two UTF-8 characters.
+std::string shortened(const std::string& text, std::size_t bytes) {
+  while (bytes > 0 && (text[bytes] & 0xC0) == 0x80) --bytes;
+  return format("{}... ({} bytes in all)", text.substr(0, bytes), text.size());
+}
+
 void add_port_rows(TableRows& rows, const char* role, const std::vector<Port>& ports, const Compiled& compiled) {
   const std::vector<TensorSpec> specs = specs_of(ports, compiled);
   for (std::size_t i = 0; i < ports.size(); ++i) {
@@ -177,6 +183,10 @@ std::string summary_of(const Compiled& compiled) {
   for (const auto& [output, error] : model.report.errors) {
     facts.push_back({"error", format("{}: {:.3g} ({}, against FP32 on {} samples)", output, error, model.report.metric,
                                      model.report.samples)});
+  }
+  for (const auto& [key, value] : model.metadata) {
+    constexpr std::size_t kShown = 100;
+    facts.push_back({"metadata", format("{}: {}", key, value.size() > kShown ? shortened(value, kShown) : value)});
   }
   TableRows ports;
   add_port_rows(ports, "input", model.graph->inputs(), compiled);

@@ -42,10 +42,35 @@ Outputs run_in_order(Engine::Impl& engine, Session& session, std::span<const Ten
   return outputs;
 }
 
+class CallersBuffers final : public OutputSink {
+ public:
+  CallersBuffers(const Session& session, const OutputAllocator& allocate) : session_(session), allocate_(allocate) {}
+
+  Address reserve(std::size_t index, const Ints& shape, std::size_t /*bytes*/) override {
+    const TensorView buffer = allocate_(index, shape);
+    const Port& port = session_.compiled().model.graph->outputs()[index];
+    check_view({buffer.data, port.value.dtype(), shape, {}, buffer.memory}, port, session_.device_memory());
+    return {buffer.data, buffer.memory};
+  }
+
+ private:
+  const Session& session_;
+  const OutputAllocator& allocate_;
+};
+
 std::string names_in(const std::vector<TensorSpec>& specs) {
   std::vector<std::string> names;
   for (const TensorSpec& spec : specs) names.push_back(spec.name);
   return printable(join(names));
+}
+
+std::vector<const TensorView*> one_for_each(const std::vector<TensorSpec>& specs, std::span<const TensorView> inputs) {
+  if (inputs.size() != specs.size()) {
+    refuse("the engine takes {} input(s), not {}: {}", specs.size(), inputs.size(), names_in(specs));
+  }
+  std::vector<const TensorView*> views;
+  for (const TensorView& view : inputs) views.push_back(&view);
+  return views;
 }
 
 std::shared_ptr<const Compiled> settled(const Engine::Impl& engine, std::string_view action) {
@@ -92,15 +117,22 @@ Outputs Engine::run(const InputViews& inputs, Stream stream) const {
 
 Outputs Engine::run(std::span<const TensorView> inputs, Stream stream) const {
   const Loan session(*impl_);
-  if (inputs.size() != impl_->inputs.size()) {
-    refuse("the engine takes {} input(s), not {}: {}", impl_->inputs.size(), inputs.size(), names_in(impl_->inputs));
-  }
+  const std::vector<const TensorView*> ordered = one_for_each(impl_->inputs, inputs);
   if (inputs.size() > 1 && session->compiled().model.inputs_by_name_only) {
     refuse("this model's inputs have no order, so give them by name: {}", names_in(impl_->inputs));
   }
-  std::vector<const TensorView*> ordered;
-  for (const TensorView& view : inputs) ordered.push_back(&view);
   return run_in_order(*impl_, *session, ordered, stream);
+}
+
+void Engine::run_into(std::span<const TensorView> inputs, const OutputAllocator& output, Stream stream) const {
+  const Loan session(*impl_);
+  const std::vector<const TensorView*> ordered = one_for_each(impl_->inputs, inputs);
+  CallersBuffers buffers(*session, output);
+  auto weights = impl_->hold_weights();
+  run_session(*session, ordered, stream, buffers);
+  weights.unlock();
+  session->queue().synchronize();
+  if (impl_->calibrating()) impl_->observe(ordered, session->queue());
 }
 
 void Engine::refit(const std::string& weights) { impl_->refit(read_weights(weights, settled(*impl_, "refit")->model)); }
@@ -141,6 +173,7 @@ std::vector<std::byte> Engine::serialize() const {
 
 const std::vector<TensorSpec>& Engine::inputs() const { return impl_->inputs; }
 const std::vector<TensorSpec>& Engine::outputs() const { return impl_->outputs; }
+std::map<std::string, std::string> Engine::metadata() const { return impl_->compiled()->model.metadata; }
 std::vector<Layer> Engine::layers() const { return layers_of(*impl_->compiled()); }
 std::vector<Segment> Engine::segments() const { return segments_of(*impl_->compiled()); }
 MemoryUse Engine::memory_use() const { return memory_use_of(*impl_->compiled()); }

@@ -23,6 +23,7 @@ class ManifestReader {
     get(root.at("graph"), model.graph);
     get(root.at("inputs_by_name_only"), model.inputs_by_name_only);
     get(root.at("stored_weights"), model.stored_weights);
+    if (root.contains("metadata")) get(root.at("metadata"), model.metadata);
     get(root.at("fixed_weights"), model.fixed_weights);
     get(root.at("unused_weights"), model.unused_weights);
     get(root.at("preferred_shapes"), model.preferred_shapes);

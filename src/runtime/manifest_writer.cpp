@@ -20,6 +20,7 @@ class ManifestWriter {
     root["graph"] = put(model.graph);
     root["inputs_by_name_only"] = model.inputs_by_name_only;
     root["stored_weights"] = put(model.stored_weights);
+    if (!model.metadata.empty()) root["metadata"] = model.metadata;
     root["fixed_weights"] = model.fixed_weights;
     root["unused_weights"] = put(model.unused_weights);
     root["preferred_shapes"] = put(model.preferred_shapes);

@@ -20,6 +20,7 @@ struct Model {
   std::vector<Bindings> preferred_shapes = {};
   bool inputs_by_name_only = false;
   std::vector<std::string> stored_weights = {};  ///< See ReadContext.
+  std::map<std::string, std::string> metadata = {};
   /// The weights that a refit cannot change, each with a checksum, and those that have no effect, sorted.
   std::map<std::string, std::uint64_t> fixed_weights = {};
   std::vector<std::string> unused_weights = {};

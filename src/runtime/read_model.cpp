@@ -1,6 +1,7 @@
 #include "runtime/read_model.hpp"
 
 #include "backends/reference/reference.hpp"
+#include "kiln/survey.hpp"
 #include "runtime/compiled.hpp"
 #include "runtime/custom_ops.hpp"
 #include "runtime/declare_inputs.hpp"
@@ -15,44 +16,70 @@ void warn_of_unread_settings(std::string_view model_format, const Config& config
   if (model_format != "TensorFlow" && (!config.signature.empty() || !config.tags.empty())) {
     reporter.warn(format("`signature` and `tags` mean nothing to a model from {}", model_format));
   }
-  if (model_format != "MXNet" && model_format != "Paddle" && (!config.params.empty() || !config.param_arrays.empty())) {
+  const bool takes_file = model_format == "MXNet" || model_format == "Paddle";
+  if ((!takes_file && !config.params.empty()) || (model_format == "TensorFlow" && !config.param_arrays.empty())) {
     reporter.warn(format("`params` means nothing to a model from {}; `refit` changes its weights", model_format));
   }
 }
 
-Model read_with(const Reader& reader, const ModelSource& source, const Config& config) {
+/// `progress` says how far the reading came.
+Model read_with(const Reader& reader, const ModelSource& source, const Config& config, ModelSurvey& progress) {
   const Reporter reporter = reporter_of(config);
   warn_of_unread_settings(reader.format, config, reporter);
   Model model{.config = config, .custom_ops = gather_custom_ops(config)};
   Builder builder(reference::evaluate);
   ReadContext context{builder, config, reporter, [&](const std::vector<DeclaredInput>& declared) {
+                        for (const DeclaredInput& input : declared) progress.inputs.push_back(input.name);
                         DeclaredValues made = declare_inputs(builder, declared, config);
                         model.preferred_shapes = std::move(made.preferred_shapes);
                         return made.values;
                       }};
   context.is_custom = [&](const std::string& op) { return find_custom_op(model.custom_ops, op) != nullptr; };
-  context.add_custom = [&](const CustomNode& node, const std::vector<Value>& operands) {
-    return add_custom_node(builder, model.custom_ops, node, operands);
+  context.add_custom = [&](Builder& into, const CustomNode& node, const std::vector<Value>& operands) {
+    return add_custom_node(into, model.custom_ops, node, operands);
   };
   reporter.progress("reading", 0);
-  reader.read(source, context);
+  try {
+    reader.read(source, context);
+  } catch (const ValueError&) {
+    if (!builder.sources().empty()) progress.node = builder.sources().front().name;
+    throw;
+  }
   const auto replaced = builder.replaced_batch();
   model.graph = std::make_shared<const Graph>(std::move(builder).finish());
   model.inputs_by_name_only = context.inputs_by_name_only;
   model.stored_weights = std::move(context.stored_weights);
+  model.metadata = std::move(context.metadata);
   if (model.graph->outputs().empty()) refuse("the model has no output");
   if (replaced && !replaced->second.is_constant()) require_independent_samples(*model.graph, replaced->second);
   return model;
 }
 
+ModelSurvey survey_of(const ModelSource& source, const Config& config) {
+  ModelSurvey found;
+  try {
+    read_with(find_reader(source), source, config, found);
+  } catch (const ValueError& error) {
+    found.problem = error.what();
+  }
+  return found;
+}
+
 }  // namespace
+
+ModelSurvey survey(const std::string& model, const Config& config) { return survey_of(open_model(model), config); }
+
+ModelSurvey survey(std::span<const std::byte> model, const Config& config) {
+  return survey_of({{}, Bytes::copy(model)}, config);
+}
 
 Model read_model(const ModelSource& source, const Config& config) {
   if (starts_as_engine(source.bytes.text()))
     refuse("'{}' is an engine already; load it instead of building it", source.path);
   const Reader reader = find_reader(source);
   try {
-    return read_with(reader, source, config);
+    ModelSurvey progress;
+    return read_with(reader, source, config, progress);
   } catch (const ValueError& error) {
     if (std::string_view(error.what()).ends_with(kInconsistentBatch)) refuse("{}", kInconsistentBatch);
     if (source.path.empty()) throw;

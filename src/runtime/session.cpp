@@ -29,6 +29,10 @@ class NewTensors final : public OutputSink {
   std::vector<Tensor> tensors_;
 };
 
+bool any_on_gpu(std::span<const TensorView* const> views) {
+  return std::ranges::any_of(views, [](const TensorView* view) { return !view->memory.is_host(); });
+}
+
 }  // namespace
 
 Session::Session(std::shared_ptr<const Compiled> compiled)
@@ -67,12 +71,11 @@ void Session::run(OutputSink& sink, std::vector<double>* times) {
   executor_.run(addresses_, sink, times);
 }
 
-std::vector<Tensor> run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream) {
+void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink) {
   const std::vector<Port>& ports = session.compiled().model.graph->inputs();
   for (std::size_t i = 0; i < inputs.size(); ++i) check_view(*inputs[i], ports[i], session.device_memory());
-  const bool on_gpu = std::ranges::any_of(inputs, [](const TensorView* view) { return !view->memory.is_host(); });
   // Without a stream, GPU tensors are in the order of CUDA's default one.
-  session.queue().use_stream(on_gpu && !stream ? Stream(nullptr) : stream);
+  session.queue().use_stream(any_on_gpu(inputs) && !stream ? Stream(nullptr) : stream);
 
   std::vector<Tensor> copies;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -85,8 +88,12 @@ std::vector<Tensor> run_session(Session& session, std::span<const TensorView* co
       session.set_input(i, view.shape, {copies.back().data()});
     }
   }
-  NewTensors results(session, on_gpu ? session.device_memory() : Memory::host());
-  session.run(results);
+  session.run(sink);
+}
+
+std::vector<Tensor> run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream) {
+  NewTensors results(session, any_on_gpu(inputs) ? session.device_memory() : Memory::host());
+  run_session(session, inputs, stream, results);
   return std::move(results).take();
 }
 

@@ -38,7 +38,9 @@ class Session {
   bool matched_ = false;
 };
 
-/// Runs on any views of the inputs, in the model's order, and gives results that the caller owns.
+/// Runs on any views of the inputs, in the model's order.
+void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink);
+/// The same, and gives results that the caller owns.
 std::vector<Tensor> run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream);
 
 }  // namespace kiln

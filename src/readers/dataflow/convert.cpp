@@ -176,9 +176,10 @@ class Converter {
     b_.set_sources({{operation.name, operation.type}});
     const Rule* rule = rules_.find(operation.type);
     const Call call(b_, operation, std::move(operands));
-    const Values results = !rule ? context_.add_custom({operation.type, attributes_as_json(operation), ""}, call.all())
-                           : rule->one ? Values{rule->one(b_, call)}
-                                       : rule->many(b_, call);
+    const Values results =
+        !rule       ? context_.add_custom(b_, {operation.type, attributes_as_json(operation), ""}, call.all())
+        : rule->one ? Values{rule->one(b_, call)}
+                    : rule->many(b_, call);
     for (std::size_t i = 0; i < operation.results.size(); ++i) {
       const int index = operation.results[i];
       if (!is_needed_[index] || is_cut_[index]) continue;

@@ -103,7 +103,7 @@ Items add_custom_node(const Call& call, const Opsets& opsets) {
   const ReadContext& context = call.scope().import().context;
   std::vector<Value> operands;
   const CustomNode custom{custom_name(call.node()), attributes_as_json(call), lone_model(call, opsets, operands)};
-  const std::vector<Value> values = context.add_custom(custom, operands);
+  const std::vector<Value> values = context.add_custom(call.scope().builder(), custom, operands);
   Items results(call.node().outputs.size());
   std::size_t used = 0;
   for (std::size_t i = 0; i < results.size(); ++i) {

@@ -70,6 +70,9 @@ class MainGraph {
     }
     for (const Input& input : context.config.inputs) add_fed(input.name);
     for (const auto& [name, value] : context.config.constants) add_fed(name);
+    for (const auto& [name, value] : context.config.param_arrays) {
+      if (!graph_.initializers.contains(name)) refuse("`params` names '{}', which is no initializer", printable(name));
+    }
   }
 
   void read() {
@@ -195,6 +198,10 @@ void read_model(const ModelSource& source, ReadContext& context) {
   if (const auto opset = model.opsets.find(""); opset != model.opsets.end() && opset->second > kNewestOpset) {
     context.reporter.warn(
         format("the model uses ONNX opset {}; its ops are read as opset {} defines them", opset->second, kNewestOpset));
+  }
+  constexpr int kModelMetadata = 14;
+  for (const Message& entry : Message(source.bytes.text()).messages(kModelMetadata)) {
+    context.metadata[entry.string(1)] = entry.string(2);
   }
   MainGraph(model, source, context).read();
 }

@@ -52,8 +52,13 @@ std::optional<DeclaredInput> Scope::declared(std::string_view name) const {
 }
 
 Value Scope::constant(std::string_view name, const Initializer& stored) {
+  const auto& given = import_->context.config.param_arrays;
+  const auto in_memory = graph_ == &import_->model.graph ? given.find(std::string(name)) : given.end();
   const Tensor data = with_context([&] { return format("tensor '{}'", printable(name)); },
-                                   [&] { return import_->tensors.read(stored); });
+                                   [&] {
+                                     return in_memory == given.end() ? import_->tensors.read(stored)
+                                                                     : in_place_of(stored, in_memory->second);
+                                   });
   if (data.size() == 0 || !is_float(data.dtype())) return builder_->literal(data);
   std::string& unique = import_->weight_names[stored.proto.encoded().data()];
   if (unique.empty()) {

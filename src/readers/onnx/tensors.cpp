@@ -164,6 +164,17 @@ std::string encode_value_info(const std::string& name, const TensorType& type) {
   return encode_value_info(name, type.dtype, axes);
 }
 
+Tensor in_place_of(const Initializer& stored, const Tensor& given) {
+  if (stored.sparse) refuse("it is sparse, so `params` cannot give it");
+  const DType dtype = element_type(stored.proto.integer(kDataType));
+  const Ints shape = stored.proto.integers(kDims);
+  if (given.dtype() != dtype || given.shape() != shape) {
+    refuse("it is {}{}, but `params` gives {}{}", to_string(dtype), to_string(shape), to_string(given.dtype()),
+           to_string(given.shape()));
+  }
+  return given;
+}
+
 Tensor TensorReader::read(const Initializer& stored) {
   return stored.sparse ? read_sparse(stored.proto) : read_dense(stored.proto);
 }

@@ -21,6 +21,9 @@ std::string encode_value_info(const std::string& name, std::optional<DType> dtyp
                               const std::optional<std::vector<DeclaredInput::Axis>>& shape);
 std::string encode_value_info(const std::string& name, const TensorType& type);
 
+/// `given`, which the user supplies for a stored tensor's elements. Refuses another type or shape.
+Tensor in_place_of(const Initializer& stored, const Tensor& given);
+
 /// Reads TensorProtos, in place where their bytes allow it.
 class TensorReader {
  public:
