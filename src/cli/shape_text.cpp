@@ -42,8 +42,8 @@ std::vector<NamedShape> parse_shapes(std::string_view text, const std::string& f
   std::vector<NamedShape> shapes;
   for (const std::string& item : split_items(text)) {
     const std::size_t colon = item.rfind(':');
-    shapes.push_back({colon == std::string::npos ? "" : item.substr(0, colon),
-                      parse_sizes(std::string_view(item).substr(colon + 1), flag)});
+    const std::string name = colon == std::string::npos ? "" : item.substr(0, colon), sizes = item.substr(colon + 1);
+    shapes.push_back({name, !name.empty() && sizes.empty() ? Ints() : parse_sizes(sizes, flag)});
   }
   return shapes;
 }

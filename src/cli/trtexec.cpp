@@ -7,8 +7,11 @@
 #include "cli/description.hpp"
 #include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
+#include "cli/trtexec_extras.hpp"
 #include "cli/trtexec_flags.hpp"
 #include "cli/trtexec_settings.hpp"
+#include "kiln/info.hpp"
+#include "kiln/survey.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
 
@@ -55,7 +58,7 @@ Engine build_like_trtexec(const Arguments& flags, Config config) {
                               std::string_view(error.what()).find("calibration_cache") != std::string_view::npos;
     if (!lacks_scales) throw;
   }
-  if (flags.has("--saveEngine") || flags.has("--exportOutput") || flags.on("--dumpOutput")) {
+  if (flags.has("--saveEngine") || flags.has("--exportOutput") || flags.on("--dumpOutput") || flags.on("--dumpRawBindingsToFile")) {
     if (!flags.on("--best")) {
       refuse(
           "the model has no INT8 scales, and made-up ones give wrong answers. Give a cache with --calib, or use `kiln "
@@ -102,9 +105,13 @@ Json trtexec_profile(const std::vector<Layer>& layers, const std::vector<double>
   return list;
 }
 
+bool runs_for_ever(const Arguments& flags) { return flags.text("--duration") == "-1"; }
+
 Result infer_like_trtexec(const Engine& engine, const Arguments& flags, const TimingPlan& plan) {
   const Feeds feeds = trtexec_feeds(engine, flags);
+  while (runs_for_ever(flags)) time_on_device(engine, feeds, plan);
   const Timings timings = time_on_device(engine, feeds, plan);
+  if (flags.on("--dumpRawBindingsToFile")) write_raw_bindings(feeds, engine.run(views_of(feeds)));
   Result result = bench_report(engine, feeds, plan, timings);
   if (flags.has("--exportTimes")) {
     Json runs = Json::array();
@@ -125,17 +132,40 @@ Result infer_like_trtexec(const Engine& engine, const Arguments& flags, const Ti
   return result;
 }
 
+/// Also spells out the wildcards in `flags`, since those need the inputs' names.
+Engine open_like_trtexec(Arguments& flags) {
+  const ProgressScope progress;
+  if (!flags.has("--loadEngine")) {
+    flags = with_input_names(flags, [&] {
+      const ModelSurvey found = survey(flags.text("--onnx"), {.plugins = flags.all("--staticPlugins")});
+      if (found.inputs.empty() && !found.problem.empty()) refuse("{}", found.problem);
+      return found.inputs;
+    });
+    return build_like_trtexec(flags, trtexec_config(flags));
+  }
+  Engine engine = load(flags.text("--loadEngine"), trtexec_config(flags));
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : engine.inputs()) names.push_back(spec.name);
+  flags = with_input_names(flags, [&] { return names; });
+  if (flags.on("--refitFromOnnx")) {
+    engine.refit(flags.text("--onnx"));
+  } else if (flags.has("--onnx")) {
+    trtexec_warning("--onnx is ignored with --loadEngine, unless --refitFromOnnx is given");
+  }
+  return engine;
+}
+
 Result run_trtexec(const std::vector<std::string>& words) {
   if (std::ranges::count(words, "--help") + std::ranges::count(words, "-h") > 0) {
     return {format("{}.\nUsage: kiln trtexec FLAGS...\n\n{}\nExample:\n  {}\n", kTrtexecSummary, trtexec_help(),
                    kTrtexecExample)};
   }
-  const Arguments flags = parse_trtexec(words);
-  if (flags.has("--onnx") == flags.has("--loadEngine"))
-    throw UsageError("give one of --onnx=FILE and --loadEngine=FILE");
-  const TimingPlan plan{flags.number("--warmUp", 200), flags.number("--duration", 3), flags.count("--iterations", 10),
+  Arguments flags = parse_trtexec(words);
+  if (!flags.has("--onnx") && (!flags.has("--loadEngine") || flags.on("--refitFromOnnx"))) {
+    throw UsageError(flags.on("--refitFromOnnx") ? "--refitFromOnnx needs --onnx=FILE" : "give one of --onnx=FILE and --loadEngine=FILE");
+  }
+  const TimingPlan plan{flags.number("--warmUp", 200), runs_for_ever(flags) ? 1 : flags.number("--duration", 3), flags.text("--iterations") == "0" ? 1 : flags.count("--iterations", 10),
                         flags.count("--infStreams", 1, kMaxStreams)};
-  const Config config = trtexec_config(flags);
   std::vector<std::string> sources = {flags.text("--onnx"), flags.text("--loadEngine"), flags.text("--calib")};
   for (const auto& input : trtexec_pairs(flags, "--loadInputs")) sources.push_back(input.second);
   for (const std::string flag :
@@ -147,16 +177,16 @@ Result run_trtexec(const std::vector<std::string>& words) {
     }
   }
 
-  const Engine engine = [&] {
-    const ProgressScope progress;
-    return flags.has("--onnx") ? build_like_trtexec(flags, config) : load(flags.text("--loadEngine"), config);
-  }();
+  const Engine engine = open_like_trtexec(flags);
+  if (flags.on("--getPlanVersionOnly")) return {format("Tensorkiln {} opens this engine\n", version()), {{"version", version()}}};
+  check_io_formats(engine, flags);
   if (flags.has("--saveEngine")) engine.save(flags.text("--saveEngine"));
   if (flags.has("--exportLayerInfo")) write_file(flags.text("--exportLayerInfo"), to_text(engine_json(engine)));
-  Result result = flags.on("--skipInference")
+  Result result = flags.on("--skipInference") || flags.on("--timeDeserialize")
                       ? Result{format("The engine has {} layers on {}\n", engine.layers().size(), engine.device()),
                                engine_json(engine)}
                       : infer_like_trtexec(engine, flags, plan);
+  add_engine_reports(engine, flags, result);
   if (flags.on("--dumpLayerInfo")) result.text = engine.summary() + "\n" + result.text;
   return result;
 }

@@ -5,6 +5,7 @@
 
 #include "cli/settings.hpp"
 #include "support/format.hpp"
+#include "support/pattern.hpp"
 #include "support/table.hpp"
 
 namespace kiln::cli {
@@ -23,68 +24,106 @@ constexpr TrtexecFlag kTrtexecFlags[] = {
     {"int8", "", "precision int8; with no scales, for timing only"},
     {"best", "", "As --int8, but fp16 if there are no scales and the results are kept"},
     {"noTF32", "", "precision fp32, in place of tf32"},
-    {"stronglyTyped", "", "The model's own precision"},
+    {"stronglyTyped", "", "The model's own precision, whatever other flags say"},
     {"calib", "FILE", "calibration_cache"},
     {"minShapes", "NAME:AxB,...", "The smallest shapes"},
     {"optShapes", "NAME:AxB,...", "The shapes to tune for; alone, the only ones"},
     {"maxShapes", "NAME:AxB,...", "The largest shapes"},
     {"shapes", "NAME:AxB,...", "The shapes to run; alone, the only ones"},
+    {"profile", "N", "Starts another set of shapes; the engine takes the range that covers them all"},
+    {"useProfile", "N", "The set whose --optShapes are tuned for and run"},
+    {"inputIOFormats", "TYPE:chw,...", "Must be the model's own types"},
+    {"outputIOFormats", "TYPE:chw,...", "The same"},
     {"memPoolSize", "workspace:N[B|K|M|G]", "max_workspace_bytes, in MiB by default"},
     {"workspace", "N", "The same"},
     {"builderOptimizationLevel", "N", "optimization_level"},
     {"timingCacheFile", "PATH", "timing_cache, which is a folder"},
+    {"noBuilderCache", "", "An empty timing_cache"},
     {"useCudaGraph", "", "cuda_graph, which is on by default"},
     {"noCudaGraph", "", "Turn it off"},
     {"layerPrecisions", "NAME:TYPE,...", "layer_precisions"},
+    {"layerOutputTypes", "NAME:TYPE,...", "A layer whose output is to be fp32 computes in fp32"},
     {"precisionConstraints", "none|prefer|obey", "obey is strict_types; none drops --layerPrecisions"},
+    {"staticPlugins", "LIBRARY", "plugins, which must be Tensorkiln's"},
     {"loadInputs", "NAME:FILE,...", "Raw elements, or .npy files, in place of random inputs"},
     {"dumpOutput", "", "Print the outputs"},
     {"exportOutput", "FILE", "Write the outputs as JSON"},
+    {"dumpRawBindingsToFile", "", "Write each input and output to NAME.input|output.SIZES.TYPE.raw"},
     {"dumpProfile", "", "Print each layer's time"},
     {"exportProfile", "FILE", "Write each layer's time as JSON"},
     {"dumpLayerInfo", "", "Print the layers"},
     {"exportLayerInfo", "FILE", "Write the layers as JSON"},
     {"exportTimes", "FILE", "Write each run's time as JSON"},
     {"warmUp", "MS", "Run this long before measuring (default: 200)"},
-    {"duration", "SECONDS", "Measure for at least this long (default: 3)"},
+    {"duration", "SECONDS", "Measure for at least this long (default: 3); -1 runs until it is stopped"},
     {"iterations", "N", "Measure at least this many runs (default: 10)"},
     {"infStreams", "N", "How many runs are in flight at once"},
     {"skipInference", "", "Only build"},
     {"refit", "", "Needs nothing: every engine can be refitted"},
+    {"refitFromOnnx", "", "Put the weights of --onnx into the engine of --loadEngine"},
+    {"dumpRefit", "", "Print the weights that a refit takes"},
+    {"timeRefit", "", "Time a refit of every weight, on a copy of the engine"},
+    {"timeDeserialize", "", "Time a load from memory, in place of the runs"},
+    {"getPlanVersionOnly", "", "Only say whether this release opens the engine"},
     {"device", "N", "cuda:N; or one of our devices, such as cpu"},
     {"verbose", "", "Print every message"},
     {"json", "", "Print the results as JSON"},
 };
 
-constexpr std::pair<std::string_view, std::string_view> kOlderNames[] = {{"streams", "infStreams"},
-                                                                         {"buildOnly", "skipInference"}};
+constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {{"streams", "infStreams"}, {"buildOnly", "skipInference"},
+{"plugins", "staticPlugins"}, {"dynamicPlugins", "staticPlugins"}};
 
 /// These steer TensorRT's own search, packaging or way of measuring.
 constexpr std::string_view kIdleFlags =
-    " allocationStrategy allowGPUFallback allowWeightStreaming avgRuns avgTiming directIO dumpOptimizationProfile "
-    "dumpRefit errorOnTimingCacheMiss excludeLeanRuntime explicitBatch exposeDMA hardwareCompatibilityLevel heuristic "
-    "idleTime ignoreParsedPluginLibs leanDLLPath maxAuxStreams maxTactics minTiming monitorMemory noBuilderCache "
-    "noCompilationCache noDataTransfers nvtxMode percentile persistentCacheRatio pluginInstanceNorm preview "
-    "profilingVerbosity runtimePlatform separateProfileRun sleepTime stripWeights tacticSources tempdir "
-    "tempfileControls threads tilingOptimizationLevel useManagedMemory useRuntime useSpinWait vc versionCompatible "
-    "weightStreamingBudget ";
+    " allocationStrategy allowGPUFallback allowWeightStreaming asyncFileReader avgRuns avgTiming calibProfile "
+    "consistency decomposableAttentions directIO distributiveIndependence dumpKernelText dumpOptimizationProfile "
+    "errorOnTimingCacheMiss excludeLeanRuntime explicitBatch explicitPrecision exposeDMA hardwareCompatibilityLevel "
+    "heuristic idleTime ignoreParsedPluginLibs l2LimitForTiling layerDeviceTypes leanDLLPath markDebug "
+    "markUnfusedTensorsAsDebugTensors maxAuxStreams maxShapesCalib maxTactics minShapesCalib minTiming "
+    "monitorMemory nativeInstanceNorm ni noCompilationCache noDataTransfers nvtxMode optShapesCalib percentile "
+    "persistentCacheRatio pi pluginInstanceNorm preview profilingVerbosity remoteAutoTuningConfig restricted "
+    "runtimePlatform safe separateProfileRun setPluginsToSerialize sleepTime stripAllWeights stripWeights "
+    "tacticSources tempdir tempfileControls threads tilingOptimizationLevel uint8AsymmetricQuantizationDLA "
+    "useManagedMemory useRuntime useSpinWait vc versionCompatible weightStreamingBudget weightless ";
 constexpr std::string_view kRefusedFlags =
-    " batch buildDLAStandalone calibProfile consistency deploy dumpRawBindingsToFile dynamicPlugins fp8 "
-    "getPlanVersionOnly "
-    "inputIOFormats int4 layerDeviceTypes layerOutputTypes markDebug maxBatch maxShapesCalib minShapesCalib model "
-    "optShapesCalib output outputIOFormats plugins profile restricted safe saveDebugTensors setPluginsToSerialize "
-    "sparsity staticPlugins stripAllWeights uff uffInput useDLACore useProfile ";
+    " batch buildDLAStandalone deploy fp8 int4 maxBatch model output safetyPlugins saveAllDebugTensors "
+    "saveDebugTensors sparsity uff uffInput useDLACore ";
 
 bool is_listed(std::string_view list, const std::string& name) {
   return list.find(" " + name + " ") != std::string_view::npos;
 }
 
-/// Whether the value of a flag that we refuse asks for nothing that shows in the results.
-bool is_harmless(const std::string& name, const std::string& value) {
-  if (name == "sparsity") return value == "disable" || value == "enable";
-  if (name == "useProfile" || name == "calibProfile") return value == "0";
-  const auto is_plain = [](const std::string& item) { return item == "fp32:chw"; };
-  return name.ends_with("IOFormats") && std::ranges::all_of(split_items(value), is_plain);
+/// Whether a flag that we refuse asks, on this command line, for nothing that shows in the results.
+bool is_harmless(const std::string& name, const std::string& value, const std::vector<std::string>& words) {
+  if (name == "sparsity") return lowercase(value) == "disable" || lowercase(value) == "enable";
+  if (name == "useDLACore") return value == "-1";
+  return (name == "fp8" || name == "int4") && std::ranges::count(words, "--stronglyTyped") > 0;
+}
+
+/// One engine serves every profile: each one's optShapes widen its range, and those of the one in use are tuned for.
+void merge_profiles(Arguments& flags, const std::multimap<std::string, std::string>& opt_shapes_by_profile) {
+  if (!flags.has("--profile")) return;
+  const std::string used = flags.text("--useProfile", "0");
+  if (std::ranges::count(flags.all("--profile"), used) == 0) {
+    throw UsageError(format("there is no --profile={} to use", printable(used)));
+  }
+  flags.values.erase("--optShapes");
+  for (const auto& [profile, shapes] : opt_shapes_by_profile) {
+    flags.values["--minShapes"].push_back(shapes);
+    flags.values["--maxShapes"].push_back(shapes);
+    if (profile == used) flags.values["--optShapes"].push_back(shapes);
+  }
+}
+
+/// The inputs that a pattern stands for: those that it matches, and that no pair names in full.
+std::vector<std::string> names_matching(const std::string& pattern, std::vector<std::string> inputs,
+                                        const std::vector<std::pair<std::string, std::string>>& pairs) {
+  if (pattern.find('*') == std::string::npos) return {pattern};
+  const std::string all = join(inputs);
+  std::erase_if(inputs, [&](const std::string& name) { return !matches_pattern(pattern, name); });
+  if (inputs.empty()) refuse("'{}' matches no input; there are: {}", printable(pattern), printable(all));
+  for (const auto& [named, value] : pairs) std::erase(inputs, named);
+  return inputs;
 }
 
 [[noreturn]] void refuse_unknown_trtexec_flag(const std::string& word, const std::string& name) {
@@ -98,16 +137,18 @@ bool is_harmless(const std::string& name, const std::string& value) {
 
 Arguments parse_trtexec(const std::vector<std::string>& words) {
   Arguments flags;
+  std::multimap<std::string, std::string> opt_shapes_by_profile;
   for (const std::string& word : words) {
     const std::size_t equals = word.find('=');
     std::string name = word.starts_with("--") ? word.substr(0, equals).substr(2) : "";
     const std::string value = equals == std::string::npos ? "" : word.substr(equals + 1);
-    for (const auto& [older, newer] : kOlderNames) name = name == older ? newer : name;
+    for (const auto& [synonym, ours] : kSynonyms) name = name == synonym ? ours : name;
     if (const auto* flag = std::ranges::find(kTrtexecFlags, name, &TrtexecFlag::name);
         flag != std::end(kTrtexecFlags)) {
       if (!flag->syntax.empty() && value.empty()) throw UsageError(format("write --{}={}", name, flag->syntax));
       flags.values["--" + name].push_back(value.empty() ? "true" : value);
-    } else if (is_listed(kIdleFlags, name) || is_harmless(name, value)) {
+      if (name == "optShapes") opt_shapes_by_profile.emplace(flags.has("--profile") ? flags.all("--profile").back() : "0", value);
+    } else if (is_listed(kIdleFlags, name) || is_harmless(name, value, words)) {
       trtexec_warning(format("--{} has no meaning here, and is ignored", name));
     } else if (is_listed(kRefusedFlags, name)) {
       throw UsageError(format("{} is not supported, and ignoring it would change the results", printable(word)));
@@ -115,6 +156,7 @@ Arguments parse_trtexec(const std::vector<std::string>& words) {
       refuse_unknown_trtexec_flag(word, name);
     }
   }
+  merge_profiles(flags, opt_shapes_by_profile);
   return flags;
 }
 
@@ -138,6 +180,21 @@ std::vector<std::pair<std::string, std::string>> trtexec_pairs(const Arguments& 
     }
   }
   return pairs;
+}
+
+Arguments with_input_names(Arguments flags, const std::function<std::vector<std::string>()>& input_names) {
+  std::optional<std::vector<std::string>> names;
+  for (const std::string flag : {"--minShapes", "--optShapes", "--maxShapes", "--shapes", "--loadInputs"}) {
+    const auto has_wildcard = [](const std::string& text) { return text.find('*') != std::string::npos; };
+    if (std::ranges::none_of(flags.all(flag), has_wildcard)) continue;
+    if (!names) names = input_names();
+    const auto pairs = trtexec_pairs(flags, flag);
+    std::vector<std::string>& items = flags.values[flag] = {};
+    for (const auto& [pattern, value] : pairs) {
+      for (const std::string& name : names_matching(pattern, *names, pairs)) items.push_back(format("'{}':{}", name, value));
+    }
+  }
+  return flags;
 }
 
 void trtexec_warning(const std::string& message) { std::fputs(format("kiln: warning: {}\n", message).c_str(), stderr); }

@@ -1,5 +1,6 @@
 #include "cli/trtexec_settings.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <optional>
@@ -23,12 +24,12 @@ constexpr const char* kTrtexecBuildFlags[] = {"--fp16",
                                               "--minShapes",
                                               "--optShapes",
                                               "--maxShapes",
-                                              "--layerPrecisions",
+                                              "--layerPrecisions", "--layerOutputTypes",
                                               "--precisionConstraints",
                                               "--memPoolSize",
                                               "--workspace",
                                               "--builderOptimizationLevel",
-                                              "--timingCacheFile"};
+                                              "--timingCacheFile", "--noBuilderCache"};
 
 /// Empty for the model's own.
 std::optional<Precision> trtexec_precision(const Arguments& flags) {
@@ -36,7 +37,7 @@ std::optional<Precision> trtexec_precision(const Arguments& flags) {
   Precision precision = flags.on("--fp16") ? Precision::kFp16 : flags.on("--bf16") ? Precision::kBf16 : wide;
   if (flags.on("--int8") || flags.on("--best")) precision = Precision::kInt8;
   if (!flags.on("--stronglyTyped")) return precision;
-  if (precision != wide) throw UsageError("--stronglyTyped takes the precision from the model, not from a flag");
+  if (precision != wide) trtexec_warning("--stronglyTyped takes the precision from the model, and ignores other flags");
   return {};
 }
 
@@ -59,8 +60,12 @@ void set_trtexec_shapes(const Arguments& flags, Config& config) {
     }
     return config.inputs.emplace_back(Input{.name = name});
   };
-  for (const auto& [name, shape] : shapes_of(flags, "--minShapes")) input_named(name).min = shape;
-  for (const auto& [name, shape] : shapes_of(flags, "--maxShapes")) input_named(name).max = shape;
+  const auto widen = [](std::optional<Ints>& bound, const Ints& shape, const auto& is_beyond) {
+    if (!bound || bound->size() != shape.size()) bound = shape;
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) (*bound)[axis] = std::min((*bound)[axis], shape[axis], is_beyond);
+  };
+  for (const auto& [name, shape] : shapes_of(flags, "--minShapes")) widen(input_named(name).min, shape, std::less());
+  for (const auto& [name, shape] : shapes_of(flags, "--maxShapes")) widen(input_named(name).max, shape, std::greater());
   for (const char* flag : {"--optShapes", "--shapes"}) {
     for (const auto& [name, shape] : shapes_of(flags, flag)) {
       Input& input = input_named(name);
@@ -75,10 +80,14 @@ void set_trtexec_layers(const Arguments& flags, Config& config) {
     throw UsageError("--precisionConstraints is none, prefer or obey");
   }
   config.strict_types = constraints == "obey";
-  if (constraints == "none" && flags.has("--layerPrecisions")) {
-    return trtexec_warning("--layerPrecisions is ignored, because --precisionConstraints is none");
+  if (constraints == "none" && (flags.has("--layerPrecisions") || flags.has("--layerOutputTypes"))) {
+    return trtexec_warning("the layers' precisions are ignored, because --precisionConstraints is none");
+  }
+  for (const auto& [name, types] : trtexec_pairs(flags, "--layerOutputTypes")) {
+    if (types.find("fp32") != std::string::npos) config.layer_precisions[name] = Precision::kFp32;
   }
   for (const auto& [name, type] : trtexec_pairs(flags, "--layerPrecisions")) {
+    if (type == "int32" || type == "int64" || type == "bool") continue;  // Such layers keep their types anyway.
     config.layer_precisions[name] =
         with_context([] { return "--layerPrecisions"; }, [&] { return parse_precision(type); });
   }
@@ -93,9 +102,11 @@ void set_trtexec_tuning(const Arguments& flags, Config& config) {
       trtexec_warning(format("the memory pool '{}' has no meaning here, and is ignored", printable(pool)));
     }
   }
-  if (flags.has("--builderOptimizationLevel"))
-    config.set("optimization_level", flags.text("--builderOptimizationLevel"));
-  if (!flags.has("--timingCacheFile")) return;
+  if (const std::string level = flags.text("--builderOptimizationLevel", "-1"); level != "-1") {
+    config.set("optimization_level", level);
+  }
+  if (flags.on("--noBuilderCache")) config.timing_cache = "";
+  if (config.timing_cache || !flags.has("--timingCacheFile")) return;
   config.timing_cache = flags.text("--timingCacheFile");
   if (is_file(*config.timing_cache)) {
     *config.timing_cache += ".kiln";
@@ -115,7 +126,9 @@ Config trtexec_config(const Arguments& flags) {
     throw UsageError("give --useCudaGraph or --noCudaGraph, not both");
   }
   config.cuda_graph = !flags.on("--noCudaGraph");
+  config.plugins = flags.all("--staticPlugins");
   if (flags.has("--loadEngine")) {
+    if (flags.has("--useProfile")) trtexec_warning("an engine here has one profile, so --shapes chooses what is run");
     for (const char* flag : kTrtexecBuildFlags) {
       if (flags.has(flag)) trtexec_warning(format("{} is for a build, and is ignored with --loadEngine", flag));
     }

@@ -43,6 +43,8 @@ def both(flag, batch):
         (["--fp16", "--memPoolSize=workspace:0.5G"], {"precision": "fp16", "max_workspace_bytes": 1 << 29}),
         (["--bf16", "--refit", "--useCudaGraph", "--device=cpu"], {"precision": "bf16", "cuda_graph": True}),
         (["--stronglyTyped"], {"precision": None}),
+        (["--stronglyTyped", "--fp16", "--int8", "--fp8", "--int4"], {"precision": None}),
+        (["--fp16", "--layerOutputTypes=Sub:fp32", "--layerPrecisions=Cast:int32"], {"layer_precisions": {"Sub": "fp32"}}),
         (["--best"], {"precision": "fp16"}),
         (
             ["--fp16", "--layerPrecisions=*:fp16,Sub:fp32", "--precisionConstraints=obey"],
@@ -60,6 +62,43 @@ def test_shapes_with_quoted_names(built, model):
     spec = built(model, both("minShapes", 2), both("optShapes", 3), both("maxShapes", 9), both("shapes", 5)).inputs[1]
     assert (spec.name, spec.min, spec.opt, spec.max) == ("y:0", (2, 4), (3, 4), (9, 4))
     assert built(model, both("shapes", 5)).inputs[0].shape == (5, 4)
+
+
+def test_a_wildcard_stands_for_the_inputs_that_are_not_named(kiln, built, model, tmp_path):
+    assert [spec.shape for spec in built(model, "--shapes='*:0':2x4").inputs] == [(2, 4), (2, 4)]
+    engine = built(model, "--minShapes=*:1x4", "--optShapes=*:2x4", "--maxShapes=*:8x4")
+    assert [(spec.min, spec.opt, spec.max) for spec in engine.inputs] == [((1, 4), (2, 4), (8, 4))] * 2
+    np.ones((3, 4), np.float32).tofile(tmp_path / "ones.bin")
+    np.zeros((3, 4), np.float32).tofile(tmp_path / "zeros.bin")
+    line = ["trtexec", "--loadEngine=built.plan", "--shapes=*:3x4", "--loadInputs=*:ones.bin,'y:0':zeros.bin", *QUICK]
+    kiln(*line, "--dumpRawBindingsToFile", "--inputIOFormats=fp32:chw,fp32:chw", cwd=tmp_path)
+    assert np.fromfile(tmp_path / "z_0.output.3.4.fp32.raw", np.float32).tolist() == [1] * 12
+    assert "matches no input" in kiln("trtexec", f"--onnx={model}", "--shapes=input_*:2x4", status=1).stderr
+
+
+def test_a_name_without_sizes_is_a_scalar(built, text_model):
+    model = text_model("(float[n] x, float s) => (float[n] y) { y = Mul(x, s) }")
+    assert [spec.shape for spec in built(model, "--shapes=x:3,s:").inputs] == [(3,), ()]
+
+
+def test_one_engine_covers_every_profile(built, model):
+    small = ["--profile=0", both("minShapes", 2), both("optShapes", 3), both("maxShapes", 4)]
+    spec = built(model, *small, "--profile=1", both("optShapes", 16), "--useProfile=1").inputs[0]
+    assert (spec.min, spec.opt, spec.max) == ((2, 4), (16, 4), (16, 4))
+
+
+def test_refitting_and_deserializing(kiln, built, text_model, tmp_path):
+    text = "(float[2] x) => (float[2] y) { y = Mul(x, w) }"
+    built(text_model(text, w=np.float32([1, 2])))
+    other = text_model(text, w=np.float32([5, 7]))
+    np.ones(2, np.float32).tofile(tmp_path / "ones.bin")
+    line = ["trtexec", "--loadEngine=built.plan", "--loadInputs=x:ones.bin", "--dumpOutput", *QUICK]
+    report = kiln.json(*line, f"--onnx={other}", "--timeRefit", "--dumpRefit", cwd=tmp_path)
+    assert (report["outputs"][0]["values"], report["refittable"]) == ([1, 2], ["w"]) and report["refit_ms"] > 0
+    assert kiln.json(*line, f"--onnx={other}", "--refitFromOnnx", cwd=tmp_path)["outputs"][0]["values"] == [5, 7]
+    report = kiln.json(*line, "--timeDeserialize", cwd=tmp_path)
+    assert report["deserialize_ms"] > 0 and "runs" not in report
+    assert tensorkiln.__version__ in kiln(*line, "--getPlanVersionOnly", cwd=tmp_path).stdout
 
 
 def test_a_saved_engine_runs_on_raw_inputs(kiln, built, model, tmp_path):
@@ -96,7 +135,8 @@ def test_int8_takes_a_cache_and_without_one_is_only_timed(kiln, built, lenet, tm
 def test_flags_without_a_meaning_are_warned_of(kiln, model, tmp_path):
     cache = tmp_path / "timing.cache"
     cache.write_bytes(b"TensorRT's")
-    idle = ["--useSpinWait", "--tacticSources=-CUDNN", "--inputIOFormats=fp32:chw", "--memPoolSize=dlaSRAM:1"]
+    idle = ["--useSpinWait", "--tacticSources=-CUDNN", "--memPoolSize=dlaSRAM:1", "--weightless", "--asyncFileReader"]
+    idle += ["--stripAllWeights", "--l2LimitForTiling=0", "--useDLACore=-1", "--markDebug=z:0", "--optShapesCalib=x:1x4"]
     result = kiln("trtexec", f"--onnx={model}", f"--timingCacheFile={cache}", *idle, *QUICK)
     assert result.stderr.count("has no meaning here") == len(idle)
     assert "Throughput" in result.stdout
@@ -113,7 +153,8 @@ def test_flags_without_a_meaning_are_warned_of(kiln, model, tmp_path):
         ("--shapes", "--shapes=NAME"),
         ("model.onnx", "not a flag"),
         ("--workspace=lots", "not a size"),
-        ("--loadEngine=x", "one of"),
+        ("--outputIOFormats=fp32:hwc", "change the results"),
+        ("--profile=1", "no --profile=0"),
     ],
 )
 def test_bad_flags_are_refused(kiln, model, flag, message):
