@@ -29,10 +29,12 @@ test: build-all ## Run every test that this machine can
 # Each framework has an environment of its own, since they want different NumPys.
 EXPORTERS := tensorflow mxnet paddle paddle2
 framework_python = $(abspath $(FRAMEWORKS))/$(1)/bin/python
+in_framework = PYTHONPATH=$(abspath $(BUILD)/python) $(call framework_python,$(1)) -m pytest --noconftest tests/frameworks/$(2)
 test-frameworks: build-all $(patsubst %,$(FRAMEWORKS)/%/.installed,$(EXPORTERS) triton) ## Compare with the frameworks themselves; serve with Triton (several GB)
 	$(foreach name,$(EXPORTERS),KILN_$(shell echo $(name) | tr a-z A-Z)_PYTHON=$(call framework_python,$(name))) \
 	  $(PYTHON) -m pytest tests/frameworks --ignore tests/frameworks/test_with_triton.py
 	PYTHONPATH=$(abspath $(BUILD)/python) $(call framework_python,triton) -m pytest tests/frameworks/test_with_triton.py
+	$(call in_framework,tensorflow,test_tensorflow_convert.py)
 
 test-random: build-all ## Compare many random graphs with the reference; SEEDS=FIRST:COUNT chooses them
 	KILN_RANDOM_GRAPHS=$(or $(SEEDS),1000:2000) $(BUILD)/bin/kiln_tests --gtest_filter='*RandomGraphs*'
@@ -62,7 +64,7 @@ test-packages: $(VENV)/.test ## Install the wheel, the sdist and the rest in cle
 	@scripts/install-packages.sh build
 	scripts/test-packages.sh $(abspath $(VENV))/bin/python
 
-test-integrations: build-all $(VENV)/.integrations ## Test with PyTorch, Ray and Chromium (several GB)
+test-integrations: build-all $(VENV)/.integrations ## Test with PyTorch, Ray, Chromium and libraries that use ONNX Runtime (several GB)
 	@scripts/install-packages.sh integrations
 	$(PYTHON) -m pytest -m integration
 

@@ -1,9 +1,4 @@
 # What `cmake --install` and the wheel hold. Both can be moved: every path between their parts is relative.
-if(SKBUILD)
-  set(CMAKE_INSTALL_BINDIR bin)
-  set(CMAKE_INSTALL_LIBDIR lib)
-endif()
-include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 file(RELATIVE_PATH library_from_command ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

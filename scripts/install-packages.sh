@@ -19,7 +19,7 @@ packages_for() {
     lint) echo clang-format-19 clang-tidy-19 shellcheck ;;
     sanitize) echo clang-19 libclang-rt-19-dev llvm-19 ;;
     integrations)
-      echo dataset-fashion-mnist
+      echo dataset-fashion-mnist libgl1 libglib2.0-dev
       command -v chromium >/dev/null || echo chromium
       ;;
     *)

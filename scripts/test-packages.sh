@@ -42,6 +42,7 @@ check_wheel() {
   echo "The wheel has $size bytes."
   ((size < 15000000)) || fail "the wheel is over 15 MB"
   [[ -f $package/py.typed && -f $package/_native.pyi ]] || fail "the wheel has no type stubs"
+  [[ -f $package/lib/libkiln_onnxruntime.so && -f $package/lib/libkiln_tensorflow.so ]] || fail "the wheel lacks a plugin"
   if PIP_QUIET=0 environment/bin/pip freeze | grep -v -E '^(numpy|tensorkiln)'; then
     fail "the wheel needs more than NumPy"
   fi

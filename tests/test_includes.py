@@ -20,6 +20,7 @@ ALLOWED = {
     "src/repository": BASE | {"data", "runtime"},
     "src/c_api": BASE,
     "src/cli": BASE,
+    "src/plugins": BASE,
     "python": BASE,
 }
 

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from . import _native
+
 PathLike = str | os.PathLike[str]
 
 
@@ -15,3 +17,8 @@ def native_path(path: PathLike) -> str:
 
 def python_path(path: str) -> Path:
     return Path(os.fsdecode(path.encode("utf-8", "surrogateescape")))
+
+
+def plugin_path(host: str) -> Path:
+    """The library that `host` loads, which lies beside Tensorkiln's own."""
+    return python_path(_native.library_path).resolve().with_name(f"libkiln_{host}.so")

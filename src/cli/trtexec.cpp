@@ -58,7 +58,8 @@ Engine build_like_trtexec(const Arguments& flags, Config config) {
                               std::string_view(error.what()).find("calibration_cache") != std::string_view::npos;
     if (!lacks_scales) throw;
   }
-  if (flags.has("--saveEngine") || flags.has("--exportOutput") || flags.on("--dumpOutput") || flags.on("--dumpRawBindingsToFile")) {
+  if (flags.has("--saveEngine") || flags.has("--exportOutput") || flags.on("--dumpOutput") ||
+      flags.on("--dumpRawBindingsToFile")) {
     if (!flags.on("--best")) {
       refuse(
           "the model has no INT8 scales, and made-up ones give wrong answers. Give a cache with --calib, or use `kiln "
@@ -162,9 +163,11 @@ Result run_trtexec(const std::vector<std::string>& words) {
   }
   Arguments flags = parse_trtexec(words);
   if (!flags.has("--onnx") && (!flags.has("--loadEngine") || flags.on("--refitFromOnnx"))) {
-    throw UsageError(flags.on("--refitFromOnnx") ? "--refitFromOnnx needs --onnx=FILE" : "give one of --onnx=FILE and --loadEngine=FILE");
+    throw UsageError(flags.on("--refitFromOnnx") ? "--refitFromOnnx needs --onnx=FILE"
+                                                 : "give one of --onnx=FILE and --loadEngine=FILE");
   }
-  const TimingPlan plan{flags.number("--warmUp", 200), runs_for_ever(flags) ? 1 : flags.number("--duration", 3), flags.text("--iterations") == "0" ? 1 : flags.count("--iterations", 10),
+  const TimingPlan plan{flags.number("--warmUp", 200), runs_for_ever(flags) ? 1 : flags.number("--duration", 3),
+                        flags.text("--iterations") == "0" ? 1 : flags.count("--iterations", 10),
                         flags.count("--infStreams", 1, kMaxStreams)};
   std::vector<std::string> sources = {flags.text("--onnx"), flags.text("--loadEngine"), flags.text("--calib")};
   for (const auto& input : trtexec_pairs(flags, "--loadInputs")) sources.push_back(input.second);
@@ -178,7 +181,8 @@ Result run_trtexec(const std::vector<std::string>& words) {
   }
 
   const Engine engine = open_like_trtexec(flags);
-  if (flags.on("--getPlanVersionOnly")) return {format("Tensorkiln {} opens this engine\n", version()), {{"version", version()}}};
+  if (flags.on("--getPlanVersionOnly"))
+    return {format("Tensorkiln {} opens this engine\n", version()), {{"version", version()}}};
   check_io_formats(engine, flags);
   if (flags.has("--saveEngine")) engine.save(flags.text("--saveEngine"));
   if (flags.has("--exportLayerInfo")) write_file(flags.text("--exportLayerInfo"), to_text(engine_json(engine)));

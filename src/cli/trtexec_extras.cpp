@@ -73,7 +73,8 @@ void add_engine_reports(const Engine& engine, const Arguments& flags, Result& re
   if (flags.on("--timeDeserialize")) report("deserialize_ms", "Deserializing the engine", [&] { load(image, quiet); });
   if (!flags.on("--timeRefit")) return;
   std::map<std::string, Tensor> weights;
-  for (const TensorSpec& spec : engine.weights()) weights[spec.name] = Tensor::from_doubles(spec.dtype, spec.shape, {0.5});
+  for (const TensorSpec& spec : engine.weights())
+    weights[spec.name] = Tensor::from_doubles(spec.dtype, spec.shape, {0.5});
   Engine copy = load(image, quiet);
   if (weights.empty()) {
     result.text += "The engine has no weights to refit\n";

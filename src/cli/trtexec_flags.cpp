@@ -70,8 +70,10 @@ constexpr TrtexecFlag kTrtexecFlags[] = {
     {"json", "", "Print the results as JSON"},
 };
 
-constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {{"streams", "infStreams"}, {"buildOnly", "skipInference"},
-{"plugins", "staticPlugins"}, {"dynamicPlugins", "staticPlugins"}};
+constexpr std::pair<std::string_view, std::string_view> kSynonyms[] = {{"streams", "infStreams"},
+                                                                       {"buildOnly", "skipInference"},
+                                                                       {"plugins", "staticPlugins"},
+                                                                       {"dynamicPlugins", "staticPlugins"}};
 
 /// These steer TensorRT's own search, packaging or way of measuring.
 constexpr std::string_view kIdleFlags =
@@ -147,7 +149,8 @@ Arguments parse_trtexec(const std::vector<std::string>& words) {
         flag != std::end(kTrtexecFlags)) {
       if (!flag->syntax.empty() && value.empty()) throw UsageError(format("write --{}={}", name, flag->syntax));
       flags.values["--" + name].push_back(value.empty() ? "true" : value);
-      if (name == "optShapes") opt_shapes_by_profile.emplace(flags.has("--profile") ? flags.all("--profile").back() : "0", value);
+      if (name == "optShapes")
+        opt_shapes_by_profile.emplace(flags.has("--profile") ? flags.all("--profile").back() : "0", value);
     } else if (is_listed(kIdleFlags, name) || is_harmless(name, value, words)) {
       trtexec_warning(format("--{} has no meaning here, and is ignored", name));
     } else if (is_listed(kRefusedFlags, name)) {
@@ -191,7 +194,8 @@ Arguments with_input_names(Arguments flags, const std::function<std::vector<std:
     const auto pairs = trtexec_pairs(flags, flag);
     std::vector<std::string>& items = flags.values[flag] = {};
     for (const auto& [pattern, value] : pairs) {
-      for (const std::string& name : names_matching(pattern, *names, pairs)) items.push_back(format("'{}':{}", name, value));
+      for (const std::string& name : names_matching(pattern, *names, pairs))
+        items.push_back(format("'{}':{}", name, value));
     }
   }
   return flags;

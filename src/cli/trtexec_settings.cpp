@@ -24,12 +24,14 @@ constexpr const char* kTrtexecBuildFlags[] = {"--fp16",
                                               "--minShapes",
                                               "--optShapes",
                                               "--maxShapes",
-                                              "--layerPrecisions", "--layerOutputTypes",
+                                              "--layerPrecisions",
+                                              "--layerOutputTypes",
                                               "--precisionConstraints",
                                               "--memPoolSize",
                                               "--workspace",
                                               "--builderOptimizationLevel",
-                                              "--timingCacheFile", "--noBuilderCache"};
+                                              "--timingCacheFile",
+                                              "--noBuilderCache"};
 
 /// Empty for the model's own.
 std::optional<Precision> trtexec_precision(const Arguments& flags) {
@@ -62,7 +64,8 @@ void set_trtexec_shapes(const Arguments& flags, Config& config) {
   };
   const auto widen = [](std::optional<Ints>& bound, const Ints& shape, const auto& is_beyond) {
     if (!bound || bound->size() != shape.size()) bound = shape;
-    for (std::size_t axis = 0; axis < shape.size(); ++axis) (*bound)[axis] = std::min((*bound)[axis], shape[axis], is_beyond);
+    for (std::size_t axis = 0; axis < shape.size(); ++axis)
+      (*bound)[axis] = std::min((*bound)[axis], shape[axis], is_beyond);
   };
   for (const auto& [name, shape] : shapes_of(flags, "--minShapes")) widen(input_named(name).min, shape, std::less());
   for (const auto& [name, shape] : shapes_of(flags, "--maxShapes")) widen(input_named(name).max, shape, std::greater());

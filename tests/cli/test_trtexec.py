@@ -44,7 +44,10 @@ def both(flag, batch):
         (["--bf16", "--refit", "--useCudaGraph", "--device=cpu"], {"precision": "bf16", "cuda_graph": True}),
         (["--stronglyTyped"], {"precision": None}),
         (["--stronglyTyped", "--fp16", "--int8", "--fp8", "--int4"], {"precision": None}),
-        (["--fp16", "--layerOutputTypes=Sub:fp32", "--layerPrecisions=Cast:int32"], {"layer_precisions": {"Sub": "fp32"}}),
+        (
+            ["--fp16", "--layerOutputTypes=Sub:fp32", "--layerPrecisions=Cast:int32"],
+            {"layer_precisions": {"Sub": "fp32"}},
+        ),
         (["--best"], {"precision": "fp16"}),
         (
             ["--fp16", "--layerPrecisions=*:fp16,Sub:fp32", "--precisionConstraints=obey"],
@@ -136,7 +139,13 @@ def test_flags_without_a_meaning_are_warned_of(kiln, model, tmp_path):
     cache = tmp_path / "timing.cache"
     cache.write_bytes(b"TensorRT's")
     idle = ["--useSpinWait", "--tacticSources=-CUDNN", "--memPoolSize=dlaSRAM:1", "--weightless", "--asyncFileReader"]
-    idle += ["--stripAllWeights", "--l2LimitForTiling=0", "--useDLACore=-1", "--markDebug=z:0", "--optShapesCalib=x:1x4"]
+    idle += [
+        "--stripAllWeights",
+        "--l2LimitForTiling=0",
+        "--useDLACore=-1",
+        "--markDebug=z:0",
+        "--optShapesCalib=x:1x4",
+    ]
     result = kiln("trtexec", f"--onnx={model}", f"--timingCacheFile={cache}", *idle, *QUICK)
     assert result.stderr.count("has no meaning here") == len(idle)
     assert "Throughput" in result.stdout

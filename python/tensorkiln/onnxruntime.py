@@ -1,0 +1,139 @@
+"""Tensorkiln as an execution provider of ONNX Runtime 1.23 and later. docs/from-onnxruntime.md describes it."""
+
+import json
+import sys
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnxruntime
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as _TheirSession
+
+from ._config import Config
+from ._errors import Error, InvalidError
+from ._paths import plugin_path
+
+__all__ = ["PROVIDER", "InferenceSession", "library_path", "patch", "register"]
+
+PROVIDER = "TensorkilnExecutionProvider"
+_registering = threading.Lock()
+
+
+def library_path() -> str:
+    """The plugin library, for `register_execution_provider_library` in any of ONNX Runtime's languages."""
+    path = plugin_path("onnxruntime")
+    if not path.exists():
+        raise Error(
+            "This build of Tensorkiln has no execution provider, because it found no ONNX Runtime headers. Build it "
+            "again where they can be fetched, or name their folder with -DKILN_ONNXRUNTIME_INCLUDE."
+        )
+    return str(path)
+
+
+def _devices() -> list[Any]:
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDER]
+
+
+def register() -> None:
+    """Makes "TensorkilnExecutionProvider" known to ONNX Runtime. Calling it again does nothing."""
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 23):
+        raise Error(f"The execution provider needs ONNX Runtime 1.23 or later, not {onnxruntime.__version__}.")
+    with _registering:
+        if not _devices():
+            onnxruntime.register_execution_provider_library(PROVIDER, library_path())
+
+
+def _as_options(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Provider options are text, so values that are not travel as JSON."""
+    config = Config(**settings)
+    if unsendable := config._objects.keys() - {"inputs"}:
+        raise InvalidError(f"{min(unsendable)} must be a path or other text here, as every provider option is.")
+    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in config.to_dict().items()}
+
+
+def _options_by_provider(providers: Sequence[Any], options: Sequence[Any] | None) -> dict[str, Mapping[str, Any]]:
+    """ONNX Runtime takes names, pairs of a name and its options, or names and a list of options beside them."""
+    if options is not None:
+        return dict(zip(providers, options, strict=True))
+    return dict((each, {}) if isinstance(each, str) else each for each in providers)
+
+
+def _device_for(name: str) -> Any:
+    """Of the provider's devices, the one whose tensors are where an engine for `name` computes."""
+    devices = {device.ep_metadata["tensors"]: device for device in _devices()}
+    return devices.get("cuda:0" if name in ("auto", "cuda") else name, devices["cpu"])
+
+
+def _stop_spinning(options: Any) -> None:
+    """Between their nodes, ONNX Runtime's idle threads would take the cores from ours. A caller's own choice stands."""
+    try:
+        options.get_session_config_entry("session.intra_op.allow_spinning")
+    except RuntimeError:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+
+def _settings_implied(providers: Mapping[str, Mapping[str, Any]], options: Any) -> dict[str, Any]:
+    """What a caller who does not know Tensorkiln has asked of ONNX Runtime, and would expect of us."""
+    settings: dict[str, Any] = {}
+    if options.intra_op_num_threads > 0:
+        settings["threads"] = options.intra_op_num_threads
+    tensorrt = providers.get("TensorrtExecutionProvider", {})
+    if str(tensorrt.get("trt_fp16_enable")).lower() in ("1", "true"):
+        settings["precision"] = "fp16"
+    for each in (providers.get("CUDAExecutionProvider", {}), tensorrt, providers.get(PROVIDER, {})):
+        if int(each.get("device_id", 0)) > 0:
+            settings["device"] = f"cuda:{each['device_id']}"
+    return settings
+
+
+class InferenceSession(_TheirSession):
+    """ONNX Runtime's session, with Tensorkiln first and then those of `providers` that this machine has.
+
+    Settings are the options of "TensorkilnExecutionProvider", as for any provider.
+    """
+
+    _default_settings: Mapping[str, Any] = {}
+    _sess_options: Any
+
+    def _create_inference_session(
+        self, providers: Sequence[Any] | None, provider_options: Sequence[Any] | None, *more: Any
+    ) -> None:
+        """ONNX Runtime calls this to start a session, and again to change its providers."""
+        if providers is not None and providers is getattr(self, "_fallback_providers", None):
+            # A provider has failed, and ONNX Runtime has said that it retreats to these.
+            super()._create_inference_session(providers, provider_options, *more)
+            return
+        register()
+        options = self._sess_options = self._sess_options or onnxruntime.SessionOptions()
+        named = _options_by_provider(providers or (), provider_options)
+        ours = {name: value for name, value in named.get(PROVIDER, {}).items() if name != "device_id"}
+        settings = _as_options({**_settings_implied(named, options), **self._default_settings, **ours})
+        device = _device_for(settings.get("device", "auto"))
+        _stop_spinning(options)
+        available = onnxruntime.get_available_providers()
+        if PROVIDER in available:
+            others = [(name, each) for name, each in named.items() if name in available and name != PROVIDER]
+            chosen = [(PROVIDER, settings | {"device_id": device.ep_metadata["cuda_device_id"]}), *others]
+            super()._create_inference_session(chosen, None, *more)
+        else:
+            # Older releases take a plugin only through the session's options, and then only the CPU beside it.
+            if not options.has_providers():
+                options.add_provider_for_devices([device], settings)
+            elif settings:
+                warnings.warn("These SessionOptions have a provider already, whose settings stand.", stacklevel=3)
+            super()._create_inference_session(None, None, *more)
+
+
+def patch(**settings: Any) -> None:
+    """Makes `onnxruntime.InferenceSession` our class, in modules that have imported it already too.
+
+    `settings` are the defaults of every session made afterwards.
+    """
+    register()
+    _as_options(settings)
+    InferenceSession._default_settings = settings
+    for name, module in list(sys.modules.items()):
+        names = getattr(module, "__dict__", {})
+        if names.get("InferenceSession") is _TheirSession and not name.startswith("onnxruntime.capi"):
+            names["InferenceSession"] = InferenceSession
