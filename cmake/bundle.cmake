@@ -7,8 +7,8 @@ foreach(path IN LISTS needed)
   file(INSTALL ${contents} DESTINATION ${CMAKE_INSTALL_PREFIX}/lib RENAME ${name})
 endforeach()
 
-foreach(package IN ITEMS libcli11-dev libdlpack-dev libfmt-dev libhwy-dev libjpeg-dev libpng-dev libprotozero-dev
-                         libsnappy-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev)
+foreach(package IN ITEMS libcli11-dev libdlpack-dev libexif-dev libfmt-dev libjpeg-dev libminizip-dev libpng-dev
+                         libprotozero-dev libsnappy-dev libutfcpp-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev)
   get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
   if(EXISTS ${notice})
     file(INSTALL ${notice} DESTINATION ${CMAKE_INSTALL_PREFIX}/third_party RENAME ${package}.txt)

@@ -9,8 +9,8 @@ python_is_complete() {
 packages_for() {
   case $1 in
     build)
-      echo g++ cmake ninja-build ccache zlib1g-dev libsnappy-dev libjpeg-dev libpng-dev \
-        libcli11-dev libdlpack-dev libfmt-dev libhwy-dev libprotozero-dev libxxhash-dev nlohmann-json3-dev
+      echo g++ cmake ninja-build ccache zlib1g-dev libsnappy-dev libjpeg-dev libpng-dev libexif-dev libminizip-dev \
+        libcli11-dev libdlpack-dev libfmt-dev libprotozero-dev libutfcpp-dev libxxhash-dev nlohmann-json3-dev
       ;;
     test)
       echo libgtest-dev locales pkg-config

@@ -18,6 +18,8 @@ enum class DataFormat { kUnknown, kNpy, kNpz, kJpeg, kPng };
 
 /// Refuses a missing or unreadable file.
 DataFormat data_format(const std::string& path);
+/// Whether it is a NumPy file, and not a zip archive of something else, such as a spreadsheet.
+bool holds_arrays(const std::string& path);
 
 struct NamedTensor {
   std::string name;

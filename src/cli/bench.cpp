@@ -5,7 +5,6 @@
 
 #include "cli/command.hpp"
 #include "cli/description.hpp"
-#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "cli/timing.hpp"
 #include "support/files.hpp"
@@ -51,7 +50,7 @@ Result bench_engine(const Arguments& arguments) {
   plan.seconds = arguments.number("--duration", arguments.has("--iterations") ? 0 : plan.seconds);
   plan.iterations = arguments.count("--iterations", plan.iterations);
   plan.streams = arguments.count("--streams", plan.streams, kMaxStreams);
-  if (arguments.has("--trace")) check_writable(arguments.text("--trace"), {arguments.text("ENGINE")});
+  if (arguments.has("--trace")) check_writable(arguments.text("--trace"));
   const Engine engine = open_engine(arguments);
   const Feeds feeds = read_or_generate_feeds(engine, arguments);
   Result result = bench_report(engine, feeds, plan, time_on_device(engine, feeds, plan));

@@ -4,8 +4,8 @@
 #include "cli/command.hpp"
 #include "cli/console.hpp"
 #include "cli/description.hpp"
-#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
+#include "support/files.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cli {
@@ -29,9 +29,7 @@ Result build_engine(const Arguments& arguments) {
     request.config.log(LogLevel::kWarning, "-o takes the place of 'export_path', so nothing is published");
   }
   const std::string path = arguments.text("--output");
-  const Config& config = request.config;
-  check_writable(path, {request.input_model, config.params, config.calibration.path, config.validation.path,
-                        config.calibration_cache});
+  check_writable(path);
   const auto start = std::chrono::steady_clock::now();
   const Engine engine = request.build();
   engine.save(path);

@@ -41,10 +41,10 @@ struct Scores {
 
 /// A blank line counts as a label only if the classes need it.
 std::vector<std::string> read_labels(const std::string& path, std::size_t classes) {
-  const Bytes file = Bytes::map(path);
+  const Bytes file = Bytes::read(path);
   std::vector<std::string> labels;
-  for (const std::string_view line : with_context([&] { return path; }, [&] { return lines_of(file.text()); })) {
-    if (!is_utf8(line)) refuse("line {} of '{}' is not UTF-8 text; save it as UTF-8", labels.size() + 1, path);
+  for (const std::string_view line : lines_of(file.text())) {
+    if (!is_utf8_text(line)) refuse("line {} of '{}' is not UTF-8 text; save it as UTF-8", labels.size() + 1, path);
     labels.emplace_back(trimmed(line));
   }
   while (labels.size() > classes && labels.back().empty()) labels.pop_back();

@@ -2,10 +2,10 @@
 
 #include "cli/command.hpp"
 #include "cli/description.hpp"
-#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "kiln/export.hpp"
 #include "kiln/repository.hpp"
+#include "support/files.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cli {
@@ -30,7 +30,7 @@ Result export_engine(const Arguments& arguments) {
   for (const char* flag : {"--model-name", "--version", "--input-formats"}) {
     if (arguments.has(flag)) throw UsageError(format("{} is for --format triton", flag));
   }
-  check_writable(path, {arguments.text("ENGINE")});
+  check_writable(path);
   export_onnx(open_engine(arguments), path);
   return {format("Wrote {}\n", printable(path)), {{"path", path}}};
 }

@@ -2,7 +2,6 @@
 #include "cli/command.hpp"
 #include "cli/description.hpp"
 #include "cli/feeds.hpp"
-#include "cli/overwriting.hpp"
 #include "cli/report.hpp"
 #include "cli/settings.hpp"
 #include "kiln/custom_op.hpp"
@@ -26,7 +25,7 @@ Result inspect_engine(const Arguments& arguments) {
     if (arguments.has(flag) && !arguments.has("--html"))
       throw UsageError(flag + " is for the report that --html writes");
   }
-  if (arguments.has("--html")) check_writable(page, {arguments.text("ENGINE"), arguments.text("--against")});
+  if (arguments.has("--html")) check_writable(page);
   Config config = config_of(arguments);
   if (is_engine_file(arguments.text("ENGINE"))) config.custom_ops.push_back(absent_onnxruntime());
   const Engine engine = open_engine(arguments, config);

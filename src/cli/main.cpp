@@ -7,6 +7,7 @@
 #include "cli/settings.hpp"
 #include "kiln/kiln.hpp"
 #include "support/format.hpp"
+#include "support/job_files.hpp"
 #include "support/table.hpp"
 #include "support/text.hpp"
 
@@ -63,6 +64,7 @@ int run_program(const std::vector<std::string>& words) {
     return status;
   };
   try {
+    const JobFiles job;
     const Result result = dispatch(words);
     const bool as_json = has_word("--json") && !has_word("--help") && !has_word("-h");
     std::fputs((as_json ? to_text(result.json) + "\n" : result.text).c_str(), stdout);

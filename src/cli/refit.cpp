@@ -1,7 +1,7 @@
 #include "cli/command.hpp"
 #include "cli/console.hpp"
-#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
+#include "support/files.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cli {
@@ -9,9 +9,10 @@ namespace {
 
 Result refit_engine(const Arguments& arguments) {
   const std::string weights = arguments.text("WEIGHTS"), path = arguments.text("--output");
-  check_writable(path, {weights});
   const ProgressScope progress;
   Engine engine = load(arguments.text("ENGINE"), config_of(arguments));
+  JobFiles::forget_read(arguments.text("ENGINE"));
+  check_writable(path);
   engine.refit(weights);
   engine.save(path);
   return {format("Wrote {} with the weights of {}\n", printable(path), printable(weights)),

@@ -3,8 +3,8 @@
 #include "cli/classes.hpp"
 #include "cli/command.hpp"
 #include "cli/feeds.hpp"
-#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
+#include "support/files.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cli {
@@ -35,10 +35,7 @@ void write_outputs(const std::string& path, const Outputs& outputs) {
 
 Result run_engine(const Arguments& arguments) {
   const std::string path = arguments.text("--output");
-  std::vector<std::string> sources = arguments.all("--input");
-  for (const std::string& word : arguments.all("--input")) sources.push_back(word.substr(word.find('=') + 1));
-  sources.push_back(arguments.text("ENGINE"));
-  if (arguments.has("--output")) check_writable(path, sources);
+  if (arguments.has("--output")) check_writable(path);
 
   const Engine engine = open_engine(arguments);
   if (path.ends_with(".npy") && engine.outputs().size() != 1) {

@@ -5,7 +5,6 @@
 #include "cli/command.hpp"
 #include "cli/console.hpp"
 #include "cli/description.hpp"
-#include "cli/overwriting.hpp"
 #include "cli/settings.hpp"
 #include "cli/trtexec_extras.hpp"
 #include "cli/trtexec_flags.hpp"
@@ -37,7 +36,7 @@ Feeds trtexec_feeds(const Engine& engine, const Arguments& flags) {
   for (const auto& [name, path] : raw_files) {
     const auto feed = feeds.find(feeds.contains(name) ? name : name + ":0");
     if (feed == feeds.end()) refuse("there is no input '{}'; the engine takes {}", printable(name), describe(feeds));
-    const Bytes file = Bytes::map(path);
+    const Bytes file = Bytes::read(path);
     Tensor& tensor = feed->second;
     if (file.size() != tensor.bytes()) {
       refuse("'{}' has {} bytes, but input '{}' is {} {}, which takes {}; --shapes sets its shape", printable(path),
@@ -169,12 +168,12 @@ Result run_trtexec(const std::vector<std::string>& words) {
   const TimingPlan plan{flags.number("--warmUp", 200), runs_for_ever(flags) ? 1 : flags.number("--duration", 3),
                         flags.text("--iterations") == "0" ? 1 : flags.count("--iterations", 10),
                         flags.count("--infStreams", 1, kMaxStreams)};
-  std::vector<std::string> sources = {flags.text("--onnx"), flags.text("--loadEngine"), flags.text("--calib")};
-  for (const auto& input : trtexec_pairs(flags, "--loadInputs")) sources.push_back(input.second);
+  // They are opened only after the engine is saved.
+  for (const auto& input : trtexec_pairs(flags, "--loadInputs")) JobFiles::note_read(input.second);
   for (const std::string flag :
        {"--saveEngine", "--exportLayerInfo", "--exportOutput", "--exportTimes", "--exportProfile"}) {
     if (!flags.has(flag)) continue;
-    check_writable(flags.text(flag), sources);
+    check_writable(flags.text(flag));
     if (flags.on("--skipInference") && flag != "--saveEngine" && flag != "--exportLayerInfo") {
       trtexec_warning(format("{} is ignored with --skipInference", flag));
     }

@@ -3,6 +3,7 @@
 
 #include <jerror.h>
 #include <jpeglib.h>
+#include <libexif/exif-data.h>
 #include <png.h>
 
 #include <algorithm>
@@ -24,22 +25,14 @@ Tensor blank_image(std::int64_t height, std::int64_t width, std::int64_t channel
   return {DType::kUInt8, {height, width, channels}};
 }
 
-/// The orientation tag, from 1 to 8, of EXIF data in TIFF form. Viewers ignore damaged EXIF data, and so do we.
-unsigned exif_orientation(std::string_view tiff) {
-  constexpr unsigned kOrientationTag = 0x112, kEntryBytes = 12;
-  const auto number = [&](std::size_t at, std::size_t size) {
-    std::size_t value = 0;
-    for (std::size_t i = 0; at + size <= tiff.size() && i < size; ++i) {
-      value = value << 8 | static_cast<unsigned char>(tiff[tiff[0] == 'M' ? at + i : at + size - 1 - i]);
-    }
-    return value;
-  };
-  const std::size_t directory = number(4, 4);
-  for (std::size_t index = 0; index < number(directory, 2); ++index) {
-    const std::size_t entry = directory + 2 + index * kEntryBytes;
-    if (number(entry, 2) == kOrientationTag) return number(entry + 8, 2);
-  }
-  return 1;
+constexpr std::string_view kExifMark("Exif\0\0", 6);
+
+/// The orientation tag, from 1 to 8, of data that starts with `kExifMark`. Viewers ignore damaged data, and so do we.
+unsigned exif_orientation(std::string_view bytes) {
+  const std::unique_ptr<ExifData, void (*)(ExifData*)> exif(
+      exif_data_new_from_data(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size()), exif_data_unref);
+  const ExifEntry* entry = exif ? exif_content_get_entry(exif->ifd[EXIF_IFD_0], EXIF_TAG_ORIENTATION) : nullptr;
+  return entry && entry->size >= 2 ? exif_get_short(entry->data, exif_data_get_byte_order(exif.get())) : 1;
 }
 
 Tensor upright(const Tensor& image, unsigned orientation) {
@@ -93,7 +86,7 @@ Tensor decode_jpeg(std::string_view bytes) {
   unsigned orientation = 1;
   for (jpeg_saved_marker_ptr marker = jpeg.marker_list; marker != nullptr; marker = marker->next) {
     const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
-    if (data.starts_with("Exif") && data.size() > 6) orientation = exif_orientation(data.substr(6));
+    if (data.starts_with(kExifMark)) orientation = exif_orientation(data);
   }
   const bool inks = jpeg.num_components == 4;
   jpeg.out_color_space = inks ? JCS_CMYK : JCS_RGB;
@@ -139,7 +132,7 @@ Tensor decode_png(std::string_view bytes) {
   png_uint_32 exif_size = 0;
   png_bytep exif = nullptr;
   png_get_eXIf_1(png, reader.info, &exif_size, &exif);
-  return upright(image, exif_orientation({reinterpret_cast<const char*>(exif), exif_size}));
+  return upright(image, exif_orientation(std::string(kExifMark).append(exif, exif + exif_size)));
 }
 
 }  // namespace
@@ -147,7 +140,7 @@ Tensor decode_png(std::string_view bytes) {
 Tensor read_image(const std::string& path) {
   const DataFormat kind = data_format(path);
   if (kind != DataFormat::kJpeg && kind != DataFormat::kPng) refuse("{} is not a JPEG or PNG image", printable(path));
-  const Bytes file = Bytes::map(path);
+  const Bytes file = Bytes::read(path);
   return with_context([&] { return printable(path); },
                       [&] { return kind == DataFormat::kJpeg ? decode_jpeg(file.text()) : decode_png(file.text()); });
 }

@@ -60,11 +60,20 @@ std::pair<std::string, Tensor> npy_parts(const Tensor& tensor) {
 
 std::string_view bytes_of(const Tensor& tensor) { return {tensor.as<const char>(), tensor.bytes()}; }
 
-DataFormat sniff(std::string_view bytes) {
+DataFormat sniff(const InputFile& file) {
+  const std::string bytes = file.head(kNpyMagic.size());
   if (bytes.starts_with(kNpyMagic)) return DataFormat::kNpy;
   if (bytes.starts_with("PK\3\4") || bytes.starts_with("PK\5\6")) return DataFormat::kNpz;
   if (bytes.starts_with("\xff\xd8\xff")) return DataFormat::kJpeg;
   return bytes.starts_with("\x89PNG") ? DataFormat::kPng : DataFormat::kUnknown;
+}
+
+/// An .npy file, as the one unnamed member of an archive.
+ZipMember whole_file(const InputFile& file) {
+  return {std::string(kNpySuffix), file.size(), [file, at = std::size_t{0}](void* into, std::size_t count) mutable {
+            file.read(std::exchange(at, at + count), into, count);
+            file.check_unchanged();
+          }};
 }
 
 }  // namespace
@@ -74,7 +83,7 @@ class ArrayReader::Impl {
   Impl(const std::string& path, const ZipMember& member)
       : name(member.name.substr(0, member.name.size() - kNpySuffix.size())),
         where_(printable(name.empty() ? path : format("{}, array '{}'", path, name))),
-        stream_(member) {
+        member_(member) {
     with_context([&] { return where_; }, [&] { read_header(); });
   }
 
@@ -99,9 +108,15 @@ class ArrayReader::Impl {
   std::int64_t rows_left = 0;
 
  private:
+  void read_bytes(void* into, std::size_t count) {
+    if (count > member_.size) refuse("the file is truncated");
+    member_.size -= count;
+    member_.read(into, count);
+  }
+
   std::string read_text(std::size_t size) {
     std::string text(size, 0);
-    stream_.read(text.data(), size);
+    read_bytes(text.data(), size);
     return text;
   }
 
@@ -110,7 +125,7 @@ class ArrayReader::Impl {
     const char version = magic[kNpyMagic.size()];
     if (!magic.starts_with(kNpyMagic) || version < 1 || version > 3) refuse("not a NumPy array of version 1 to 3");
     std::uint32_t size = 0;
-    stream_.read(&size, version == 1 ? 2 : 4);
+    read_bytes(&size, version == 1 ? 2 : 4);
     if (size > kMaxNpyHeader) refuse("the NumPy header has {} bytes; the limit is {}", size, kMaxNpyHeader);
     const std::string header = read_text(size);
 
@@ -128,16 +143,15 @@ class ArrayReader::Impl {
     shape = npy_shape(npy_value(header, "shape"));
     fortran_order_ = npy_value(header, "fortran_order").starts_with("True") && shape.size() > 1;
     rows_left = shape.empty() ? 1 : shape[0];
-    if (static_cast<std::uint64_t>(element_count(shape)) > stream_.left() / size_of(dtype)) {
-      refuse("the file is truncated: {} {} does not fit in {} bytes", to_string(dtype), to_string(shape),
-             stream_.left());
+    if (static_cast<std::uint64_t>(element_count(shape)) > member_.size / size_of(dtype)) {
+      refuse("the file is truncated: {} {} does not fit in {} bytes", to_string(dtype), to_string(shape), member_.size);
     }
   }
 
   Tensor read(const Ints& sizes) {
     Tensor tensor(dtype, sizes);
     char *const begin = tensor.as<char>(), *const end = begin + tensor.bytes();
-    with_context([&] { return where_; }, [&] { stream_.read(begin, end - begin); });
+    with_context([&] { return where_; }, [&] { read_bytes(begin, end - begin); });
     const std::size_t step = size_of(dtype);
     for (char* element = begin; swap_bytes_ && element != end; element += step) std::reverse(element, element + step);
     if (dtype == DType::kBool) std::transform(begin, end, begin, [](char byte) { return byte != 0; });
@@ -145,19 +159,32 @@ class ArrayReader::Impl {
   }
 
   std::string where_;
-  ZipStream stream_;
+  ZipMember member_;  ///< Its size is what is left to read.
   bool swap_bytes_ = false, fortran_order_ = false;
   std::optional<Tensor> transposed_;
 };
 
-DataFormat data_format(const std::string& path) { return sniff(Bytes::map(path).text()); }
+DataFormat data_format(const std::string& path) {
+  const DataFormat kind = sniff(InputFile(path));
+  // Data that a job has found counts as read, even if the job stops before it gets there.
+  if (kind != DataFormat::kUnknown) JobFiles::note_read(path);
+  return kind;
+}
+
+bool holds_arrays(const std::string& path) {
+  const DataFormat kind = data_format(path);
+  if (kind != DataFormat::kNpz) return kind == DataFormat::kNpy;
+  const auto members = with_context([&] { return printable(path); }, [&] { return list_zip(InputFile(path)); });
+  return std::ranges::any_of(members, [](const ZipMember& member) { return member.name.ends_with(kNpySuffix); });
+}
 
 std::vector<ArrayReader> ArrayReader::open(const std::string& path) {
-  const Bytes file = Bytes::map(path);
-  std::vector<ZipMember> members = {{std::string(kNpySuffix), file, file.size()}};
-  if (sniff(file.text()) == DataFormat::kNpz) {
+  const DataFormat kind = data_format(path);
+  const InputFile file(path);
+  std::vector<ZipMember> members = {whole_file(file)};
+  if (kind == DataFormat::kNpz) {
     members = with_context([&] { return printable(path); }, [&] { return list_zip(file); });
-  } else if (sniff(file.text()) != DataFormat::kNpy) {
+  } else if (kind != DataFormat::kNpy) {
     refuse("{} is not a NumPy .npy or .npz file", printable(path));
   }
   std::vector<ArrayReader> readers;

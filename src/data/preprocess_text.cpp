@@ -1,38 +1,62 @@
-// The text forms of Preprocess. Its JSON is one flat object, so both forms are a stream of keys, each with its values.
+// The text forms of Preprocess.
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <map>
+#include <set>
+#include <utility>
 
 #include "kiln/data.hpp"
 #include "support/format.hpp"
+#include "support/json.hpp"
+#include "support/text.hpp"
 
 namespace kiln {
 namespace {
 
-using PreprocessWords = std::map<std::string, std::vector<std::string>>;
+/// Each step with the words of its value.
+using PreprocessWords = std::vector<std::pair<std::string, std::vector<std::string>>>;
 
 constexpr double kMaxImageSide = 1 << 16;
 
-PreprocessWords preprocess_words(std::string_view text) {
-  constexpr std::string_view kSeparators = " \t\r\n{}[]()\"',;:=";
-  PreprocessWords words;
-  std::vector<std::string>* values = nullptr;
-  for (std::size_t at = 0; (at = text.find_first_not_of(kSeparators, at)) != std::string_view::npos;) {
-    const std::size_t end = std::min(text.find_first_of(kSeparators, at), text.size());
-    const std::string word = lowercase(text.substr(at, end - at));
-    const std::size_t next = text.find_first_not_of(" \t\"'", end);
-    if (next != std::string_view::npos && (text[next] == '=' || text[next] == ':')) {
-      if (words.contains(word)) refuse("preprocess names '{}' twice", printable(word));
-      values = &words[word];
-    } else if (values == nullptr) {
-      refuse("preprocess is written like resize=256,crop=224,scale=1/255, not '{}'", printable(text));
-    } else {
-      values->push_back(word);
+PreprocessWords words_of_json(std::string_view text) {
+  std::vector<std::string> keys;
+  const Json object = parse_json(text, "preprocess", [&](const std::string& key) { keys.push_back(key); });
+  PreprocessWords steps;
+  for (const std::string& key : keys) {
+    const Json& value = object.at(key);
+    std::vector<std::string> words;
+    for (const Json& item : value.is_array() ? value : Json::array({value})) {
+      words.push_back(lowercase(item.is_string() ? item.get<std::string>() : item.dump()));
     }
-    at = end;
+    steps.emplace_back(lowercase(key), std::move(words));
   }
-  return words;
+  return steps;
+}
+
+/// A comma ends a value, and "=" starts a step.
+PreprocessWords words_of_list(std::string_view text) {
+  PreprocessWords steps;
+  for (std::string_view rest = text; !rest.empty();) {
+    std::string_view item = rest.substr(0, rest.find(','));
+    rest.remove_prefix(std::min(rest.size(), item.size() + 1));
+    if (const std::size_t equals = item.find('='); equals != std::string_view::npos) {
+      steps.push_back({lowercase(trimmed(item.substr(0, equals))), {}});
+      item.remove_prefix(equals + 1);
+    }
+    if (steps.empty()) refuse("preprocess is written like resize=256,crop=224,scale=1/255, not '{}'", printable(text));
+    if (!trimmed(item).empty()) steps.back().second.push_back(lowercase(trimmed(item)));
+  }
+  return steps;
+}
+
+PreprocessWords preprocess_words(std::string_view text) {
+  text = trimmed(text);
+  PreprocessWords steps = text.starts_with('{') ? words_of_json(text) : words_of_list(text);
+  std::set<std::string> seen;
+  for (const auto& [key, words] : steps) {
+    if (!seen.insert(key).second) refuse("preprocess names '{}' twice", printable(key));
+  }
+  return steps;
 }
 
 /// Each word is a number or a fraction; a size may be two numbers joined by "x".
@@ -92,20 +116,18 @@ Preprocess Preprocess::parse(std::string_view text) {
 }
 
 std::string Preprocess::to_json() const {
-  std::vector<std::string> fields;
-  const auto add = [&](std::string_view key, const auto& values) {
-    std::vector<std::string> items;
-    for (const auto value : values) items.push_back(format("{}", value));
-    if (!items.empty()) fields.push_back(format("\"{}\": [{}]", key, join(items)));
+  Json object = Json::object();
+  const auto add = [&](const char* key, const auto& values) {
+    if (!values.empty()) object[key] = values;
   };
   add("resize", resize);
   add("crop", crop);
   add("letterbox", letterbox);
-  if (scale != 1) fields.push_back(format("\"scale\": {}", scale));
+  if (scale != 1) object["scale"] = scale;
   add("mean", mean);
   add("std", std);
-  if (channel_order == "bgr") fields.emplace_back("\"channel_order\": \"bgr\"");
-  return format("{{{}}}", join(fields));
+  if (channel_order == "bgr") object["channel_order"] = channel_order;
+  return object.dump();
 }
 
 }  // namespace kiln

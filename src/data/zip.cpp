@@ -1,167 +1,180 @@
 #include "data/zip.hpp"
 
-#include <zlib.h>
+#include <minizip/unzip.h>
+#include <minizip/zip.h>
 
 #include <algorithm>
-#include <cstring>
+#include <exception>
 #include <utility>
 
 #include "support/format.hpp"
 #include "support/text.hpp"
 
 namespace kiln {
-namespace {
 
-constexpr std::string_view kLocalMark = "PK\3\4", kEntryMark = "PK\1\2", kEndMark = "PK\5\6";
-constexpr std::string_view kEnd64Mark = "PK\6\6", kLocatorMark = "PK\6\7";
-constexpr std::uint64_t kSeeZip64 = 0xffffffff;
-constexpr std::uint64_t kZip64Version = 45, kUtf8Flag = 0x800, kNewYear1980 = 0x21;
-constexpr std::uint64_t kDeflateMaxRatio = 1032;
-constexpr std::size_t kZlibStep = 1 << 30;  // zlib counts bytes in 32 bits.
+/// A file as minizip sees it. An error must not unwind through C, so it waits for `check`.
+struct ZipIo {
+  /// Reads or writes at `position`, and returns how many bytes that was.
+  std::function<std::size_t(void* bytes, std::size_t count)> transfer;
+  std::uint64_t size = 0, position = 0;
+  std::exception_ptr error;
 
-std::string_view zip_field(std::string_view bytes, std::uint64_t offset, std::uint64_t size) {
-  if (offset > bytes.size() || size > bytes.size() - offset) refuse("the zip archive is truncated or damaged");
-  return bytes.substr(offset, size);
-}
+  void check(bool ok, std::string_view problem) const {
+    if (error) std::rethrow_exception(error);
+    if (!ok) refuse("{}", problem);
+  }
 
-std::uint64_t zip_number(std::string_view bytes, std::uint64_t offset, std::size_t size) {
-  std::uint64_t value = 0;
-  std::memcpy(&value, zip_field(bytes, offset, size).data(), size);
-  return value;
-}
-
-void expect_mark(std::string_view bytes, std::uint64_t offset, std::string_view mark) {
-  if (zip_field(bytes, offset, mark.size()) != mark) refuse("the zip archive is damaged at byte {}", offset);
-}
-
-/// Replaces, in order, each value that did not fit 32 bits with the one in the Zip64 field among `extras`.
-void widen(std::string_view extras, std::initializer_list<std::uint64_t*> values) {
-  for (std::size_t at = 0; at + 4 <= extras.size(); at += 4 + zip_number(extras, at + 2, 2)) {
-    if (zip_number(extras, at, 2) != 1) continue;
-    std::size_t next = at + 4;
-    for (std::uint64_t* value : values) {
-      if (*value == kSeeZip64) *value = zip_number(extras, std::exchange(next, next + 8), 8);
+  static uLong advance(void* self, void* /*stream*/, void* bytes, uLong count) {
+    auto& io = *static_cast<ZipIo*>(self);
+    try {
+      const std::size_t done = io.transfer(bytes, count);
+      io.position += done;
+      io.size = std::max(io.size, done > 0 ? io.position : 0);
+      return done;
+    } catch (...) {
+      io.error = std::current_exception();
+      return 0;
     }
   }
-}
 
-/// Little-endian numbers, each with its size in bytes.
-std::string zip_numbers(std::initializer_list<std::pair<std::uint64_t, std::size_t>> fields) {
-  std::string bytes;
-  for (const auto& [value, size] : fields) bytes.append(reinterpret_cast<const char*>(&value), size);
-  return bytes;
+  zlib_filefunc64_def callbacks() {
+    return {[](void* self, const void*, int) { return self; },
+            advance,
+            [](void* self, void*, const void* bytes, uLong count) {
+              return advance(self, nullptr, const_cast<void*>(bytes), count);
+            },
+            [](void* self, void*) -> ZPOS64_T { return static_cast<ZipIo*>(self)->position; },
+            [](void* self, void*, ZPOS64_T offset, int origin) {
+              auto& io = *static_cast<ZipIo*>(self);
+              io.position = offset + (origin == SEEK_SET ? 0 : origin == SEEK_CUR ? io.position : io.size);
+              return 0L;
+            },
+            [](void*, void*) { return 0; },
+            [](void*, void*) { return 1; },
+            this};
+  }
+};
+
+namespace {
+
+constexpr std::uint64_t kDeflateMaxRatio = 1032;
+constexpr std::size_t kZipStep = 1 << 30;  // minizip counts bytes in an int.
+constexpr std::size_t kLongestZipName = 0xffff;
+
+/// minizip reads one member at a time through a handle, so each member has its own.
+class ZipReader {
+ public:
+  explicit ZipReader(const InputFile& file) : io_{.size = file.size()} {
+    io_.transfer = [this, file](void* into, std::size_t count) {
+      const std::size_t at = std::min<std::size_t>(io_.position, file.size());
+      count = std::min(count, file.size() - at);
+      file.read(at, into, count);
+      return count;
+    };
+    zlib_filefunc64_def callbacks = io_.callbacks();
+    handle_.reset(unzOpen2_64("", &callbacks));
+    io_.check(handle_ != nullptr, "the zip archive is truncated or damaged: it has no directory");
+  }
+
+  unzFile handle() const { return handle_.get(); }
+  void check(int status) const { io_.check(status == UNZ_OK, "the zip archive is truncated or damaged"); }
+
+  void read(char* into, std::size_t count) const {
+    if (count == 0) return;
+    for (std::size_t step = 0; count > 0; into += step, count -= step) {
+      step = std::min(count, kZipStep);
+      io_.check(unzReadCurrentFile(handle(), into, step) == static_cast<int>(step), "the data is truncated or damaged");
+    }
+    if (unzeof(handle()) != 1) return;
+    io_.check(unzCloseCurrentFile(handle()) == UNZ_OK, "the data is damaged: its checksum does not match");
+  }
+
+ private:
+  ZipIo io_;
+  std::unique_ptr<void, int (*)(unzFile)> handle_{nullptr, unzClose};
+};
+
+ZipMember current_member(const InputFile& file, const ZipReader& directory) {
+  unz_file_info64 info{};
+  directory.check(unzGetCurrentFileInfo64(directory.handle(), &info, nullptr, 0, nullptr, 0, nullptr, 0));
+  std::string name(info.size_filename, '\0');
+  directory.check(unzGetCurrentFileInfo64(directory.handle(), &info, name.data(), name.size(), nullptr, 0, nullptr, 0));
+  const bool deflated = info.compression_method == Z_DEFLATED;
+  if ((info.flag & 1) != 0 || (info.compression_method != 0 && !deflated)) {
+    refuse("'{}' is encrypted, or compressed by a method other than deflate", printable(name));
+  }
+  if (info.compressed_size > file.size() ||
+      info.uncompressed_size > info.compressed_size * (deflated ? kDeflateMaxRatio : 1)) {
+    refuse("'{}' claims {} bytes, more than the archive can hold", printable(name), info.uncompressed_size);
+  }
+  unz64_file_pos place{};
+  directory.check(unzGetFilePos64(directory.handle(), &place));
+  const auto read = [file, place, reader = std::shared_ptr<ZipReader>()](void* into, std::size_t count) mutable {
+    if (!reader) {
+      reader = std::make_shared<ZipReader>(file);
+      reader->check(unzGoToFilePos64(reader->handle(), &place));
+      reader->check(unzOpenCurrentFile(reader->handle()));
+    }
+    reader->read(static_cast<char*>(into), count);
+  };
+  return {std::move(name), info.uncompressed_size, read};
 }
 
 }  // namespace
 
-std::vector<ZipMember> list_zip(const Bytes& archive) {
-  const std::string_view bytes = archive.text();
-  const std::size_t end = bytes.rfind(kEndMark);
-  if (end == std::string_view::npos) refuse("the zip archive is truncated: it has no directory");
-  std::uint64_t count = zip_number(bytes, end + 10, 2), at = zip_number(bytes, end + 16, 4);
-  if (end >= 20 && bytes.substr(end - 20, 4) == kLocatorMark) {
-    const std::uint64_t end64 = zip_number(bytes, end - 12, 8);
-    expect_mark(bytes, end64, kEnd64Mark);
-    count = zip_number(bytes, end64 + 32, 8);
-    at = zip_number(bytes, end64 + 48, 8);
-  }
+std::vector<ZipMember> list_zip(const InputFile& file) {
+  const ZipReader directory(file);
+  unz_global_info64 totals{};
+  directory.check(unzGetGlobalInfo64(directory.handle(), &totals));
   std::vector<ZipMember> members;
-  while (members.size() < count) {
-    expect_mark(bytes, at, kEntryMark);
-    const auto number = [&](std::size_t offset, std::size_t size) { return zip_number(bytes, at + offset, size); };
-    const std::uint64_t method = number(10, 2), name_size = number(28, 2), extras_size = number(30, 2);
-    std::uint64_t stored_size = number(20, 4), local = number(42, 4);
-    ZipMember member{std::string(zip_field(bytes, at + 46, name_size)),
-                     {},
-                     number(24, 4),
-                     method == Z_DEFLATED,
-                     static_cast<std::uint32_t>(number(16, 4))};
-    if ((number(8, 2) & 1) != 0 || (method != 0 && !member.deflated)) {
-      refuse("'{}' is encrypted, or compressed by a method other than deflate", printable(member.name));
-    }
-    widen(zip_field(bytes, at + 46 + name_size, extras_size), {&member.size, &stored_size, &local});
-    expect_mark(bytes, local, kLocalMark);
-    const std::uint64_t data = local + 30 + zip_number(bytes, local + 26, 2) + zip_number(bytes, local + 28, 2);
-    member.stored = archive.slice(zip_field(bytes, data, stored_size));
-    if (member.size > stored_size * (member.deflated ? kDeflateMaxRatio : 1)) {
-      refuse("'{}' claims {} bytes, more than the archive can hold", printable(member.name), member.size);
-    }
-    members.push_back(std::move(member));
-    at += 46 + name_size + extras_size + number(32, 2);
+  while (members.size() < totals.number_entry) {
+    directory.check((members.empty() ? unzGoToFirstFile : unzGoToNextFile)(directory.handle()));
+    members.push_back(current_member(file, directory));
   }
   return members;
 }
 
-ZipStream::ZipStream(ZipMember member) : member_(std::move(member)) {
-  if (!member_.deflated) return;
-  inflater_.reset(new z_stream{}, [](z_stream* stream) {
-    inflateEnd(stream);
-    delete stream;
-  });
-  if (inflateInit2(inflater_.get(), -MAX_WBITS) != Z_OK) fail("zlib could not start");
+struct ZipWriter::Archive {
+  explicit Archive(const std::string& path) : file(path) {}
+  void check(int status) const { io.check(status == ZIP_OK, "the zip archive cannot be written"); }
+
+  AtomicFile file;
+  ZipIo io;
+  std::unique_ptr<void, void (*)(zipFile)> handle{nullptr, [](zipFile zip) { zipClose(zip, nullptr); }};
+};
+
+ZipWriter::ZipWriter(const std::string& path) : archive_(std::make_unique<Archive>(path)) {
+  archive_->io.transfer = [&archive = *archive_](void* bytes, std::size_t count) {
+    archive.file.seek(archive.io.position);
+    archive.file.write({static_cast<const char*>(bytes), count});
+    return count;
+  };
+  zlib_filefunc64_def callbacks = archive_->io.callbacks();
+  archive_->handle.reset(zipOpen2_64("", APPEND_STATUS_CREATE, nullptr, &callbacks));
 }
 
-void ZipStream::inflate_into(unsigned char* into, std::size_t count) {
-  z_stream& stream = *inflater_;
-  for (stream.next_out = into; stream.next_out != into + count;) {
-    auto* const start = reinterpret_cast<Bytef*>(const_cast<std::byte*>(member_.stored.data()));
-    stream.next_in = start + consumed_;
-    stream.avail_in = static_cast<uInt>(std::min<std::size_t>(member_.stored.size() - consumed_, kZlibStep));
-    stream.avail_out = static_cast<uInt>(std::min<std::size_t>(into + count - stream.next_out, kZlibStep));
-    const int status = inflate(&stream, Z_NO_FLUSH);
-    consumed_ = stream.next_in - start;
-    if (status != Z_OK && !(status == Z_STREAM_END && stream.next_out == into + count)) {
-      refuse("the compressed data is damaged");
+ZipWriter::~ZipWriter() = default;
+
+void ZipWriter::add(const std::string& name, const std::vector<std::string_view>& parts) {
+  constexpr uLong kUtf8Flag = 0x800, kNewYear1980 = 0x210000;
+  if (name.size() > kLongestZipName) refuse("a name of {} bytes is too long for a zip archive", name.size());
+  if (name.find('\0') != std::string::npos) refuse("the name '{}' cannot be written in a zip archive", printable(name));
+  zipFile zip = archive_->handle.get();
+  const zip_fileinfo info{.dosDate = kNewYear1980};
+  archive_->check(zipOpenNewFileInZip4_64(zip, name.c_str(), &info, nullptr, 0, nullptr, 0, nullptr, /*method=*/0,
+                                          /*level=*/0, /*raw=*/0, 0, 0, 0, nullptr, 0, 0,
+                                          is_utf8_text(name) ? kUtf8Flag : 0, /*zip64=*/1));
+  for (const std::string_view part : parts) {
+    for (std::size_t at = 0; at < part.size(); at += kZipStep) {
+      archive_->check(zipWriteInFileInZip(zip, part.data() + at, std::min(part.size() - at, kZipStep)));
     }
   }
-}
-
-void ZipStream::read(void* into, std::size_t count) {
-  if (count > left()) refuse("the file is truncated");
-  if (count == 0) return;
-  auto* const bytes = static_cast<unsigned char*>(into);
-  if (inflater_) {
-    inflate_into(bytes, count);
-  } else {
-    std::memcpy(bytes, member_.stored.data() + position_, count);
-  }
-  member_.stored.release_pages();
-  position_ += count;
-  if (!member_.crc) return;
-  crc_ = crc32_z(crc_, bytes, count);
-  if (left() == 0 && crc_ != *member_.crc) refuse("the data is damaged: its checksum does not match");
-}
-
-void ZipWriter::add(std::string_view name, const std::vector<std::string_view>& parts) {
-  if (name.size() > 0xffff) refuse("a name of {} bytes is too long for a zip archive", name.size());
-  std::uint64_t size = 0, crc = 0;
-  for (const std::string_view part : parts) {
-    size += part.size();
-    if (!part.empty()) crc = crc32_z(crc, reinterpret_cast<const Bytef*>(part.data()), part.size());
-  }
-  const std::uint64_t flags = is_utf8(name) ? kUtf8Flag : 0;
-  // Every member is written as Zip64, so that large ones take no other path.
-  const std::string common = zip_numbers({{kZip64Version, 2}, {flags, 2}, {0, 4}, {kNewYear1980, 2}, {crc, 4}}) +
-                             zip_numbers({{kSeeZip64, 4}, {kSeeZip64, 4}, {name.size(), 2}});
-  const std::string local = std::string(kLocalMark) + common + zip_numbers({{20, 2}}) + std::string(name) +
-                            zip_numbers({{1, 2}, {16, 2}, {size, 8}, {size, 8}});
-  directory_ += std::string(kEntryMark) + zip_numbers({{kZip64Version, 2}}) + common +
-                zip_numbers({{28, 2}, {0, 6}, {0, 4}, {kSeeZip64, 4}}) + std::string(name) +
-                zip_numbers({{1, 2}, {24, 2}, {size, 8}, {size, 8}, {offset_, 8}});
-  file_.write(local);
-  for (const std::string_view part : parts) file_.write(part);
-  offset_ += local.size() + size;
-  ++count_;
+  archive_->check(zipCloseFileInZip(zip));
 }
 
 void ZipWriter::commit() {
-  const std::uint64_t size = directory_.size();
-  file_.write(directory_);
-  file_.write(std::string(kEnd64Mark) + zip_numbers({{44, 8}, {kZip64Version, 2}, {kZip64Version, 2}, {0, 8}}) +
-              zip_numbers({{count_, 8}, {count_, 8}, {size, 8}, {offset_, 8}}));
-  file_.write(std::string(kLocatorMark) + zip_numbers({{0, 4}, {offset_ + size, 8}, {1, 4}}));
-  file_.write(std::string(kEndMark) + zip_numbers({{0, 4}, {kSeeZip64, 4}, {kSeeZip64, 4}, {kSeeZip64, 4}, {0, 2}}));
-  file_.commit();
+  archive_->check(zipClose(archive_->handle.release(), nullptr));
+  archive_->file.commit();
 }
 
 }  // namespace kiln

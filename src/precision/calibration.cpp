@@ -140,7 +140,7 @@ void Calibration::read_sources() {
     if (!has_ranges) read(open_calibrator(*calibrator, graph_, host_), true);
   } else if (config_.calibration.empty() && !config_.calibration_cache.empty()) {
     const std::string& path = config_.calibration_cache;
-    read_cache(Bytes::map(path).text(), format("the calibration cache '{}'", printable(path)));
+    read_cache(Bytes::read(path).text(), format("the calibration cache '{}'", printable(path)));
   } else if (!config_.calibration.empty() && !is_live(config_)) {
     read(open_dataset(config_.calibration, graph_, config_, context_.reporter), true);
   }

@@ -35,7 +35,8 @@ CachedRanges parse_calibration_cache(std::string_view text) {
   }
   if (!has_header) {
     refuse(
-        "it does not start with a line such as TRT-8600-EntropyCalibration2, so it is not in TensorRT's format. "
+        "it does not start with a line such as TRT-8600-EntropyCalibration2, so it is not UTF-8 text in TensorRT's "
+        "format. "
         "ONNX Runtime's table of ranges, which has no such line, is not read");
   }
   return ranges;

@@ -26,7 +26,7 @@ void list_files(const std::string& folder, std::vector<std::string>& files, int 
 /// Not a zip archive of something else, such as a spreadsheet, which starts as an .npz file does.
 bool holds_samples(const std::string& path) {
   const DataFormat kind = data_format(path);
-  if (kind == DataFormat::kNpz) return Bytes::map(path).text().rfind(".npy") != std::string_view::npos;
+  if (kind == DataFormat::kNpz) return holds_arrays(path);
   return kind != DataFormat::kUnknown;
 }
 

@@ -54,7 +54,7 @@ std::vector<Reader> all_readers() {
 
 ModelSource open_model(const std::string& path) {
   if (is_folder(path) || (!is_file(path) && is_checkpoint_prefix(path))) return {path, {}};
-  return {path, Bytes::map(path)};
+  return {path, Bytes::read(path)};
 }
 
 Reader find_reader(const ModelSource& source) {

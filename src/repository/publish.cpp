@@ -113,7 +113,7 @@ Published publish(const Engine& engine, const Destination& destination, const Lo
   ZipWriter archive(published.archive);
   archive.add(name + "/config.pbtxt", {config});
   for (const std::string& file : list_folder(staged.path())) {
-    archive.add(format("{}/{}/{}", name, version, file), {Bytes::map(staged.path() + "/" + file).text()});
+    archive.add(format("{}/{}/{}", name, version, file), {Bytes::read(staged.path() + "/" + file).text()});
   }
 
   // Versions share one config, and the server loads the highest, so an older one must not replace it.
@@ -124,7 +124,7 @@ Published publish(const Engine& engine, const Destination& destination, const Lo
   std::optional<AtomicFile> new_config;
   if (newest || !is_file(config_path)) {
     new_config.emplace(config_path).write(config);
-  } else if (Bytes::map(config_path).text() != config) {
+  } else if (InputFile(config_path).head(SIZE_MAX) != config) {
     reporter.warn(format("'{}' still describes a later version; this version's is in its archive", config_path));
   }
   archive.commit();

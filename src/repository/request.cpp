@@ -83,7 +83,7 @@ std::vector<std::string> labels_in_order(const BuildRequest& request, const Engi
 BuildRequest BuildRequest::from_json(std::string_view json) { return request_of(json_entries(json, request_keys())); }
 
 BuildRequest BuildRequest::from_json_file(const std::string& path) {
-  const Bytes file = Bytes::map(path);
+  const Bytes file = Bytes::read(path);
   return with_context([&] { return format("'{}'", path); }, [&] { return from_json(file.text()); });
 }
 
@@ -119,6 +119,7 @@ Engine BuildRequest::build() const {
 }
 
 Published BuildRequest::run() const {
+  const JobFiles job;
   check_destination(destination);  // before the long part
   const Engine engine = build();
   Destination ordered = destination;

@@ -153,7 +153,7 @@ Config config_of(Entries entries) {
 Config Config::from_json(std::string_view json) { return config_of(json_entries(json, {})); }
 
 Config Config::from_json_file(const std::string& path) {
-  const Bytes file = Bytes::map(path);
+  const Bytes file = Bytes::read(path);
   return with_context([&] { return format("'{}'", path); }, [&] { return from_json(file.text()); });
 }
 

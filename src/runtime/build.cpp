@@ -26,6 +26,21 @@ void report_segments(const Compiled& compiled) {
   }
 }
 
+void start_build(const Config& config) {
+  validate(config);
+  const bool has_data = !config.calibration.empty() || config.calibrator_object;
+  if (has_data && !config.calibration_cache.empty()) JobFiles::will_write(config.calibration_cache);
+  // Dumps are written before the data is opened.
+  for (const Dataset* data : {&config.calibration, &config.validation}) JobFiles::note_read(data->path);
+}
+
+Model read_model_files(const std::string& path, const Config& config) {
+  const JobFiles files;
+  Model model = read_model(open_model(path), config);
+  files.check_consistent();
+  return model;
+}
+
 Engine compile(Model model) {
   check_device_works(model.config.device);
   check_exclusions(*model.graph, model.config, reporter_of(model.config));
@@ -45,7 +60,8 @@ Engine compile(Model model) {
 }  // namespace
 
 Engine build(Graph graph, const Config& config) {
-  validate(config);
+  const JobFiles job;
+  start_build(config);
   Model model{std::make_shared<const Graph>(std::move(graph)), config, {Bindings()}};
   model.custom_ops = gather_custom_ops(config);
   for (const auto& [name, range] : config.dims) {
@@ -55,12 +71,14 @@ Engine build(Graph graph, const Config& config) {
 }
 
 Engine build(const std::string& model, const Config& config) {
-  validate(config);
-  return compile(read_model(open_model(model), config));
+  const JobFiles job;
+  start_build(config);
+  return compile(read_model_files(model, config));
 }
 
 Engine build(std::span<const std::byte> model, const Config& config) {
-  validate(config);
+  const JobFiles job;
+  start_build(config);
   return compile(read_model({{}, Bytes::copy(model)}, config));
 }
 

@@ -1,21 +1,10 @@
 #include "runtime/compiled.hpp"
 
+#include "runtime/loaded_file.hpp"
 #include "runtime/tuning_shapes.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
-namespace {
-
-void release_if_inside(const Bytes& file, const Tensor& tensor) {
-  const auto offset = reinterpret_cast<std::uintptr_t>(tensor.data()) - reinterpret_cast<std::uintptr_t>(file.data());
-  if (offset >= file.size()) return;
-  // The system maps as much as a huge page around whatever is read.
-  constexpr std::size_t kMargin = 2 << 20;
-  const std::size_t first = offset - std::min(offset, kMargin);
-  file.slice(first, std::min(file.size(), offset + tensor.bytes() + kMargin) - first).release_pages();
-}
-
-}  // namespace
 
 Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::move(given)) {
   const Reporter reporter = reporter_of(model.config);
@@ -43,7 +32,9 @@ Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::
     reporter.warn(format("the engine is planned again, without timing: {}", change));
     replanned = true;
   }
-  const auto release = [&](const Tensor& tensor) { release_if_inside(model.file, tensor); };
+  const auto release = [&](const Tensor& tensor) {
+    if (model.file) model.file->release(tensor);
+  };
   plan = make_plan(model.graph, {*devices, tuning.shapes, model.custom_ops, release});
 }
 

@@ -8,11 +8,13 @@
 
 #include "runtime/describe.hpp"
 #include "support/format.hpp"
+#include "support/job_files.hpp"
 
 namespace kiln {
 namespace {
 
 void load_plugin(const std::string& path, std::vector<CustomOp>& ops) {
+  JobFiles::note_read(path);
   // A full path, so that the system's folders are not searched. It is never closed: kernels may outlive any engine.
   void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) refuse("cannot load the plugin '{}': {}", path, dlerror());  // NOLINT(concurrency-mt-unsafe)

@@ -9,6 +9,7 @@
 #include "runtime/engine_file.hpp"
 #include "runtime/engine_impl.hpp"
 #include "runtime/feed.hpp"
+#include "runtime/loaded_file.hpp"
 #include "runtime/refit.hpp"
 #include "runtime/settings.hpp"
 #include "support/format.hpp"
@@ -73,15 +74,19 @@ std::vector<const TensorView*> one_for_each(const std::vector<TensorSpec>& specs
   return views;
 }
 
+/// With every weight in memory.
 std::shared_ptr<const Compiled> settled(const Engine::Impl& engine, std::string_view action) {
   if (engine.calibrating())
     refuse("cannot {} an engine that is still calibrating; call finish_calibration first", action);
-  return engine.compiled();
+  auto compiled = engine.compiled();
+  if (compiled->model.file) compiled->model.file->restore();
+  return compiled;
 }
 
-Engine open_engine(const Bytes& file, const Config& config) {
+Engine open_engine(const Bytes& bytes, const Config& config, std::shared_ptr<LoadedFile> file = {}) {
   check_load_settings(config);
-  EngineContents contents = read_engine(file);
+  EngineContents contents = read_engine(bytes);
+  contents.model.file = std::move(file);
   take_load_settings(config, contents.model.config);
   contents.model.custom_ops = gather_custom_ops(contents.model.config);
   return Engine(std::make_shared<Engine::Impl>(
@@ -207,8 +212,12 @@ Tensor Engine::to_host(const Tensor& tensor) const {
 }
 
 Engine load(const std::string& path, const Config& config) {
-  const Bytes file = Bytes::map(path);
-  return with_context([&] { return format("cannot load '{}'", path); }, [&] { return open_engine(file, config); });
+  const JobFiles job;
+  const auto file = std::make_shared<LoadedFile>(path);
+  Engine engine = with_context([&] { return format("cannot load '{}'", path); },
+                               [&] { return open_engine(file->bytes(), config, file); });
+  file->finish_loading();
+  return engine;
 }
 
 Engine load(std::span<const std::byte> engine, const Config& config) {
@@ -216,6 +225,6 @@ Engine load(std::span<const std::byte> engine, const Config& config) {
                       [&] { return open_engine(Bytes::copy(engine), config); });
 }
 
-bool is_engine_file(const std::string& path) { return is_file(path) && starts_as_engine(Bytes::map(path).text()); }
+bool is_engine_file(const std::string& path) { return is_file(path) && starts_as_engine(InputFile(path).head(8)); }
 
 }  // namespace kiln

@@ -67,15 +67,14 @@ class ChunkWriter {
   std::uint64_t checksum_ = 0;
 };
 
-void verify_checksum(const Bytes& file) {
-  const std::size_t covered = file.size() - sizeof(std::uint64_t);
+std::string_view stored_checksum(std::string_view file) { return file.substr(file.size() - sizeof(std::uint64_t)); }
+
+bool matches_checksum(std::string_view file) {
+  const std::string_view covered = file.substr(0, file.size() - sizeof(std::uint64_t));
   std::uint64_t found = 0;
-  for (std::size_t at = 0; at < covered; at += kChunkBytes) {
-    const Bytes chunk = file.slice(at, std::min(kChunkBytes, covered - at));
-    found = checksum(chunk.text(), found);
-    chunk.release_pages();
-  }
-  if (file.text().substr(covered) != raw_bytes(found)) refuse("it is damaged: its checksum does not match");
+  for (std::size_t at = 0; at < covered.size(); at += kChunkBytes)
+    found = checksum(covered.substr(at, kChunkBytes), found);
+  return stored_checksum(file) == raw_bytes(found);
 }
 
 }  // namespace
@@ -103,6 +102,10 @@ void EngineImage::write(const std::function<void(std::string_view)>& sink) const
 
 bool starts_as_engine(std::string_view bytes) { return bytes.starts_with(kMagic); }
 
+bool is_same_engine(std::string_view file, std::string_view original) {
+  return stored_checksum(file) == stored_checksum(original) && matches_checksum(file);
+}
+
 EngineContents read_engine(const Bytes& file) {
   if (file.size() == 0) refuse("it is empty");
   if (!kMagic.starts_with(file.text().substr(0, kMagic.size()))) {
@@ -120,12 +123,10 @@ EngineContents read_engine(const Bytes& file) {
   if (!fits || data + header.data_bytes + sizeof(std::uint64_t) != file.size()) {
     refuse("it is truncated or damaged: its {} bytes are not the size that its header gives", file.size());
   }
-  verify_checksum(file);
-  EngineContents contents = read_manifest(
+  if (!matches_checksum(file.text())) refuse("it is damaged: its checksum does not match");
+  return read_manifest(
       file.text().substr(sizeof header, header.manifest_bytes),
       [&](std::size_t offset, std::size_t size) { return file.slice(data, header.data_bytes).slice(offset, size); });
-  contents.model.file = file;
-  return contents;
 }
 
 Model self_contained(const Model& model) {

@@ -22,6 +22,8 @@ class EngineImage {
 };
 
 bool starts_as_engine(std::string_view bytes);
+/// Verifies `file`, and reads only the checksum of `original`.
+bool is_same_engine(std::string_view file, std::string_view original);
 /// Verifies the whole file first. The constants stay in `file`.
 EngineContents read_engine(const Bytes& file);
 

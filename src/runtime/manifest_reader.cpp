@@ -3,9 +3,9 @@
 #include "ir/dim_terms.hpp"
 #include "ir/limits.hpp"
 #include "ir/reflection.hpp"
-#include "runtime/json.hpp"
 #include "runtime/manifest.hpp"
 #include "support/format.hpp"
+#include "support/json.hpp"
 
 namespace kiln {
 namespace {

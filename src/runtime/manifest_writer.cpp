@@ -3,9 +3,9 @@
 #include "ir/dim_terms.hpp"
 #include "ir/reflection.hpp"
 #include "kiln/info.hpp"
-#include "runtime/json.hpp"
 #include "runtime/manifest.hpp"
 #include "runtime/settings.hpp"
+#include "support/json.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {

@@ -12,6 +12,8 @@
 
 namespace kiln {
 
+class LoadedFile;
+
 /// What an engine is on every device.
 struct Model {
   std::shared_ptr<const Graph> graph;  ///< Optimised, with its precisions decided.
@@ -26,7 +28,7 @@ struct Model {
   std::vector<std::string> unused_weights = {};
   PrecisionReport report = {};
   std::vector<CustomOp> custom_ops = {};  ///< Those of `config`, with those of its plugins.
-  Bytes file = {};                        ///< Where the constants lie, if the model was read from an engine.
+  std::shared_ptr<LoadedFile> file = {};  ///< Where the constants lie, if the model was loaded from a file.
 };
 
 /// The kernels that were chosen for one device.

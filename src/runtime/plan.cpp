@@ -6,6 +6,7 @@
 #include "runtime/bound_segment.hpp"
 #include "runtime/custom_ops.hpp"
 #include "runtime/partition.hpp"
+#include "runtime/shared_constants.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -16,6 +17,10 @@ class Planner {
   Planner(std::shared_ptr<const Graph> graph, const PlanContext& context, SymbolSet known)
       : context_(context), plan_(std::make_unique<Plan>()), known_(std::move(known)) {
     plan_->graph = prepare_for_device(std::move(graph), context.devices);
+    context_.release = [shared = std::make_shared<const SharedConstants>(this->graph()),
+                        release = context.release](const Tensor& tensor) {
+      if (!shared->contains(tensor)) release(tensor);
+    };
     known_.merge(input_symbols(this->graph()));
     needed_.resize(this->graph().value_count());
     written_ = needed_later_ = needed_;
@@ -218,7 +223,7 @@ class Planner {
                    [&](const Bindings& symbols) { return make_trial(segments, symbols, backend); });
   }
 
-  const PlanContext& context_;
+  PlanContext context_;
   std::unique_ptr<Plan> plan_;
   SymbolSet known_;
   /// By value. A buffer is needed later if anything outside its own segment reads it.

@@ -198,6 +198,7 @@ void note_source_weights(const Graph& source, Model& model) {
 
 std::shared_ptr<const Compiled> refitted(const Compiled& compiled, const NamedWeights& weights) {
   Model model = compiled.model;
+  model.file = nullptr;  // It is whole again, and other threads may be reading it.
   const ParamIndex params(*model.graph);
   const std::map<std::string, Tensor> fresh = accepted_weights(weights, params, model);
   Replay replay(fresh, params);

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "kiln/config.hpp"
-#include "runtime/json.hpp"
+#include "support/json.hpp"
 
 namespace kiln::setting {
 

@@ -4,9 +4,9 @@
 #include <set>
 
 #include "ir/size_arithmetic.hpp"
-#include "runtime/json.hpp"
 #include "runtime/read_model.hpp"
 #include "support/format.hpp"
+#include "support/json.hpp"
 
 namespace kiln {
 namespace {
@@ -42,7 +42,7 @@ std::map<std::string, Tensor> read_safetensors(const Bytes& file, std::size_t he
           data.slice(begin, end - begin).as_tensor(safetensors_dtype(entry.at("dtype")), entry.at("shape").get<Ints>());
     }
   } catch (const Json::exception& error) {
-    refuse("its header is malformed: {}", printable(error.what()));
+    refuse_json("its header", error);
   }
   return arrays;
 }

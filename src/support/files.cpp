@@ -1,10 +1,10 @@
 #include "support/files.hpp"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <cstdlib>
@@ -13,6 +13,7 @@
 #include <system_error>
 
 #include "support/format.hpp"
+#include "support/memory.hpp"
 
 namespace kiln {
 namespace {
@@ -20,13 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 
 std::string last_system_error() { return std::generic_category().message(errno); }
-
-struct OpenFile {
-  int descriptor;
-  ~OpenFile() {
-    if (descriptor >= 0) ::close(descriptor);
-  }
-};
 
 /// A fresh temporary name in the folder of `path`, for which the system call `claim` has succeeded.
 template <class Claim>
@@ -40,32 +34,55 @@ std::string claim_name_beside(const std::string& path, const Claim& claim) {
 
 }  // namespace
 
-Bytes Bytes::map(const std::string& path) {
-  const OpenFile file{::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-  struct stat status{};
-  if (file.descriptor < 0 || ::fstat(file.descriptor, &status) != 0) {
-    refuse("cannot open '{}': {}", path, last_system_error());
+void refuse_changed_file(const std::string& path) {
+  refuse("'{}' changed while it was being read; try again once it is written", printable(path));
+}
+
+InputFile::InputFile(std::string path) : path_(std::move(path)) {
+  const int opened = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (opened < 0) refuse("cannot open '{}': {}", path_, last_system_error());
+  descriptor_.reset(new int(opened), [](const int* descriptor) {
+    ::close(*descriptor);
+    delete descriptor;
+  });
+  if (!is_file(path_)) refuse("'{}' is {}", path_, is_folder(path_) ? "a folder, not a file" : "not a regular file");
+  version_ = FileVersion::of(opened);
+}
+
+void InputFile::read(std::size_t offset, void* into, std::size_t count) const {
+  if (offset > size() || count > size() - offset) refuse("the file is truncated");
+  for (std::size_t done = 0; done < count;) {
+    const ssize_t got =
+        ::pread(descriptor(), static_cast<char*>(into) + done, count - done, static_cast<off_t>(offset + done));
+    if (got == 0) refuse_changed_file(path_);
+    if (got < 0 && errno != EINTR) fail("cannot read '{}': {}", path_, last_system_error());
+    if (got > 0) done += static_cast<std::size_t>(got);
   }
-  if (!S_ISREG(status.st_mode))
-    refuse("'{}' is {}", path, S_ISDIR(status.st_mode) ? "a folder, not a file" : "not a regular file");
-  Bytes bytes;
-  const std::size_t size = bytes.size_ = static_cast<std::size_t>(status.st_size);
-  if (size == 0) return bytes;
-  void* address = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor, 0);
-  if (address == MAP_FAILED) fail("cannot map '{}' ({}): {}", path, format_bytes(size), last_system_error());
-  bytes.data_ = {static_cast<const std::byte*>(address),
-                 [address, size](const std::byte*) { ::munmap(address, size); }};
-  bytes.mapped_ = true;
+}
+
+std::string InputFile::head(std::size_t count) const {
+  std::string bytes(std::min(count, size()), '\0');
+  read(0, bytes.data(), bytes.size());
   return bytes;
 }
 
+void InputFile::check_unchanged() const {
+  if (FileVersion::of(descriptor()) != version_) refuse_changed_file(path_);
+}
+
+Bytes Bytes::read(const std::string& path) {
+  const InputFile file(path);
+  JobFiles::note_read(path);
+  const auto block = std::static_pointer_cast<std::byte>(allocate_host(file.size()));
+  file.read(0, block.get(), file.size());
+  file.check_unchanged();
+  return {block, file.size()};
+}
+
 Bytes Bytes::copy(std::span<const std::byte> source) {
-  const auto block = std::make_shared<Tensor>(DType::kUInt8, Ints{static_cast<std::int64_t>(source.size())});
-  if (!source.empty()) std::memcpy(block->data(), source.data(), source.size());
-  Bytes bytes;
-  bytes.data_ = {block, block->as<const std::byte>()};
-  bytes.size_ = source.size();
-  return bytes;
+  const auto block = std::static_pointer_cast<std::byte>(allocate_host(source.size()));
+  std::ranges::copy(source, block.get());
+  return {block, source.size()};
 }
 
 Bytes Bytes::slice(std::size_t offset, std::size_t size) const {
@@ -98,15 +115,9 @@ Tensor Bytes::as_tensor(DType dtype, Ints shape) const {
   return aligned;
 }
 
-void Bytes::release_pages() const {
-  if (!mapped_ || size_ == 0) return;
-  const auto page = static_cast<std::uintptr_t>(::sysconf(_SC_PAGESIZE));
-  const std::uintptr_t lead = reinterpret_cast<std::uintptr_t>(data()) % page;
-  ::madvise(const_cast<std::byte*>(data()) - lead, size_ + lead, MADV_DONTNEED);
-}
-
 AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   if (is_folder(path_)) refuse("cannot write '{}': it is a folder", path_);
+  JobFiles::check_not_read(path_);
   // Renaming over a device or a link would replace it rather than write to it.
   std::error_code missing;
   if (const fs::path target = fs::canonical(path_, missing); !missing) {
@@ -136,6 +147,11 @@ void AtomicFile::write(std::string_view bytes) {
     if (written < 0 && errno != EINTR) fail("cannot write '{}': {}", path_, last_system_error());
     if (written > 0) bytes.remove_prefix(static_cast<std::size_t>(written));
   }
+}
+
+void AtomicFile::seek(std::size_t offset) {
+  if (::lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0)
+    fail("cannot write '{}': {}", path_, last_system_error());
 }
 
 void AtomicFile::commit() {

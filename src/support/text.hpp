@@ -9,10 +9,10 @@ namespace kiln {
 
 std::string_view trimmed(std::string_view text);
 std::string_view without_byte_order_mark(std::string_view text);
-/// Ended by LF, CRLF or CR, and without a byte order mark. Refuses UTF-16.
+/// Ended by LF, CRLF or CR, and without a byte order mark.
 std::vector<std::string_view> lines_of(std::string_view text);
-void refuse_utf16(std::string_view text);
-bool is_utf8(std::string_view text);
+/// Valid UTF-8, with no null character.
+bool is_utf8_text(std::string_view text);
 /// As `printable`, for a message that may have several lines.
 std::string printable_lines(std::string_view text);
 

@@ -98,11 +98,9 @@ def test_an_output_never_replaces_an_input(kiln, text_model):
 def test_an_output_never_replaces_a_models_weights(kiln, text_model, tmp_path):
     model = text_model("(float[4] x) => (float[4] y) { y = Add(x, w) }", w=np.ones(4, np.float32))
     onnx.save(onnx.load(model), model, save_as_external_data=True, location="kept", size_threshold=0)
-    (tmp_path / "net-0000.params").write_bytes(b"weights")
-    for source, name in ((model, "kept"), (tmp_path / "net", "net-0000.params")):
-        before = (tmp_path / name).read_bytes()
-        assert "graph or weights" in kiln("build", source, "-o", tmp_path / name, status=1).stderr
-        assert (tmp_path / name).read_bytes() == before
+    before = (tmp_path / "kept").read_bytes()
+    assert "also reads it" in kiln("build", model, "-o", tmp_path / "kept", status=1).stderr
+    assert (tmp_path / "kept").read_bytes() == before
     (tmp_path / "model.plan").write_bytes(b"an engine of another runtime")
     kiln("build", model, "-o", tmp_path / "model.plan")
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+import tensorkiln
+
 RANDOM = np.random.default_rng(0)
 PHOTO = Image.fromarray(RANDOM.integers(0, 256, (6, 9, 3), np.uint8)).resize((75, 50), Image.Resampling.BICUBIC)
 
@@ -78,6 +80,20 @@ def test_preprocessing_follows_pillow(echo, tmp_path):
     expected = ((pixels / 255 - [0.1, 0.2, 0.3]) / 0.5).transpose(2, 0, 1)
     actual = echo("float[1, 3, H, W]", tmp_path / "x.png", "--preprocess", steps)[0]
     np.testing.assert_allclose(actual, expected, atol=1.01 / 255 / 0.5)
+
+
+@pytest.mark.parametrize(
+    "text", ['{"resize": [4, 6], "scale": "1/4", "mean": 1e-1, "std": null}', " resize = 4x6, scale=0.25 ,mean=.1,"]
+)
+def test_both_forms_of_preprocess_agree(text):
+    steps = {"resize": [4, 6], "scale": 0.25, "mean": [0.1]}
+    assert tensorkiln.Config(preprocess=text) == tensorkiln.Config(preprocess=steps)
+
+
+def test_a_damaged_array_in_an_archive_is_refused(kiln, lenet_engine, tmp_path):
+    np.savez(path := tmp_path / "x.npz", images=np.ones((1, 1, 28, 28), np.float32))
+    path.write_bytes(path.read_bytes().replace(np.float32(1).tobytes(), np.float32(2).tobytes(), 1))
+    assert "checksum" in kiln("run", lenet_engine, "-i", path, status=1).stderr
 
 
 def test_a_letterbox_is_centred_on_grey(echo, tmp_path):

@@ -13,7 +13,7 @@ TEST(FuzzFindings, EachGetsAnAnswerOrAnError) {
   int count = 0;
   for (const auto& file : std::filesystem::directory_iterator(KILN_FINDINGS)) {
     const std::string name = file.path().filename();
-    const Bytes input = Bytes::map(file.path());
+    const Bytes input = Bytes::read(file.path());
     EXPECT_NO_THROW(feed(find_target(name.substr(0, name.find('-'))), input.text())) << name;
     ++count;
   }

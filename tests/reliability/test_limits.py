@@ -168,7 +168,7 @@ MODELS = {
     "tensorflow overflow": (lambda: X + constant("c", 1 << 40, 1 << 40) + node("y", "Add", "x", "c"), "too many"),
     "mxnet results": (lambda: mxnet_chain("split", {"num_outputs": "65536"}, 0), "more than 1000000 tensors"),
     "mxnet edges": (lambda: mxnet_chain("relu", {}, 65535), "more than 1000000 tensors"),
-    "json nesting": (lambda: b'{"nodes": [{"op": ' + b"[" * 100_000, "nests more than 256 deep"),
+    "json nesting": (lambda: b'{"nodes": [{"op": ' + b"[" * 100_000, "nested more than 256 deep"),
     "paddle lists": (doubling_paddle_lists, "lists expand"),
 }
 

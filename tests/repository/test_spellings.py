@@ -86,9 +86,9 @@ def test_a_file_as_people_write_it(tmp_path):
     lines = [
         "\ufeff// for production",
         "{",
-        '  "max_batch_size": "8",  # at most',
+        '  "max_batch_size": "8",  // at most',
         '  /* "threads": 1, */ "dump_ir": "a//b#c\\"/*",',
-        '  "outputs": ["y", "z",], "cuda_graph": 0, "tolerance": {"y": "0.5"},',
+        '  "outputs": ["y", "z"], "cuda_graph": 0, "tolerance": {"y": "0.5"}',
         "}",
     ]
     (tmp_path / "settings.json").write_bytes("\r\n".join(lines).encode())
@@ -112,7 +112,10 @@ def test_a_file_as_people_write_it(tmp_path):
         (b"[1]", "must be an object"),
         (b"", "malformed"),
         (b'{"a": ' + b"[" * 100_000, "nested more than"),
-        ("{}".encode("utf-16"), "UTF-16"),
+        (b'{"threads": 1,}', "no trailing commas"),
+        (b'{"threads": 1} # one', "comments start with //"),
+        ("{}".encode("utf-16"), "save it as UTF-8"),
+        ("{}".encode("utf-16-le"), "save it as UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

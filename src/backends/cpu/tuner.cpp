@@ -62,8 +62,8 @@ class TimingCache {
 
   void read() {
     if (!is_file(path_)) return;
-    const Bytes file = Bytes::map(path_);
-    for (std::string_view rest = without_byte_order_mark(file.text()); !rest.empty();) {
+    const std::string text = InputFile(path_).head(SIZE_MAX);
+    for (std::string_view rest = without_byte_order_mark(text); !rest.empty();) {
       const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
       rest.remove_prefix(std::min(rest.size(), line.size() + 1));
       const std::size_t split = line.find('=');

@@ -1,37 +1,23 @@
-// A JSON tree behind a light header.
+// What the readers of JSON models share.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <vector>
+
+#include "readers/dataflow/network.hpp"
+#include "support/json.hpp"
 
 namespace kiln::dataflow {
 
-struct Json {
-  enum class Kind { kNull, kNumber, kText, kArray, kObject };
+/// Parses `text` for `read`, and refuses a member that `read` finds missing or of another kind.
+Network read_json_network(std::string_view text, const std::function<Network(const Json&)>& read);
 
-  Kind kind = Kind::kNull;
-  double real = 0;  ///< A bool is the number 0 or 1.
-  std::int64_t integer = 0;
-  std::string text;
-  std::vector<Json> items;        ///< An array's elements, or an object's values.
-  std::vector<std::string> keys;  ///< An object's.
+inline const Json::array_t& as_list(const Json& json) { return json.get_ref<const Json::array_t&>(); }
+inline const std::string& as_text(const Json& json) { return json.get_ref<const std::string&>(); }
+/// A bool is 0 or 1, and a number out of range is clamped.
+std::int64_t as_whole(const Json& json);
 
-  /// Refuses text that is not JSON, saying where.
-  static Json parse(std::string_view source);
-
-  /// Null if there is no such member.
-  const Json* find(std::string_view key) const;
-  // These refuse what is missing or of another kind.
-  const Json& operator[](std::string_view key) const;
-  const Json& at(std::size_t index) const;
-  const std::vector<Json>& array() const;
-  const std::string& string() const;
-  std::int64_t whole() const;
-};
-
-struct Operation;
 /// As a custom op is given them.
 std::string attributes_as_json(const Operation& operation);
 

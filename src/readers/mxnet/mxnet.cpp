@@ -73,7 +73,7 @@ void read(const ModelSource& source, ReadContext& context) {
           printable(prefix_of(source.path)), kSymbolSuffix);
     }
     if (params_path.empty() && is_params_file(symbol.text())) params_path = source.path;
-    symbol = Bytes::map(symbol_path);
+    symbol = Bytes::read(symbol_path);
   }
 
   Parameters parameters;
@@ -86,7 +86,7 @@ void read(const ModelSource& source, ReadContext& context) {
     origin = params_path.empty() ? "any file: there is no .params file of the same prefix"
                                  : format("'{}'", printable(params_path));
     if (!params_path.empty()) {
-      const Bytes file = Bytes::map(params_path);
+      const Bytes file = Bytes::read(params_path);
       parameters = with_context([&] { return origin; }, [&] { return read_params(file); });
     }
   }

@@ -40,16 +40,16 @@ Attribute parse_python_value(const std::string& text) {
 
 /// A node without its edges.
 Operation parse_node(const Json& node) {
-  Operation operation{node["name"].string(), node["op"].string()};
+  Operation operation{as_text(node.at("name")), as_text(node.at("op"))};
   for (const char* key : {"param", "attr", "attrs"}) {
-    const Json* group = node.find(key);
-    for (std::size_t i = 0; group && i < group->keys.size(); ++i) {
-      const std::string& text = group->items[i].string();
+    if (!node.contains(key) || !node.at(key).is_object()) continue;
+    for (const auto& [name, value] : node.at(key).items()) {
+      const std::string& text = as_text(value);
       // None means the default, but for the axis of a sort, where it means all elements.
       if (text == "None") {
-        operation.attributes[group->keys[i] + "_is_none"].add_integer(1);
+        operation.attributes[name + "_is_none"].add_integer(1);
       } else {
-        operation.attributes[group->keys[i]] = parse_python_value(text);
+        operation.attributes[name] = parse_python_value(text);
       }
     }
   }
@@ -68,30 +68,30 @@ std::int64_t count_results(const Json& root, const std::vector<Operation>& nodes
     counts.push_back(std::clamp<std::int64_t>(first_integer(node, "num_outputs"), 1, kMaxResults));
   }
   const auto count_edges = [&](const Json& edges) {
-    for (const Json& edge : edges.array()) {
-      const std::int64_t node = edge.at(0).whole();
+    for (const Json& edge : as_list(edges)) {
+      const std::int64_t node = as_whole(edge.at(0));
       if (node < 0 || node >= std::ssize(nodes) || nodes[node].type == "null") continue;
-      counts[node] = std::max(counts[node], std::min(edge.at(1).whole(), kMaxResults - 1) + 1);
+      counts[node] = std::max(counts[node], std::min(as_whole(edge.at(1)), kMaxResults - 1) + 1);
     }
   };
-  for (const Json& node : root["nodes"].array()) {
-    if (const Json* edges = node.find("inputs")) count_edges(*edges);
+  for (const Json& node : as_list(root.at("nodes"))) {
+    if (node.contains("inputs")) count_edges(node.at("inputs"));
   }
-  count_edges(root["heads"]);
+  count_edges(root.at("heads"));
   return std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
 }
 
 class SymbolReader {
  public:
   SymbolReader(const Json& root, const Parameters& parameters) : parameters_(parameters) {
-    const Json* version = root.find("attrs") ? root["attrs"].find("mxnet_version") : nullptr;
-    version_ = version ? version->at(1).whole() : 800;
-    const auto& nodes = root["nodes"].array();
+    const Json::json_pointer version("/attrs/mxnet_version/1");
+    version_ = root.contains(version) ? as_whole(root.at(version)) : 800;
+    const auto& nodes = as_list(root.at("nodes"));
     std::vector<Operation> parsed;
     for (const Json& node : nodes) parsed.push_back(parse_node(node));
     Network::check_variable_count(count_results(root, parsed));
     for (std::size_t i = 0; i < nodes.size(); ++i) add_node(nodes[i], std::move(parsed[i]));
-    for (const Json& head : root["heads"].array()) add_head(resolve(head));
+    for (const Json& head : as_list(root.at("heads"))) add_head(resolve(head));
   }
 
   Network network;
@@ -99,7 +99,7 @@ class SymbolReader {
  private:
   void add_node(const Json& node, Operation operation) {
     if (operation.type == "null") return nodes_.push_back({-1, add_source(operation)});
-    for (const Json& edge : node["inputs"].array()) operation.operands.push_back({resolve(edge)});
+    for (const Json& edge : as_list(node.at("inputs"))) operation.operands.push_back({resolve(edge)});
     modernize(operation);
     for (std::size_t i = 1; i < operation.operands.size() && i <= weight_count(operation.type); ++i) {
       Variable& variable = network.variables[operation.operands[i][0]];
@@ -170,9 +170,9 @@ class SymbolReader {
   }
 
   int resolve(const Json& edge) {
-    const std::int64_t node = edge.at(0).whole();
+    const std::int64_t node = as_whole(edge.at(0));
     if (node < 0 || node >= std::ssize(nodes_)) refuse("an edge leads to node {}, which does not come before it", node);
-    return nodes_[node].operation < 0 ? nodes_[node].variable : result(nodes_[node].operation, edge.at(1).whole());
+    return nodes_[node].operation < 0 ? nodes_[node].variable : result(nodes_[node].operation, as_whole(edge.at(1)));
   }
 
   void add_head(int variable) {
@@ -195,7 +195,7 @@ class SymbolReader {
 }  // namespace
 
 Network read_symbol(std::string_view json, const Parameters& parameters) {
-  return SymbolReader(Json::parse(json), parameters).network;
+  return read_json_network(json, [&](const Json& root) { return SymbolReader(root, parameters).network; });
 }
 
 }  // namespace kiln::mxnet

@@ -20,7 +20,7 @@ std::string folder_of(const std::string& path) { return parent_folder(path).empt
 /// Where a model was saved in both forms, the newer.
 std::string program_with_prefix(const std::string& prefix) {
   for (const char* suffix : {".json", ".pdmodel"}) {
-    if (is_file(prefix + suffix) && is_program(Bytes::map(prefix + suffix).text())) return prefix + suffix;
+    if (is_file(prefix + suffix) && is_program(Bytes::read(prefix + suffix).text())) return prefix + suffix;
   }
   return {};
 }
@@ -31,7 +31,7 @@ std::vector<std::string> programs_in(const std::string& folder) {
     const std::string name = file_name(file);
     const bool has_program_name = name.ends_with(".json") || name.ends_with(".pdmodel");
     if (has_program_name ? program_with_prefix(without_extension(file)) == file
-                         : (name == "__model__" || name == "model") && is_legacy_program(Bytes::map(file).text())) {
+                         : (name == "__model__" || name == "model") && is_legacy_program(Bytes::read(file).text())) {
       programs.push_back(file);
     }
   }
@@ -62,7 +62,7 @@ void load_params(Network& network, const std::string& path) {
     network.parameter_source += ", which has no .pdiparams file of the program's name";
     return load_separate_params(network, path);
   }
-  const Bytes file = Bytes::map(path);
+  const Bytes file = Bytes::read(path);
   with_context([&] { return network.parameter_source; },
                [&] { load_param_arrays(network, read_combined_params(file, parameter_names(network))); });
 }
@@ -104,7 +104,7 @@ void read(const ModelSource& source, ReadContext& context) {
           "and give this file as the setting 'params'");
     }
     if (params_path.empty() && is_file(source.path)) params_path = source.path;
-    program = Bytes::map(program_path);
+    program = Bytes::read(program_path);
   }
 
   Network network = is_pir_program(program.text()) ? read_pir_program(program.text())

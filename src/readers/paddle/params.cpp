@@ -90,7 +90,7 @@ std::map<std::string, Tensor> read_combined_params(const Bytes& file, const std:
 void load_separate_params(Network& network, const std::string& folder) {
   for (const auto& [name, variable] : parameters_by_name(network)) {
     if (!is_file(format("{}/{}", folder, name))) continue;
-    ByteCursor cursor(Bytes::map(path_inside(folder, variable->name)));
+    ByteCursor cursor(Bytes::read(path_inside(folder, variable->name)));
     with_context([&] { return format("'{}'", printable(name)); },
                  [&] { assign_parameter(*variable, read_record(cursor)); });
   }

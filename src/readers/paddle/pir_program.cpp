@@ -15,15 +15,18 @@ std::string without_dialect(const std::string& name) { return name.substr(name.f
 
 /// Gathers the numbers and the text of a value, however deeply it is tagged and nested.
 void flatten_attribute(const Json& json, Attribute& attribute) {
-  if (json.kind == Json::Kind::kText) attribute.text = json.text;
-  if (json.kind == Json::Kind::kNumber)
-    attribute.reals.push_back(json.real), attribute.integers.push_back(json.integer);
-  if (const Json* special = json.find("VD")) {
-    attribute.add_real(special->string() == "INF" ? INFINITY : special->string() == "-INF" ? -INFINITY : NAN);
-  } else if (const Json* data = json.find("D")) {
-    flatten_attribute(*data, attribute);
-  } else if (json.kind == Json::Kind::kArray) {
-    for (const Json& item : json.items) flatten_attribute(item, attribute);
+  if (json.is_string()) {
+    attribute.text = as_text(json);
+  } else if (json.is_number_float()) {
+    attribute.add_real(json.get<double>());
+  } else if (json.is_number() || json.is_boolean()) {
+    attribute.add_integer(as_whole(json));
+  } else if (json.contains("VD")) {
+    attribute.add_real(json["VD"] == "INF" ? INFINITY : json["VD"] == "-INF" ? -INFINITY : NAN);
+  } else if (json.contains("D")) {
+    flatten_attribute(json["D"], attribute);
+  } else if (json.is_array()) {
+    for (const Json& item : json) flatten_attribute(item, attribute);
   }
 }
 
@@ -42,7 +45,7 @@ std::optional<DType> pir_element_type(const std::string& tag) {
 class PirReader {
  public:
   explicit PirReader(const Json& root) {
-    for (const Json& op : root["program"]["regions"].at(0)["blocks"].at(0)["ops"].array()) add_op(op);
+    for (const Json& op : as_list(root.at("program").at("regions").at(0).at("blocks").at(0).at("ops"))) add_op(op);
     std::stable_sort(fetches_.begin(), fetches_.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
     for (const auto& [column, output] : fetches_) network.outputs.push_back(output);
   }
@@ -51,19 +54,20 @@ class PirReader {
 
  private:
   void add_op(const Json& op) {
-    const std::string& tag = op["#"].string();
+    const std::string& tag = as_text(op.at("#"));
     if (tag == "p") return add_parameter(op);
     Operation operation{.type = without_dialect(tag)};
-    for (const Json& entry : op["A"].array()) flatten_attribute(entry["AT"], operation.attributes[entry["N"].string()]);
-    for (const Json& operand : op["I"].array()) {
+    for (const Json& entry : as_list(op.at("A")))
+      flatten_attribute(entry.at("AT"), operation.attributes[as_text(entry.at("N"))]);
+    for (const Json& operand : as_list(op.at("I"))) {
       // Lists may be joined to each other, and so double with each op.
-      operand_count_ += std::ssize(operation.operands.emplace_back(lookup(operand["%"].whole())));
+      operand_count_ += std::ssize(operation.operands.emplace_back(lookup(as_whole(operand.at("%")))));
       if (operand_count_ > 8 * kMaxNodes) refuse("its lists expand to more than {} operands", 8 * kMaxNodes);
     }
-    const std::vector<Json>& results = op["O"].array();
+    const std::vector<Json>& results = as_list(op.at("O"));
 
     if (tag == "1.data" || tag == "1.feed")
-      return add_source(operation.attributes["name"].text, op["O"].at(0), is_persistable(op));
+      return add_source(operation.attributes["name"].text, op.at("O").at(0), is_persistable(op));
     if (tag == "1.fetch") {
       const Ints& column = operation.attributes["col"].integers;
       return fetches_.push_back(
@@ -71,12 +75,12 @@ class PirReader {
     }
     // Lists exist only while the program is read.
     if (tag == "0.combine") {
-      std::vector<int>& list = values_[op["O"].at(0)["%"].whole()];
+      std::vector<int>& list = values_[as_whole(op.at("O").at(0).at("%"))];
       for (const std::vector<int>& part : operation.operands) list.insert(list.end(), part.begin(), part.end());
     } else if (tag == "0.split" || tag == "0.slice") {
       const Ints& index = operation.attributes["index"].integers;
       for (std::size_t i = 0; i < results.size(); ++i)
-        values_[results[i]["%"].whole()] = {member(operation, index.empty() ? i : index[0])};
+        values_[as_whole(results[i].at("%"))] = {member(operation, index.empty() ? i : index[0])};
     } else {
       add_operation(std::move(operation), op);
     }
@@ -84,10 +88,10 @@ class PirReader {
 
   /// One that is not persistable, such as the state of an RNN's dropout, has no record, and inference never reads it.
   void add_parameter(const Json& op) {
-    if (op.find("OA") && op["OA"].at(0).whole() == 0) {
-      values_[op["O"]["%"].whole()] = {};
+    if (op.contains("OA") && as_whole(op.at("OA").at(0)) == 0) {
+      values_[as_whole(op.at("O").at("%"))] = {};
     } else {
-      add_source(op["A"].at(3).string(), op["O"], true);
+      add_source(as_text(op.at("A").at(3)), op.at("O"), true);
     }
   }
 
@@ -95,10 +99,11 @@ class PirReader {
     const bool in_place = operation.type.ends_with('_');
     if (in_place) operation.type.pop_back();
     operation.name = format("{}_{}", operation.type, counts_[operation.type]++);
-    for (const Json& result : op["O"].array()) {
-      std::vector<int>& list = values_[result["%"].whole()] = {};
-      const Json& type = result["TT"];
-      for (const Json& each : type["#"].string() == "0.t_vec" ? std::span(type["D"].array()) : std::span(&type, 1)) {
+    for (const Json& result : as_list(op.at("O"))) {
+      std::vector<int>& list = values_[as_whole(result.at("%"))] = {};
+      const Json& type = result.at("TT");
+      for (const Json& each :
+           as_text(type.at("#")) == "0.t_vec" ? std::span(as_list(type.at("D"))) : std::span(&type, 1)) {
         Variable variable = typed_variable(each, operation.problem);
         variable.name =
             operation.results.empty() ? operation.name : format("{}:{}", operation.name, operation.results.size());
@@ -111,36 +116,35 @@ class PirReader {
     if (in_place && !operation.type.ends_with("batch_norm") && !operation.type.ends_with("quantize_linear") &&
         changed < operation.operands.size() && operation.operands[changed].size() == 1 && !operation.results.empty() &&
         network.variables[operation.operands[changed][0]].shape == network.variables[operation.results[0]].shape) {
-      values_[op["I"].at(changed)["%"].whole()] = {operation.results[0]};
+      values_[as_whole(op.at("I").at(changed).at("%"))] = {operation.results[0]};
     }
     network.operations.push_back(std::move(operation));
   }
 
   static Variable typed_variable(const Json& type, std::string& problem) {
     Variable variable;
-    if (type["#"].string() != "0.t_dtensor") return variable;
-    const std::string& element = type["D"].at(0)["#"].string();
+    if (as_text(type.at("#")) != "0.t_dtensor") return variable;
+    const std::string& element = as_text(type.at("D").at(0).at("#"));
     if (!pir_element_type(element)) problem = format("the type '{}' is not supported", printable(element));
     variable.dtype = pir_element_type(element).value_or(DType::kFloat32);
     variable.shape.emplace();
-    for (const Json& size : type["D"].at(1).array()) variable.shape->push_back(size.whole());
+    for (const Json& size : as_list(type.at("D").at(1))) variable.shape->push_back(as_whole(size));
     return variable;
   }
 
   static bool is_persistable(const Json& op) {
-    const Json* flags = op.find("OA");
-    for (std::size_t i = 0; flags && i < flags->items.size(); ++i) {
-      if (flags->at(i)["N"].string() == "persistable") return flags->at(i)["AT"]["D"].at(0)["D"].whole() != 0;
+    for (const Json& flag : op.value("OA", Json::array())) {
+      if (as_text(flag.at("N")) == "persistable") return as_whole(flag.at("AT").at("D").at(0).at("D")) != 0;
     }
     return false;
   }
 
   void add_source(const std::string& name, const Json& result, bool is_parameter) {
     const auto [known, is_new] = sources_.emplace(name, static_cast<int>(network.variables.size()));
-    values_[result["%"].whole()] = {known->second};
+    values_[as_whole(result.at("%"))] = {known->second};
     if (!is_new) return;
     std::string problem;
-    Variable variable = typed_variable(result["TT"], problem);
+    Variable variable = typed_variable(result.at("TT"), problem);
     if (!problem.empty()) refuse("'{}': {}", printable(name), problem);
     variable.name = name;
     variable.is_parameter = is_parameter;
@@ -173,6 +177,8 @@ bool is_pir_program(std::string_view bytes) {
          bytes.find("\"pir\"") != std::string_view::npos;
 }
 
-Network read_pir_program(std::string_view json) { return PirReader(Json::parse(json)).network; }
+Network read_pir_program(std::string_view json) {
+  return read_json_network(json, [](const Json& root) { return PirReader(root).network; });
+}
 
 }  // namespace kiln::paddle

@@ -93,7 +93,7 @@ class Table {
 
 /// Maps a file of the bundle, which no link may lead out of its folder.
 Bytes map_part(const std::string& path) {
-  return Bytes::map(path_inside(parent_folder(path), path.substr(path.rfind('/') + 1)));
+  return Bytes::read(path_inside(parent_folder(path), path.substr(path.rfind('/') + 1)));
 }
 
 /// The protobuf utility has no getter for a fixed32, but a float has the same wire type.

@@ -66,7 +66,7 @@ std::string latest_checkpoint(const std::string& folder) {
   const std::vector<std::string> prefixes = stems_in(folder, ".index");
   if (prefixes.size() < 2) return prefixes.empty() ? "" : prefixes[0];
   if (is_file(folder + "/checkpoint")) {
-    const Bytes state = Bytes::map(folder + "/checkpoint");
+    const Bytes state = Bytes::read(folder + "/checkpoint");
     // The first entry is the latest. Its folder is the one of the training run, so only the last part counts.
     std::string_view path = state.text().substr(state.text().find('"') + 1);
     path = path.substr(0, path.find('"'));
@@ -84,7 +84,7 @@ ModelFiles checkpoint_at(const std::string& prefix) {
         "Restore it in TensorFlow and export a SavedModel",
         prefix);
   }
-  return {Kind::kMetaGraph, Bytes::map(graphs[0] + ".meta"), is_file(prefix + ".index") ? prefix : ""};
+  return {Kind::kMetaGraph, Bytes::read(graphs[0] + ".meta"), is_file(prefix + ".index") ? prefix : ""};
 }
 
 std::string saved_variables(const std::string& folder) {
@@ -120,7 +120,7 @@ ModelFiles locate(const ModelSource& source, const Reporter& reporter) {
   if (is_folder(path)) {
     if (const auto folder = saved_model_in(path)) {
       if (*folder != path) reporter.info(format("reading the newest version, '{}'", *folder));
-      const Bytes graph = Bytes::map(*folder + "/saved_model.pb");
+      const Bytes graph = Bytes::read(*folder + "/saved_model.pb");
       if (kind_of_file(graph.text()) == Kind::kGraphDef) return {Kind::kGraphDef, graph, ""};
       return {Kind::kSavedModel, graph, saved_variables(*folder)};
     }

@@ -27,7 +27,7 @@ class GpuDiskCache : public testing::Test {
 TEST_F(GpuDiskCache, ADamagedEntryIsMissing) {
   const std::string key = key_of('a');
   cache_.write(key, "code");
-  const std::string whole(Bytes::map(path_of(key)).text());
+  const std::string whole(Bytes::read(path_of(key)).text());
   for (std::size_t at = 0; at < whole.size(); ++at) {
     std::string flipped = whole;
     flipped[at] ^= 1;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kiln/error.hpp"
-#include "runtime/json.hpp"
+#include "support/json.hpp"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t capacity);
 

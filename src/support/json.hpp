@@ -10,10 +10,10 @@ namespace kiln {
 
 using Json = nlohmann::json;
 
-/// Takes JSON as people write it: with comments, trailing commas and a byte order mark. `on_key` sees each key of the
-/// outermost object, repeated ones too.
+/// Takes comments and a byte order mark. `on_key` sees each key of the outermost object, repeated ones too.
 Json parse_json(std::string_view text, std::string_view what,
                 const std::function<void(const std::string&)>& on_key = {});
 Json parse_cbor(std::string_view bytes, std::string_view what);
+[[noreturn]] void refuse_json(std::string_view what, const Json::exception& error);
 
 }  // namespace kiln
