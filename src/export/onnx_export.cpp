@@ -1,10 +1,12 @@
 #include "export/onnx_export.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "export/onnx_lowering.hpp"
 #include "export/onnx_writer.hpp"
 #include "ir/compose.hpp"
+#include "readers/onnx/tensors.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -59,8 +61,16 @@ std::string GraphWriter::write_resize(const Node& node, const op::Resize& resize
   const auto floats = [&](const std::vector<double>& values) {
     return values.empty() ? "" : text_.constant(Tensor::from_doubles(DType::kFloat32, {std::ssize(values)}, values));
   };
+  const auto float_sizes = [&](Shape sizes) {
+    if (turn) std::rotate(sizes.begin() + 1, sizes.end() - 1, sizes.end());
+    return text_.cast(text_.sizes(sizes), DType::kInt64, DType::kFloat32);
+  };
   Tensors inputs{turn ? channels_first(x, rank) : names_.at(x), floats(resize.roi), by_scales ? floats(scales) : ""};
-  if (!by_scales) inputs.push_back(text_.sizes(shape));
+  if (!resize.scale_numerators.empty()) {
+    inputs[2] = text_.node("Div", {float_sizes(resize.scale_numerators), float_sizes(resize.scale_denominators)});
+  } else if (!by_scales) {
+    inputs.push_back(text_.sizes(shape));
+  }
   // TensorFlow's rule floors a position that lies half a pixel further on.
   const bool shifted = resize.coordinates == ResizeCoordinates::kTfHalfPixelForNearest;
   if (shifted && resize.rounding != NearestRounding::kFloor) refuse("ONNX no longer has its coordinate mode");
@@ -78,6 +88,14 @@ std::string GraphWriter::write_resize(const Node& node, const op::Resize& resize
                   Option::real("cubic_coeff_a", resize.cubic_a),
                   Option::real("extrapolation_value", resize.extrapolation)});
   return turn ? channels_last(y, rank) : y;
+}
+
+std::string GraphWriter::write_random(const Node& node, const op::Random& random) {
+  const std::string like = text_.node("Expand", {text_.number(random.type.dtype, 0), text_.sizes(random.type.shape)});
+  const op::RandomState& state = *node.inputs[0].as<op::RandomState>();
+  std::vector<Option> options;
+  if (state.repeatable) options.push_back(Option::real("seed", std::bit_cast<double>(state.stream)));
+  return text_.node(spelled(random.distribution, {"RandomUniformLike", "RandomNormalLike"}), {like}, options);
 }
 
 std::string GraphWriter::write_movement(const Node& node) {
@@ -148,6 +166,9 @@ Tensors GraphWriter::write_node(const Node& node) {
     return {text_.node("Range", {text_.number(DType::kInt64, 0), reshaped(text_.sizes({a->count}), {}),
                                  text_.number(DType::kInt64, 1)})};
   }
+  if (op.is<op::RandomState>()) return {""};
+  if (const auto* a = op.as<op::Random>()) return {write_random(node, *a)};
+  if (const auto* a = op.as<op::BitCast>()) return {text_.node("BitCast", in, {{"to", element_type_code(a->to)}})};
   if (is_elementwise(op)) {
     std::vector<DType> dtypes;
     bool turned = false;
@@ -241,7 +262,7 @@ void GraphWriter::move_steps(const Node& node) {
   for (std::size_t i = 0; i < stored.size(); ++i) names_[node.inputs[i]] = stored[i];
 }
 
-std::string GraphWriter::write(bool is_main, const Tensors& captured) {
+std::string GraphWriter::write(bool is_main, const Tensors& captured, const std::map<std::string, Shape>& absent_axes) {
   std::vector<NamedType> inputs, outputs;
   const std::size_t own = graph_.inputs().size() - captured.size();
   for (std::size_t i = 0; i < graph_.inputs().size(); ++i) {
@@ -266,7 +287,14 @@ std::string GraphWriter::write(bool is_main, const Tensors& captured) {
   }
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const std::string& name = names_.at(graph_.outputs()[i].value);
-    if (name != outputs[i].name) text_.add("Identity", {name}, {outputs[i].name});
+    if (const auto absent = absent_axes.find(graph_.outputs()[i].name); absent != absent_axes.end()) {
+      const std::string stays = text_.node("Equal", {text_.sizes(absent->second), text_.list({0})});
+      const std::string shape = text_.node("Compress", {text_.node("Shape", {name}), stays});
+      text_.add("Reshape", {name, shape}, {outputs[i].name}, {{"allowzero", 1}});
+      outputs[i].has_fixed_rank = false;
+    } else if (name != outputs[i].name) {
+      text_.add("Identity", {name}, {outputs[i].name});
+    }
   }
   return text_.finish(inputs, outputs);
 }
@@ -276,6 +304,7 @@ int opset_for(const Graph& graph) {
   int opset = 21;
   for (const Node* node : graph.nodes()) {
     for (const auto& inner : subgraphs_of(node->op)) opset = std::max(opset, opset_for(*inner));
+    if (node->op.is<op::BitCast>()) opset = 26;
     std::vector<DType> types;
     for (const Value result : node->outputs()) types.push_back(result.dtype());
     const auto* map = node->op.as<op::Map>();
@@ -286,7 +315,7 @@ int opset_for(const Graph& graph) {
       if (type == DType::kBFloat16) opset = std::max(opset, node->op.is<op::TopK>() ? 24 : 22);
       if (type == DType::kFloat4E2M1FN) opset = std::max(opset, 23);
       // Before 24, an infinity cast to these types became NaN rather than the largest value.
-      if (type == DType::kFloat8E4M3FNUZ || type == DType::kFloat8E5M2FNUZ) opset = 24;
+      if (type == DType::kFloat8E4M3FNUZ || type == DType::kFloat8E5M2FNUZ) opset = std::max(opset, 24);
     }
   }
   return opset;
@@ -294,9 +323,9 @@ int opset_for(const Graph& graph) {
 
 }  // namespace onnx
 
-std::string to_onnx(const Graph& graph, Evaluator evaluator) {
+std::string to_onnx(const Graph& graph, Evaluator evaluator, const std::map<std::string, Shape>& absent_axes) {
   const Graph lowered = onnx::lower_for_onnx(graph, evaluator);
-  return onnx::encode_model(onnx::GraphWriter(lowered, {}, evaluator).write(true, {}), onnx::opset_for(lowered));
+  return onnx::encode_model(onnx::GraphWriter(lowered, {}, evaluator).write(true, {}, absent_axes), onnx::opset_for(lowered));
 }
 
 }  // namespace kiln

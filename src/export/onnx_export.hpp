@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "ir/builder.hpp"
@@ -7,6 +8,7 @@
 namespace kiln {
 
 /// An optimised graph as an ONNX file's bytes. Narrow floats become casts, and 8-bit layers Q/DQ nodes.
-std::string to_onnx(const Graph& graph, Evaluator evaluator);
+/// `absent_axes` are those of ReadContext.
+std::string to_onnx(const Graph& graph, Evaluator evaluator, const std::map<std::string, Shape>& absent_axes = {});
 
 }  // namespace kiln

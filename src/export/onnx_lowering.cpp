@@ -1,8 +1,12 @@
 #include "export/onnx_lowering.hpp"
 
+#include <algorithm>
+#include <cmath>
+
 #include "ir/compose.hpp"
 #include "ir/rewrite.hpp"
 #include "passes/rules.hpp"
+#include "support/format.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::onnx {
@@ -60,8 +64,80 @@ bool is_layer_norm(const Node& node) {
   return true;
 }
 
-std::vector<Value> lower_node(Rewriter& rewriter, const Node& node) {
+/// By ONNX's NonMaxSuppression, which finds `found` boxes, and a TopK of their scores.
+Value select_by_suppression(Builder& b, const op::SelectBoxes& select, Value corners, Value scores, const Dim& found) {
+  if (select.side_padding != 0) refuse("ONNX has no suppression that adds a pixel to areas but not to intersections");
+  const Dim images = scores.dim(0), anchors = scores.dim(1), classes = scores.dim(2);
+  const auto nothing_like = [&](Value x) { return full(b, x.dtype(), x.shape(), -HUGE_VAL); };
+  if (select.visits_per_class > 0) {
+    const std::vector<Value> best = b.add_multi(op::TopK{1, min(anchors, select.visits_per_class)}, {scores});
+    scores = b.add(op::ScatterElements{1}, {nothing_like(scores), best[1], best[0]});
+  }
+  // Its operands are [groups, boxes, 4] and [groups, classes that share those boxes, boxes].
+  const bool is_shared = corners.dim(2) == 1 && !select.across_classes;
+  const Ints order = select.across_classes ? Ints{0, 1, 2} : Ints{0, 2, 1};
+  const Value ordered = transpose(b, scores, order);
+  const Shape layout = select.across_classes ? Shape{images, 1, anchors * classes}
+                       : is_shared           ? ordered.shape()
+                                             : Shape{images * classes, 1, anchors};
+  if (!is_shared) corners = transpose(b, expand(b, corners, {classes, 4}), {0, order[1], order[2], 3});
+  const Value grouped = reshape(b, ordered, layout);
+  const Value kept = b.add(op::NonMaxSuppression{found},
+                           {reshape(b, corners, {layout[0], layout[2], 4}), grouped, dim_scalar(b, select.count),
+                            scalar(b, DType::kFloat32, std::clamp(select.most_overlap, 0.0, 1.0)),
+                            scalar(b, DType::kFloat32, select.least_score)});
+  const Value left = b.add(op::ScatterND{}, {nothing_like(grouped), kept, b.add(op::GatherND{}, {grouped, kept})});
+  const Value rows = flatten(b, transpose(b, reshape(b, left, ordered.shape()), order), 1);
+  const Value padded = concat(b, {rows, full(b, rows.dtype(), {images, select.count}, -HUGE_VAL)}, 1);
+  const std::vector<Value> best = b.add_multi(op::TopK{1, select.count}, {padded});
+  return where(b, less_than(b, -HUGE_VAL, best[0]), best[1], dim_scalar(b, -1));
+}
+
+/// The same Loop, which carries the vectors that it joined. `new_size` names their lengths.
+std::vector<Value> carry_joined_vectors(Builder& b, const op::Loop& loop, std::vector<Value> operands,
+                                        const std::function<Dim()>& new_size) {
+  const Graph& body = *loop.body;
+  Builder inner = b.nested();
+  inner.inherit(body);
+  std::vector<Value> mapped(body.value_count()), so_far, empty;
+  for (int i = 0; i < std::ssize(body.inputs()); ++i) {
+    const Port& port = body.inputs()[i];
+    mapped[port.value.id()] = inner.input(port.name, port.value.type());
+    if (i != 1) continue;
+    for (const TensorType& type : std::span(loop.results).last(loop.joined)) {
+      so_far.push_back(inner.input("joined", {type.dtype, {new_size()}}));
+      empty.push_back(b.literal(Tensor(type.dtype, {0})));
+    }
+  }
+  for (const Node* node : body.nodes()) {
+    if (node->op.is<op::Input>()) continue;
+    std::vector<Value> inputs;
+    for (const Value input : node->inputs) inputs.push_back(mapped[input.id()]);
+    inner.set_sources(node->sources);
+    std::ranges::copy(inner.add_multi(node->op, inputs), mapped.data() + node->first_value);
+  }
+  std::vector<Value> next;
+  for (const Port& port : body.outputs()) next.push_back(mapped[port.value.id()]);
+  std::rotate(next.begin() + 1, next.end() - loop.joined, next.end());
+  for (int i = 0; i < loop.joined; ++i) next[1 + i] = concat(inner, {so_far[i], next[1 + i]}, 0);
+  for (const Value value : next) inner.output("next", value);
+
+  op::Loop plain{std::make_shared<const Graph>(std::move(inner).finish()), loop.carried + loop.joined, loop.results};
+  std::rotate(plain.results.begin(), plain.results.end() - loop.joined, plain.results.end());
+  operands.insert(operands.begin() + 2, empty.begin(), empty.end());
+  std::vector<Value> results = b.add_multi(plain, operands);
+  std::rotate(results.begin(), results.begin() + loop.joined, results.end());
+  return results;
+}
+
+std::vector<Value> lower_node(Rewriter& rewriter, const Node& node, const std::function<Dim()>& new_size) {
   Builder& b = rewriter.builder();
+  if (const auto* select = node.op.as<op::SelectBoxes>()) {
+    return {select_by_suppression(b, *select, rewriter[node.inputs[0]], rewriter[node.inputs[1]], new_size())};
+  }
+  if (const auto* loop = node.op.as<op::Loop>(); loop && loop->joined > 0) {
+    return carry_joined_vectors(b, *loop, rewriter.operands(node), new_size);
+  }
   if (node.op.is<op::Attention>() || (node.op.is<op::Norm>() && !is_layer_norm(node))) {
     return {decompose(b, node.op, rewriter.operands(node))};
   }
@@ -79,9 +155,12 @@ std::vector<Value> lower_node(Rewriter& rewriter, const Node& node) {
 Graph lower_for_onnx(const Graph& graph, Evaluator evaluator) {
   PassContext context;
   context.evaluator = evaluator;
+  int sizes = 0;
+  const auto new_size = [&] { return Dim::symbol(format("exported#{}", sizes++)); };
+  const auto lower = [&](Rewriter& rewriter, const Node& node) { return lower_node(rewriter, node, new_size); };
   // Attention comes apart down to exponentials, and other runtimes look for its Softmax.
   return transform_with_subgraphs(graph, evaluator, [&](const Graph& each) {
-    return recognize_softmax(rewrite(each, evaluator, lower_node), context);
+    return recognize_softmax(rewrite(each, evaluator, lower), context);
   });
 }
 

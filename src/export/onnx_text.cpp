@@ -142,6 +142,11 @@ std::string GraphText::size(const Dim& dim) {
   };
   if (const Atom* atom = as_atom(dim)) {
     if (atom->kind == AtomKind::kSymbol) refuse("the size {} cannot be read off any tensor", printable(key));
+    if (atom->kind == AtomKind::kScaled) {
+      const auto real = [&](int i) { return cast(size(atom->operands[i]), DType::kInt64, DType::kFloat32); };
+      const std::string scaled = node("Mul", {real(0), node("Div", {real(1), real(2)})});
+      return sizes_[key] = cast(scaled, DType::kFloat32, DType::kInt64);
+    }
     for (const Dim& operand : atom->operands) {
       const std::string next = size(operand);
       if (result.empty() || atom->kind == AtomKind::kMin || atom->kind == AtomKind::kMax) {
@@ -192,14 +197,17 @@ std::string GraphText::finish(const std::vector<NamedType>& inputs, const std::v
     write_tensor(pbf_writer(writer, 5), name, data);
   }
   for (const NamedType& input : inputs) writer.add_message(11, encode_value_info(input.name, input.type));
-  for (const NamedType& output : outputs) writer.add_message(12, encode_value_info(output.name, output.type));
+  for (const NamedType& output : outputs) {
+    writer.add_message(12, output.has_fixed_rank ? encode_value_info(output.name, output.type)
+                                                 : encode_value_info(output.name, output.type.dtype, std::nullopt));
+  }
   return encoded;
 }
 
 std::string encode_model(const std::string& graph, int opset) {
   std::string encoded;
   pbf_writer writer(encoded);
-  writer.add_int64(1, kWrittenIrVersion + std::max(0, opset - 22));  // Opsets 23 and 24 each came with a new one.
+  writer.add_int64(1, kWrittenIrVersion + std::clamp(opset - 22, 0, 3));  // Opsets 23 to 25 each came with a new one.
   writer.add_string(2, "tensorkiln");
   writer.add_message(7, graph);
   pbf_writer(writer, 8).add_int64(2, opset);

@@ -30,6 +30,7 @@ using Tensors = std::vector<std::string>;
 struct NamedType {
   std::string name;
   TensorType type;
+  bool has_fixed_rank = true;
 };
 
 class GraphText {

@@ -14,7 +14,7 @@ class GraphWriter {
       : graph_(graph), text_(std::move(text)), evaluator_(evaluator) {}
 
   /// The GraphProto. A subgraph reads the tensors `captured` from around it, in place of its last inputs.
-  std::string write(bool is_main, const Tensors& captured);
+  std::string write(bool is_main, const Tensors& captured, const std::map<std::string, Shape>& absent_axes = {});
 
  private:
   // onnx_export.cpp
@@ -23,6 +23,7 @@ class GraphWriter {
   Tensors write_control(const Node& node);
   std::string write_movement(const Node& node);
   std::string write_resize(const Node& node, const op::Resize& resize);
+  std::string write_random(const Node& node, const op::Random& random);
   std::string reshaped(const std::string& x, const Shape& shape);
   Tensors operands(const Node& node) const;
   std::string as_type(Value value, DType dtype) { return text_.cast(names_.at(value), value.dtype(), dtype); }

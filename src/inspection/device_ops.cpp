@@ -49,11 +49,12 @@ Graph one_of_each_op(DType real) {
   add(op::ConvTranspose{window}, {x, filters});
   add(op::GridSample{}, {x, input(real, {8, 8, 8, 2})});
   add(op::RoiAlign{}, {x, input(real, {2, 4}), input(DType::kInt64, {2})});
+  add(op::SelectBoxes{}, {input(DType::kFloat32, {2, 8, 1, 4}), input(DType::kFloat32, {2, 8, 3})});
+  add(op::Random{Distribution::kNormal, {DType::kFloat32, shape}}, {add(op::RandomState{})});
+  add(op::BitCast{DType::kFloat64}, {indices});
   add(op::Attention{}, {x, x, x});
   return std::move(b).finish();
 }
-
-bool is_lowered(const Node& node) { return !node.op.is<op::Input>() && !node.op.is<op::Constant>(); }
 
 }  // namespace
 
@@ -67,7 +68,7 @@ std::vector<DeviceOp> device_ops() {
   const Lowering alone{wide, shapes, [](Value) { return true; }, [](const Node&) { return false; },
                        [](const Tensor&) {}};
   for (const Node* node : wide.nodes()) {
-    if (!is_lowered(*node)) continue;
+    if (is_leaf(node->op)) continue;
     const bool is_plain = cpu->lower(*node, alone).at(0).kernel->name() == "reference";
     std::string& support = ops[node->sources.at(0).op].cpu;
     if (is_plain || support.empty()) support = is_plain ? "reference kernel" : "kernel";
@@ -76,7 +77,7 @@ std::vector<DeviceOp> device_ops() {
   const Graph narrow = one_of_each_op(DType::kFloat16);
   const std::unique_ptr<Backend> gpu = cuda::make_offline_backend({"any", 80, 108, 166912, 167936}, options);
   for (const Node* node : narrow.nodes()) {
-    if (!is_lowered(*node)) continue;
+    if (is_leaf(node->op)) continue;
     ops[node->sources.at(0).op].cuda = !gpu->declines(*node)    ? "kernel"
                                        : is_composite(node->op) ? "spelled out"
                                                                 : "fallback";

@@ -41,7 +41,8 @@ std::vector<TensorType> result_types(const Node& node) {
 }
 
 bool is_evaluable(const Node& node) {
-  if (node.op.is<op::Input>() || decides_sizes(node.op) || !is_static(dims_in(node.op))) return false;
+  if (node.op.is<op::Input>() || node.op.is<op::RandomState>() || decides_sizes(node.op)) return false;
+  if (!is_static(dims_in(node.op))) return false;
   return std::all_of(node.results.begin(), node.results.end(),
                      [](const auto& result) { return is_static(result.type.shape); });
 }
@@ -80,7 +81,8 @@ std::vector<bool> live_nodes(const std::vector<const Node*>& nodes, std::span<co
       for (const Dim& symbol : dim.symbols()) mentioned.emplace_back(symbol.symbol_name());
     }
     const auto is_used = [&](const std::string& name) { return symbols.contains(name); };
-    if (node.op.is<op::Input>() || std::any_of(mentioned.begin(), mentioned.end(), is_used)) live[i] = true;
+    const auto* read = node.op.as<op::ReadDims>();
+    if (node.op.is<op::Input>() || (read && read->is_check) || std::ranges::any_of(mentioned, is_used)) live[i] = true;
     if (!live[i]) continue;
     symbols.insert(mentioned.begin(), mentioned.end());
     for (const Value operand : node.inputs) live[operand.node().position] = true;
@@ -269,8 +271,10 @@ void Builder::replace_fixed_batch(std::int64_t fixed, Dim batch) { state_->repla
 const std::optional<std::pair<std::int64_t, Dim>>& Builder::replaced_batch() const { return state_->replaced_batch; }
 
 Dim Builder::fresh_symbol(const std::string& hint, std::int64_t min, std::int64_t max) {
-  return Dim::symbol(format("{}#{}", hint, (*state_->symbol_count)++), min, max);
+  return Dim::symbol(format("{}#{}", hint, fresh_number()), min, max);
 }
+
+int Builder::fresh_number() { return (*state_->symbol_count)++; }
 
 void Builder::require(const Dim& a, Relation relation, const Dim& b, const std::string& reason) {
   Guard guard{relation, a, b};
@@ -362,6 +366,14 @@ Shape Builder::dims(Value value, std::int64_t min) {
     sizes.insert(sizes.end(), known->begin(), known->end());
   }
   return state_->read_dims[value] = sizes;
+}
+
+void Builder::require(Value condition, const std::string& reason) {
+  const Value flags = add(op::Reshape{{product(condition.shape())}}, {condition});
+  const Value all = add(op::Cast{DType::kInt64}, {add(op::Reduce{ReduceFn::kMin, {0}}, {flags})});
+  std::optional<Shape> truth = known_dims(all);
+  if (!truth) add_multi(op::ReadDims{truth.emplace(Shape{fresh_symbol("condition", 0, 1)}), true}, {all});
+  require((*truth)[0], Relation::kEqual, 1, reason);
 }
 
 void Builder::pin(Value constant) {

@@ -53,6 +53,8 @@ class Builder {
 
   /// A new symbol, for a size that the inputs' shapes do not decide.
   Dim fresh_symbol(const std::string& hint, std::int64_t min = 0, std::int64_t max = Dim::kUnbounded);
+  /// A number that no other call gives, in this graph or those around it.
+  int fresh_number();
   /// Refuses the model now if the relation cannot hold, and otherwise any input shape for which it does not.
   void require(const Dim& a, Relation relation, const Dim& b, const std::string& reason);
   /// Requires `a == b` and returns the simpler of the two.
@@ -66,6 +68,8 @@ class Builder {
   std::optional<Shape> known_dims(Value value);
   /// The same, but elements that depend on data become fresh symbols, no less than `min`, which are read at run time.
   Shape dims(Value value, std::int64_t min = -Dim::kUnbounded);
+  /// Requires a bool to be true throughout. If it depends on data, a run stops there to see it.
+  void require(Value condition, const std::string& reason);
   /// Marks the Params behind a constant as not refittable.
   void pin(Value constant);
   /// Takes over the guards and pins of a graph that is being rewritten.

@@ -58,6 +58,10 @@ int compare_factors(const Term& a, const Term& b) {
 std::optional<std::int64_t> evaluate_atom(const Atom& atom, const Bindings& bindings) {
   if (atom.kind == AtomKind::kSymbol) return bindings.find(atom.name);
   auto result = atom.operands[0].try_evaluate(bindings);
+  if (atom.kind == AtomKind::kScaled) {
+    const auto top = atom.operands[1].try_evaluate(bindings), bottom = atom.operands[2].try_evaluate(bindings);
+    return result && top && bottom ? std::optional(scale_in_float(*result, *top, *bottom).value()) : std::nullopt;
+  }
   for (std::size_t i = 1; i < atom.operands.size() && result; ++i) {
     const auto next = atom.operands[i].try_evaluate(bindings);
     if (!next) return std::nullopt;

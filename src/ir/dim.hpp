@@ -83,6 +83,9 @@ Dim min(const Dim& a, const Dim& b);
 Dim max(const Dim& a, const Dim& b);
 /// `b` where `a` is 1, else `a`.
 Dim broadcast(const Dim& a, const Dim& b);
+/// The whole part of `size` * (`numerator` / `denominator`) with each step rounded to float32, which is how runtimes
+/// scale an image. It is 0 unless all three are positive.
+Dim scale_in_float(const Dim& size, const Dim& numerator, const Dim& denominator);
 /// `a / b`, if the division is exact by algebra alone.
 std::optional<Dim> exact_div(const Dim& a, const Dim& b);
 bool provably_less_equal(const Dim& a, const Dim& b);

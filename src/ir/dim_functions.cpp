@@ -153,8 +153,26 @@ Dim broadcast(const Dim& a, const Dim& b) {
                    std::max(a.max(), b.max()));
 }
 
+Dim scale_in_float(const Dim& size, const Dim& numerator, const Dim& denominator) {
+  const auto scaled = [&](std::int64_t count) -> std::int64_t {
+    constexpr float kHuge = 0x1p62F;
+    if (count <= 0 || numerator.value() <= 0 || denominator.value() <= 0) return 0;
+    const float scale = static_cast<float>(numerator.value()) / static_cast<float>(denominator.value());
+    const float exact = static_cast<float>(count) * scale;
+    return exact < kHuge ? static_cast<std::int64_t>(exact) : Dim::kUnbounded;
+  };
+  const std::vector<Dim> operands{size, numerator, denominator};
+  if (!numerator.is_constant() || !denominator.is_constant()) {
+    return make_atom(AtomKind::kScaled, operands, 0, Dim::kUnbounded);
+  }
+  if (size.is_constant()) return scaled(size.value());
+  return make_atom(AtomKind::kScaled, operands, scaled(size.min()),
+                   size.max() == Dim::kUnbounded ? Dim::kUnbounded : scaled(size.max()));
+}
+
 Dim apply_atom(AtomKind kind, const std::vector<Dim>& operands) {
-  if (operands.size() < 2) refuse("a symbolic size is malformed");
+  if (operands.size() < (kind == AtomKind::kScaled ? 3 : 2)) refuse("a symbolic size is malformed");
+  if (kind == AtomKind::kScaled) return scale_in_float(operands[0], operands[1], operands[2]);
   Dim result = operands[0];
   for (const Dim& next : std::span(operands).subspan(1)) {
     switch (kind) {

@@ -10,7 +10,7 @@
 
 namespace kiln {
 
-KILN_NAMED_ENUM(AtomKind, kSymbol, kFloorDiv, kMin, kMax, kBroadcast)
+KILN_NAMED_ENUM(AtomKind, kSymbol, kFloorDiv, kMin, kMax, kBroadcast, kScaled)
 
 /// A symbol, or a function of Dims that algebra cannot open up.
 struct Atom {

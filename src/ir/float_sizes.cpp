@@ -8,8 +8,10 @@
 namespace kiln {
 namespace {
 
+constexpr int kMostVisitedNodes = 64;
+
 struct Fraction {
-  Dim top, bottom = 1;  ///< `bottom` is positive.
+  Dim top, bottom = 1;  ///< `bottom` is not negative.
 
   bool is_exact() const {
     return bottom.is_constant() && std::has_single_bit(static_cast<std::uint64_t>(bottom.value()));
@@ -41,7 +43,7 @@ std::optional<Fraction> combine_fractions(BinaryFn fn, const Fraction& a, const 
     case BinaryFn::kMul:
       return Fraction{a.top * b.top, bottom};
     case BinaryFn::kDiv:
-      return right.min() > 0 ? std::optional(Fraction{left, right}) : std::nullopt;
+      return right.min() >= 0 ? std::optional(Fraction{left, right}) : std::nullopt;
     default:
       return std::nullopt;
   }
@@ -60,6 +62,14 @@ std::optional<Fractions> fractions_of(Value value, int& budget) {
     return result;
   }
   if (!is_wide || value.is_weight()) return std::nullopt;
+  if (value.as<op::Concat>() && value.rank() == 1) {
+    for (const Value part : value.node().inputs) {
+      const std::optional<Fractions> more = fractions_of(part, budget);
+      if (!more) return std::nullopt;
+      result.insert(result.end(), more->begin(), more->end());
+    }
+    return result;
+  }
   if (const Tensor* literal = value.constant()) {
     for (const double element : literal->to_doubles()) {
       const std::optional<Fraction> fraction = exact_fraction(element);
@@ -93,12 +103,24 @@ std::optional<Fractions> fractions_of(Value value, int& budget) {
 }  // namespace
 
 std::optional<Shape> truncated_float_sizes(Value value) {
-  int budget = 64;  // Nodes to visit.
+  int budget = kMostVisitedNodes;
   const std::optional<Fractions> fractions = fractions_of(value, budget);
   if (!fractions) return std::nullopt;
   Shape sizes;
   for (const Fraction& fraction : *fractions) sizes.push_back(fraction.truncated());
   return sizes;
+}
+
+std::optional<std::pair<Shape, Shape>> float_size_quotients(Value value) {
+  int budget = kMostVisitedNodes;
+  const std::optional<Fractions> fractions = fractions_of(value, budget);
+  if (!fractions) return std::nullopt;
+  std::pair<Shape, Shape> quotients;
+  for (const auto& [top, bottom] : *fractions) {
+    quotients.first.push_back(top);
+    quotients.second.push_back(bottom);
+  }
+  return quotients;
 }
 
 }  // namespace kiln

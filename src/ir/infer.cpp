@@ -26,6 +26,15 @@ class TypeRules {
     return one(a.dtype, to_shape(a.shape));
   }
 
+  Types operator()(const op::RandomState&) { return arity(0), one(DType::kInt64, {2}); }
+  Types operator()(const op::Random& a) {
+    arity(1);
+    check(in_[0].as<op::RandomState>() != nullptr, "its operand is not a generator's state");
+    check(a.type.dtype == DType::kFloat32 || a.type.dtype == DType::kFloat64, "it draws only float32 and float64");
+    for (const Dim& dim : a.type.shape) size(dim);
+    return {a.type};
+  }
+
   Types operator()(const op::Unary&) { return arity(1), elementwise(); }
   Types operator()(const op::Binary&) { return arity(2), same_type(0, 1), elementwise(); }
   Types operator()(const op::Where&) { return arity(3), same_type(1, 2), has_type(0, DType::kBool), elementwise(); }
@@ -33,6 +42,14 @@ class TypeRules {
   Types operator()(const op::Quantize&) { return arity(3), floating(1), elementwise(); }
   Types operator()(const op::Dequantize&) { return arity(3), floating(1), elementwise(); }
   Types operator()(const op::Map&) { return elementwise(); }
+  Types operator()(const op::BitCast& a) {
+    arity(1);
+    const auto is_nibble = [](DType t) { return t == DType::kInt4 || t == DType::kUInt4 || t == DType::kFloat4E2M1FN; };
+    check(size_of(a.to) == size_of(in_[0].dtype()) && !is_nibble(a.to) && !is_nibble(in_[0].dtype()),
+          "the two types must have one width, in whole bytes");
+    check(a.to != DType::kBool, "most bytes are not bools");
+    return one(a.to, shape(0));
+  }
 
   Types operator()(const op::Reshape& a) {
     arity(1);
@@ -179,6 +196,7 @@ class TypeRules {
     arity(1), per_axis(a.shape), per_axis(a.scales);
     check(a.roi.size() == 2 * a.shape.size() || (a.roi.empty() && a.coordinates != ResizeCoordinates::kCropAndResize),
           "its region does not match its input's rank");
+    if (!a.scale_numerators.empty()) per_axis(a.scale_numerators), per_axis(a.scale_denominators);
     for (const double edge : a.roi) check(std::abs(edge) <= kMaxWindow, "its region is huge or not a number");
     for (std::size_t i = 0; i < a.shape.size(); ++i) {
       check(a.scales[i] >= 0 && a.scales[i] <= kMaxWindow, "a scale is negative, huge or not a number");
@@ -198,6 +216,14 @@ class TypeRules {
     arity(3), floating(0), floating(1), indices(2), has_rank(0, 4), has_rank(2, 1), has_shape(1, {in_[2].dim(0), 4});
     check(a.sampling_ratio >= 0 && a.sampling_ratio <= 1024, "its sampling ratio is not from 0 to 1024");
     return like({in_[1].dim(0), size(a.height), size(a.width), in_[0].dim(3)});
+  }
+  Types operator()(const op::SelectBoxes& a) {
+    arity(2), has_type(0, DType::kFloat32), has_type(1, DType::kFloat32), has_rank(0, 4), has_rank(1, 3);
+    const Shape& scores = shape(1);
+    has_shape(0, {scores[0], scores[1], shape(0)[2], 4});
+    b_.require(shape(0)[2], Relation::kEqualOrOne, scores[2], "boxes must be shared, or given for each class");
+    check(a.count > 0 && a.count <= kMaxResults && a.visits_per_class >= 0, "a count is out of range");
+    return one(DType::kInt64, {scores[0], a.count});
   }
 
   Types operator()(const op::Softmax& a) { return arity(1), floating(0), axis(a.axis), like(shape(0)); }
@@ -241,7 +267,13 @@ class TypeRules {
     check(a.body->outputs()[0].value.dtype() == DType::kBool, "its body gives no condition");
     for (int i = 0; i < std::ssize(a.results); ++i) {
       TensorType given = a.body->outputs()[i + 1].value.type();
-      i < a.carried ? same_kind(given, in_[i + 2].type()) : void(given.shape.emplace_back());
+      if (i < a.carried) {
+        same_kind(given, in_[i + 2].type());
+      } else if (i < std::ssize(a.results) - a.joined) {
+        given.shape.emplace_back();
+      } else {
+        check(given.shape.size() == 1, "it joins only vectors");
+      }
       same_kind(given, a.results[i]);
     }
     return a.results;

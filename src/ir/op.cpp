@@ -96,6 +96,17 @@ DType accumulator_type(DType operand) {
   return is_integer(operand) && size_of(operand) == 1 ? DType::kInt32 : compute_type(operand);
 }
 
+op::Resize with_known_scales(op::Resize resize, const Bindings& symbols) {
+  for (std::size_t axis = 0; axis < resize.scale_numerators.size(); ++axis) {
+    const auto numerator = static_cast<float>(resize.scale_numerators[axis].evaluate(symbols));
+    const auto denominator = static_cast<float>(resize.scale_denominators[axis].evaluate(symbols));
+    resize.scales[axis] = numerator > 0 && denominator > 0 ? numerator / denominator : 0;
+  }
+  return resize;
+}
+
+bool is_leaf(const Op& op) { return op.is<op::Input>() || op.is<op::Constant>() || op.is<op::RandomState>(); }
+
 bool is_composite(const Op& op) { return op.is<op::Softmax>() || op.is<op::Norm>() || op.is<op::Attention>(); }
 
 bool decides_sizes(const Op& op) { return op.kind() >= OpKind::kReadDims; }
@@ -108,7 +119,7 @@ std::vector<std::shared_ptr<const Graph>> subgraphs_of(const Op& op) {
 
 Op with_subgraphs(const Op& op, std::span<const std::shared_ptr<const Graph>> subgraphs) {
   if (const auto* branch = op.as<op::If>()) return op::If{subgraphs[0], subgraphs[1], branch->results};
-  if (const auto* loop = op.as<op::Loop>()) return op::Loop{subgraphs[0], loop->carried, loop->results};
+  if (const auto* loop = op.as<op::Loop>()) return op::Loop{subgraphs[0], loop->carried, loop->results, loop->joined};
   return op;
 }
 

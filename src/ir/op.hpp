@@ -81,6 +81,11 @@ Op with_epilogue(const Op& product, Program epilogue);
 /// float32 for narrower floats and int32 for 8-bit integers, else `operand` itself.
 DType accumulator_type(DType operand);
 
+/// `resize` with the scales of one run in its `scales`.
+op::Resize with_known_scales(op::Resize resize, const Bindings& symbols);
+
+/// Whether the runtime itself holds the op's result: an Input, a Constant or a RandomState.
+bool is_leaf(const Op& op);
 bool is_composite(const Op& op);
 /// Whether the op's data decides a size, so that the runtime must see its operands before it can go on.
 bool decides_sizes(const Op& op);

@@ -49,6 +49,7 @@ KILN_NAMED_ENUM(ResizeCoordinates, kHalfPixel, kHalfPixelSymmetric, kPytorchHalf
                 kTfHalfPixelForNearest, kCropAndResize)
 KILN_NAMED_ENUM(NearestRounding, kRoundPreferFloor, kRoundPreferCeil, kFloor, kCeil)
 KILN_NAMED_ENUM(GridPadding, kZeros, kBorder, kReflection)
+KILN_NAMED_ENUM(Distribution, kUniform, kNormal)
 
 namespace op {
 
@@ -78,6 +79,22 @@ struct Dims {
 struct Iota {
   Dim count;
   KILN_ATTRIBUTES(count)
+};
+
+/// int64 [key, draws so far], which each context holds for itself. The key follows from `stream` and from the `seed`
+/// setting. Without that setting it comes from the operating system, unless the stream is `repeatable`.
+struct RandomState {
+  std::int64_t stream = 0;
+  bool repeatable = false;
+  KILN_ATTRIBUTES(stream, repeatable)
+};
+
+/// (RandomState) -> float32 or float64 numbers, uniform in [0, 1) or standard normal. It counts the draw in its operand,
+/// which no other op writes to.
+struct Random {
+  Distribution distribution = Distribution::kUniform;
+  TensorType type;
+  KILN_ATTRIBUTES(distribution, type)
 };
 
 // ---- Element-wise; operands broadcast. `to_program` gives each of them as a Program. ----
@@ -116,6 +133,12 @@ struct Dequantize {
 struct Map {
   Program program;
   KILN_ATTRIBUTES(program)
+};
+
+/// The same bits as another type of the same width, in whole bytes. It is not part of any Program.
+struct BitCast {
+  DType to = DType::kFloat32;
+  KILN_ATTRIBUTES(to)
 };
 
 // ---- Movement ----
@@ -268,7 +291,8 @@ struct Pool {
 };
 
 /// ONNX's Resize over any axes, to `shape`. An axis's entry in `scales` maps its coordinates; 0 means out / in. `roi`
-/// is empty, or for CropAndResize every axis's start and then every end.
+/// is empty, or for CropAndResize every axis's start and then every end. Scales that only the run knows are given for
+/// every axis as `scale_numerators` over `scale_denominators`, and are divided in float32.
 struct Resize {
   Shape shape;
   std::vector<double> scales;
@@ -279,8 +303,9 @@ struct Resize {
   bool exclude_outside = false, antialias = false;
   std::vector<double> roi = {};
   double extrapolation = 0;
+  Shape scale_numerators = {}, scale_denominators = {};
   KILN_ATTRIBUTES(shape, scales, interpolation, coordinates, rounding, cubic_a, exclude_outside, antialias, roi,
-                  extrapolation)
+                  extrapolation, scale_numerators, scale_denominators)
 };
 
 /// (x [N, spatial..., C], grid [N, out..., spatial rank]) -> [N, out..., C], as ONNX's.
@@ -298,6 +323,19 @@ struct RoiAlign {
   double spatial_scale = 1;
   bool half_pixel = true;
   KILN_ATTRIBUTES(fn, height, width, sampling_ratio, spatial_scale, half_pixel)
+};
+
+/// Non-maximum suppression with a fixed number of results: (float32 corners [B, N, 1 or C, 4], float32 scores [B, N, C])
+/// -> int64 [B, count], the positions n * C + c that are kept, and then -1s. Scores above `least_score` are visited from
+/// the highest, and equal ones from the lowest position. A box is dropped if its IoU with a kept box of its class
+/// exceeds `most_overlap`.
+struct SelectBoxes {
+  std::int64_t count = 1;
+  double least_score = 0, most_overlap = 0.5;
+  bool across_classes = false;        ///< Whether a box also drops those of other classes.
+  std::int64_t visits_per_class = 0;  ///< How many of each class's best scores count at all; 0 for every one.
+  double side_padding = 0;            ///< Added to each side of a box for its area, but not for an intersection.
+  KILN_ATTRIBUTES(count, least_score, most_overlap, across_classes, visits_per_class, side_padding)
 };
 
 // ---- Composites. `decompose` is both their fallback and their test oracle. The result has the first operand's type.
@@ -332,7 +370,8 @@ struct Attention {
 /// Binds one symbol to each element of an integer tensor. It has no result.
 struct ReadDims {
   Shape symbols;
-  KILN_ATTRIBUTES(symbols)
+  bool is_check = false;  ///< Whether it stays for the sake of its symbols' guards, even if no node uses them.
+  KILN_ATTRIBUTES(symbols, is_check)
 };
 
 /// -> int64 [rank, count]
@@ -359,11 +398,13 @@ struct If {
 
 /// (int64 limit, condition, carried..., invariant...) -> (carried..., scanned...). The body maps (iteration, condition,
 /// carried..., invariant...) to (condition, carried..., scanned...); each scanned result is stacked on a new axis 0.
+/// The last `joined` of them are vectors of any lengths, which are concatenated instead.
 struct Loop {
   std::shared_ptr<const Graph> body;
   int carried = 0;
   std::vector<TensorType> results;
-  KILN_ATTRIBUTES(body, carried, results)
+  int joined = 0;
+  KILN_ATTRIBUTES(body, carried, results, joined)
 };
 
 /// A custom or fallback node, run by whatever is registered under `name`.
@@ -377,12 +418,12 @@ struct Opaque {
 
 // clang-format off
 #define KILN_FOR_EACH_OP(X)                                                                            \
-  X(Input) X(Constant) X(Dims) X(Iota)                                                                 \
-  X(Unary) X(Binary) X(Where) X(Cast) X(Quantize) X(Dequantize) X(Map)                                 \
+  X(Input) X(Constant) X(Dims) X(Iota) X(RandomState) X(Random)                                        \
+  X(Unary) X(Binary) X(Where) X(Cast) X(Quantize) X(Dequantize) X(Map) X(BitCast)                      \
   X(Reshape) X(Transpose) X(Expand) X(Slice) X(Concat) X(Pad)                                          \
   X(Gather) X(GatherElements) X(GatherND) X(ScatterElements) X(ScatterND)                              \
   X(Reduce) X(ArgReduce) X(Cumulate) X(TopK) X(Conv) X(ConvTranspose) X(MatMul)                        \
-  X(Pool) X(Resize) X(GridSample) X(RoiAlign) X(Softmax) X(Norm) X(Attention)                          \
+  X(Pool) X(Resize) X(GridSample) X(RoiAlign) X(SelectBoxes) X(Softmax) X(Norm) X(Attention)           \
   X(ReadDims) X(NonZero) X(NonMaxSuppression) X(If) X(Loop) X(Opaque)
 // clang-format on
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "ir/builder.hpp"
@@ -17,6 +18,9 @@ std::optional<Shape> tracked_elements(Value value);
 /// The whole parts of a small float tensor that an exporter computed from sizes, as in ceil(height / 2), where Dims
 /// give the very same result.
 std::optional<Shape> truncated_float_sizes(Value value);
+
+/// The elements of a small float tensor as numerators and denominators, if it is no more than quotients of sizes.
+std::optional<std::pair<Shape, Shape>> float_size_quotients(Value value);
 
 /// The elements of `op`'s result, if they follow from tracked operands.
 std::optional<Shape> compute_on_sizes(const Op& op, const std::vector<Value>& operands, const TensorType& result,

@@ -20,6 +20,7 @@ double terms_of_result(const Op& op, std::span<const Value> operands) {
   if (op.is<op::Attention>()) return 2 * static_cast<double>(operands[1].dim(1).value());
   if (const auto* resize = op.as<op::Resize>(); resize && resize->interpolation != Interpolation::kNearest) return 16;
   if (op.is<op::GridSample>()) return std::pow(4, operands[0].rank() - 2);
+  if (op.is<op::SelectBoxes>()) return elements_in(std::span(operands[1].shape()).subspan(1));
   // Its boxes may decide how many samples it takes.
   return op.is<op::RoiAlign>() ? HUGE_VAL : 1;
 }

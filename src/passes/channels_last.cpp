@@ -35,6 +35,10 @@ std::optional<Op> on_permuted_axes(const Node& node, const Ints& perm) {
     op::Resize resize = *a;
     resize.shape = permute(a->shape, back);
     if (!a->scales.empty()) resize.scales = permute(a->scales, back);
+    if (!a->scale_numerators.empty()) {
+      resize.scale_numerators = permute(a->scale_numerators, back);
+      resize.scale_denominators = permute(a->scale_denominators, back);
+    }
     for (std::size_t i = 0; i < a->roi.size(); ++i) {
       resize.roi[i] = a->roi[i / back.size() * back.size() + back[i % back.size()]];
     }

@@ -21,7 +21,7 @@ class FoldingBudget {
 
   bool admit(const Node& node, const std::vector<Value>& operands) {
     const Op& op = node.op;
-    if (op.is<op::Input>() || op.is<op::Constant>() || decides_sizes(op) || !is_static(dims_in(op))) return false;
+    if (is_leaf(op) || decides_sizes(op) || !is_static(dims_in(op))) return false;
     std::int64_t read = 0, written = 0;
     for (const Value operand : operands) {
       if (!operand.constant()) return false;

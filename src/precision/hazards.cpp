@@ -130,7 +130,7 @@ Hazard forward_hazard(const Node& node, const std::vector<Hazard>& hazards, doub
 /// Whether operand `index` holds coordinates.
 bool reads_coordinates(const Node& node, std::size_t index) {
   if (node.op.is<op::GridSample>() || node.op.is<op::RoiAlign>()) return index == 1;
-  if (node.op.is<op::NonMaxSuppression>()) return true;
+  if (node.op.is<op::NonMaxSuppression>() || node.op.is<op::SelectBoxes>()) return true;
   if (!is_elementwise(node.op)) return false;
   const Program program = program_of(node);
   return std::any_of(program.code.begin(), program.code.end(), [&](const Instruction& i) {

@@ -26,7 +26,7 @@ struct ModelSource {
 struct DeclaredInput {
   struct Axis {
     std::int64_t size = -1;  ///< -1: dynamic.
-    std::string name = {};   ///< Dynamic axes of one name are equal.
+    std::string name = {};   ///< Dynamic axes of one name are equal, if any node needs them to be.
   };
 
   std::string name;
@@ -49,6 +49,8 @@ struct ReadContext {
   std::vector<std::string> stored_weights = {};
   /// Set by a reader whose format has key-value pairs of the model's own. The engine keeps them.
   std::map<std::string, std::string> metadata = {};
+  /// For each output whose rank only the run decides: 1 for each of its axes, of size 1, that a run leaves out, else 0.
+  std::map<std::string, Shape> absent_axes = {};
   /// Whether a custom op, or the fallback, takes an op that the reader does not know: "type" or "domain::type".
   std::function<bool(const std::string& op)> is_custom = {};
   /// Adds such a node to the graph or to a subgraph, and returns its results.

@@ -13,10 +13,10 @@ Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::
   runs_at_optimal_sizes = tuning.runnable;
 
   BackendOptions options{model.config, reporter, &kernels.cache, saved.has_value()};
-  if (!saved && !tuning.runnable && options.config.optimization_level > 0) {
+  if (!saved && !tuning.timeable && options.config.optimization_level > 0) {
     reporter.info("kernels are chosen without timing, because no usual input shape suits the model; give one as `opt`");
   }
-  if (saved || !tuning.runnable) options.config.optimization_level = 0;
+  if (saved || !tuning.timeable) options.config.optimization_level = 0;
   const bool stays = saved && model.config.device.empty();
   kernels.device = stays ? resolve_device(saved->device.substr(0, saved->device.find(':')), reporter)
                          : resolve_device(model.config.device, reporter);

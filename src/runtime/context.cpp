@@ -79,10 +79,13 @@ class Context::Impl final : public OutputSink {
     Ints shape;
     for (const Dim& dim : graph().outputs()[*index].value.shape()) {
       const auto size = dim.try_evaluate(symbols);
-      if (!size) refuse("the shape of '{}' depends on the data, so it is known only after enqueue", printable(name));
-      shape.push_back(*size);
+      if (size) shape.push_back(*size);
     }
-    return shape;
+    const std::optional<Ints> seen = without_absent_axes(session_->compiled().model, *index, shape, symbols);
+    if (!seen || std::ssize(shape) != graph().outputs()[*index].value.rank()) {
+      refuse("the shape of '{}' depends on the data, so it is known only after enqueue", printable(name));
+    }
+    return *seen;
   }
 
   Address reserve(std::size_t index, const Ints& shape, std::size_t bytes) override {

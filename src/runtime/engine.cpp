@@ -161,7 +161,8 @@ void Engine::save(const std::string& path) const {
 }
 
 void export_onnx(const Engine& engine, const std::string& path) {
-  write_file(path, to_onnx(*settled(engine.impl(), "export")->model.graph, reference::evaluate));
+  const auto compiled = settled(engine.impl(), "export");
+  write_file(path, to_onnx(*compiled->model.graph, reference::evaluate, compiled->model.absent_axes));
 }
 
 std::vector<std::byte> Engine::serialize() const {

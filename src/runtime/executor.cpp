@@ -1,7 +1,11 @@
 #include "runtime/executor.hpp"
 
+#include <cstring>
+
+#include "backends/reference/random.hpp"
 #include "runtime/sizing_node.hpp"
 #include "support/format.hpp"
+#include "support/hash.hpp"
 
 namespace kiln {
 namespace {
@@ -16,7 +20,7 @@ Queues::Queues(const Devices& devices)
       device_(devices[Place::kDevice].create_queue()),
       fallback_(devices.has_fallback() ? devices[Place::kFallback].create_queue() : nullptr) {}
 
-Executor::Executor(const Plan& plan, const Queues& queues)
+Executor::Executor(const Plan& plan, const Queues& queues, const Seeds& seeds)
     : plan_(plan), queues_(queues), states_(plan.segments.size()), outputs_(plan.graph->outputs().size()) {
   for (const Port& port : plan.graph->outputs()) {
     const Value buffer = dense(port.value).buffer;
@@ -25,8 +29,22 @@ Executor::Executor(const Plan& plan, const Queues& queues)
   }
   for (std::size_t i = 0; i < states_.size(); ++i) {
     for (const auto& inner : plan.segments[i].subplans)
-      states_[i].inner.push_back(std::make_unique<Executor>(*inner, queues));
+      states_[i].inner.push_back(std::make_unique<Executor>(*inner, queues, seeds));
   }
+  for (const Node* node : plan.graph->nodes()) {
+    if (node->op.is<op::RandomState>()) start_generator(node->output(), seeds);
+  }
+}
+
+void Executor::start_generator(Value state, const Seeds& seeds) {
+  const op::RandomState& generator = *state.as<op::RandomState>();
+  const reference::GeneratorState first{
+      mix_hash(generator.repeatable ? seeds.repeatable : seeds.others, static_cast<std::uint64_t>(generator.stream)), 0};
+  Slot& slot = slot_of(state);
+  slot.bytes = sizeof first;
+  slot.data[0] = std::memcpy(slot.storage[0].reserve(sizeof first, nullptr), &first, sizeof first);
+  // Now, since a run that its caller captures can upload nothing.
+  fetch(state, queues_.device_memory());
 }
 
 void Executor::set_symbols(const Bindings& symbols) {

@@ -47,9 +47,14 @@ class OutputSink {
   virtual void after_step(const Call& /*call*/, Queue& /*queue*/) {}
 };
 
+/// What the keys of a context's random ops follow from.
+struct Seeds {
+  std::uint64_t repeatable = 0, others = 0;
+};
+
 class Executor {
  public:
-  Executor(const Plan& plan, const Queues& queues);
+  Executor(const Plan& plan, const Queues& queues, const Seeds& seeds);
 
   /// The sizes of the next runs: those of the inputs, and those that the graph sees from outside. Checks the guards.
   void set_symbols(const Bindings& symbols);
@@ -78,6 +83,7 @@ class Executor {
     std::vector<Block> blocks;
   };
 
+  void start_generator(Value state, const Seeds& seeds);
   void run_steps(const PlanSegment& segment, SegmentState& state, std::vector<double>* times);
   /// The elements of `value` in `memory`, where they are copied if need be.
   Address fetch(Value value, Memory memory);

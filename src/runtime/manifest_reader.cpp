@@ -37,6 +37,11 @@ class ManifestReader {
         if (dim.min() < 0) refuse("an input's size may be negative");
       }
     }
+    for (const Port& port : model.graph->outputs()) {
+      if (!root.contains("absent_axes") || !root["absent_axes"].contains(port.name)) continue;
+      const Shape& flags = model.absent_axes[port.name] = as<Shape>(root["absent_axes"][port.name]);
+      if (flags.size() != port.value.shape().size()) refuse("an output's absent axes do not fit its rank");
+    }
     return contents;
   }
 
@@ -146,7 +151,9 @@ class ManifestReader {
         depth = std::max(depth, entry_of(recipe_depths_, operand) + 1);
       }
       if (depth > kMaxRecipeDepth) refuse("a weight's recipe has more than {} steps in a row", kMaxRecipeDepth);
-      if (decides_sizes(*made->op) || made->op->is<op::Input>()) refuse("a weight's recipe is malformed");
+      if (decides_sizes(*made->op) || made->op->is<op::Input>() || made->op->is<op::Random>()) {
+        refuse("a weight's recipe is malformed");
+      }
     } else if (made->param.empty() && !made->data) {
       refuse("a weight has no origin");
     }

@@ -24,6 +24,7 @@ class ManifestWriter {
     root["fixed_weights"] = model.fixed_weights;
     root["unused_weights"] = put(model.unused_weights);
     root["preferred_shapes"] = put(model.preferred_shapes);
+    for (const auto& [name, flags] : model.absent_axes) root["absent_axes"][name] = put(flags);
     root["report"] = put(model.report);
     root["device"] = kernels.device;
     root["fingerprint"] = kernels.fingerprint;

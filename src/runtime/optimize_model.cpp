@@ -30,6 +30,7 @@ PrecisionHost precision_host_for(const Model& model) {
   config.strict_types = true;
   config.optimization_level = 0;
   config.timing_cache = "";
+  config.seed = 0;  // So that graphs which are compared draw the same numbers.
   config.threads = model.config.threads;
   const auto compile = [config, custom_ops = model.custom_ops](Graph graph) -> Runner {
     Model plain{.graph = std::make_shared<const Graph>(std::move(graph)), .config = config, .custom_ops = custom_ops};

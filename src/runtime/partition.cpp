@@ -14,8 +14,6 @@
 namespace kiln {
 namespace {
 
-bool is_leaf(const Node& node) { return node.op.is<op::Input>() || node.op.is<op::Constant>(); }
-
 void find_named(const std::string& pattern, const Graph& graph, std::vector<const Node*>& found) {
   const auto is_named = [&](const SourceNode& source) { return names_node({&pattern, 1}, source.name, source.op); };
   for (const Node* node : graph.nodes()) {
@@ -31,7 +29,7 @@ bool belongs_to_no_device(const Node* node) {
 
 /// Why the fallback must run `node`; empty if the device may.
 std::string reason_to_leave(const Node& node, const Devices& devices) {
-  if (is_leaf(node) || decides_sizes(node.op)) return {};
+  if (is_leaf(node.op) || decides_sizes(node.op)) return {};
   for (const SourceNode& source : node.sources) {
     if (names_node(devices.options().config.exclude, source.name, source.op)) {
       return format("`exclude` names node '{}' ({})", printable(source.name), printable(source.op));
@@ -47,7 +45,7 @@ std::vector<std::vector<std::size_t>> followers_of(const Graph& graph, const Sym
   std::map<std::string, std::size_t, std::less<>> finders;
   for (const Node* node : graph.nodes()) {
     for (const Value operand : node->inputs) {
-      if (!is_leaf(operand.node())) followers[operand.node().position].push_back(node->position);
+      if (!is_leaf(operand.node().op)) followers[operand.node().position].push_back(node->position);
     }
     if (finders.empty() && !decides_sizes(node->op)) continue;
     for (const auto& [name, symbol] : symbols_of(*node)) {
@@ -72,7 +70,7 @@ std::vector<NodeGroup> schedule(const Graph& graph, const std::vector<std::vecto
   std::vector<int> waits(followers.size());
   for (const auto& list : followers) std::ranges::for_each(list, [&](std::size_t at) { ++waits[at]; });
   for (const Node* node : graph.nodes()) {
-    if (!is_leaf(*node) && waits[node->position] == 0) make_ready(node->position);
+    if (!is_leaf(node->op) && waits[node->position] == 0) make_ready(node->position);
   }
 
   std::vector<NodeGroup> groups;

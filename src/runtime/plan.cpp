@@ -7,6 +7,7 @@
 #include "runtime/custom_ops.hpp"
 #include "runtime/partition.hpp"
 #include "runtime/shared_constants.hpp"
+#include "runtime/tuning_shapes.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -60,7 +61,12 @@ class Planner {
     segment.reason = group.reason;
     if (decides_sizes(group.nodes[0]->op)) {
       segment.sizing = group.nodes[0];
-      for (const Value operand : segment.sizing->inputs) need_across(dense(operand).buffer);
+      const Node& node = *segment.sizing;
+      for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+        // The host works out a condition or a trip count that follows from sizes, with no wait for the device.
+        const bool is_on_host = i == 0 && !subgraphs_of(node.op).empty() && node.inputs[0].as<op::Dims>() != nullptr;
+        if (!is_on_host) need_across(dense(node.inputs[i]).buffer);
+      }
       return;
     }
     if (group.place == Place::kFallback) context_.devices.add_fallback();
@@ -186,7 +192,9 @@ class Planner {
   void plan_sizing(PlanSegment& segment) {
     const Node& node = *segment.sizing;
     for (auto& subgraph : subgraphs_of(node.op)) {
-      segment.subplans.push_back(Planner(std::move(subgraph), context_, known_).run());
+      const std::vector<Bindings> shapes = shapes_for_subgraph(*subgraph, context_.shapes);
+      const PlanContext inner{context_.devices, shapes, context_.custom_ops, context_.release};
+      segment.subplans.push_back(Planner(std::move(subgraph), inner, known_).run());
     }
     if (node.op.is<op::Opaque>()) {
       const bool on_gpu = !context_.devices[Place::kDevice].memory().is_host();

@@ -48,6 +48,7 @@ Model read_with(const Reader& reader, const ModelSource& source, const Config& c
   const auto replaced = builder.replaced_batch();
   model.graph = std::make_shared<const Graph>(std::move(builder).finish());
   model.inputs_by_name_only = context.inputs_by_name_only;
+  model.absent_axes = std::move(context.absent_axes);
   model.stored_weights = std::move(context.stored_weights);
   model.metadata = std::move(context.metadata);
   if (model.graph->outputs().empty()) refuse("the model has no output");

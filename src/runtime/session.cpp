@@ -1,7 +1,9 @@
 #include "runtime/session.hpp"
 
 #include <algorithm>
+#include <random>
 
+#include "backends/reference/random.hpp"
 #include "kiln/error.hpp"
 #include "runtime/feed.hpp"
 
@@ -33,12 +35,50 @@ bool any_on_gpu(std::span<const TensorView* const> views) {
   return std::ranges::any_of(views, [](const TensorView* view) { return !view->memory.is_host(); });
 }
 
+/// Passes results on in the shapes that the caller sees.
+class RankedSink final : public OutputSink {
+ public:
+  RankedSink(OutputSink& sink, const Model& model, const Bindings& symbols)
+      : sink_(sink), model_(model), symbols_(symbols) {}
+
+  Address reserve(std::size_t index, const Ints& shape, std::size_t bytes) override {
+    return sink_.reserve(index, without_absent_axes(model_, index, shape, symbols_).value_or(shape), bytes);
+  }
+  void after_step(const Call& call, Queue& queue) override { sink_.after_step(call, queue); }
+
+ private:
+  OutputSink& sink_;
+  const Model& model_;
+  const Bindings& symbols_;
+};
+
+Seeds next_seeds(const Model& model) {
+  const auto seed = static_cast<std::uint64_t>(model.config.seed.value_or(0));
+  const std::uint64_t repeatable = reference::philox(seed, {(*model.sessions)++, 0})[0];
+  if (model.config.seed) return {repeatable, repeatable};
+  std::random_device entropy;
+  return {repeatable, std::uniform_int_distribution<std::uint64_t>()(entropy)};
+}
+
 }  // namespace
+
+std::optional<Ints> without_absent_axes(const Model& model, std::size_t output, const Ints& shape,
+                                        const Bindings& symbols) {
+  const auto absent = model.absent_axes.find(model.graph->outputs()[output].name);
+  if (absent == model.absent_axes.end()) return shape;
+  Ints kept;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    const std::optional<std::int64_t> is_absent = absent->second[axis].try_evaluate(symbols);
+    if (!is_absent) return std::nullopt;
+    if (*is_absent == 0 || shape[axis] != 1) kept.push_back(shape[axis]);
+  }
+  return kept;
+}
 
 Session::Session(std::shared_ptr<const Compiled> compiled)
     : compiled_(std::move(compiled)),
       queues_(*compiled_->devices),
-      executor_(*compiled_->plan, queues_),
+      executor_(*compiled_->plan, queues_, next_seeds(compiled_->model)),
       shapes_(compiled_->model.graph->inputs().size()),
       addresses_(shapes_.size()) {}
 
@@ -68,7 +108,8 @@ const Bindings& Session::symbols() {
 
 void Session::run(OutputSink& sink, std::vector<double>* times) {
   symbols();
-  executor_.run(addresses_, sink, times);
+  RankedSink ranked(sink, compiled_->model, executor_.symbols());
+  executor_.run(addresses_, compiled_->model.absent_axes.empty() ? sink : ranked, times);
 }
 
 void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink) {

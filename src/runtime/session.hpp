@@ -38,6 +38,10 @@ class Session {
   bool matched_ = false;
 };
 
+/// The shape of an output as the caller sees it; nothing if its rank depends on data that no run has seen yet.
+std::optional<Ints> without_absent_axes(const Model& model, std::size_t output, const Ints& shape,
+                                        const Bindings& symbols);
+
 /// Runs on any views of the inputs, in the model's order.
 void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink);
 /// The same, and gives results that the caller owns.

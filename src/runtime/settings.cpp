@@ -73,6 +73,7 @@ constexpr std::array kSettingRows{
                                       "The limit on a GPU kernel's scratch memory (default: 1 GiB)"),
     row<&Config::threads>("threads", "N", "CPU threads (default: the usable cores)", kAtLoad),
     row<&Config::timing_cache>("timing_cache", "FOLDER", "Where tuning results are kept; empty for nowhere", kAtLoad),
+    row<&Config::seed>("seed", "N", "Makes the model's random ops repeatable", kAtLoad),
     row<&Config::cuda_graph>("cuda_graph", "", "Replay a repeated shape as a CUDA graph (default: on)", kAtLoad),
     row<&Config::replan>("replan", "", "Let a load choose kernels again for another device (default: on)", kAtLoad),
 };
@@ -234,9 +235,11 @@ void check_load_settings(const Config& given) {
 }
 
 void take_load_settings(const Config& given, Config& saved) {
+  const std::optional<std::int64_t> seed = given.seed ? given.seed : saved.seed;
   for (const SettingRow& row : kSettingRows) {
     if (row.setting.at_load) row.copy(given, saved);
   }
+  saved.seed = seed;
   saved.custom_ops = given.custom_ops;
   saved.log = given.log;
   saved.progress = given.progress;

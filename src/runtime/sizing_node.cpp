@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "backends/cpu/suppression.hpp"
 #include "backends/reference/reference.hpp"
-#include "runtime/suppression.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -32,8 +32,9 @@ struct Stack {
   Ints row_shape = {};
   std::size_t bytes = 0;
 
-  Address push(const Ints& shape, std::size_t more, bool is_first, Block& block, const Queues& queues) {
-    if (is_first) row_shape = shape;
+  /// With `is_free`, the row need not have the shape of the one before.
+  Address push(const Ints& shape, std::size_t more, bool is_free, Block& block, const Queues& queues) {
+    if (is_free) row_shape = shape;
     if (shape != row_shape) refuse("a scanned result changes from {} to {}", to_string(row_shape), to_string(shape));
     const Memory memory = queues.device_memory();
     if (bytes + more >= block.capacity()) {
@@ -69,7 +70,9 @@ TensorView SizingNode::operand(std::size_t index, Memory memory) {
 }
 
 std::int64_t SizingNode::scalar_operand(std::size_t index) {
-  const Ints values = Tensor::copy_of(operand(index, Memory::host())).to_ints();
+  const auto* sizes = node_.inputs[index].as<op::Dims>();
+  const Ints values = sizes ? evaluate(sizes->values, executor_.symbols_)
+                            : Tensor::copy_of(operand(index, Memory::host())).to_ints();
   if (values.size() != 1) refuse("operand {} has {} elements instead of one", index, values.size());
   return values[0];
 }
@@ -97,7 +100,7 @@ void SizingNode::run_on_host() {
   for (std::size_t i = 0; i < node_.inputs.size(); ++i) operands.push_back(operand(i, Memory::host()));
   const auto* suppression = node_.op.as<op::NonMaxSuppression>();
   const Tensor result = suppression && queues_.backend(Place::kDevice).name() != "reference"
-                            ? suppress_nearby_boxes(*suppression, operands)
+                            ? cpu::suppress_nearby_boxes(*suppression, operands)
                             : reference::run_sized_by_data(node_.op, operands);
   queues_.copy(make_result(0, result.shape(), Memory::host()), {result.data()}, result.bytes());
 }
@@ -150,7 +153,7 @@ void SizingNode::run_if() {
 void SizingNode::run_loop(const op::Loop& loop) {
   const Memory memory = queues_.device_memory();
   const auto carried = static_cast<std::size_t>(loop.carried);
-  const std::size_t results = node_.results.size();
+  const std::size_t results = node_.results.size(), stacked = results - static_cast<std::size_t>(loop.joined);
   const std::int64_t limit = scalar_operand(0);
   std::int64_t iteration = 0;
   bool going = scalar_operand(1) != 0;
@@ -166,7 +169,7 @@ void SizingNode::run_loop(const op::Loop& loop) {
     if (output == 0 && bytes != 1) refuse("its condition has the shape {}", to_string(shape));
     if (output == 0) return Address{&goes_on};
     const std::size_t i = output - 1;
-    if (i >= carried) return stacks[i].push(shape, bytes, iteration == 0, state_.blocks[2 * i], queues_);
+    if (i >= carried) return stacks[i].push(shape, bytes, iteration == 0 || i >= stacked, state_.blocks[2 * i], queues_);
     next[2 + i].shape = shape;
     next[2 + i].data = queues_.reserve(state_.blocks[2 * i + iteration % 2], bytes, memory).data;
     return address_of(next[2 + i]);
@@ -181,7 +184,7 @@ void SizingNode::run_loop(const op::Loop& loop) {
       queues_.copy(make_result(i, inputs[2 + i].shape, memory), address_of(inputs[2 + i]), inputs[2 + i].bytes());
       continue;
     }
-    Ints shape{iteration};
+    Ints shape{i < stacked ? iteration : static_cast<std::int64_t>(stacks[i].bytes / size_of(node_.results[i].type.dtype))};
     for (const Dim& dim : std::span(node_.results[i].type.shape).subspan(1)) {
       const bool unknown = segment_.found_symbols.contains(dim.symbol_name());
       shape.push_back(iteration > 0 ? stacks[i].row_shape.at(shape.size() - 1)

@@ -20,12 +20,17 @@ struct Constraints {
   SymbolSet symbols;
   std::vector<const Guard*> guards;
   std::vector<Shape> dynamic_shapes;
+  /// The branches that sizes choose between. No shape suits both, so each has constraints of its own.
+  std::vector<const Graph*> alternatives;
 
   void add(const Graph& graph) {
     for (const Guard& guard : graph.guards()) guards.push_back(&guard);
     for (const Node* node : graph.nodes()) {
       symbols.merge(symbols_of(*node));
-      for (const auto& subgraph : subgraphs_of(node->op)) add(*subgraph);
+      const bool is_choice = node->op.is<op::If>() && node->inputs[0].as<op::Dims>() != nullptr;
+      for (const auto& subgraph : subgraphs_of(node->op)) {
+        is_choice ? alternatives.push_back(subgraph.get()) : add(*subgraph);
+      }
       for (const Value result : node->outputs()) {
         if (!is_static(result.shape())) dynamic_shapes.push_back(result.shape());
       }
@@ -75,6 +80,16 @@ struct Constraints {
   }
 };
 
+/// Whether each of the alternatives, and each of theirs, can run at `sizes` or near them.
+bool can_repair_alternatives(const Constraints& outer, const Bindings& sizes) {
+  return std::ranges::all_of(outer.alternatives, [&](const Graph* branch) {
+    Constraints inner;
+    inner.add(*branch);
+    Bindings near = sizes;
+    return inner.repair(near) && can_repair_alternatives(inner, near);
+  });
+}
+
 bool is_bounded(const Dim& symbol) { return symbol.max() != Dim::kUnbounded; }
 
 /// Midway through a range; without one, a batch of 1, an image side of 224, or a length of 128.
@@ -119,9 +134,9 @@ TuningShapes choose_tuning_shapes(const Model& model) {
   Constraints constraints;
   constraints.add(*model.graph);
   Bindings optimal = optimal_sizes(model, constraints);
-  if (!constraints.repair(optimal)) return {{optimal}, false};
+  if (!constraints.repair(optimal)) return {{optimal}, false, false};
 
-  TuningShapes chosen{{optimal}};
+  TuningShapes chosen{{optimal}, true, can_repair_alternatives(constraints, optimal)};
   const auto offer = [&](Bindings sizes) {
     if (chosen.shapes.size() == kMostTuningShapes || !constraints.repair(sizes)) return;
     if (std::ranges::count(chosen.shapes, sizes) == 0) chosen.shapes.push_back(std::move(sizes));
@@ -139,6 +154,17 @@ TuningShapes choose_tuning_shapes(const Model& model) {
     offer(std::move(sizes));
   }
   return chosen;
+}
+
+std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vector<Bindings>& outer) {
+  Constraints constraints;
+  constraints.add(subgraph);
+  std::vector<Bindings> shapes;
+  for (Bindings sizes : outer) {
+    const bool suits = constraints.repair(sizes) && can_repair_alternatives(constraints, sizes);
+    if (suits && std::ranges::count(shapes, sizes) == 0) shapes.push_back(std::move(sizes));
+  }
+  return shapes.empty() ? outer : shapes;
 }
 
 }  // namespace kiln

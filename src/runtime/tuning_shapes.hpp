@@ -11,8 +11,12 @@ struct TuningShapes {
   std::vector<Bindings> shapes;
   /// Whether the model accepts them. If not, there is only the first, and nothing may be run at it.
   bool runnable = true;
+  /// Whether there are also sizes for each branch that they do not take, so that every kernel can be timed.
+  bool timeable = true;
 };
 
 TuningShapes choose_tuning_shapes(const Model& model);
+/// Those of the `outer` shapes that suit a subgraph, moved to nearby sizes where need be.
+std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vector<Bindings>& outer);
 
 }  // namespace kiln

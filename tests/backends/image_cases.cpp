@@ -88,6 +88,31 @@ void define_suppression(Model& m) {
   }
 }
 
+void define_box_selection(Model& m) {
+  const Dim count = m.dynamic("count", {1500, 70, 1, 0});
+  const Value corner = m.input(kF32, {2, count, 3, 2}, {0, 1});
+  const Value boxes = concat(m, {corner, add(m, corner, m.input(kF32, {2, count, 3, 2}, {-0.1, 1}))}, 3);
+  const Value shared = narrow(m, boxes, 2, 0, 1), scores = m.input(kF32, {2, count, 3});
+  const Value tied = cast(m, m.input(kI32, {2, count, 3}, {-2, 2}), kF32);
+  m.output(m.add(op::SelectBoxes{20, 0.5, 0.3}, {shared, scores}));
+  m.output(m.add(op::SelectBoxes{900, -0.9, 0.2}, {boxes, scores}));
+  m.output(m.add(op::SelectBoxes{300, -5, 0.1, true}, {shared, tied}));
+  m.output(m.add(op::SelectBoxes{400, -0.5, 0.3, false, 700}, {boxes, scores}));
+  m.output(m.add(op::SelectBoxes{30, 0, 0.05, false, 7, 1}, {shared, tied}));
+}
+
+void define_resize_by_sizes(Model& m) {
+  const Dim from = m.dynamic("from", {10, 23, 7}), to = m.dynamic("to", {11, 9, 7});
+  const Value x = m.input(kF32, {2, from, 3});
+  m.output(m.input(kF32, {to}));
+  for (const Interpolation interpolation : {Interpolation::kNearest, Interpolation::kLinear, Interpolation::kCubic}) {
+    op::Resize resize{{2, scale_in_float(from, to, from), 3}, {0, 0, 0}, interpolation};
+    resize.scale_numerators = {1, to, 1};
+    resize.scale_denominators = {1, from, 1};
+    m.output(m.add(resize, {x}));
+  }
+}
+
 }  // namespace
 
 void add_image_cases(OpCases& cases) {
@@ -96,6 +121,8 @@ void add_image_cases(OpCases& cases) {
   cases.add("ResizeSmooth", {kF32, kF16}, define_smooth_resize);
   cases.add("GridSample", {kF32, kF16}, define_grid_sample);
   cases.add("RoiAlign", {kF32, kF16}, define_roi_align);
+  cases.add("ResizeBySizes", define_resize_by_sizes);
+  cases.add("SelectBoxes", define_box_selection);
   cases.add("NonMaxSuppression", define_suppression);
 }
 

@@ -74,9 +74,17 @@ void define_sizes(Model& m) {
   m.output(m.add(op::Iota{m.dims(m.input(kI64, {1}, {0, 300}), 0)[0]}));
 }
 
+void define_bit_cast(Model& m) {
+  const Dim n = m.dynamic("n", {300, 1, 0});
+  m.output(m.add(op::BitCast{kI32}, {transpose(m, m.input(kF32, {n, 3}), {1, 0})}));
+  m.output(m.add(op::BitCast{DType::kInt16}, {m.input(kF16, {n})}));
+  m.output(m.add(op::BitCast{kF64}, {m.input(kI64, {n})}));
+}
+
 }  // namespace
 
 void add_movement_cases(OpCases& cases) {
+  cases.add("BitCast", define_bit_cast);
   cases.add("Views", {kF32, kF16, kI64, kU8}, define_views);
   cases.add("Concat", {kF32, kF16, kI64, kBool}, define_concat);
   cases.add("Pad", {kF32, kF16, kI64, kI8}, define_pad);

@@ -50,7 +50,8 @@ const bool kOpTestsRegistered = [] {
 }();
 
 TEST(OpSuite, CoversEveryOpThatABackEndRuns) {
-  std::set<std::string> seen = {"If", "Loop", "Opaque"};
+  // Random numbers differ from run to run, so random_test.cpp has them.
+  std::set<std::string> seen = {"If", "Loop", "Opaque", "RandomState", "Random"};
   const OpCases cases = all_op_cases();
   for (const OpCases::Case& each : cases.all()) {
     Model model;

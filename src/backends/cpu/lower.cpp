@@ -142,6 +142,8 @@ std::optional<Step> single_step(const Node& node, const DevicePointer& device, c
     case OpKind::kResize: return resize_step(node, device);
     case OpKind::kGridSample: return grid_sample_step(node, device);
     case OpKind::kRoiAlign: return roi_align_step(node, device);
+    case OpKind::kSelectBoxes: return select_boxes_step(node, device);
+    case OpKind::kRandom: return random_step(node, device);
     case OpKind::kIota: case OpKind::kDims: return sizes_step(node, device);
     default: return node.results.size() == 1 ? lowerer.product_or_map(node) : std::nullopt;
   }

@@ -175,11 +175,12 @@ std::optional<Step> resize_step(const Node& node, const DevicePointer& device) {
   if (node.inputs[0].rank() == 0 || !(nearest || blends)) return std::nullopt;
   return make_step(
       node, device, "resize", {dense(node.inputs[0])}, {whole(node.output())},
-      [op, nearest](Device& on, const Arguments& shapes, const Bindings&) {
+      [op, nearest](Device& on, const Arguments& shapes, const Bindings& symbols) {
+        const op::Resize now = with_known_scales(op, symbols);
         const TensorView& in = shapes.inputs[0];
         std::vector<AxisTable> tables;
         for (int axis = 0; axis < std::ssize(in.shape); ++axis) {
-          tables.push_back(reference::resize_taps(op, axis, in.shape[axis], shapes.outputs[0].shape[axis]));
+          tables.push_back(reference::resize_taps(now, axis, in.shape[axis], shapes.outputs[0].shape[axis]));
         }
         const Lines lines(std::move(tables), in);
         if (!nearest) return plan_blending(on, lines);

@@ -35,6 +35,8 @@ std::optional<Step> pad_step(const Node& node, const DevicePointer& device);
 std::optional<Step> resize_step(const Node& node, const DevicePointer& device);
 std::optional<Step> grid_sample_step(const Node& node, const DevicePointer& device);
 std::optional<Step> roi_align_step(const Node& node, const DevicePointer& device);
+std::optional<Step> select_boxes_step(const Node& node, const DevicePointer& device);
+std::optional<Step> random_step(const Node& node, const DevicePointer& device);
 /// Iota and Dims, whose elements follow from the shapes.
 std::optional<Step> sizes_step(const Node& node, const DevicePointer& device);
 

@@ -30,6 +30,7 @@ class Widener {
   std::vector<Value> operator()(Rewriter& rewriter, const Node& node) {
     const Op& op = node.op;
     if (!touches_halves(node) || node.inputs.empty() || op.is<op::Opaque>() || !subgraphs_of(op).empty()) return {};
+    if (op.is<op::BitCast>()) return {};
     // Rows are picked from a narrow table before they are widened.
     if (op.is<op::Gather>() && node.inputs[0].constant() != nullptr) return {};
     Builder& b = rewriter.builder();

@@ -175,7 +175,8 @@ class Tuner {
     Verifier verifier(queue);
     std::vector<std::string> lines;
     for (const Contest& contest : contests_) {
-      if (!contest.open) continue;
+      // Two draws of random numbers never agree.
+      if (!contest.open || contest.steps[0]->nodes[0]->op.is<op::Random>()) continue;
       options_.reporter.progress(
           "checking kernels", static_cast<double>(&contest - contests_.data()) / static_cast<double>(contests_.size()));
       const auto checked =

@@ -26,6 +26,8 @@ Tensor take(const TensorView& from, int axis, const Ints& positions, const void*
 
 void compute(const op::Dims& op, const Invocation& call);
 void compute(const op::Iota& op, const Invocation& call);
+void compute(const op::Random& op, const Invocation& call);
+void compute(const op::BitCast& op, const Invocation& call);
 void compute(const op::Reshape& op, const Invocation& call);
 void compute(const op::Transpose& op, const Invocation& call);
 void compute(const op::Expand& op, const Invocation& call);
@@ -48,6 +50,7 @@ void compute(const op::Pool& op, const Invocation& call);
 void compute(const op::Resize& op, const Invocation& call);
 void compute(const op::GridSample& op, const Invocation& call);
 void compute(const op::RoiAlign& op, const Invocation& call);
+void compute(const op::SelectBoxes& op, const Invocation& call);
 
 Tensor find_nonzero(const TensorView& x);
 Tensor suppress_boxes(const op::NonMaxSuppression& op, std::span<const TensorView> operands);

@@ -65,6 +65,10 @@ void compute(const op::Dims& op, const Invocation& call) {
   store(kiln::evaluate(op.values, call.symbols), call.out[0]);
 }
 
+void compute(const op::BitCast& /*op*/, const Invocation& call) {
+  std::memcpy(call.out[0].data, call.in[0].data, call.out[0].bytes());
+}
+
 void compute(const op::Iota& /*op*/, const Invocation& call) {
   std::iota(call.out[0].as<std::int64_t>(), call.out[0].as<std::int64_t>() + call.out[0].size(), std::int64_t{0});
 }

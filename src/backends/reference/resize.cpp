@@ -12,14 +12,19 @@ namespace {
 /// One axis's scale stays a fraction, so that a coordinate that should be whole or a tie is exactly that.
 struct ResizeAxis {
   double in, out, numerator, denominator, roi_start = 0, roi_end = 1;
+  /// Runtimes divide by a stated scale in float32, which decides between two neighbours: 11 / 1.1f is 10.
+  bool rounds = false;
 
   ResizeAxis(const op::Resize& op, int axis, std::int64_t in_size, std::int64_t out_size)
       : in(static_cast<double>(in_size)), out(static_cast<double>(out_size)), numerator(out), denominator(in) {
-    if (!op.scales.empty() && op.scales[axis] != 0) numerator = op.scales[axis], denominator = 1;
+    if (!op.scales.empty() && op.scales[axis] != 0) {
+      numerator = op.scales[axis], denominator = 1;
+      rounds = op.interpolation == Interpolation::kNearest;
+    }
     if (!op.roi.empty()) roi_start = op.roi[axis], roi_end = op.roi[op.roi.size() / 2 + axis];
   }
 
-  double unscaled(double x) const { return x * denominator / numerator; }
+  double unscaled(double x) const { return rounds ? static_cast<float>(x / numerator) : x * denominator / numerator; }
 
   double source_of(ResizeCoordinates coordinates, double x) const {
     using enum ResizeCoordinates;
@@ -116,7 +121,8 @@ std::vector<Taps> resize_taps(const op::Resize& op, int axis, std::int64_t in, s
   return table;
 }
 
-void compute(const op::Resize& op, const Invocation& call) {
+void compute(const op::Resize& given, const Invocation& call) {
+  const op::Resize op = with_known_scales(given, call.symbols);
   const TensorView& result = call.out[0];
   const bool nearest = op.interpolation == Interpolation::kNearest;
   const Tensor fill = Tensor::from_doubles(result.dtype, {}, {op.extrapolation});

@@ -1,4 +1,4 @@
-// NonZero and NonMaxSuppression, whose data decides how many results there are.
+// NonZero, NonMaxSuppression and SelectBoxes.
 #include <algorithm>
 #include <cmath>
 
@@ -19,14 +19,14 @@ struct Box {
     }
   }
 
-  float area() const { return (high[0] - low[0]) * (high[1] - low[1]); }
+  float area(float padding) const { return (high[0] - low[0] + padding) * (high[1] - low[1] + padding); }
 
-  bool overlaps(const Box& other, float threshold) const {
+  bool overlaps(const Box& other, float threshold, float padding = 0) const {
     float shared = 1;
     for (int axis = 0; axis < 2; ++axis) {
       shared *= std::max(std::min(high[axis], other.high[axis]) - std::max(low[axis], other.low[axis]), 0.0F);
     }
-    return shared > 0 && shared / (area() + other.area() - shared) > threshold;
+    return (shared > 0 ? shared / (area(padding) + other.area(padding) - shared) : 0) > threshold;
   }
 };
 
@@ -72,7 +72,7 @@ Tensor suppress_boxes(const op::NonMaxSuppression& op, std::span<const TensorVie
       for (const auto& [negated_score, index] : candidates) {
         if (std::ssize(kept) >= limit) break;
         const Box box(boxes.as<float>() + (image * count + index) * 4, op.center_boxes);
-        const auto hides_it = [&](const Box& earlier) { return box.overlaps(earlier, overlap_threshold); };
+        const auto hides_it = [&](const Box& earlier) { return box.overlaps(earlier, std::max(overlap_threshold, 0.0F)); };
         if (std::any_of(kept.begin(), kept.end(), hides_it)) continue;
         kept.push_back(box);
         selected.insert(selected.end(), {image, label, index});
@@ -82,6 +82,36 @@ Tensor suppress_boxes(const op::NonMaxSuppression& op, std::span<const TensorVie
   Tensor result(DType::kInt64, {std::ssize(selected) / 3, 3});
   store(selected, result.view());
   return result;
+}
+
+void compute(const op::SelectBoxes& op, const Invocation& call) {
+  const std::int64_t images = call.in[1].shape[0], anchors = call.in[1].shape[1], classes = call.in[1].shape[2];
+  const std::int64_t shapes = call.in[0].shape[2];
+  for (std::int64_t image = 0; image < images; ++image) {
+    const float* scores = call.in[1].as<float>() + image * anchors * classes;
+    const auto box_at = [&](std::int64_t at) {
+      return Box(call.in[0].as<float>() + ((image * anchors + at / classes) * shapes + at % shapes) * 4, false);
+    };
+    std::vector<std::pair<float, std::int64_t>> candidates;
+    for (std::int64_t at = 0; at < anchors * classes; ++at) {
+      if (scores[at] > static_cast<float>(op.least_score)) candidates.emplace_back(-scores[at], at);
+    }
+    std::sort(candidates.begin(), candidates.end());
+    Ints kept, visits(classes);
+    for (const auto& candidate : candidates) {
+      const std::int64_t at = candidate.second;
+      const auto hides_it = [&](std::int64_t earlier) {
+        return (op.across_classes || earlier % classes == at % classes) &&
+               box_at(at).overlaps(box_at(earlier), static_cast<float>(op.most_overlap),
+                                   static_cast<float>(op.side_padding));
+      };
+      if (std::ssize(kept) == op.count) break;
+      if (op.visits_per_class > 0 && ++visits[at % classes] > op.visits_per_class) continue;
+      if (std::none_of(kept.begin(), kept.end(), hides_it)) kept.push_back(at);
+    }
+    kept.resize(op.count, -1);
+    std::copy(kept.begin(), kept.end(), call.out[0].as<std::int64_t>() + image * op.count);
+  }
 }
 
 }  // namespace kiln::reference

@@ -168,6 +168,16 @@ TEST(GpuKernels, EveryFamilyCompilesForAmpereAndHopper) {
   }
 }
 
+TEST(GpuKernels, TheUntunedKernelsCompile) {
+  if (!cuda::compiler_info().problem.empty()) GTEST_SKIP() << cuda::compiler_info().problem;
+  const Define draws = [](Model& m) {
+    m.output(m.add(op::Random{Distribution::kNormal, {kF32, {5}}}, {m.add(op::RandomState{})}));
+  };
+  for (const Define& define : {draws, case_named("BitCast"), case_named("SelectBoxes"), case_named("ResizeBySizes")}) {
+    expect_to_compile(lower_model(define, 80).at(0).variants.at(0), 80);
+  }
+}
+
 // This takes minutes. Run it with --gtest_also_run_disabled_tests after a change to a template.
 TEST(GpuKernels, DISABLED_EveryVariantOfEveryCaseCompiles) {
   const OpCases cases = gpu_layer_cases();

@@ -44,9 +44,14 @@ Step lower_cumulate(Generator g);
 Step lower_top_k(Generator g);
 /// Applies the updates to a result that already holds the data.
 Step lower_scatter(Generator g);
+Step lower_random(Generator g);
+Step lower_bit_cast(Generator g);
+Step lower_select_boxes(Generator g);
 Step lower_product(Generator g);
 Step lower_depthwise(Generator g);
 
+/// An expression for exactly this double.
+std::string double_source(double value);
 /// The launch of a kernel that uses team.cuh.
 LaunchShape launch_teams(std::int64_t teams, std::int64_t team, std::int64_t across, std::int64_t cluster);
 /// `Generator::define_write` with the epilogue of the generator's node.

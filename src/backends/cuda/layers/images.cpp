@@ -10,11 +10,11 @@ namespace {
 
 constexpr std::string_view kIncludeCoordinates = "#include \"layers/coordinates.cuh\"\n";
 
+}  // namespace
+
 std::string double_source(double value) {
   return format("__longlong_as_double({}ull)", std::bit_cast<std::uint64_t>(value));
 }
-
-}  // namespace
 
 std::string window_axes(Generator& g, const Window& window, const Shape& kernel, const Operand& x, const Shape& out) {
   std::vector<std::string> axes;
@@ -67,9 +67,13 @@ Reader resize_reader(Generator& g, const Node& node, int limit) {
   const auto scale = [&](std::size_t axis) { return resize.scales.empty() ? 0 : resize.scales[axis]; };
   const auto start = [&](std::size_t axis) { return resize.roi.empty() ? 0 : resize.roi[axis]; };
   const auto end = [&](std::size_t axis) { return resize.roi.empty() ? 1 : resize.roi[in.size() + axis]; };
+  const auto is_scaled_by_run = [&](std::size_t axis) {
+    return !resize.scale_numerators.empty() && resize.scale_numerators[axis] != resize.scale_denominators[axis];
+  };
   std::vector<std::size_t> changed;
   for (std::size_t axis = 0; axis < in.size(); ++axis) {
-    if (in[axis] != out[axis] || (scale(axis) != 0 && scale(axis) != 1) || start(axis) != 0 || end(axis) != 1) {
+    const bool scaled = (scale(axis) != 0 && scale(axis) != 1) || is_scaled_by_run(axis);
+    if (in[axis] != out[axis] || scaled || start(axis) != 0 || end(axis) != 1) {
       changed.push_back(axis);
     }
   }
@@ -77,10 +81,14 @@ Reader resize_reader(Generator& g, const Node& node, int limit) {
   std::string read = g.read(strided(x), width, true);
   for (const std::size_t axis : changed) {
     const std::string from = g.size(in[axis]), to = g.size(out[axis]);
-    const std::string ratio =
-        scale(axis) != 0 ? double_source(scale(axis)) + ", 1" : format("f64({}), f64({})", to, from);
-    const std::string geometry =
-        format("{{{}, {}, {}, {}, {}}}", from, to, ratio, double_source(start(axis)), double_source(end(axis)));
+    std::string ratio = scale(axis) != 0 ? double_source(scale(axis)) + ", 1" : format("f64({}), f64({})", to, from);
+    if (is_scaled_by_run(axis)) {
+      const std::string top = g.long_size(resize.scale_numerators[axis]);
+      ratio = format("f64(__fdiv_rn(f32({}), f32({}))), 1", top, g.long_size(resize.scale_denominators[axis]));
+    }
+    const bool rounds = (scale(axis) != 0 || is_scaled_by_run(axis)) && resize.interpolation == Interpolation::kNearest;
+    const std::string geometry = format("{{{}, {}, {}, {}, {}, {}}}", from, to, ratio, double_source(start(axis)),
+                                        double_source(end(axis)), rounds);
     const std::string method = format("{{Interpolation::k{}, Coordinates::k{}, Rounding::k{}, {}, {}, {}, {}}}",
                                       to_string(resize.interpolation), to_string(resize.coordinates),
                                       to_string(resize.rounding), resize.exclude_outside, resize.antialias,

@@ -185,7 +185,7 @@ std::optional<std::string> declines_layer(const Node& node) {
     return "the fused kernel takes 16- and 32-bit floats, with fixed head sizes that are multiples of 8 up to 256";
   }
   if (can_compute(node) || works_on_rows(node) || is_product(op) || is_scatter(op) || op.is<op::Concat>() ||
-      op.is<op::Cumulate>() || op.is<op::TopK>()) {
+      op.is<op::Cumulate>() || op.is<op::TopK>() || op.is<op::Random>() || op.is<op::BitCast>() || op.is<op::SelectBoxes>()) {
     return std::nullopt;
   }
   return format("there is no GPU kernel for {}", op.name());
@@ -201,6 +201,9 @@ std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device
   if (is_product(op) || takes_follower(node)) return {lower_heavy(std::move(g), node)};
   if (op.is<op::Cumulate>()) return {lower_cumulate(std::move(g))};
   if (op.is<op::TopK>()) return {lower_top_k(std::move(g))};
+  if (op.is<op::Random>()) return {lower_random(std::move(g))};
+  if (op.is<op::BitCast>()) return {lower_bit_cast(std::move(g))};
+  if (op.is<op::SelectBoxes>()) return {lower_select_boxes(std::move(g))};
   const Value result = node.output();
   if (is_scatter(op)) {
     const ElementwiseWork copy{Program::cast(result.dtype(), result.dtype()), {strided(node.inputs[0])}, whole(result)};

@@ -129,8 +129,9 @@ struct ResizeMethod {
 struct ResizeAxis {
   int in, out;
   f64 numerator, denominator, start, end;
+  bool rounds;  // Whether a stated scale picks a neighbour, which runtimes do in float32.
 
-  DEV f64 unscaled(f64 x) const { return x * denominator / numerator; }
+  DEV f64 unscaled(f64 x) const { return rounds ? f32(x / numerator) : x * denominator / numerator; }
   DEV f64 source(Coordinates coordinates, f64 x) const {
     if (in == out && numerator == denominator && start == 0 && end == 1) return x;
     if (coordinates == Coordinates::kCropAndResize) {
