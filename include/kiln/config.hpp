@@ -96,7 +96,7 @@ struct Config {
   std::int64_t max_workspace_bytes = std::int64_t{1} << 30;
   std::optional<int> threads;
   std::optional<std::string> timing_cache;  ///< A folder; an empty name keeps nothing.
-  std::optional<std::int64_t> seed;  ///< Of the model's random ops; without one, the operating system's entropy.
+  std::optional<std::int64_t> seed;         ///< Of the model's random ops; without one, the operating system's entropy.
   bool cuda_graph = true;
   bool replan = true;  ///< Whether `load` may choose kernels again when the saved ones do not fit the device.
 

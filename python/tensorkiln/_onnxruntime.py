@@ -45,6 +45,12 @@ class NodeSession:
 def shape_rule(fields: tuple[str, str, bytes], rows: list[Any]) -> list[Any]:
     node = NodeSession(fields)
     outputs = node.session.get_outputs()
+    for output in outputs:
+        if not output.type.startswith("tensor(") or output.type == "tensor(string)":
+            raise InvalidError(
+                f"{node.op!r} gives a {output.type}, but only numeric tensors can pass between ONNX Runtime and an "
+                "engine. Name a tensor before that node in `outputs`, or one after it in `inputs`."
+            )
     shapes = [output.shape for output in outputs]
     # An unknown rank looks like that of a scalar.
     if not all(shapes):

@@ -325,7 +325,8 @@ int opset_for(const Graph& graph) {
 
 std::string to_onnx(const Graph& graph, Evaluator evaluator, const std::map<std::string, Shape>& absent_axes) {
   const Graph lowered = onnx::lower_for_onnx(graph, evaluator);
-  return onnx::encode_model(onnx::GraphWriter(lowered, {}, evaluator).write(true, {}, absent_axes), onnx::opset_for(lowered));
+  return onnx::encode_model(onnx::GraphWriter(lowered, {}, evaluator).write(true, {}, absent_axes),
+                            onnx::opset_for(lowered));
 }
 
 }  // namespace kiln

@@ -159,9 +159,8 @@ Graph lower_for_onnx(const Graph& graph, Evaluator evaluator) {
   const auto new_size = [&] { return Dim::symbol(format("exported#{}", sizes++)); };
   const auto lower = [&](Rewriter& rewriter, const Node& node) { return lower_node(rewriter, node, new_size); };
   // Attention comes apart down to exponentials, and other runtimes look for its Softmax.
-  return transform_with_subgraphs(graph, evaluator, [&](const Graph& each) {
-    return recognize_softmax(rewrite(each, evaluator, lower), context);
-  });
+  return transform_with_subgraphs(
+      graph, evaluator, [&](const Graph& each) { return recognize_softmax(rewrite(each, evaluator, lower), context); });
 }
 
 }  // namespace kiln::onnx

@@ -89,8 +89,8 @@ struct RandomState {
   KILN_ATTRIBUTES(stream, repeatable)
 };
 
-/// (RandomState) -> float32 or float64 numbers, uniform in [0, 1) or standard normal. It counts the draw in its operand,
-/// which no other op writes to.
+/// (RandomState) -> float32 or float64 numbers, uniform in [0, 1) or standard normal. It counts the draw in its
+/// operand, which no other op writes to.
 struct Random {
   Distribution distribution = Distribution::kUniform;
   TensorType type;
@@ -325,9 +325,9 @@ struct RoiAlign {
   KILN_ATTRIBUTES(fn, height, width, sampling_ratio, spatial_scale, half_pixel)
 };
 
-/// Non-maximum suppression with a fixed number of results: (float32 corners [B, N, 1 or C, 4], float32 scores [B, N, C])
-/// -> int64 [B, count], the positions n * C + c that are kept, and then -1s. Scores above `least_score` are visited from
-/// the highest, and equal ones from the lowest position. A box is dropped if its IoU with a kept box of its class
+/// Non-maximum suppression with a fixed number of results, in float32: (corners [B, N, 1 or C, 4], scores [B, N, C])
+/// -> int64 [B, count], the positions n * C + c that are kept, and then -1s. Scores above `least_score` are visited
+/// from the highest, and equal ones from the lowest position. A box is dropped if its IoU with a kept box of its class
 /// exceeds `most_overlap`.
 struct SelectBoxes {
   std::int64_t count = 1;

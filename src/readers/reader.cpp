@@ -31,12 +31,13 @@ void UnsupportedOps::add(const std::string& op, const std::string& node) {
   known == entries_.end() ? entries_.push_back({op, node, 1}) : void(++known->count);
 }
 
-void UnsupportedOps::refuse_if_any(const std::string& model_format) const {
+void UnsupportedOps::refuse_if_any(const std::string& model_format, const std::string& remedy) const {
   if (entries_.empty()) return;
   std::string lines;
   for (const auto& [op, node, count] : entries_) {
     lines += format("\n  {} ({} node{}, such as '{}')", printable(op), count, count == 1 ? "" : "s", printable(node));
   }
+  if (!remedy.empty()) lines += "\n" + remedy;
   refuse(
       "the model uses {} unsupported {} op{}:{}\nCut them off by naming inner tensors in `inputs` or `outputs`; `kiln "
       "ops` lists what is supported.",

@@ -76,7 +76,7 @@ class UnsupportedOps {
  public:
   void add(const std::string& op, const std::string& node);
   /// Refuses the model, with each op's count and one node's name, unless nothing was added.
-  void refuse_if_any(const std::string& format) const;
+  void refuse_if_any(const std::string& format, const std::string& remedy = {}) const;
 
  private:
   struct Entry {

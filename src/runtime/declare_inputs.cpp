@@ -74,6 +74,10 @@ std::string layout_of_model(const Fed& input) {
   return first ? "nchw" : "nhwc";
 }
 
+std::string anonymous_name(const Fed& input, std::size_t axis) {
+  return format("{}.dim{}", input.declared->name, axis);
+}
+
 void find_axes(Fed& input) {
   const std::vector<const Ints*> shapes = shapes_in(input.given);
   if (!input.declared->shape && shapes.empty()) refuse("the model does not give its rank; give its shape in `inputs`");
@@ -94,7 +98,7 @@ void find_axes(Fed& input) {
   const std::set<std::string> anonymous{"", "?", "*", "-1", "None"};
   for (std::size_t i = 0; i < input.axes.size(); ++i) {
     Axis& axis = input.axes[i];
-    if (axis.size < 0 && anonymous.contains(axis.name)) axis.name = format("{}.dim{}", input.declared->name, i);
+    if (axis.size < 0 && anonymous.contains(axis.name)) axis.name = anonymous_name(input, i);
   }
 }
 
@@ -103,7 +107,7 @@ class Declarer {
   Declarer(Builder& builder, const std::vector<DeclaredInput>& declared, const Config& config)
       : builder_(builder), declared_(declared), config_(config), values_(declared.size()) {}
 
-  DeclaredValues run() && {
+  DeclaredValues run(const std::map<std::string, std::string>& ties) && {
     for (const auto& [name, value] : config_.constants) {
       const std::size_t index = find_declared(declared_, name, "constants");
       values_[index] = pinned_value(builder_, declared_[index], value);
@@ -111,11 +115,13 @@ class Declarer {
     match_given_inputs();
     for_each_input(find_axes);
     open_batch_axis();
+    split_namesakes(ties);
     for_each_input([&](const Fed& input) { collect_ranges(input); });
     collect_named_ranges();
+    share_ranges();
     for_each_input([&](const Fed& input) { values_[input.declared - declared_.data()] = make_input(input); });
     if (fixed_batch_) builder_.replace_fixed_batch(*fixed_batch_, size_named(batch_name_));
-    return {std::move(values_), preferred_shapes()};
+    return {std::move(values_), preferred_shapes(), namesakes_};
   }
 
  private:
@@ -172,6 +178,29 @@ class Declarer {
     if (config_.max_batch_size) narrow_range(batch_name_, {1, {}, config_.max_batch_size});
   }
 
+  void split_namesakes(const std::map<std::string, std::string>& ties) {
+    std::set<std::string> seen;
+    for (Fed& input : fed_) {
+      for (std::size_t i = 0; i < input.axes.size(); ++i) {
+        Axis& axis = input.axes[i];
+        if (axis.size >= 0 || axis.name == batch_name_ || seen.insert(axis.name).second) continue;
+        const std::string own = anonymous_name(input, i), &symbol = ties.contains(own) ? ties.at(own) : own;
+        if (symbol == own) namesakes_.emplace_back(own, axis.name);
+        axis.name = symbol;
+      }
+    }
+  }
+
+  /// An axis for which the user gave no range takes that of another with its name.
+  void share_ranges() {
+    const auto fill = [&](const std::string& name, const std::string& other) {
+      SizeRange& range = ranges_.at(name);
+      if (!range.min && !range.opt && !range.max) range = ranges_.at(other);
+    };
+    for (const auto& [own, name] : namesakes_) fill(name, own);
+    for (const auto& [own, name] : namesakes_) fill(own, name);
+  }
+
   void narrow_range(const std::string& name, const SizeRange& more) {
     SizeRange& range = ranges_[name];
     if (more.min) range.min = std::max(*more.min, range.min.value_or(0));
@@ -214,6 +243,9 @@ class Declarer {
                suggestion(name, names));
       }
       narrow_range(name, {range.min, range.opt, range.max});
+      for (const auto& [own, given] : namesakes_) {
+        if (given == name && !config_.dims.contains(own)) narrow_range(own, {range.min, range.opt, range.max});
+      }
     }
   }
 
@@ -274,14 +306,16 @@ class Declarer {
   std::vector<Value> values_;
   std::vector<Fed> fed_;
   std::map<std::string, SizeRange> ranges_;
+  Namesakes namesakes_;
   std::string batch_name_;
   std::optional<std::int64_t> fixed_batch_;
 };
 
 }  // namespace
 
-DeclaredValues declare_inputs(Builder& builder, const std::vector<DeclaredInput>& declared, const Config& config) {
-  return Declarer(builder, declared, config).run();
+DeclaredValues declare_inputs(Builder& builder, const std::vector<DeclaredInput>& declared, const Config& config,
+                              const std::map<std::string, std::string>& ties) {
+  return Declarer(builder, declared, config).run(ties);
 }
 
 }  // namespace kiln

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "readers/reader.hpp"
+#include "runtime/namesakes.hpp"
 
 namespace kiln {
 
@@ -13,8 +14,11 @@ inline constexpr std::string_view kInconsistentBatch = "Inconsistent batch size 
 struct DeclaredValues {
   std::vector<Value> values;  ///< As the model expects them.
   std::vector<Bindings> preferred_shapes;
+  Namesakes namesakes;
 };
 
-DeclaredValues declare_inputs(Builder& builder, const std::vector<DeclaredInput>& declared, const Config& config);
+/// An axis that repeats an earlier one's name has a symbol of its own, unless `ties` gives it another.
+DeclaredValues declare_inputs(Builder& builder, const std::vector<DeclaredInput>& declared, const Config& config,
+                              const std::map<std::string, std::string>& ties);
 
 }  // namespace kiln

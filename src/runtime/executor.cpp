@@ -39,7 +39,8 @@ Executor::Executor(const Plan& plan, const Queues& queues, const Seeds& seeds)
 void Executor::start_generator(Value state, const Seeds& seeds) {
   const op::RandomState& generator = *state.as<op::RandomState>();
   const reference::GeneratorState first{
-      mix_hash(generator.repeatable ? seeds.repeatable : seeds.others, static_cast<std::uint64_t>(generator.stream)), 0};
+      mix_hash(generator.repeatable ? seeds.repeatable : seeds.others, static_cast<std::uint64_t>(generator.stream)),
+      0};
   Slot& slot = slot_of(state);
   slot.bytes = sizeof first;
   slot.data[0] = std::memcpy(slot.storage[0].reserve(sizeof first, nullptr), &first, sizeof first);

@@ -22,15 +22,19 @@ void warn_of_unread_settings(std::string_view model_format, const Config& config
   }
 }
 
-/// `progress` says how far the reading came.
-Model read_with(const Reader& reader, const ModelSource& source, const Config& config, ModelSurvey& progress) {
-  const Reporter reporter = reporter_of(config);
-  warn_of_unread_settings(reader.format, config, reporter);
+/// `progress` says how far the reading came. With `split`, it is a trial: it notes there the axes that were parted from
+/// their namesakes, and is silent if there are any.
+Model read_with(const Reader& reader, const ModelSource& source, const Config& config, ModelSurvey& progress,
+                const std::map<std::string, std::string>& ties, Namesakes* split = nullptr) {
+  Reporter reporter = reporter_of(config);
+  progress = {};
   Model model{.config = config, .custom_ops = gather_custom_ops(config)};
   Builder builder(reference::evaluate);
   ReadContext context{builder, config, reporter, [&](const std::vector<DeclaredInput>& declared) {
                         for (const DeclaredInput& input : declared) progress.inputs.push_back(input.name);
-                        DeclaredValues made = declare_inputs(builder, declared, config);
+                        DeclaredValues made = declare_inputs(builder, declared, config, ties);
+                        if (split) *split = made.namesakes;
+                        if (split && !split->empty()) reporter.log = [](LogLevel, std::string_view) {};
                         model.preferred_shapes = std::move(made.preferred_shapes);
                         return made.values;
                       }};
@@ -56,10 +60,25 @@ Model read_with(const Reader& reader, const ModelSource& source, const Config& c
   return model;
 }
 
+/// Algebra sees more where axes are one symbol, so those of one name stay apart only if no node needs them equal.
+Model read_with_ties(const Reader& reader, const ModelSource& source, const Config& config, ModelSurvey& progress) {
+  Namesakes split;
+  std::map<std::string, std::string> ties;
+  try {
+    Model trial = read_with(reader, source, config, progress, {}, &split);
+    if (split.empty()) return trial;
+    ties = tie_namesakes(*trial.graph, split);
+  } catch (const ValueError&) {
+    if (split.empty()) throw;
+    ties.insert(split.begin(), split.end());
+  }
+  return read_with(reader, source, config, progress, ties);
+}
+
 ModelSurvey survey_of(const ModelSource& source, const Config& config) {
   ModelSurvey found;
   try {
-    read_with(find_reader(source), source, config, found);
+    read_with_ties(find_reader(source), source, config, found);
   } catch (const ValueError& error) {
     found.problem = error.what();
   }
@@ -78,9 +97,10 @@ Model read_model(const ModelSource& source, const Config& config) {
   if (starts_as_engine(source.bytes.text()))
     refuse("'{}' is an engine already; load it instead of building it", source.path);
   const Reader reader = find_reader(source);
+  warn_of_unread_settings(reader.format, config, reporter_of(config));
   try {
     ModelSurvey progress;
-    return read_with(reader, source, config, progress);
+    return read_with_ties(reader, source, config, progress);
   } catch (const ValueError& error) {
     if (std::string_view(error.what()).ends_with(kInconsistentBatch)) refuse("{}", kInconsistentBatch);
     if (source.path.empty()) throw;

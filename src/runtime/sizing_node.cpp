@@ -71,8 +71,8 @@ TensorView SizingNode::operand(std::size_t index, Memory memory) {
 
 std::int64_t SizingNode::scalar_operand(std::size_t index) {
   const auto* sizes = node_.inputs[index].as<op::Dims>();
-  const Ints values = sizes ? evaluate(sizes->values, executor_.symbols_)
-                            : Tensor::copy_of(operand(index, Memory::host())).to_ints();
+  const Ints values =
+      sizes ? evaluate(sizes->values, executor_.symbols_) : Tensor::copy_of(operand(index, Memory::host())).to_ints();
   if (values.size() != 1) refuse("operand {} has {} elements instead of one", index, values.size());
   return values[0];
 }
@@ -169,7 +169,8 @@ void SizingNode::run_loop(const op::Loop& loop) {
     if (output == 0 && bytes != 1) refuse("its condition has the shape {}", to_string(shape));
     if (output == 0) return Address{&goes_on};
     const std::size_t i = output - 1;
-    if (i >= carried) return stacks[i].push(shape, bytes, iteration == 0 || i >= stacked, state_.blocks[2 * i], queues_);
+    if (i >= carried)
+      return stacks[i].push(shape, bytes, iteration == 0 || i >= stacked, state_.blocks[2 * i], queues_);
     next[2 + i].shape = shape;
     next[2 + i].data = queues_.reserve(state_.blocks[2 * i + iteration % 2], bytes, memory).data;
     return address_of(next[2 + i]);
@@ -184,7 +185,8 @@ void SizingNode::run_loop(const op::Loop& loop) {
       queues_.copy(make_result(i, inputs[2 + i].shape, memory), address_of(inputs[2 + i]), inputs[2 + i].bytes());
       continue;
     }
-    Ints shape{i < stacked ? iteration : static_cast<std::int64_t>(stacks[i].bytes / size_of(node_.results[i].type.dtype))};
+    Ints shape{i < stacked ? iteration
+                           : static_cast<std::int64_t>(stacks[i].bytes / size_of(node_.results[i].type.dtype))};
     for (const Dim& dim : std::span(node_.results[i].type.shape).subspan(1)) {
       const bool unknown = segment_.found_symbols.contains(dim.symbol_name());
       shape.push_back(iteration > 0 ? stacks[i].row_shape.at(shape.size() - 1)

@@ -207,6 +207,17 @@ std::string path_inside(const std::string& folder, const std::string& relative) 
   return path;
 }
 
+std::string path_beside(const std::string& file, const std::string& relative) {
+  const fs::path below = fs::path(relative).lexically_normal();
+  if (relative.find('\0') == std::string::npos && below.is_relative() && !below.empty() && *below.begin() != "..") {
+    std::error_code missing;
+    const fs::path blobs = fs::canonical(file, missing).parent_path();
+    const fs::path blob = fs::canonical(parent_folder(file) / below, missing);
+    if (blobs.filename() == "blobs" && blob.parent_path() == blobs) return blob;
+  }
+  return path_inside(parent_folder(file), relative);
+}
+
 std::string user_cache_folder() {
   if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache && *cache) return format("{}/tensorkiln", cache);
   if (const char* home = std::getenv("HOME"); home && *home) return format("{}/.cache/tensorkiln", home);

@@ -87,6 +87,9 @@ void create_folders(const std::string& path);
 std::string parent_folder(const std::string& path);
 /// `relative` below `folder`. Refuses one that leaves the folder by "..", an absolute path or a symbolic link.
 std::string path_inside(const std::string& folder, const std::string& relative);
+/// The same, below the folder of `file`. Hugging Face's cache links each file into one folder, "blobs", so a link may
+/// also lead to that folder if `file` does.
+std::string path_beside(const std::string& file, const std::string& relative);
 /// Where this user's tuning results and compiled kernels are kept; empty if the user has no home.
 std::string user_cache_folder();
 

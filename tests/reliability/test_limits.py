@@ -61,12 +61,6 @@ def deep_branches():
     return field(1, 10) + field(7, inner) + field(8, field(2, 18))
 
 
-def unrolled_loops():
-    inner = "t = Loop(n, d, s) <body = b (j, e, u) => (e, v) { v = Identity(u) }>"
-    body = f"e = SequenceConstruct(x) r = Loop(n, c, e) <body = a (i, d, s) => (d, t) {{ {inner} }}>"
-    return graph(body + " y = ConcatFromSequence<axis=0>(r)", n=10_000, c=True)
-
-
 def sparse(*sizes):
     model = graph(f"y = Sum(x, {', '.join(f's{i}' for i in range(len(sizes)))})", "float[1]")
     for i, size in enumerate(sizes):
@@ -133,17 +127,12 @@ MODELS = {
         "more than 1000000 nodes",
     ),
     "nested loops": (lambda: graph(nested(24, loop), n=2, c=True), "more than 1000000 nodes"),
-    "unrolled loops": (unrolled_loops, "more than 1000000 nodes"),
     "expanding ops": (
         lambda: graph(
             " ".join(f"d{i} = Det(x)" for i in range(999)) + f" y = Sum({', '.join(f'd{i}' for i in range(999))})",
             "float[128, 128]",
         ),
         "expand past the limit",
-    ),
-    "parts": (
-        lambda: graph("s = SplitToSequence(x) y = ConcatFromSequence<axis=0>(s)", "float[999999]"),
-        "at most 65536",
     ),
     "costly axes": (
         lambda: graph(

@@ -7,24 +7,25 @@
 
 namespace kiln::cpu {
 
-/// The positions of the scores that reach a threshold, from the highest score down, and of equal ones from the lowest
+/// The positions of the scores that pass a test, from the highest score down, and of equal ones from the lowest
 /// position up. Suppression seldom looks far, so it sorts only as many as are asked for.
 class Ranking {
  public:
   /// `keys` is room for `count` numbers. About `expected` positions will be asked for.
-  Ranking(const float* scores, std::int64_t count, float threshold, std::int64_t expected, std::uint64_t* keys)
+  template <class Test>
+  Ranking(const float* scores, std::int64_t count, Test passes, std::int64_t expected, std::uint64_t* keys)
       : next_(keys), sorted_end_(keys), end_(keys), batch_(std::clamp<std::int64_t>(expected, 16, count + 16)) {
     constexpr std::int64_t kBlock = 32;
     const auto collect = [&](std::int64_t first, std::int64_t end) {
       for (std::int64_t i = first; i < end; ++i) {
         *end_ = key_of(scores[i], i);
-        end_ += passes(scores[i], threshold);
+        end_ += passes(scores[i]) ? 1 : 0;
       }
     };
     std::int64_t first = 0;
     for (; first + kBlock <= count; first += kBlock) {
       int passing = 0;
-      for (std::int64_t i = 0; i < kBlock; ++i) passing += passes(scores[first + i], threshold);
+      for (std::int64_t i = 0; i < kBlock; ++i) passing += passes(scores[first + i]) ? 1 : 0;
       if (passing > 0) collect(first, first + kBlock);
     }
     collect(first, count);
@@ -37,8 +38,6 @@ class Ranking {
   }
 
  private:
-  static int passes(float score, float threshold) { return score >= threshold ? 1 : 0; }
-
   /// Ascends as the score descends. Adding 0 makes the two zeros one.
   static std::uint64_t key_of(float score, std::int64_t position) {
     const auto bits = std::bit_cast<std::int32_t>(score + 0.0F);

@@ -79,13 +79,6 @@ class Strips {
   std::vector<std::vector<Rectangle>> strips_;
 };
 
-constexpr float kInfiniteScore = std::numeric_limits<float>::infinity();
-
-/// The least score that exceeds `threshold`; NaN if none does.
-float next_score_above(float threshold) {
-  return threshold < kInfiniteScore ? std::nextafter(threshold, kInfiniteScore) : NAN;
-}
-
 void require_rankable(Index scores) {
   if (scores > UINT32_MAX) refuse("it has {} scores to rank, and the limit is {}", scores, UINT32_MAX);
 }
@@ -107,15 +100,16 @@ void select_in_image(const op::SelectBoxes& op, const Arguments& arguments, Inde
   const Index shapes = arguments.inputs[0].shape[2];
   const float* corners = arguments.inputs[0].as<float>() + image * anchors * shapes * 4;
   Index* selected = arguments.outputs[0].as<Index>() + image * op.count;
-  Ranking ranking(arguments.inputs[1].as<float>() + image * anchors * classes, anchors * classes,
-                  next_score_above(static_cast<float>(op.least_score)), 4 * op.count, scratch.keys);
+  const auto passes = [least = static_cast<float>(op.least_score)](float score) { return score > least; };
+  Ranking ranking(arguments.inputs[1].as<float>() + image * anchors * classes, anchors * classes, passes, 4 * op.count, scratch.keys);
   std::fill_n(scratch.visits, classes, 0);
   Index count = 0;
   while (count < op.count && !ranking.empty()) {
     const Index at = ranking.pop();
     if (op.visits_per_class > 0 && ++scratch.visits[at % classes] > op.visits_per_class) continue;
-    const KeptBox next{{corners + (at / classes * shapes + at % shapes) * 4, false, static_cast<float>(op.side_padding)},
-                       op.across_classes ? 0 : at % classes};
+    const KeptBox next{
+        {corners + (at / classes * shapes + at % shapes) * 4, false, static_cast<float>(op.side_padding)},
+        op.across_classes ? 0 : at % classes};
     const auto hides_it = [&](const KeptBox& kept) {
       return kept.label == next.label && next.box.overlaps(kept.box, static_cast<float>(op.most_overlap));
     };
@@ -166,7 +160,7 @@ Tensor suppress_nearby_boxes(const op::NonMaxSuppression& op, std::span<const Te
   const Index limit = Tensor::copy_of(operands[2]).to_ints().at(0);
   const auto setting = [&](int i) { return static_cast<float>(Tensor::copy_of(operands[i]).to_doubles().at(0)); };
   const float most_overlap = std::max(setting(3), 0.0F), threshold = setting(4);
-  const float least_score = threshold == -kInfiniteScore ? threshold : next_score_above(threshold);
+  const auto passes = [=](float score) { return threshold == -INFINITY ? score >= threshold : score > threshold; };
   require_rankable(count);
 
   Ints selected;
@@ -178,7 +172,7 @@ Tensor suppress_nearby_boxes(const op::NonMaxSuppression& op, std::span<const Te
     for (Index i = 0; i < count; ++i) boxes.emplace_back(corners + (image * count + i) * 4, op.center_boxes);
     Strips strips(boxes);
     for (Index label = 0; label < classes; ++label) {
-      Ranking ranking(scores + (image * classes + label) * count, count, least_score, limit, keys.data());
+      Ranking ranking(scores + (image * classes + label) * count, count, passes, limit, keys.data());
       for (Index kept = 0; kept < limit && !ranking.empty();) {
         if (kept == 0) strips.clear();
         const Index at = ranking.pop();

@@ -44,7 +44,8 @@ void draw_pairs(Distribution distribution, GeneratorState state, std::int64_t fi
   const std::int64_t count = result.size();
   const auto fill = [&]<class T>(T* numbers) {
     for (std::int64_t i = first; i < end; ++i) {
-      const auto pair = pair_from_bits<T>(distribution, philox(state.key, {static_cast<std::uint64_t>(i), state.draws}));
+      const auto pair =
+          pair_from_bits<T>(distribution, philox(state.key, {static_cast<std::uint64_t>(i), state.draws}));
       numbers[2 * i] = pair[0];
       if (2 * i + 1 < count) numbers[2 * i + 1] = pair[1];
     }

@@ -44,7 +44,9 @@ struct ResizeAxis {
   }
 };
 
-double round_coordinate(NearestRounding rounding, double x) {
+/// With `is_rounded`, a millionth from a tie counts as one, as it does in ONNX Runtime.
+double round_coordinate(NearestRounding rounding, double x, bool is_rounded) {
+  if (const double tie = std::floor(x) + 0.5; is_rounded && std::abs(x - tie) <= 1e-6) x = tie;
   if (rounding == NearestRounding::kRoundPreferFloor) return std::ceil(x - 0.5);
   if (rounding == NearestRounding::kRoundPreferCeil) return std::floor(x + 0.5);
   return rounding == NearestRounding::kFloor ? std::floor(x) : std::ceil(x);
@@ -113,7 +115,9 @@ std::vector<Taps> resize_taps(const op::Resize& op, int axis, std::int64_t in, s
     const double x = kept ? static_cast<double>(i) : geometry.source_of(op.coordinates, static_cast<double>(i));
     if (op.coordinates == ResizeCoordinates::kCropAndResize && !(x >= 0 && x <= geometry.in - 1)) continue;
     if (op.interpolation == Interpolation::kNearest) {
-      table[i] = {{static_cast<std::int64_t>(std::clamp(round_coordinate(op.rounding, x), 0.0, geometry.in - 1)), 1}};
+      table[i] = {{static_cast<std::int64_t>(
+                       std::clamp(round_coordinate(op.rounding, x, geometry.rounds), 0.0, geometry.in - 1)),
+                   1}};
     } else {
       table[i] = blend_taps(op, geometry, x);
     }

@@ -72,7 +72,9 @@ Tensor suppress_boxes(const op::NonMaxSuppression& op, std::span<const TensorVie
       for (const auto& [negated_score, index] : candidates) {
         if (std::ssize(kept) >= limit) break;
         const Box box(boxes.as<float>() + (image * count + index) * 4, op.center_boxes);
-        const auto hides_it = [&](const Box& earlier) { return box.overlaps(earlier, std::max(overlap_threshold, 0.0F)); };
+        const auto hides_it = [&](const Box& earlier) {
+          return box.overlaps(earlier, std::max(overlap_threshold, 0.0F));
+        };
         if (std::any_of(kept.begin(), kept.end(), hides_it)) continue;
         kept.push_back(box);
         selected.insert(selected.end(), {image, label, index});

@@ -119,6 +119,8 @@ const Attribute* find_attribute(const std::vector<Attribute>& attributes, std::s
   return nullptr;
 }
 
+std::string NodeDef::describe() const { return format("node '{}' ({})", printable(name), printable(op)); }
+
 const FunctionDef* Model::function_for(const NodeDef& node) const {
   const auto found = functions.find({node.op, node.overload});
   return found == functions.end() ? nullptr : &found->second;

@@ -47,6 +47,9 @@ struct NodeDef {
   Names captures;  ///< The values that its subgraphs take from around them.
   std::vector<Attribute> attributes;
   Message proto;
+
+  /// "node 'conv1' (Conv)"
+  std::string describe() const;
 };
 
 struct Initializer {

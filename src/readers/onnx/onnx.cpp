@@ -15,6 +15,21 @@ bool listed(const Names& names, std::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
+/// What would run an op that we do not read.
+std::string remedy_for(const NodeDef& node) {
+  if (node.op == "ai.onnx.ml.ZipMap" && !node.inputs.empty()) {
+    return format("ZipMap only makes maps of the tensor '{}', so name that in `outputs`.", printable(node.inputs[0]));
+  }
+  // Only numeric tensors pass to and from the fallback.
+  for (const std::string_view word : {"String", "Regex", "Tokenizer", "CastMap", "CategoryMapper", "DictVectorizer"}) {
+    if (node.op.find(word) != std::string::npos) return "An engine holds no strings or maps.";
+  }
+  if (listed({"", "ai.onnx.ml", "com.microsoft"}, node.domain)) {
+    return "In Python, fallback=\"onnxruntime\" leaves ONNX's and Microsoft's ops to ONNX Runtime.";
+  }
+  return "An op of another domain can be supplied in `custom_ops` or `plugins`.";
+}
+
 /// Finds the unknown ops, and the size that inlining would reach, before any of that work is done.
 class Survey {
  public:
@@ -22,7 +37,7 @@ class Survey {
 
   void check(const std::vector<const NodeDef*>& nodes) {
     count(nodes, 0);
-    unsupported_.refuse_if_any("ONNX");
+    unsupported_.refuse_if_any("ONNX", join(std::vector(remedies_.begin(), remedies_.end()), " "));
   }
 
  private:
@@ -35,6 +50,7 @@ class Survey {
         total += count_function(*function, *node, depth);
       } else if (find_rule(node->op) == nullptr && !is_custom(context_, *node)) {
         unsupported_.add(node->op, std::string(node->name));
+        remedies_.insert(remedy_for(*node));
       }
       for (const Attribute& each : node->attributes) {
         // A loop's body is read again when a carried size turns out to change.
@@ -56,6 +72,7 @@ class Survey {
   const Model& model_;
   const ReadContext& context_;
   UnsupportedOps unsupported_;
+  std::set<std::string> remedies_;
   std::map<const FunctionDef*, std::int64_t> sizes_;
 };
 
@@ -84,14 +101,16 @@ class MainGraph {
     const std::vector<Value> values = context_.declare_inputs(declared);
     Scope scope(import_, context_.builder);
     for (std::size_t i = 0; i < declared.size(); ++i) scope.bind(declared[i].name, values[i]);
-    scope.run(nodes);
-    for (const std::string_view name : outputs) {
-      const Item item = scope.find(name);
+    const Items results = scope.run(nodes, outputs);
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      const Item& item = results[i];
+      const std::string name(outputs[i]);
       if (!item.tensor) {
-        refuse("output '{}' is {}, and only tensors are supported", printable(name),
-               item.sequence ? "a sequence" : "empty");
+        refuse("output '{}' is {}, and only numeric tensors are supported; name others with `outputs`", printable(name),
+               item.is_sequence() ? "a sequence" : "empty or text");
       }
-      context_.builder.output(std::string(name), item.tensor);
+      context_.builder.output(name, item.tensor);
+      if (!is_static(item.absent_axes)) context_.absent_axes[name] = item.absent_axes;
     }
   }
 
@@ -162,8 +181,7 @@ class MainGraph {
         type.shape.push_back(axis.size < 0 ? side.fresh_symbol("n", 1) : axis.size);
       scope.bind(input, side.input(declared.name, type));
     }
-    scope.run(nodes);
-    const Value value = scope.find(name).tensor;
+    const Value value = scope.run(nodes, {name})[0].tensor;
     if (!value) refuse("it is not a tensor");
     DeclaredInput declared{std::string(name), value.dtype(), std::vector<DeclaredInput::Axis>()};
     for (const Dim& size : value.shape()) declared.shape->push_back({size.is_constant() ? size.value() : -1});

@@ -1,6 +1,7 @@
 #include "readers/onnx/scope.hpp"
 
 #include "readers/onnx/custom.hpp"
+#include "readers/onnx/fork.hpp"
 #include "readers/onnx/ops/rules.hpp"
 #include "support/format.hpp"
 #include "support/pattern.hpp"
@@ -15,13 +16,13 @@ bool is_trained_layer(const NodeDef& node, const Items& inputs) {
   return std::ranges::count(kLayers, node.op) > 0 || (node.op == "Add" && std::ranges::any_of(inputs, is_product));
 }
 
+constexpr std::string_view kFallbackRemedy = ". In Python, fallback=\"onnxruntime\" leaves such a node to ONNX Runtime";
+
 }  // namespace
 
-Item Item::sequence_of(std::vector<Value> values) {
-  Item item;
-  item.sequence = std::move(values);
-  return item;
-}
+void refuse_form(std::string_view what) { refuse("{}{}", what, kFallbackRemedy); }
+
+bool is_refused_form(const ValueError& error) { return std::string_view(error.what()).ends_with(kFallbackRemedy); }
 
 Scope::Scope(Import& import, Builder& builder)
     : import_(&import), builder_(&builder), graph_(&import.model.graph), opsets_(&import.model.opsets) {}
@@ -34,6 +35,8 @@ Scope Scope::child(const GraphDef& graph, Builder& into) const {
   scope.depth_ = depth_ + 1;
   scope.prefix_ = prefix_;
   scope.parameters_ = parameters_;
+  scope.assumptions_ = assumptions_;
+  scope.open_forks_ = open_forks_;
   return scope;
 }
 
@@ -80,24 +83,48 @@ void Scope::take_as_weights(Items& inputs) {
   }
 }
 
-void Scope::run(const std::vector<const NodeDef*>& nodes) {
-  for (std::size_t done = 0; done < nodes.size(); ++done) {
-    const NodeDef& node = *nodes[done];
-    if (++import_->nodes_read > kMaxNodes) refuse("the model expands to more than {} nodes", kMaxNodes);
-    if (depth_ == 0 && done % 256 == 0) {
-      import_->context.reporter.progress("read", static_cast<double>(done) / static_cast<double>(nodes.size()));
-    }
-    const Items results =
-        with_context([&] { return format("node '{}' ({})", printable(node.name), printable(node.op)); },
-                     [&] { return translate(node); });
-    for (std::size_t i = 0; i < node.outputs.size() && i < results.size(); ++i) {
-      const std::string_view name = node.outputs[i];
-      // A name that is bound already is where the user cut the graph.
-      if (name.empty() || (depth_ == 0 && items_.contains(name))) continue;
-      items_[name] = results[i];
-      if (results[i].tensor) builder_->name(results[i].tensor, prefix_ + std::string(name));
-    }
+std::optional<bool> Scope::settled(const Dim& condition) const {
+  if (condition.is_constant()) return condition != 0;
+  for (const auto& [assumed, truth] : assumptions_) {
+    if (assumed == condition) return truth;
+    if (assumed == 1 - condition) return !truth;
   }
+  return std::nullopt;
+}
+
+bool Scope::decide(const Dim& condition) const {
+  if (const std::optional<bool> truth = settled(condition)) return *truth;
+  throw Undecided{condition};  // NOLINT(hicpp-exception-baseclass): no handler of errors may take it.
+}
+
+Items Scope::run(const std::vector<const NodeDef*>& nodes, const Names& outputs) {
+  for (std::size_t position = 0; position < nodes.size();) position = step({nodes, outputs}, position);
+  Items results;
+  for (const std::string_view name : outputs) results.push_back(find(name));
+  return results;
+}
+
+std::size_t Scope::step(const Schedule& schedule, std::size_t position) {
+  const NodeDef& node = *schedule.nodes[position];
+  if (++import_->nodes_read > kMaxNodes) refuse("the model expands to more than {} nodes", kMaxNodes);
+  if (depth_ == 0 && position % 256 == 0) {
+    const double fraction = static_cast<double>(position) / static_cast<double>(schedule.nodes.size());
+    import_->context.reporter.progress("read", fraction);
+  }
+  Items results;
+  try {
+    results = with_context([&] { return node.describe(); }, [&] { return translate(node); });
+  } catch (const Undecided& open) {
+    return Fork(*this, schedule, position, open).run();
+  }
+  for (std::size_t i = 0; i < node.outputs.size() && i < results.size(); ++i) {
+    const std::string_view name = node.outputs[i];
+    // A name that is bound already is where the user cut the graph.
+    if (name.empty() || (depth_ == 0 && items_.contains(name))) continue;
+    items_[name] = results[i];
+    if (results[i].tensor) builder_->name(results[i].tensor, prefix_ + std::string(name));
+  }
+  return position + 1;
 }
 
 std::vector<Attribute> Scope::resolve_attributes(const NodeDef& node) const {
@@ -132,9 +159,11 @@ Items Scope::translate(const NodeDef& node) {
   try {
     return rule->apply(call);
   } catch (const ValueError& error) {
-    if (!is_custom(import_->context, node)) throw;
-    import_->context.reporter.warn(format("node '{}' ({}) is left to a custom op or the fallback: {}",
-                                          printable(node.name), printable(node.op), error.what()));
+    // A fork learns from operands that do not fit which of its sides to drop.
+    if (!is_custom(import_->context, node) || (open_forks_ > 0 && !is_refused_form(error))) throw;
+    std::string_view cause = error.what();
+    if (is_refused_form(error)) cause.remove_suffix(kFallbackRemedy.size());
+    import_->context.reporter.warn(format("{} is left to a custom op or the fallback: {}", node.describe(), cause));
     return add_custom_node(call, *opsets_);
   }
 }
@@ -144,10 +173,8 @@ Items Scope::run_body(const Items& arguments) {
     refuse("its body takes {} inputs, but is given {}", graph_->inputs.size(), arguments.size());
   }
   for (std::size_t i = 0; i < arguments.size(); ++i) bind(graph_->inputs[i], arguments[i]);
-  run(schedule(*graph_, graph_->outputs));
-  Items results;
-  for (const std::string_view name : graph_->outputs) results.push_back(find(name));
-  return results;
+  given_sizes_.add(values_in(arguments));
+  return run(schedule(*graph_, graph_->outputs), graph_->outputs);
 }
 
 Items Scope::call_function(const NodeDef& node, const FunctionDef& function, Items arguments,
@@ -167,6 +194,7 @@ Items Scope::run_subgraph(const NodeDef& owner, const GraphDef& graph, Builder& 
   for (std::size_t i = 0; i < captured.size(); ++i) {
     if (!graph.initializers.contains(owner.captures[i])) scope.bind(owner.captures[i], captured[i]);
   }
+  scope.given_sizes_.add(values_in(captured));
   const Items results = scope.run_body(arguments);
   into.set_sources({{prefix_ + std::string(owner.name), owner.op}});
   return results;

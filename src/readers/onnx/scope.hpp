@@ -9,21 +9,22 @@
 #include <unordered_map>
 #include <vector>
 
+#include "kiln/error.hpp"
+#include "readers/onnx/item.hpp"
 #include "readers/onnx/tensors.hpp"
 
 namespace kiln::onnx {
 
-/// What an ONNX name stands for: a tensor, a sequence whose length is known, or nothing (an empty optional). Sequences
-/// and optionals exist only while the model is read.
-struct Item {
-  Item() = default;
-  Item(Value value) : tensor(value) {}  // NOLINT(google-explicit-constructor)
-  static Item sequence_of(std::vector<Value> values);
+/// Refuses what ONNX allows and we do not read, and names ONNX Runtime as the remedy.
+[[noreturn]] void refuse_form(std::string_view what);
+/// Whether `error` comes from that, rather than from operands that no runtime would take.
+bool is_refused_form(const ValueError& error);
 
-  Value tensor;
-  std::optional<std::vector<Value>> sequence;
+/// Thrown by a node that cannot be read until it is known whether `condition` is 1 or 0. Its scope then forks.
+struct Undecided {
+  Dim condition;
+  bool is_data = false;  ///< Whether it is the model's own data, rather than a test on sizes.
 };
-using Items = std::vector<Item>;
 
 /// What all the scopes of one model share.
 struct Import {
@@ -51,13 +52,28 @@ class Scope {
   std::optional<DeclaredInput> declared(std::string_view name) const;
   /// A stored tensor: a weight, unless it has one element, as the constants of formulas do.
   Value constant(std::string_view name, const Initializer& stored);
-  void run(const std::vector<const NodeDef*>& nodes);
+  /// Reads `nodes`, which are in order, and returns `outputs`.
+  Items run(const std::vector<const NodeDef*>& nodes, const Names& outputs);
+
+  /// The value of a condition on sizes, if it is constant or a fork has settled it.
+  std::optional<bool> settled(const Dim& condition) const;
+  /// The same, but throws Undecided if there is none.
+  bool decide(const Dim& condition) const;
 
   /// Reads `graph`, a subgraph of `owner`, into `into`. `captured` stands for the owner's captures there.
   Items run_subgraph(const NodeDef& owner, const GraphDef& graph, Builder& into, const Items& arguments,
                      const Items& captured) const;
 
  private:
+  friend class Fork;
+
+  struct Schedule {
+    const std::vector<const NodeDef*>& nodes;
+    const Names& outputs;
+  };
+
+  /// Reads the node at `position`, and more if it forks. Returns the next position.
+  std::size_t step(const Schedule& schedule, std::size_t position);
   /// Of a layer with one output or slope: its tensors of one element are weights after all.
   void take_as_weights(Items& inputs);
   Scope child(const GraphDef& graph, Builder& into) const;
@@ -75,6 +91,9 @@ class Scope {
   std::string prefix_;                 ///< The function calls that lead here.
   std::vector<Attribute> parameters_;  ///< The attributes of the innermost of those calls.
   std::unordered_map<std::string_view, Item> items_;
+  std::vector<std::pair<Dim, bool>> assumptions_;
+  OuterSizes given_sizes_;  ///< Those that the scope around this one knows too.
+  int open_forks_ = 0;      ///< The forks in one of whose sides it lies.
 };
 
 }  // namespace kiln::onnx

@@ -234,7 +234,7 @@ Bytes TensorReader::external_bytes(const Message& proto, std::size_t expected) {
   }
   auto file = files_.find(location);
   if (file == files_.end()) {
-    file = files_.emplace(location, Bytes::read(path_inside(parent_folder(source_.path), location))).first;
+    file = files_.emplace(location, Bytes::read(path_beside(source_.path, location))).first;
   }
   const Bytes& bytes = file->second;
   if (offset > bytes.size() || length > bytes.size() - offset) {

@@ -14,7 +14,7 @@ from tensorkiln import onnx_backend
 
 LINES = Path(__file__).with_name("refusals.txt").read_text().splitlines()
 REFUSALS = {line for line in LINES if line and not line.startswith("#")}
-FEWEST_PASSES = 2029
+FEWEST_PASSES = 2041
 # These are not counted as passes. Their vectors hold rounding errors of their own, which exceed their tolerance, so
 # they are held to an absolute error: the inverse transforms list 2e-7 for a true 0, and the attention is in float16.
 ROUNDED = {
@@ -22,6 +22,8 @@ ROUNDED = {
     "test_dft_inverse_opset19": 3e-7,
     "test_attention_4d_causal_fp16_expanded": 5e-4,
 }
+# Nor are these, whose vectors are one draw from NumPy's generator. They are held to its type and shape.
+RANDOM = {f"test_bernoulli{case}{form}" for case in ("", "_double", "_seed") for form in ("", "_expanded")}
 
 
 def arrays(values):
@@ -32,7 +34,7 @@ def run_case(case, device):
     prepared = onnx_backend.prepare(case.model, device, optimization_level=0)
     for inputs, outputs in case.data_sets:
         expected = [np.asarray(value) for value in arrays(outputs)]
-        atol = ROUNDED.get(case.name, case.atol)
+        atol = 1 if case.name in RANDOM else ROUNDED.get(case.name, case.atol)
         Runner.assert_similar_outputs(expected, prepared.run(arrays(inputs)), case.rtol, atol)
 
 
@@ -47,7 +49,7 @@ def check_all(cases, device):
         except (AssertionError, tensorkiln.Error) as error:
             problems.append(f"{case.name} is wrong: {error}")
         else:
-            passes += case.name not in ROUNDED
+            passes += case.name not in {*ROUNDED, *RANDOM}
             if case.name in REFUSALS:
                 problems.append(f"{case.name} passes now: take it off the list")
     assert not problems, "\n".join([f"On the {device} device:", *problems])

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import pytest
 from onnx_models import assert_matches, normal, parse
 
 import tensorkiln
@@ -18,27 +17,6 @@ def test_branches_capture_values_and_differ_in_size():
         w=normal(3, 3),
     )
     assert_matches(model, *({"x": normal(n, 3), "c": np.array(c)} for n in (2, 5) for c in (True, False)))
-
-
-SQUEEZE_IF_ONE = """g (float[{size},3] x) => (float[] y) {{
-  n = Shape<end=1>(x)
-  c = Equal(n, one)
-  y = If(c) <then_branch = t () => (float[] a) {{ a = Squeeze(x, zero) }},
-             else_branch = e () => (float[] b) {{ b = Identity(x) }}>
-}}"""
-
-
-def test_a_known_condition_leaves_one_branch():
-    engine = tensorkiln.build(parse(SQUEEZE_IF_ONE.format(size=1), one=[1], zero=[0]), device="reference")
-    assert engine.outputs[0].shape == (3,)
-    assert "If" not in [layer.op for layer in engine.layers]
-
-
-def test_a_rank_that_depends_on_a_size_is_guarded():
-    engine = tensorkiln.build(parse(SQUEEZE_IF_ONE.format(size="n"), one=[1], zero=[0]), device="reference")
-    np.testing.assert_array_equal(engine.run([normal(2, 3)])["y"], normal(2, 3))
-    with pytest.raises(ValueError, match="only its else_branch"):
-        engine.run([normal(1, 3)])
 
 
 def test_a_loop_grows_its_state_until_a_condition_fails():

@@ -193,3 +193,24 @@ def test_a_flipped_bit_gives_an_engine_or_a_refusal():
         except tensorkiln.InvalidError:
             refused += 1
     assert refused > len(data)
+
+
+def test_external_data_in_hugging_faces_cache(tmp_path):
+    model = parse("g (float[n,40] x) => (float[n,40] y) { y = MatMul(x, w) }", w=normal(40, 40))
+    blobs, snapshot, elsewhere = tmp_path / "blobs", tmp_path / "snapshots/main/onnx", tmp_path / "other/blobs"
+    for folder in blobs, snapshot, elsewhere:
+        folder.mkdir(parents=True)
+    onnx.save(model, blobs / "a", save_as_external_data=True, location="model.onnx_data")
+    (blobs / "model.onnx_data").rename(blobs / "b")
+    (snapshot / "model.onnx").symlink_to("../../../blobs/a")
+    data = snapshot / "model.onnx_data"
+    data.symlink_to("../../../blobs/b")
+    y = tensorkiln.build(snapshot / "model.onnx").run([np.eye(40, dtype=np.float32)])["y"]
+    np.testing.assert_allclose(y, normal(40, 40), atol=1e-6)
+
+    for target in elsewhere / "b", tmp_path / "b":
+        target.write_bytes((blobs / "b").read_bytes())
+        data.unlink()
+        data.symlink_to(target)
+        with pytest.raises(ValueError, match="outside the folder"):
+            tensorkiln.build(snapshot / "model.onnx")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_matches, normal, one_node, parse
+from onnx_models import assert_matches, assert_matches_on, normal, one_node, oracle, parse
 
 import tensorkiln
 
@@ -211,3 +211,98 @@ def test_known_sizes_survive_beside_one_that_is_data():
     )
     assert_matches(model, {"n": ints(0)}, {"n": ints(2)})
     assert tensorkiln.build(model, device="reference").outputs[0].shape[1] == 3
+
+
+SIZES = [(10, 11), (23, 9), (41, 1), (37, 59), (7, 7), (3, 20), (90, 117), (47, 3), (13, 31), (55, 7)]
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize(("op", "opset"), [("Upsample", 9), ("Resize", 10)])
+def test_resize_by_a_quotient_of_shapes(device, op, opset, mode):
+    model = parse(
+        f"""g (float[1,2,3,w] x, float[n] like) => (float[] y) {{
+          shape = Shape(x)  width = Gather(shape, last)  wanted = Shape(like)
+          a = Cast<to=1>(wanted)  b = Cast<to=1>(width)  ratio = Div(a, b)  scales = Concat<axis=0>(first, ratio)
+          y = {op}<mode="{mode}">(x, scales) }}""",
+        opset=opset,
+        last=[3],
+        first=np.float32([1, 1, 2]),
+    )
+    feeds = [[normal(1, 2, 3, w), normal(n)] for w, n in SIZES if n >= w or op == "Resize"]
+    assert len(assert_matches_on(device, model, *feeds, atol=1e-4).segments) == 1
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        'mode="nearest"',
+        'nearest_mode="floor", coordinate_transformation_mode="asymmetric"',
+        'mode="linear", coordinate_transformation_mode="pytorch_half_pixel"',
+        'mode="linear", antialias=1',
+        'mode="cubic"',
+    ],
+)
+def test_resize_by_scales_that_are_an_input(device, attributes):
+    model = parse(
+        f"""g (float[n,2,h,w] x, float[4] scales) => (float[] y) {{
+          r = Resize<{attributes}>(x, "", scales)  y = Conv(r, k) }}""",
+        k=normal(3, 2, 1, 1),
+    )
+    feeds = ([normal(2, 2, 10, 90), np.float32([1, 1, *pair])] for pair in [(2, 1.3), (0.7, 1.1), (1, 1), (3.3, 0.37)])
+    engine = assert_matches_on(device, model, *feeds, atol=2e-4)
+    with pytest.raises(ValueError, match="scale must be positive"):
+        engine.run([normal(1, 2, 4, 4), np.float32([1, 1, -1, 1])])
+
+
+@pytest.mark.parametrize("dynamic", [(), (3,)])
+@pytest.mark.parametrize(("width", "scale"), [(90, 1.3), (10, 0.7), (10, 1.3), (100, 0.29), (50, 1.1), (60, 2.1)])
+def test_resize_multiplies_and_divides_in_float32(device, width, scale, dynamic):
+    x = normal(1, 1, 1, width)
+    attributes = {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+    assert_matches_on(
+        device, one_node("Resize", x, None, np.float32([1, 1, 1, scale]), dynamic=dynamic, **attributes), [x]
+    )
+
+
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+def test_an_empty_row_ends_in_a_zero_state(device, op, gates):
+    x, states = normal(3, 2, 3), [normal(2, 2, 4)] * (1 + (op == "LSTM"))
+    operands = normal(2, 4 * gates, 3), normal(2, 4 * gates, 4), None, np.int32([2, 0]), *states
+    model = one_node(op, x, *operands, hidden_size=4, direction="bidirectional", outputs=1 + len(states))
+    assert_matches_on(device, model, [x])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+def test_a_dynamically_quantised_lstm(device, dtype, per_channel, direction):
+    sides, random = 1 + (direction == "bidirectional"), np.random.default_rng(0)
+    # Seven bits, so that ONNX Runtime's sums of pairs cannot saturate.
+    w, r = (random.integers(0, 127, (sides, rows, 16)) - 64 * (dtype == np.int8) for rows in (3, 4))
+    scale = random.uniform(0.005, 0.01, (sides, 16) if per_channel else sides).astype(np.float32)
+    zero = np.full(scale.shape, 60 * (dtype == np.uint8), dtype)
+    operands = w.astype(dtype), r.astype(dtype), normal(sides, 32), None, normal(sides, 2, 4), None, normal(sides, 12)
+    x = normal(5, 2, 3)
+    settings = {"hidden_size": 4, "direction": direction, "outputs": 3, "dynamic": [0]}
+    model = one_node("com.microsoft.DynamicQuantizeLSTM", x, *operands, scale, zero, scale / 2, zero, **settings)
+    assert_matches_on(device, model, [x], [normal(1, 2, 3)], atol=1e-4)
+
+
+@pytest.mark.parametrize(("queries", "keys", "past"), [(2, 5, 0), (1, 4, 0), (4, 2, 0), (3, 4, 2), (3, 3, 2)])
+def test_unidirectional_attention_of_unequal_lengths(device, queries, keys, past):
+    q, earlier = normal(1, queries, 16), [normal(1, 2, past, 8, seed=i) for i in range(2 * (past > 0))]
+    operands = normal(1, keys, 16, seed=1), normal(1, keys, 16, seed=2), None, None, None, *earlier
+    model = one_node(
+        "com.microsoft.MultiHeadAttention", q, *operands, num_heads=2, unidirectional=1, outputs=1 + len(earlier)
+    )
+    assert_matches_on(device, model, [q])
+
+
+def test_a_partial_rotation_reads_whole_rows_of_a_wide_cache():
+    x, cos, sin = normal(1, 2, 3, 8), normal(5, 4), normal(5, 4, seed=1)
+
+    def rotation(width):
+        caches = cos[:, :width], sin[:, :width]
+        return one_node("com.microsoft.RotaryEmbedding", x, [[0, 2, 4]], *caches, rotary_embedding_dim=4, num_heads=2)
+
+    assert_matches_on("cpu", rotation(4), [x], expected=lambda x: oracle(rotation(2)).run(None, {"x": x}))

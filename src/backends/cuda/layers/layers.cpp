@@ -185,7 +185,8 @@ std::optional<std::string> declines_layer(const Node& node) {
     return "the fused kernel takes 16- and 32-bit floats, with fixed head sizes that are multiples of 8 up to 256";
   }
   if (can_compute(node) || works_on_rows(node) || is_product(op) || is_scatter(op) || op.is<op::Concat>() ||
-      op.is<op::Cumulate>() || op.is<op::TopK>() || op.is<op::Random>() || op.is<op::BitCast>() || op.is<op::SelectBoxes>()) {
+      op.is<op::Cumulate>() || op.is<op::TopK>() || op.is<op::Random>() || op.is<op::BitCast>() ||
+      op.is<op::SelectBoxes>()) {
     return std::nullopt;
   }
   return format("there is no GPU kernel for {}", op.name());

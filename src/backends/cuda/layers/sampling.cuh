@@ -165,7 +165,10 @@ DEV void resize(const ResizeAxis& axis, const ResizeMethod& method, int inner, u
     fill<N>(y, convert<T>(method.extrapolation));
   } else if (method.interpolation == Interpolation::kNearest) {
     const Rounding rule = method.rounding;
-    const f64 moved = rule == Rounding::kRoundPreferFloor ? x - 0.5 : rule == Rounding::kRoundPreferCeil ? x + 0.5 : x;
+    const f64 tie = floor(x) + 0.5, at = axis.rounds && fabs(x - tie) <= 1e-6 ? tie : x;
+    const f64 moved = rule == Rounding::kRoundPreferFloor  ? at - 0.5
+                      : rule == Rounding::kRoundPreferCeil ? at + 0.5
+                                                           : at;
     read_at(rule == Rounding::kRoundPreferFloor || rule == Rounding::kCeil ? __double2int_ru(moved)
                                                                            : __double2int_rd(moved),
             y);

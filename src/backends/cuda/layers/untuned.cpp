@@ -9,10 +9,11 @@ namespace {
 
 Step finish_untuned(Generator g, const char* name, std::int64_t threads,
                     const std::function<LaunchPlan(std::int64_t threads, const Bindings&)>& plan) {
-  return std::move(g).finish({name,
-                              {"THREADS"},
-                              [threads](const Bindings&) { return std::vector<Ints>{{threads}}; },
-                              [plan](const Ints& variant, const Bindings& symbols) { return plan(variant[0], symbols); }});
+  return std::move(g).finish(
+      {name,
+       {"THREADS"},
+       [threads](const Bindings&) { return std::vector<Ints>{{threads}}; },
+       [plan](const Ints& variant, const Bindings& symbols) { return plan(variant[0], symbols); }});
 }
 
 }  // namespace

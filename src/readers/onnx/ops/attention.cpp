@@ -123,7 +123,8 @@ Value rotary_op(Builder& b, const Call& c) {
 
 /// Its position ids are its second input, and a single one is where the sequence starts.
 Value microsoft_rotary_op(Builder& b, const Call& c) {
-  if (c.real("scale", 1) != 1 || c.flag("is_packed_batching")) refuse("scale and is_packed_batching are not supported");
+  if (c.real("scale", 1) != 1 || c.flag("is_packed_batching"))
+    refuse_form("scale and is_packed_batching are not supported");
   const Value ids = c[1].rank() == 2 ? c[1] : add(b, unsqueeze(b, counting(b, c[0].dim(-2)), {0}), c.scalar(1));
   return rotate(b, c, c[0], gather(b, c[2], ids, 0), gather(b, c[3], ids, 0));
 }

@@ -28,7 +28,7 @@ std::string remedy(Value value) {
 
 Value Call::optional(std::size_t index) const {
   if (index >= inputs_.size()) return {};
-  if (inputs_[index].sequence) refuse("input {} is a sequence, not a tensor", index);
+  if (inputs_[index].is_sequence()) refuse("input {} is a sequence, not a tensor", index);
   return inputs_[index].tensor;
 }
 
@@ -43,13 +43,13 @@ std::vector<Value> Call::tensors(std::size_t first) const {
   return values;
 }
 
-const std::vector<Value>& Call::sequence(std::size_t index) const {
-  if (index >= inputs_.size() || !inputs_[index].sequence) refuse("input {} is not a sequence", index);
-  return *inputs_[index].sequence;
+const Item& Call::sequence(std::size_t index) const {
+  if (index >= inputs_.size() || !inputs_[index].is_sequence()) refuse("input {} is not a sequence", index);
+  return inputs_[index];
 }
 
 void Call::refuse_input(std::size_t index, std::string_view role) const {
-  if (optional(index)) refuse("its input {} ({}) is not supported", index, role);
+  if (optional(index)) refuse_form(format("its input {} ({}) is not supported", index, role));
 }
 
 Value Call::scalar(std::size_t index) const { return reshape(scope_.builder(), (*this)[index], {}); }
@@ -58,7 +58,8 @@ Tensor Call::known(std::size_t index) const {
   const Value value = (*this)[index];
   if (is_static(value.shape()) && product(value.shape()) == 0) return {value.dtype(), static_sizes(value.shape())};
   if (const std::optional<Tensor> tensor = scope_.builder().known_value(value)) return *tensor;
-  refuse("its input '{}' must be known when the engine is built: {}", printable(node_.inputs[index]), remedy(value));
+  refuse_form(format("its input '{}' must be known when the engine is built: {}", printable(node_.inputs[index]),
+                     remedy(value)));
 }
 
 std::int64_t Call::known_integer(std::size_t index) const {

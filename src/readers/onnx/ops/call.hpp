@@ -26,7 +26,7 @@ class Call {
   /// None if it is absent.
   Value optional(std::size_t index) const;
   std::vector<Value> tensors(std::size_t first = 0) const;
-  const std::vector<Value>& sequence(std::size_t index) const;
+  const Item& sequence(std::size_t index) const;
   const Items& items() const { return inputs_; }
   /// Refuses an input that the rule has no use for.
   void refuse_input(std::size_t index, std::string_view role) const;

@@ -45,6 +45,11 @@ Ints kernel_of(const Call& c, Value weights);
 Value convolution(Builder& b, const Call& c, Value x, Value weights, Value bias);
 Value average_pool(Builder& b, const Call& c, Value x);
 
+// ---- quantized.cpp ----
+
+/// Quantises `x` by its own range, multiplies it by 8-bit weights, and scales the sums back. `zero` may be none.
+Value dynamically_quantized_matmul(Builder& b, Value x, Value weights, Value scale, Value zero);
+
 // ---- microsoft.cpp ----
 
 /// (result, present) for `all`, the projected queries, keys and values side by side. The others may be none.

@@ -1,160 +1,45 @@
-// If, Loop and Scan.
+// If and Scan.
 #include <algorithm>
 
+#include "readers/onnx/ops/captures.hpp"
 #include "readers/onnx/ops/common.hpp"
-#include "readers/subgraphs.hpp"
 
 namespace kiln::onnx {
 namespace {
 
-/// A loop that builds a sequence is written out, up to this many iterations.
-constexpr std::int64_t kMostUnrolled = 10'000;
+const char* branch_name(bool taken) { return taken ? "then_branch" : "else_branch"; }
 
-Values as_tensors(const Items& items) {
-  Values values;
-  for (const Item& item : items) {
-    if (!item.tensor) refuse("a sequence or optional cannot depend on a condition that only the run decides");
-    values.push_back(item.tensor);
-  }
-  return values;
-}
-
-/// The values that a node's subgraphs take from around them.
-class Captures {
- public:
-  explicit Captures(const Call& call) : call_(call) {
-    for (const std::string_view name : call.node().captures) items_.push_back(call.scope().find(name));
-  }
-
-  Values tensors() const {
-    Values values;
-    for (const Item& item : items_) {
-      const Values held = item.sequence.value_or(Values{item.tensor});
-      values.insert(values.end(), held.begin(), held.end());
+/// Nothing if the branches' results do not match, or if one branch cannot take its operands.
+std::optional<Items> read_both_branches(Builder& b, const Captures& captures, Value condition) {
+  Branches branches(b, condition, captures.tensors());
+  std::array<Items, 2> results;
+  for (const bool taken : {true, false}) {
+    try {
+      results[taken] = captures.run_inside(branches.builder(taken), branches.seen(taken), branch_name(taken), {});
+    } catch (const ValueError& error) {
+      if (is_refused_form(error) && is_passed(condition)) throw;
+      return std::nullopt;
     }
-    return values;
   }
-
-  /// Reads a subgraph as part of the graph around it.
-  Items run_inline(std::string_view graph, const Items& arguments) const {
-    return call_.scope().run_subgraph(call_.node(), call_.graph(graph), call_.scope().builder(), arguments, items_);
-  }
-
-  /// Reads a subgraph into `inner`, where `seen` starts with what stands for `tensors()`.
-  Values run_inside(Builder& inner, const Values& seen, std::string_view graph, const Items& arguments) const {
-    Items items = items_;
-    auto next = seen.begin();
-    for (Item& item : items) {
-      for (Value& value : item.sequence ? std::span(*item.sequence) : std::span(&item.tensor, 1)) value = *next++;
-    }
-    return as_tensors(call_.scope().run_subgraph(call_.node(), call_.graph(graph), inner, arguments, items));
-  }
-
- private:
-  const Call& call_;
-  Items items_;
-};
-
-std::optional<bool> known_truth(Builder& b, Value condition) {
-  const std::optional<Shape> known = b.known_dims(condition);
-  if (!known || known->size() != 1 || !(*known)[0].is_constant()) return std::nullopt;
-  return (*known)[0] != 0;
-}
-
-/// The value of a condition on sizes when none of them is 0 or 1.
-bool usual_truth(const Dim& condition) {
-  Bindings usual;
-  for (const Dim& symbol : condition.symbols()) {
-    usual.set(symbol.symbol_name(), std::min(std::max<std::int64_t>(symbol.min(), 64), symbol.max()));
-  }
-  return condition.evaluate(usual) != 0;
+  if (results[0].size() != results[1].size()) refuse("its branches give different numbers of results");
+  if (!std::ranges::equal(results[0], results[1], can_merge)) return std::nullopt;
+  return merge_branches(std::move(branches), std::move(results));
 }
 
 Items if_op(Builder& b, const Call& c) {
   const Value condition = c.scalar(0);
   const Captures captures(c);
-  const auto branch_name = [](bool taken) { return taken ? "then_branch" : "else_branch"; };
-  if (const std::optional<bool> taken = known_truth(b, condition)) return captures.run_inline(branch_name(*taken), {});
-  try {
-    const Values results =
-        build_if(b, condition, captures.tensors(), [&](Builder& inner, const Values& seen, bool taken) {
-          return captures.run_inside(inner, seen, branch_name(taken), {});
-        });
-    return {results.begin(), results.end()};
-  } catch (const ValueError& error) {
-    // PyTorch writes squeeze() of a dynamic axis as an If whose branches differ in rank. An engine can hold one of
-    // them, and refuse the shapes that need the other.
-    const std::optional<Shape> on_sizes = b.known_dims(condition);
-    if (!on_sizes) throw;
-    const bool taken = usual_truth((*on_sizes)[0]);
-    const std::string reason = format("only its {} is in the engine, because {}", branch_name(taken), error.what());
-    c.scope().import().context.reporter.warn(format("node '{}' (If): {}", printable(c.node().name), reason));
-    b.require((*on_sizes)[0], Relation::kEqual, taken ? 1 : 0, reason);
-    return captures.run_inline(branch_name(taken), {});
+  const std::optional<Shape> on_sizes = b.known_dims(condition);
+  if (const std::optional<bool> taken = on_sizes ? c.scope().settled((*on_sizes)[0]) : std::nullopt) {
+    return captures.run_inline(branch_name(*taken), {});
   }
-}
-
-/// The body's inputs. Some exporters declare the counter and the condition as vectors of one.
-Items loop_arguments(Builder& b, const GraphDef& body, Value index, Value condition, const Items& carried) {
-  Items arguments{index, condition};
-  for (std::size_t i = 0; i < 2 && i < body.inputs.size(); ++i) {
-    const auto type = body.types.find(body.inputs[i]);
-    if (type == body.types.end() || type->second.encoded().empty()) continue;
-    const DeclaredInput declared = parse_type(body.inputs[i], type->second);
-    if (declared.shape) arguments[i] = reshape(b, arguments[i].tensor, Shape(declared.shape->size(), 1));
-  }
-  arguments.insert(arguments.end(), carried.begin(), carried.end());
-  return arguments;
-}
-
-Items unrolled_loop(Builder& b, const Call& c, Value limit, Value condition, Items carried) {
-  const Captures captures(c);
-  const std::optional<Tensor> count = b.known_value(limit);
-  const std::int64_t& nodes_read = c.scope().import().nodes_read;
-  std::vector<Values> stacked;
-  for (std::int64_t i = 0; !count || i < count->to_ints()[0]; ++i) {
-    const std::optional<bool> go_on = known_truth(b, condition);
-    if (!count || !go_on || i >= kMostUnrolled) {
-      refuse("a loop that carries a sequence must have a fixed number of iterations, at most {}", kMostUnrolled);
-    }
-    if (!*go_on) break;
-    const std::int64_t read_before = nodes_read;
-    const Items results =
-        captures.run_inline("body", loop_arguments(b, c.graph("body"), dim_scalar(b, i), condition, carried));
-    if (results.size() <= carried.size()) refuse("its body returns fewer values than it carries");
-    const auto rest = results.begin() + 1 + std::ssize(carried);
-    // Where the count alone ends the loop, one iteration tells what the rest will take.
-    const std::int64_t to_come = std::min(count->to_ints()[0], kMostUnrolled) - i - 1;
-    if (results[0].tensor == condition && nodes_read + to_come * (nodes_read - read_before) > kMaxNodes) {
-      refuse("the model expands to more than {} nodes", kMaxNodes);
-    }
-    condition = as_tensors({results[0]})[0];
-    carried.assign(results.begin() + 1, rest);
-    const Values scanned = as_tensors({rest, results.end()});
-    stacked.resize(scanned.size());
-    for (std::size_t k = 0; k < scanned.size(); ++k) stacked[k].push_back(scanned[k]);
-  }
-  for (const Values& parts : stacked) carried.emplace_back(stack(b, parts, 0));
-  return carried;
-}
-
-Items loop_op(Builder& b, const Call& c) {
-  const Value limit = c.optional(0) ? c.scalar(0) : dim_scalar(b, INT64_MAX);
-  const Value condition = c.optional(1) ? c.scalar(1) : scalar(b, DType::kBool, 1);
-  const Items carried(c.items().begin() + std::min<std::ptrdiff_t>(2, std::ssize(c.items())), c.items().end());
-  if (std::any_of(carried.begin(), carried.end(), [](const Item& item) { return !item.tensor; })) {
-    return unrolled_loop(b, c, limit, condition, carried);
-  }
-  const Captures captures(c);
-  const Values results = build_loop(
-      b, limit, condition, as_tensors(carried), captures.tensors(), [&](Builder& inner, const Iteration& step) {
-        const Items state(step.carried.begin(), step.carried.end());
-        Values next = captures.run_inside(inner, step.shared, "body",
-                                          loop_arguments(inner, c.graph("body"), step.index, step.condition, state));
-        if (!next.empty()) next[0] = reshape(inner, next[0], {});
-        return next;
-      });
-  return {results.begin(), results.end()};
+  if (std::optional<Items> results = read_both_branches(b, captures, condition)) return *results;
+  if (on_sizes) throw Undecided{(*on_sizes)[0]};  // NOLINT(hicpp-exception-baseclass)
+  // A fork needs the condition as a size, and will read this node again.
+  const Dim flag = b.fresh_symbol("condition", 0, 1);
+  b.add_multi(op::ReadDims{{flag}, true}, {cast(b, condition, DType::kInt64)});
+  c.scope().bind(c.node().inputs[0], b.add(op::Dims{DType::kBool, Ints(c[0].shape().size(), 1), {flag}}));
+  throw Undecided{flag, true};  // NOLINT(hicpp-exception-baseclass)
 }
 
 Values scan(Builder& b, const Call& c, const Values& inputs) {
@@ -179,7 +64,7 @@ Values scan(Builder& b, const Call& c, const Values& inputs) {
         Items arguments(step.carried.begin(), step.carried.end());
         for (std::size_t i = 0; i < count; ++i)
           arguments.emplace_back(gather(inner, step.shared[first + i], step.index, 0));
-        return captures.run_inside(inner, step.shared, "body", arguments);
+        return as_tensors(captures.run_inside(inner, step.shared, "body", arguments));
       });
   for (std::size_t i = 0; state.size() + i < results.size(); ++i) {
     Value& result = results[state.size() + i];
@@ -210,31 +95,13 @@ Items scan_op(Builder& b, const Call& c) {
   return results;
 }
 
-Items sequence_map_op(Builder&, const Call& c) {
-  const Captures captures(c);
-  Items mapped(c.node().outputs.size(), Item::sequence_of({}));
-  for (std::size_t i = 0; i < c.sequence(0).size(); ++i) {
-    Items arguments;
-    for (const Item& item : c.items()) {
-      if (item.sequence) expect_count(item.sequence->size(), c.sequence(0).size(), "each sequence");
-      arguments.emplace_back(item.sequence ? (*item.sequence)[i] : item.tensor);
-    }
-    const Values results = as_tensors(captures.run_inline("body", arguments));
-    expect_count(results.size(), mapped.size(), "the body's outputs");
-    for (std::size_t k = 0; k < results.size(); ++k) mapped[k].sequence->push_back(results[k]);
-  }
-  return mapped;
-}
-
 }  // namespace
 
 Rules control_rules() {
   return {
       {"If", if_op, "then_branch else_branch"},
-      {"Loop", loop_op, "body"},
       {"Scan", scan_op,
        "body num_scan_inputs directions scan_input_axes scan_input_directions scan_output_axes scan_output_directions"},
-      {"SequenceMap", sequence_map_op, "body"},
   };
 }
 

@@ -196,6 +196,7 @@ Rules elementwise_rules() {
          return binary(b, c.choice("direction", {"LEFT", "RIGHT"}) == 0 ? kShiftLeft : kShiftRight, c[0], c[1]); },
        "direction"},
       {"Cast", [](Builder& b, const Call& c) { return converted(b, c, c.dtype("to")); }, "to saturate round_mode"},
+      {"BitCast", [](Builder& b, const Call& c) { return b.add(op::BitCast{c.dtype("to")}, {c[0]}); }, "to"},
       {"CastLike", [](Builder& b, const Call& c) { return converted(b, c, c[1].dtype()); }, "saturate round_mode"},
       {"Gelu", [](Builder& b, const Call& c) { return unary(b, gelu_kind(c), c[0]); }, "approximate"},
       {"GeGLU", [](Builder& b, const Call& c) { return gated(b, c, unary(b, gelu_kind(c), widen(b, c[0]))); },

@@ -100,7 +100,8 @@ Items unique_op(Builder& b, const Call& c) {
   const Dim& count = x.dim(axis);
   const Value rows = flatten(b, move_axis(b, x, axis, 0), 1);
   constexpr std::int64_t kWidestRow = 1024;
-  if (rows.dim(1).value() > kWidestRow) refuse("slices of more than {} elements are not supported", kWidestRow);
+  if (rows.dim(1).value() > kWidestRow)
+    refuse_form(format("slices of more than {} elements are not supported", kWidestRow));
   // Stable sorts from the last column to the first give lexicographic order.
   Value order = counting(b, count);
   for (std::int64_t column = rows.dim(1).value() - 1; column >= 0; --column) {

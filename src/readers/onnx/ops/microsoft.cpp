@@ -27,16 +27,29 @@ Value padding_bias(Builder& b, const Call& c, Value mask, Value q, const Dim& ke
   return keep_where(b, hidden, scalar(b, DType::kFloat32, c.real("mask_filter_value", -10000)), 0);
 }
 
-Value attend(Builder& b, const Call& c, Value q, Value k, Value v, Value mask, Value bias) {
+/// ONNX Runtime's causal mask, as a bias. Query i sees the past and the new keys up to i, but the last query sees all.
+Value unidirectional_bias(Builder& b, const Dim& queries, const Dim& keys, const Dim& past) {
+  const Value query = counting(b, queries, 2, 4);
+  const Value is_earlier = less_than(b, counting(b, keys, 3, 4), add(b, query, dim_scalar(b, past + 1)));
+  const Value visible = binary(b, BinaryFn::kOr, is_earlier, equal_to(b, query, dim_scalar(b, queries - 1)));
+  return keep_where(b, visible, scalar(b, DType::kFloat32, 0), -kInfinity);
+}
+
+/// `past` counts the keys that come from earlier runs.
+Value attend(Builder& b, const Call& c, Value q, Value k, Value v, const Dim& past, Value mask, Value bias) {
   if (c.flag("do_rotary") || c.flag("past_present_share_buffer")) {
-    refuse("do_rotary and past_present_share_buffer are not supported");
+    refuse_form("do_rotary and past_present_share_buffer are not supported");
   }
   if (mask) bias = add_optional(b, padding_bias(b, c, mask, q, k.dim(1)), bias ? widen(b, bias) : bias);
+  const bool causal = c.flag("unidirectional"), is_square = past + q.dim(1) == k.dim(1);
+  if (causal && !is_square) {
+    bias = add_optional(b, unidirectional_bias(b, q.dim(1), k.dim(1), past), bias ? widen(b, bias) : bias);
+  }
   const double stated = c.real("scale", 0);
   const double scale = stated != 0 ? stated : 1 / std::sqrt(static_cast<double>(q.dim(3).value()));
   std::vector<Value> operands{q, k, v};
   if (bias) operands.push_back(bias);
-  return merge_heads(b, b.add(op::Attention{scale, c.flag("unidirectional")}, operands));
+  return merge_heads(b, b.add(op::Attention{scale, causal && is_square}, operands));
 }
 
 /// [B, S, H, D] after a past of [B, H, P, D].
@@ -65,7 +78,8 @@ Items multi_head_attention_op(Builder& b, const Call& c) {
     const Value heads = split_heads(b, add_optional(b, c[i], bias), c.positive("num_heads"));
     qkv.push_back(i > 0 ? after_past(b, c.optional(5 + i), heads) : heads);
   }
-  return {attend(b, c, qkv[0], qkv[1], qkv[2], c.optional(4), c.optional(5)), swap_heads(b, qkv[1]),
+  const Dim past = c.optional(6) && c[1].rank() != 4 ? c[6].dim(2) : 0;
+  return {attend(b, c, qkv[0], qkv[1], qkv[2], past, c.optional(4), c.optional(5)), swap_heads(b, qkv[1]),
           swap_heads(b, qkv[2])};
 }
 
@@ -129,7 +143,7 @@ Items packed_attention(Builder& b, const Call& c, Value all, Value mask, Value p
   std::vector<Value> qkv = split(b, all, -1, widths);
   for (Value& part : qkv) part = split_heads(b, part, c.positive("num_heads"));
   for (int i = 0; i < 2 && past; ++i) qkv[i + 1] = after_past(b, slice_at(b, past, 0, i), qkv[i + 1]);
-  return {attend(b, c, qkv[0], qkv[1], qkv[2], mask, bias),
+  return {attend(b, c, qkv[0], qkv[1], qkv[2], past ? past.dim(3) : 0, mask, bias),
           c.wants(1) ? stack(b, {swap_heads(b, qkv[1]), swap_heads(b, qkv[2])}, 0) : Value()};
 }
 

@@ -22,7 +22,7 @@ Value determinant_op(Builder& b, const Call& c) {
   constexpr std::int64_t kLargestMatrix = 128;
   expect_rank(c[0], 2, kMaxRank, "the input");
   const std::int64_t size = b.unify(c[0].dim(-1), c[0].dim(-2), "the matrices must be square").value();
-  if (size > kLargestMatrix) refuse("matrices of more than {} rows are not supported", kLargestMatrix);
+  if (size > kLargestMatrix) refuse_form(format("matrices of more than {} rows are not supported", kLargestMatrix));
   Value rest = widen(b, c[0]);
   const int rows = rest.rank() - 2;
   Value result = full(b, rest.dtype(), joined(sizes_between(rest, 0, rows), {1, 1}), 1);

@@ -125,8 +125,8 @@ Value qlinear_concat_op(Builder& b, const Call& c) {
 
 /// In int32; none if it is absent or all zeros.
 Value nonzero_offset(Builder& b, Value zero) {
-  const Tensor* known = zero ? zero.constant() : nullptr;
-  if (!zero || (known != nullptr && known->to_ints() == Ints(static_cast<std::size_t>(known->size()), 0))) return {};
+  const std::optional<Tensor> known = zero ? b.known_value(zero) : std::nullopt;
+  if (!zero || (known && known->to_ints() == Ints(static_cast<std::size_t>(known->size()), 0))) return {};
   return cast(b, zero, DType::kInt32);
 }
 
@@ -178,9 +178,7 @@ Value matmul_to_float_op(Builder& b, const Call& c) {
 }
 
 Value dynamic_matmul_op(Builder& b, const Call& c) {
-  const Items x = quantize_dynamically(b, c[0]);
-  return scaled_sums(b, integer_matmul(b, x[0].tensor, c[1], x[2].tensor, c.optional(3)), x[1].tensor, c[2],
-                     c.optional(4));
+  return add_optional(b, dynamically_quantized_matmul(b, c[0], c[1], c[2], c.optional(3)), c.optional(4));
 }
 
 /// The `bits`-bit fields of each byte along the last axis, lowest first, as floats.
@@ -217,6 +215,11 @@ Items quantized_attention_op(Builder& b, const Call& c) {
 }
 
 }  // namespace
+
+Value dynamically_quantized_matmul(Builder& b, Value x, Value weights, Value scale, Value zero) {
+  const Items bytes = quantize_dynamically(b, x);
+  return scaled_sums(b, integer_matmul(b, bytes[0].tensor, weights, bytes[2].tensor, zero), bytes[1].tensor, scale, {});
+}
 
 Rules quantized_rules() {
   return {

@@ -7,7 +7,10 @@
 namespace kiln::onnx {
 namespace {
 
-enum RecurrentInput { kX, kW, kR, kB, kLengths, kInitialH, kInitialC, kPeepholes };
+/// The last four are DynamicQuantizeLSTM's, whose W and R are 8-bit and transposed.
+enum RecurrentInput { kX, kW, kR, kB, kLengths, kInitialH, kInitialC, kPeepholes, kWScale, kWZero, kRScale, kRZero };
+
+Value of_direction(Builder& b, Value both, int direction) { return both ? slice_at(b, both, 0, direction) : both; }
 
 /// One time step in one direction.
 struct Step {
@@ -18,12 +21,14 @@ struct Step {
   Value input;  ///< The input's share of every gate: [batch, gates * hidden].
   Value r, recurrent_bias, peepholes;
   Values state;
+  Value r_scale, r_zero;
 
   Value gate(Value all, int index, int count = 1) const { return narrow(b, all, -1, hidden * index, hidden * count); }
 
   /// The share of gates `index` to `index + count` that comes from the hidden state `h`.
   Value recurrent(Value h, int index, int count) const {
-    const Value sums = b.add(op::MatMul{true}, {h, narrow(b, r, 0, hidden * index, hidden * count)});
+    const Value sums = r_scale ? dynamically_quantized_matmul(b, h, r, r_scale, r_zero)
+                               : b.add(op::MatMul{true}, {h, narrow(b, r, 0, hidden * index, hidden * count)});
     return recurrent_bias ? add(b, sums, gate(recurrent_bias, index, count)) : sums;
   }
 
@@ -76,27 +81,40 @@ struct Cell {
   Values (*step)(const Step&);
   int gates;
   std::size_t states, activations;
+  bool is_quantized = false;
+
+  const Dim& hidden_size(const Call& c) const { return c[kR].dim(is_quantized ? 1 : 2); }
 };
 
 /// Returns the last states, and then every step's output as [time, batch, hidden].
 Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int direction, bool backwards) {
-  const Dim steps = x.dim(0), hidden = c[kR].dim(2), width = hidden * cell.gates;
-  Value inputs = b.add(op::MatMul{true}, {x, slice_at(b, c[kW], 0, direction)});
-  if (c.optional(kB)) inputs = add(b, inputs, narrow(b, slice_at(b, c[kB], 0, direction), 0, 0, width));
+  const Dim steps = x.dim(0), hidden = cell.hidden_size(c), width = hidden * cell.gates;
+  const auto given = [&](RecurrentInput input) { return of_direction(b, c.optional(input), direction); };
+  Value inputs = cell.is_quantized ? dynamically_quantized_matmul(b, x, given(kW),
+                                                                  slice_at(b, c[kWScale], 0, direction), given(kWZero))
+                                   : b.add(op::MatMul{true}, {x, given(kW)});
+  if (c.optional(kB)) inputs = add(b, inputs, narrow(b, given(kB), 0, 0, width));
   Values initial;
   for (std::size_t i = 0; i < cell.states; ++i) {
-    const Value given = c.optional(kInitialH + i);
+    const Value first = c.optional(kInitialH + i);
     const Shape shape{x.dim(1), hidden};
-    initial.push_back(given ? reshape(b, slice_at(b, given, c.flag("layout") ? 1 : 0, direction), shape)
+    initial.push_back(first ? reshape(b, slice_at(b, first, c.flag("layout") ? 1 : 0, direction), shape)
                             : full(b, x.dtype(), shape, 0));
   }
-  const Values shared{inputs, c[kR], c.optional(kB), c.optional(kPeepholes), c.optional(kLengths)};
+  const Values shared{inputs,
+                      c[kR],
+                      c.optional(kB),
+                      c.optional(kPeepholes),
+                      c.optional(kLengths),
+                      cell.is_quantized ? c[kRScale] : Value(),
+                      c.optional(kRZero)};
   Values results = build_counted_loop(b, steps, initial, shared, [&](Builder& inner, const Iteration& at) {
     const Value time = backwards ? sub(inner, dim_scalar(inner, steps - 1), at.index) : at.index;
-    const auto own = [&](Value both) { return both ? slice_at(inner, both, 0, direction) : both; };
+    const auto own = [&](Value both) { return of_direction(inner, both, direction); };
     const Value bias = at.shared[2] ? narrow(inner, own(at.shared[2]), 0, width, width) : Value();
-    Values next = cell.step({inner, c, hidden, cell.activations * direction, gather(inner, at.shared[0], time, 0),
-                             own(at.shared[1]), bias, own(at.shared[3]), at.carried});
+    Values next =
+        cell.step({inner, c, hidden, cell.activations * direction, gather(inner, at.shared[0], time, 0),
+                   own(at.shared[1]), bias, own(at.shared[3]), at.carried, own(at.shared[5]), own(at.shared[6])});
     next.push_back(next[0]);
     if (const Value lengths = at.shared[4]) {
       const Value running = less_than(inner, time, cast(inner, reshape(inner, lengths, {x.dim(1), 1}), DType::kInt64));
@@ -105,6 +123,10 @@ Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int d
     }
     return next;
   });
+  // ONNX does not say what the last state of an empty row is. ONNX Runtime's is zero, and not the initial one.
+  for (std::size_t i = 0; i < cell.states && c.optional(kLengths); ++i) {
+    results[i] = keep_where(b, less_than(b, 0.0, reshape(b, c[kLengths], {x.dim(1), 1})), results[i], 0);
+  }
   if (backwards) results.back() = slice(b, results.back(), 0, {}, {}, -1);
   return results;
 }
@@ -115,7 +137,8 @@ Items recurrent_op(Builder& b, const Call& c, const Cell& cell) {
   const Value x = batch_first ? move_axis(b, c[kX], 0, 1) : c[kX];
   const int kind = c.choice("direction", {"forward", "reverse", "bidirectional"}), directions = kind == 2 ? 2 : 1;
   b.require(c[kR].dim(0), Relation::kEqual, directions, "R must have weights for each direction");
-  b.require(c[kR].dim(1), Relation::kEqual, c[kR].dim(2) * cell.gates, "R must have weights for each gate");
+  b.require(c[kR].dim(cell.is_quantized ? 2 : 1), Relation::kEqual, cell.hidden_size(c) * cell.gates,
+            "R must have weights for each gate");
   std::vector<Values> parts(cell.states + 1);
   for (int direction = 0; direction < directions; ++direction) {
     const Values results = run_direction(b, c, cell, x, direction, kind == 1 || direction == 1);
@@ -136,6 +159,8 @@ Rules recurrent_rules() {
       {"RNN", [](Builder& b, const Call& c) { return recurrent_op(b, c, {rnn_step, 1, 1, 1}); }, attributes},
       {"GRU", [](Builder& b, const Call& c) { return recurrent_op(b, c, {gru_step, 3, 1, 2}); }, attributes},
       {"LSTM", [](Builder& b, const Call& c) { return recurrent_op(b, c, {lstm_step, 4, 2, 3}); }, attributes},
+      {"com.microsoft.DynamicQuantizeLSTM",
+       [](Builder& b, const Call& c) { return recurrent_op(b, c, {lstm_step, 4, 2, 3, true}); }, attributes},
   };
 }
 

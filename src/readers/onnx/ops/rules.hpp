@@ -36,16 +36,20 @@ Rules control_rules();
 Rules elementwise_rules();
 Rules indexing_rules();
 Rules linear_attention_rules();
+Rules loop_rules();
 Rules microsoft_rules();
+Rules ml_rules();
 Rules norm_rules();
 Rules product_rules();
 Rules quantized_rules();
+Rules random_rules();
 Rules recurrent_rules();
 Rules reduction_rules();
 Rules sampling_rules();
 Rules sequence_rules();
 Rules shape_rules();
 Rules signal_rules();
+Rules tensorrt_rules();
 Rules window_rules();
 
 /// Null for an unknown op.

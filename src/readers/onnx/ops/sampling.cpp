@@ -3,23 +3,78 @@
 #include <cmath>
 
 #include "ir/limits.hpp"
+#include "ir/size_arithmetic.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
 namespace {
 
-/// floor(size * scale)
+/// Scales that only the run knows are read as sizes, in units of 1 / kScaleUnit.
+constexpr std::int64_t kScaleUnit = std::int64_t{1} << 40;
+
+/// floor(size * scale), where the product is rounded to float32: 0.7 of 10 is 7, and 1.3 of 90 is 116.
 Dim scaled_size(const Dim& size, double scale) {
-  if (!(scale > 0 && scale < 1e9)) refuse("the scale {} is out of range", scale);
-  // A stored scale is a rounded fraction: 0.7 of 10 must be 7, though the float is a little less than 0.7.
-  for (std::int64_t denominator = 1; denominator <= 1000; ++denominator) {
+  if (!(scale > 1e-9 && scale < 1e9)) refuse("the scale {} is out of range", scale);
+  // A plain fraction keeps algebra on sizes open. It agrees unless the float is so far below it that rounding can show.
+  for (std::int64_t denominator = 1; denominator <= 1000 && !size.is_constant(); ++denominator) {
     const double numerator = std::round(scale * static_cast<double>(denominator));
-    if (static_cast<float>(numerator / static_cast<double>(denominator)) == static_cast<float>(scale)) {
+    const double fraction = numerator / static_cast<double>(denominator);
+    if (static_cast<float>(fraction) == static_cast<float>(scale) && fraction - scale < fraction * 0x1p-25) {
       return floor_div(size * static_cast<std::int64_t>(numerator), denominator);
     }
   }
-  constexpr std::int64_t kUnit = std::int64_t{1} << 30;
-  return floor_div(size * std::llround(scale * kUnit), kUnit);
+  const int bits = std::max(23 - std::ilogb(scale), 0);
+  return scale_in_float(size, std::llround(std::ldexp(scale, bits)), std::int64_t{1} << bits);
+}
+
+/// A vector of scales as numerators and denominators.
+std::pair<Shape, Shape> scale_quotients(Builder& b, Value scales) {
+  if (auto from_sizes = float_size_quotients(scales)) return *from_sizes;
+  std::pair<Shape, Shape> all;
+  if (scales.as<op::Concat>()) {
+    for (const Value part : scales.node().inputs) {
+      const auto [numerators, denominators] = scale_quotients(b, part);
+      all = {joined(all.first, numerators), joined(all.second, denominators)};
+    }
+    return all;
+  }
+  // What is read is the distance from 1, so that tuning, which guesses a small number, meets sizes that fit the model.
+  const Value units = cast(b, mul(b, cast(b, scales, DType::kFloat32), static_cast<double>(kScaleUnit)), DType::kInt64);
+  for (const Dim& excess : b.dims(sub(b, units, dim_scalar(b, kScaleUnit)))) {
+    b.require(1, Relation::kLessEqual, excess + kScaleUnit, "a scale must be positive");
+    all.first.push_back(excess + kScaleUnit);
+    all.second.emplace_back(kScaleUnit);
+  }
+  return all;
+}
+
+Value resize_by_quotients(Builder& b, op::Resize resize, Value x, const Ints& axes, const Shape& numerators,
+                          const Shape& denominators) {
+  resize.shape = x.shape();
+  resize.scale_numerators = resize.scale_denominators = Shape(x.shape().size(), 1);
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    if (numerators[i] == denominators[i]) continue;
+    resize.shape[axes[i]] = scale_in_float(x.dim(axes[i]), numerators[i], denominators[i]);
+    resize.scale_numerators[axes[i]] = numerators[i];
+    resize.scale_denominators[axes[i]] = denominators[i];
+  }
+  return b.add(resize, {x});
+}
+
+/// With `by_direction` it first shrinks and then grows, since only the run knows which an axis does.
+Value resize_by_open_scales(Builder& b, op::Resize resize, Value x, const Ints& axes, Value scales, bool by_direction) {
+  auto [numerators, denominators] = scale_quotients(b, reshape(b, scales, {std::ssize(axes)}));
+  if (by_direction) {
+    Shape shrinking;
+    for (std::size_t i = 0; i < axes.size(); ++i) {
+      shrinking.push_back(min(numerators[i], denominators[i]));
+      numerators[i] = max(numerators[i], denominators[i]);
+    }
+    resize.rounding = NearestRounding::kCeil;
+    x = resize_by_quotients(b, resize, x, axes, shrinking, denominators);
+    resize.rounding = NearestRounding::kFloor;
+  }
+  return resize_by_quotients(b, resize, x, axes, numerators, denominators);
 }
 
 bool has_elements(Value x) { return x && product(x.shape()) != 0; }
@@ -72,10 +127,15 @@ Value resize_op(Builder& b, const Call& c) {
     set_sizes(resize, c, axes);
     return b.add(resize, {x});
   }
-  const std::vector<double> scales = c.has("scales") ? c.reals("scales") : c.known(legacy ? 1 : 2).to_doubles();
-  expect_count(scales.size(), axes.size(), "scales");
   // Before opset 11, the nearest neighbour lies above on an axis that shrinks, and below on one that grows.
   const bool by_direction = legacy && resize.interpolation == Interpolation::kNearest;
+  const std::size_t operand = legacy ? 1 : 2;
+  if (legacy) resize.rounding = NearestRounding::kFloor;
+  if (!c.has("scales") && !b.known_value(c[operand])) {
+    return resize_by_open_scales(b, resize, x, axes, c[operand], by_direction && c.node().op != "Upsample");
+  }
+  const std::vector<double> scales = c.has("scales") ? c.reals("scales") : c.known(operand).to_doubles();
+  expect_count(scales.size(), axes.size(), "scales");
   Value y = x;
   for (const bool shrinking : {true, false}) {
     resize.scales.assign(x.shape().size(), 0);

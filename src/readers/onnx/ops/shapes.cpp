@@ -35,7 +35,7 @@ Value range_op(Builder& b, const Call& c) {
 Items dropout_op(Builder& b, const Call& c) {
   const bool training = c.optional(2) && c.known_integer(2) != 0;
   if (training && (!c.optional(1) || c.known(1).to_doubles() != std::vector<double>{0})) {
-    refuse("training mode is not supported; export the model for inference");
+    refuse_form("training mode is not supported; export the model for inference");
   }
   return {c[0], c.wants(1) ? full(b, c.opset() < 10 ? c[0].dtype() : DType::kBool, c[0].shape(), 1) : Value()};
 }
@@ -87,13 +87,7 @@ Value squeeze_op(Builder& b, const Call& c) {
   Ints axes = c.known_list("axes", 1).value_or(Ints());
   if (!axes.empty()) return squeeze(b, c[0], axes);
   for (int axis = 0; axis < c[0].rank(); ++axis) {
-    const Dim& size = c[0].dim(axis);
-    if (size == 1) {
-      axes.push_back(axis);
-    } else {
-      b.require(1, Relation::kLessEqual, max(size - 1, 1 - size),
-                "a Squeeze with no axes would change the rank where a dynamic size is 1; fix that input's shape");
-    }
+    if (c.scope().decide(is_one(b, c[0].dim(axis)))) axes.push_back(axis);
   }
   return squeeze(b, c[0], axes);
 }
