@@ -28,8 +28,8 @@ struct Model {
   std::map<std::string, std::uint64_t> fixed_weights = {};
   std::vector<std::string> unused_weights = {};
   PrecisionReport report = {};
-  std::vector<CustomOp> custom_ops = {};  ///< Those of `config`, with those of its plugins.
-  std::shared_ptr<LoadedFile> file = {};  ///< Where the constants lie, if the model was loaded from a file.
+  std::vector<CustomOp> custom_ops = {};          ///< Those of `config`, with those of its plugins.
+  std::shared_ptr<LoadedFile> file = {};          ///< Where the constants lie, if the model was loaded from a file.
   std::map<std::string, Shape> absent_axes = {};  ///< See ReadContext.
   /// How many sessions there have been, refits included, so that each draws random numbers of its own.
   std::shared_ptr<std::atomic<std::uint64_t>> sessions = std::make_shared<std::atomic<std::uint64_t>>();

@@ -101,7 +101,8 @@ void select_in_image(const op::SelectBoxes& op, const Arguments& arguments, Inde
   const float* corners = arguments.inputs[0].as<float>() + image * anchors * shapes * 4;
   Index* selected = arguments.outputs[0].as<Index>() + image * op.count;
   const auto passes = [least = static_cast<float>(op.least_score)](float score) { return score > least; };
-  Ranking ranking(arguments.inputs[1].as<float>() + image * anchors * classes, anchors * classes, passes, 4 * op.count, scratch.keys);
+  Ranking ranking(arguments.inputs[1].as<float>() + image * anchors * classes, anchors * classes, passes, 4 * op.count,
+                  scratch.keys);
   std::fill_n(scratch.visits, classes, 0);
   Index count = 0;
   while (count < op.count && !ranking.empty()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -15,8 +16,15 @@ namespace kiln::dataflow {
 /// a missing one is refused.
 class Call {
  public:
+  /// Builds one of the operation's blocks into `inner`, where `seen` starts with what stands for `captured`.
+  using BlockBuilder =
+      std::function<Values(std::size_t block, Builder& inner, const Values& seen, const Values& arguments)>;
+
   Call(Builder& builder, const Operation& operation, std::vector<Values> operands)
       : builder_(builder), operation_(operation), operands_(std::move(operands)) {}
+
+  Values captured;  ///< What the blocks read from around them.
+  BlockBuilder build_block;
 
   const std::string& type() const { return operation_.type; }
   std::int64_t result_count() const { return std::ssize(operation_.results); }

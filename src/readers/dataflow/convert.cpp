@@ -1,6 +1,7 @@
 // From a Network to a Graph.
 #include <algorithm>
 
+#include "ir/limits.hpp"
 #include "kiln/custom_op.hpp"
 #include "readers/dataflow/call.hpp"
 #include "readers/dataflow/json.hpp"
@@ -51,27 +52,30 @@ class Converter {
         context_(context),
         b_(context.builder),
         is_cut_(network.variables.size()),
-        is_needed_(network.variables.size()),
-        values_(network.variables.size()) {}
+        is_needed_(network.variables.size()) {}
 
   void run(const char* framework) {
     const std::vector<std::pair<std::string, int>> outputs = wanted_outputs();
     for (const Input& input : context_.config.inputs) cut_at(input.name);
     for (const auto& [name, value] : context_.config.constants) cut_at(name);
     for (const auto& [name, variable] : outputs) is_needed_[variable] = true;
-    const std::vector<const Operation*> operations = needed_operations(framework);
+    find_needed(network_.operations);
+    UnsupportedOps unknown;
+    find_unknown(network_.operations, unknown);
+    unknown.refuse_if_any(framework);
     add_parameters();
     declare_inputs();
+    const std::vector<Operation>& operations = network_.operations;
     for (std::size_t i = 0; i < operations.size(); ++i) {
-      const Operation& operation = *operations[i];
       context_.reporter.progress("reading", static_cast<double>(i) / static_cast<double>(operations.size()));
-      with_context([&] { return format("node '{}' ({})", printable(operation.name), printable(operation.type)); },
-                   [&] { build(operation); });
+      build_if_needed(operations[i], b_, values_);
     }
     for (const auto& [name, variable] : outputs) b_.output(name, values_[variable]);
   }
 
  private:
+  using Environment = std::map<int, Value>;  ///< By variable.
+
   /// A tensor by its own name, an output's, or its operation's. Of several variables of one name, the last counts.
   int find_variable(const std::string& name) const {
     std::vector<std::string> names;
@@ -101,7 +105,7 @@ class Converter {
 
   void cut_at(const std::string& name) {
     if (name.empty()) return;
-    for (int i = 0; i < std::ssize(values_); ++i) {
+    for (int i = 0; i < std::ssize(network_.variables); ++i) {
       if (is_model_input(i) && network_.variables[i].name == name) return;
     }
     const int index = find_variable(name);
@@ -109,29 +113,35 @@ class Converter {
     is_cut_[index] = true;
   }
 
-  std::vector<const Operation*> needed_operations(const char* framework) {
-    std::vector<const Operation*> needed;
-    for (auto operation = network_.operations.rbegin(); operation != network_.operations.rend(); ++operation) {
-      const auto is_wanted = [&](int result) { return is_needed_[result] && !is_cut_[result]; };
-      if (std::none_of(operation->results.begin(), operation->results.end(), is_wanted)) continue;
-      needed.push_back(&*operation);
+  bool is_needed(const Operation& operation) const {
+    return std::ranges::any_of(operation.results, [&](int result) { return is_needed_[result] && !is_cut_[result]; });
+  }
+
+  void find_needed(const std::vector<Operation>& operations) {
+    for (auto operation = operations.rbegin(); operation != operations.rend(); ++operation) {
+      if (!is_needed(*operation)) continue;
+      for (const Block& block : operation->blocks) {
+        for (const int variable : block.results) is_needed_[variable] = true;
+        find_needed(block.operations);
+      }
       for (const std::vector<int>& operand : operation->operands) {
         for (const int variable : operand) is_needed_[variable] = true;
       }
     }
-    std::reverse(needed.begin(), needed.end());
-    UnsupportedOps unknown;
-    for (const Operation* operation : needed) {
-      const bool is_custom = context_.is_custom && context_.is_custom(operation->type);
-      if (!rules_.find(operation->type) && !is_custom) unknown.add(operation->type, operation->name);
+  }
+
+  void find_unknown(const std::vector<Operation>& operations, UnsupportedOps& unknown) const {
+    for (const Operation& operation : operations) {
+      if (!is_needed(operation)) continue;
+      const bool is_custom = context_.is_custom && context_.is_custom(operation.type);
+      if (!rules_.find(operation.type) && !is_custom) unknown.add(operation.type, operation.name);
+      for (const Block& block : operation.blocks) find_unknown(block.operations, unknown);
     }
-    unknown.refuse_if_any(framework);
-    return needed;
   }
 
   void declare_inputs() {
     std::vector<std::pair<std::string, int>> fed;
-    for (int i = 0; i < std::ssize(values_); ++i) {
+    for (int i = 0; i < std::ssize(network_.variables); ++i) {
       if (is_needed_[i] && is_model_input(i)) fed.emplace_back(network_.variables[i].name, i);
     }
     fed.insert(fed.end(), cuts_.begin(), cuts_.end());
@@ -150,11 +160,11 @@ class Converter {
 
   void add_parameters() {
     std::vector<std::string> missing;
-    for (std::size_t i = 0; i < values_.size(); ++i) {
+    for (std::size_t i = 0; i < network_.variables.size(); ++i) {
       const Variable& variable = network_.variables[i];
       if (!is_needed_[i] || is_cut_[i] || !variable.is_parameter) continue;
       if (variable.data) {
-        values_[i] = b_.weight(variable.name, *variable.data);
+        values_[static_cast<int>(i)] = b_.weight(variable.name, *variable.data);
       } else {
         missing.push_back(format("'{}'", printable(variable.name)));
       }
@@ -166,28 +176,78 @@ class Converter {
            count, join(missing), network_.parameter_source);
   }
 
-  void build(const Operation& operation) {
+  static Values values_of(const std::vector<int>& variables, const Environment& values) {
+    Values found;
+    for (const int variable : variables) {
+      if (!values.contains(variable)) refuse("it reads a tensor that is made inside another block");
+      found.push_back(values.at(variable));
+    }
+    return found;
+  }
+
+  /// Adds what the blocks of `operation` read of `values`.
+  void find_captured(const Operation& operation, const Environment& values, Environment& captured) const {
+    const auto note = [&](const std::vector<int>& variables) {
+      for (const int variable : variables) {
+        if (values.contains(variable)) captured[variable] = values.at(variable);
+      }
+    };
+    for (const Block& block : operation.blocks) {
+      note(block.results);
+      for (const Operation& inner : block.operations) {
+        if (!is_needed(inner)) continue;
+        std::ranges::for_each(inner.operands, note);
+        find_captured(inner, values, captured);
+      }
+    }
+  }
+
+  void offer_blocks(const Operation& operation, const Environment& values, Call& call) {
+    Environment captured;
+    find_captured(operation, values, captured);
+    for (const auto& [variable, value] : captured) call.captured.push_back(value);
+    call.build_block = [this, &operation, captured](std::size_t index, Builder& inner, const Values& seen,
+                                                    const Values& arguments) {
+      if (index >= operation.blocks.size() || operation.blocks[index].arguments.size() != arguments.size()) {
+        refuse("its block {} is missing, or does not take {} arguments", index, arguments.size());
+      }
+      const Block& block = operation.blocks[index];
+      Environment own = captured;
+      for (auto next = seen.begin(); auto& [variable, value] : own) value = *next++;
+      for (std::size_t i = 0; i < arguments.size(); ++i) own[block.arguments[i]] = arguments[i];
+      for (const Operation& each : block.operations) build_if_needed(each, inner, own);
+      inner.set_sources({{operation.name, operation.type}});
+      return values_of(block.results, own);
+    };
+  }
+
+  void build_if_needed(const Operation& operation, Builder& b, Environment& values) {
+    if (!is_needed(operation)) return;
+    if (++built_ > kMaxNodes) refuse("the model expands to more than {} nodes", kMaxNodes);
+    with_context([&] { return format("node '{}' ({})", printable(operation.name), printable(operation.type)); },
+                 [&] { build(operation, b, values); });
+  }
+
+  void build(const Operation& operation, Builder& b, Environment& values) {
     if (!operation.problem.empty()) refuse("{}", operation.problem);
     std::vector<Values> operands;
-    for (const std::vector<int>& operand : operation.operands) {
-      operands.emplace_back();
-      for (const int variable : operand) operands.back().push_back(values_[variable]);
-    }
-    b_.set_sources({{operation.name, operation.type}});
+    for (const std::vector<int>& operand : operation.operands) operands.push_back(values_of(operand, values));
+    b.set_sources({{operation.name, operation.type}});
     const Rule* rule = rules_.find(operation.type);
-    const Call call(b_, operation, std::move(operands));
-    const Values results =
-        !rule       ? context_.add_custom(b_, {operation.type, attributes_as_json(operation), ""}, call.all())
-        : rule->one ? Values{rule->one(b_, call)}
-                    : rule->many(b_, call);
+    Call call(b, operation, std::move(operands));
+    offer_blocks(operation, values, call);
+    const Values results = !rule
+                               ? context_.add_custom(b, {operation.type, attributes_as_json(operation), ""}, call.all())
+                           : rule->one ? Values{rule->one(b, call)}
+                                       : rule->many(b, call);
     for (std::size_t i = 0; i < operation.results.size(); ++i) {
       const int index = operation.results[i];
       if (!is_needed_[index] || is_cut_[index]) continue;
       if (i >= results.size() || !results[i]) unsupported(format("reading its result {}", i));
       const Variable& variable = network_.variables[index];
       // Programs from before Paddle had scalars declare them as vectors of one.
-      values_[index] = results[i].rank() == 0 && variable.shape == Ints{1} ? reshape(b_, results[i], {1}) : results[i];
-      b_.name(values_[index], variable.name);
+      values[index] = results[i].rank() == 0 && variable.shape == Ints{1} ? reshape(b, results[i], {1}) : results[i];
+      b.name(values[index], variable.name);
     }
   }
 
@@ -197,7 +257,8 @@ class Converter {
   Builder& b_;
   std::vector<std::pair<std::string, int>> cuts_;
   std::vector<bool> is_cut_, is_needed_;
-  Values values_;
+  Environment values_;
+  std::int64_t built_ = 0;
 };
 
 }  // namespace

@@ -8,6 +8,9 @@
 
 namespace kiln::dataflow {
 
+/// Whether the one element of `x` is other than zero.
+inline Value truth_of(Builder& b, Value x) { return cast(b, reshape(b, x, {}), DType::kBool); }
+
 // ---- image_layers.cpp ----
 
 Value image_last(Builder& b, Value x, bool channels_last);

@@ -1,4 +1,4 @@
-// What MXNet's and Paddle's formats come down to: a flat list of operations on named variables. Each reader fills a
+// What MXNet's and Paddle's formats come down to: a list of operations on named variables. Each reader fills a
 // Network and brings a table of Rules, and `convert` does the rest.
 #pragma once
 
@@ -24,6 +24,15 @@ struct Attribute {
   void add_integer(std::int64_t value);
 };
 
+struct Operation;
+
+/// A branch or a loop's body. It also sees the variables around it, except for those that are among its `arguments`.
+struct Block {
+  std::vector<int> arguments;
+  std::vector<Operation> operations;
+  std::vector<int> results;
+};
+
 struct Operation {
   std::string name, type;
   std::map<std::string, Attribute, std::less<>> attributes;
@@ -32,11 +41,12 @@ struct Operation {
   std::vector<int> results;
   /// Why it cannot be converted although its type is known; this counts only if an output needs it.
   std::string problem;
+  std::vector<Block> blocks;
 };
 
 struct Variable {
   std::string name;
-  int producer = -1;
+  int producer = -1;  ///< The position of its operation in its block; 0 for an argument of a block.
   DType dtype = DType::kFloat32;
   std::optional<Ints> shape;  ///< As declared or guessed, with -1 for an open size.
   std::string format;

@@ -50,8 +50,8 @@ std::string params_beside(const std::string& symbol) {
 }
 
 const RuleTable& rule_table() {
-  static const RuleTable table = {arithmetic_rules(), layer_rules(), tensor_rules(), sequence_rules(),
-                                  detection_rules()};
+  static const RuleTable table = {arithmetic_rules(), layer_rules(),     tensor_rules(),
+                                  sequence_rules(),   detection_rules(), control_rules()};
   return table;
 }
 

@@ -24,6 +24,7 @@ inline bool is_one_of(std::string_view type, std::string_view types) {
 DType dtype_attribute(const Call& c, DType fallback = DType::kFloat32);
 
 std::vector<Rule> arithmetic_rules();
+std::vector<Rule> control_rules();
 std::vector<Rule> layer_rules();
 std::vector<Rule> tensor_rules();
 std::vector<Rule> sequence_rules();

@@ -81,38 +81,45 @@ std::int64_t count_results(const Json& root, const std::vector<Operation>& nodes
   return std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
 }
 
+/// Reads the main graph or a subgraph. They share the network's variables.
 class SymbolReader {
  public:
-  SymbolReader(const Json& root, const Parameters& parameters) : parameters_(parameters) {
-    const Json::json_pointer version("/attrs/mxnet_version/1");
-    version_ = root.contains(version) ? as_whole(root.at(version)) : 800;
-    const auto& nodes = as_list(root.at("nodes"));
+  /// Without `parameters` it is a subgraph, whose variables are its arguments.
+  SymbolReader(Network& network, const Parameters* parameters, std::int64_t version)
+      : network_(network), parameters_(parameters), version_(version) {}
+
+  Block read(const Json& graph) && {
+    const auto& nodes = as_list(graph.at("nodes"));
     std::vector<Operation> parsed;
     for (const Json& node : nodes) parsed.push_back(parse_node(node));
-    Network::check_variable_count(count_results(root, parsed));
+    Network::check_variable_count(std::ssize(network_.variables) + count_results(graph, parsed));
     for (std::size_t i = 0; i < nodes.size(); ++i) add_node(nodes[i], std::move(parsed[i]));
-    for (const Json& head : as_list(root.at("heads"))) add_head(resolve(head));
+    for (const Json& head : as_list(graph.at("heads"))) block_.results.push_back(resolve(head));
+    return std::move(block_);
   }
-
-  Network network;
 
  private:
   void add_node(const Json& node, Operation operation) {
     if (operation.type == "null") return nodes_.push_back({-1, add_source(operation)});
     for (const Json& edge : as_list(node.at("inputs"))) operation.operands.push_back({resolve(edge)});
     modernize(operation);
+    if (node.contains("subgraphs")) {
+      for (const Json& graph : as_list(node.at("subgraphs")))
+        operation.blocks.push_back(SymbolReader(network_, nullptr, version_).read(graph));
+    }
     for (std::size_t i = 1; i < operation.operands.size() && i <= weight_count(operation.type); ++i) {
-      Variable& variable = network.variables[operation.operands[i][0]];
+      Variable& variable = network_.variables[operation.operands[i][0]];
       if (variable.producer < 0) variable.is_parameter = true;
     }
-    nodes_.push_back({static_cast<int>(network.operations.size()), -1});
-    network.operations.push_back(std::move(operation));
+    nodes_.push_back({static_cast<int>(block_.operations.size()), -1});
+    block_.operations.push_back(std::move(operation));
     // These exist even if nothing reads them, so that the user can ask for them.
     result(nodes_.back().operation,
-           std::max<std::int64_t>(first_integer(network.operations.back(), "num_outputs"), 1) - 1);
+           std::max<std::int64_t>(first_integer(block_.operations.back(), "num_outputs"), 1) - 1);
   }
 
   int add_source(const Operation& node) {
+    if (!parameters_) return block_.arguments.emplace_back(network_.add_variable({node.name, 0}));
     Variable variable{.name = node.name,
                       .dtype = dtype_of_code(std::max<std::int64_t>(first_integer(node, "__dtype__"), 0))};
     if (const auto hint = node.attributes.find("__shape__");
@@ -120,13 +127,13 @@ class SymbolReader {
       variable.shape = hint->second.integers;
       std::replace(variable.shape->begin(), variable.shape->end(), 0, -1);
     }
-    if (const auto found = parameters_.find(node.name); found != parameters_.end()) {
+    if (const auto found = parameters_->find(node.name); found != parameters_->end()) {
       variable.is_parameter = true;
       variable.data = found->second;
       variable.dtype = found->second.dtype();
       variable.shape = found->second.shape();
     }
-    return network.add_variable(std::move(variable));
+    return network_.add_variable(std::move(variable));
   }
 
   /// Drops what only training reads, and undoes what older versions wrote differently.
@@ -161,10 +168,10 @@ class SymbolReader {
   }
 
   int result(int producer, std::int64_t index) {
-    Operation& operation = network.operations[producer];
+    Operation& operation = block_.operations[producer];
     if (index < 0 || index >= kMaxResults) refuse("node '{}' has no result {}", printable(operation.name), index);
     while (std::ssize(operation.results) <= index) {
-      operation.results.push_back(network.add_variable({result_name(operation, operation.results.size()), producer}));
+      operation.results.push_back(network_.add_variable({result_name(operation, operation.results.size()), producer}));
     }
     return operation.results[index];
   }
@@ -175,27 +182,35 @@ class SymbolReader {
     return nodes_[node].operation < 0 ? nodes_[node].variable : result(nodes_[node].operation, as_whole(edge.at(1)));
   }
 
-  void add_head(int variable) {
-    const std::string& own = network.variables[variable].name;
-    std::string name = own;
-    const auto is_taken = [&](const auto& output) { return output.first == name; };
-    for (int i = 1; std::any_of(network.outputs.begin(), network.outputs.end(), is_taken); ++i)
-      name = format("{}_{}", own, i);
-    network.outputs.emplace_back(name, variable);
-  }
-
   struct NodeEntry {
     int operation, variable;
   };
-  const Parameters& parameters_;
-  std::int64_t version_ = 0;
+  Network& network_;
+  const Parameters* parameters_;
+  std::int64_t version_;
+  Block block_;
   std::vector<NodeEntry> nodes_;
 };
+
+Network read_root(const Json& root, const Parameters& parameters) {
+  const Json::json_pointer version("/attrs/mxnet_version/1");
+  Network network;
+  Block main = SymbolReader(network, &parameters, root.contains(version) ? as_whole(root.at(version)) : 800).read(root);
+  network.operations = std::move(main.operations);
+  for (const int variable : main.results) {
+    const std::string& own = network.variables[variable].name;
+    std::string name = own;
+    const auto is_taken = [&](const auto& output) { return output.first == name; };
+    for (int i = 1; std::ranges::any_of(network.outputs, is_taken); ++i) name = format("{}_{}", own, i);
+    network.outputs.emplace_back(name, variable);
+  }
+  return network;
+}
 
 }  // namespace
 
 Network read_symbol(std::string_view json, const Parameters& parameters) {
-  return read_json_network(json, [&](const Json& root) { return SymbolReader(root, parameters).network; });
+  return read_json_network(json, [&](const Json& root) { return read_root(root, parameters); });
 }
 
 }  // namespace kiln::mxnet

@@ -1,7 +1,10 @@
 // The ProgramDesc protocol buffer of Paddle 1 and 2.
 #include <algorithm>
 #include <charconv>
+#include <set>
+#include <utility>
 
+#include "ir/limits.hpp"
 #include "readers/paddle/formats.hpp"
 #include "readers/paddle/rules.hpp"
 #include "readers/protobuf.hpp"
@@ -12,7 +15,7 @@ namespace {
 // Field numbers, and two kinds of variable.
 constexpr int kProgramBlocks = 1, kBlockVariables = 3, kBlockOps = 4;
 constexpr int kVariableName = 1, kVariableType = 2, kVariablePersistable = 3, kTypeKind = 1, kTypeDense = 3,
-              kDenseTensorKind = 7;
+              kDenseTensorKind = 7, kTensorArrayKind = 13;
 constexpr int kOpInputs = 1, kOpOutputs = 2, kOpType = 3, kOpAttributes = 4;
 
 using Slots = std::map<std::string, std::vector<std::string>, std::less<>>;
@@ -37,7 +40,7 @@ Attribute read_legacy_attribute(const Message& message) {
       for (const double value : from.float64s(field)) attribute.add_real(value);
     }
   };
-  add_numbers(message, {3, 6, 10, 11, 13, 15}, {16, 19});
+  add_numbers(message, {3, 6, 10, 11, 12, 13, 15}, {16, 19});
   for (const int field : {4, 7}) {
     for (const float value : message.float32s(field)) attribute.add_real(value);
   }
@@ -49,18 +52,19 @@ Attribute read_legacy_attribute(const Message& message) {
 
 class LegacyReader {
  public:
-  LegacyReader(const Message& program, const RuleTable& rules) : rules_(rules) {
-    const std::vector<Message> blocks = program.messages(kProgramBlocks);
-    if (blocks.empty()) refuse("its program is empty");
-    for (const Message& block : blocks) {
+  LegacyReader(const Message& program, const RuleTable& rules)
+      : rules_(rules), blocks_(program.messages(kProgramBlocks)), is_read_(blocks_.size()) {
+    if (blocks_.empty()) refuse("its program is empty");
+    for (const Message& block : blocks_) {
       for (const Message& variable : block.messages(kBlockVariables)) declare(variable);
     }
-    const std::vector<Message> ops = blocks[0].messages(kBlockOps);
+    const std::vector<Message> ops = blocks_[0].messages(kBlockOps);
     for (const auto& [column, name] : ports(ops, "feed", kOpOutputs)) lookup(name);
     for (const Message& op : ops) {
       if (op.text(kOpType) != "feed" && op.text(kOpType) != "fetch") add_operation(op);
     }
     for (const auto& [column, name] : ports(ops, "fetch", kOpInputs)) network.outputs.emplace_back(name, lookup(name));
+    network.operations = std::move(operations_);
   }
 
   Network network;
@@ -69,6 +73,7 @@ class LegacyReader {
   void declare(const Message& message) {
     const Message type = message.message(kVariableType), tensor = type.message(kTypeDense).message(1);
     const std::string name = message.string(kVariableName);
+    if (type.integer(kTypeKind) == kTensorArrayKind) arrays_.insert(name);
     if (type.integer(kTypeKind) != kDenseTensorKind || declared_.contains(name)) return;
     const std::optional<DType> dtype = dtype_of_code(tensor.integer(1));
     if (!dtype) refuse("the type of '{}', number {}, is not supported", printable(name), tensor.integer(1));
@@ -104,8 +109,58 @@ class LegacyReader {
 
   /// A name may be assigned many times, and means what was assigned last.
   int lookup(const std::string& name) {
+    if (arrays_.contains(name)) assign_if_new(name);
     const auto found = latest_.find(name);
     return found != latest_.end() ? found->second : latest_[name] = add_version(name, -1);
+  }
+
+  void assign_if_new(const std::string& name) {
+    if (latest_.contains(name)) return;
+    Operation operation{name, arrays_.contains(name) ? "create_array" : kUnassigned};
+    add_results(operation, {name});
+    operations_.push_back(std::move(operation));
+  }
+
+  /// `results` are the names whose last values it gives.
+  Block read_block(std::int64_t index, const std::vector<std::string>& results) {
+    if (index < 1 || index >= std::ssize(blocks_) || is_read_[index])
+      refuse("its block {} is missing or used twice", index);
+    if (++depth_ > kMaxNesting) refuse("blocks nest more than {} deep", kMaxNesting);
+    is_read_[index] = true;
+    std::vector<Operation> outer = std::exchange(operations_, {});
+    const std::map<std::string, int> before = latest_;
+    for (const Message& op : blocks_[index].messages(kBlockOps)) add_operation(op);
+    Block block;
+    for (const std::string& name : results) block.results.push_back(lookup(name));
+    block.operations = std::exchange(operations_, std::move(outer));
+    latest_ = before;
+    --depth_;
+    return block;
+  }
+
+  /// A while or a conditional_block, in the form of PIR's while or if: what its block assigns becomes its results.
+  void add_control_flow(Operation operation, const std::vector<std::string>& condition,
+                        std::vector<std::string> assigned) {
+    const Ints& block = operation.attributes["sub_block"].integers;
+    if (condition.size() != 1 || block.size() != 1) refuse("a '{}' lacks its condition or its block", operation.type);
+    if (operation.attributes["is_scalar_condition"].integers == Ints{0})
+      operation.problem = "its condition is not a scalar";
+    const bool loops = operation.type == "while";
+    if (loops && std::ranges::count(assigned, condition[0]) == 0) assigned.push_back(condition[0]);
+    std::vector<int> before;
+    for (const std::string& name : assigned) assign_if_new(name), before.push_back(lookup(name));
+    add_operand(operation, condition);
+    operation.name = format("{}_{}", operation.type, block[0]);
+    operation.blocks.push_back(read_block(block[0], assigned));
+    if (Block& body = operation.blocks[0]; loops) {
+      operation.operands.push_back(body.arguments = before);
+      const int next = body.results[std::ranges::find(assigned, condition[0]) - assigned.begin()];
+      body.results.insert(body.results.begin(), next);
+    } else {
+      operation.blocks.push_back({.results = before});
+    }
+    add_results(operation, assigned);
+    operations_.push_back(std::move(operation));
   }
 
   void add_operation(const Message& op) {
@@ -119,6 +174,10 @@ class LegacyReader {
       operation.attributes[attribute.string(1)] = read_legacy_attribute(attribute);
     }
     modernize(operation);
+    if (operation.type == "while" || operation.type == "conditional_block") {
+      return add_control_flow(std::move(operation), take_slot(inputs, "Condition|Cond"), outputs["Out"]);
+    }
+    if (operation.type == "write_to_array") inputs["Array"] = outputs["Out"];
 
     const Rule* rule = rules_.find(operation.type);
     const std::string_view signature = rule && !rule->slots.empty() ? rule->slots : "X";
@@ -144,7 +203,7 @@ class LegacyReader {
     operation.name = network.variables[operation.results[0]].name;
     for (std::size_t i = 1; operation.name.empty() && i < operation.results.size(); ++i)
       operation.name = network.variables[operation.results[i]].name;
-    network.operations.push_back(std::move(operation));
+    operations_.push_back(std::move(operation));
   }
 
   /// Where a name means another op than it does in PIR, or a value is text.
@@ -183,13 +242,18 @@ class LegacyReader {
 
   void add_results(Operation& operation, const std::vector<std::string>& names) {
     for (const std::string& name : names) {
-      operation.results.push_back(latest_[name] = add_version(name, static_cast<int>(network.operations.size())));
+      operation.results.push_back(latest_[name] = add_version(name, static_cast<int>(operations_.size())));
     }
   }
 
   const RuleTable& rules_;
   std::map<std::string, Variable> declared_;
+  std::set<std::string> arrays_;
   std::map<std::string, int> latest_;
+  std::vector<Message> blocks_;
+  std::vector<bool> is_read_;
+  std::vector<Operation> operations_;  ///< Of the block being read.
+  int depth_ = 0;
 };
 
 }  // namespace

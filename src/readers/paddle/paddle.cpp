@@ -82,8 +82,9 @@ void mark_image_inputs(Network& network) {
 }
 
 const RuleTable& rule_table() {
-  static const RuleTable table = {arithmetic_rules(), reduction_rules(), layer_rules(),        window_rules(),
-                                  tensor_rules(),     indexing_rules(),  quantization_rules(), detection_rules()};
+  static const RuleTable table = {arithmetic_rules(),   reduction_rules(), layer_rules(),
+                                  window_rules(),       tensor_rules(),    indexing_rules(),
+                                  quantization_rules(), detection_rules(), control_rules()};
   return table;
 }
 

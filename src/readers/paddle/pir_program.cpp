@@ -1,6 +1,7 @@
 // The JSON program of Paddle 3.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "ir/limits.hpp"
 #include "readers/dataflow/json.hpp"
@@ -45,7 +46,7 @@ std::optional<DType> pir_element_type(const std::string& tag) {
 class PirReader {
  public:
   explicit PirReader(const Json& root) {
-    for (const Json& op : as_list(root.at("program").at("regions").at(0).at("blocks").at(0).at("ops"))) add_op(op);
+    network.operations = read_block(root.at("program").at("regions").at(0)).operations;
     std::stable_sort(fetches_.begin(), fetches_.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
     for (const auto& [column, output] : fetches_) network.outputs.push_back(output);
   }
@@ -53,6 +54,39 @@ class PirReader {
   Network network;
 
  private:
+  using Lists = std::map<std::int64_t, std::vector<int>>;  ///< The variables of each of the program's values.
+
+  Block read_block(const Json& region) {
+    const Json& json = region.at("blocks").at(0);
+    Block outer = std::exchange(block_, {});
+    for (std::size_t i = 0; json.contains("args") && i < json.at("args").size(); ++i) {
+      values_[as_whole(json.at("args").at(i).at("#"))] = {block_.arguments.emplace_back(network.add_variable({"", 0}))};
+    }
+    for (const Json& op : as_list(json.at("ops"))) add_op(op);
+    return std::exchange(block_, std::move(outer));
+  }
+
+  /// What a block changes in place, as it does an array, becomes one more result. Returns the ids of those values.
+  Ints read_blocks(Operation& operation, const Json& regions) {
+    const Lists before = values_;
+    std::vector<Lists> after;
+    for (const Json& region : as_list(regions)) {
+      operation.blocks.push_back(read_block(region));
+      after.push_back(std::exchange(values_, before));
+    }
+    Ints changed;
+    for (const auto& entry : before) {
+      const auto keeps_it = [&](const Lists& lists) { return lists.at(entry.first) == entry.second; };
+      if (entry.second.size() != 1 || std::ranges::all_of(after, keeps_it)) continue;
+      changed.push_back(entry.first);
+      for (std::size_t i = 0; i < after.size(); ++i) operation.blocks[i].results.push_back(after[i][entry.first].at(0));
+      if (operation.type != "while") continue;
+      operation.operands.push_back(entry.second);
+      operation.blocks[0].arguments.push_back(entry.second[0]);
+    }
+    return changed;
+  }
+
   void add_op(const Json& op) {
     const std::string& tag = as_text(op.at("#"));
     if (tag == "p") return add_parameter(op);
@@ -68,6 +102,11 @@ class PirReader {
 
     if (tag == "1.data" || tag == "1.feed")
       return add_source(operation.attributes["name"].text, op.at("O").at(0), is_persistable(op));
+    if (tag == "2.yield") {
+      for (const std::vector<int>& operand : operation.operands)
+        std::ranges::copy(operand, std::back_inserter(block_.results));
+      return;
+    }
     if (tag == "1.fetch") {
       const Ints& column = operation.attributes["col"].integers;
       return fetches_.push_back(
@@ -99,6 +138,8 @@ class PirReader {
     const bool in_place = operation.type.ends_with('_');
     if (in_place) operation.type.pop_back();
     operation.name = format("{}_{}", operation.type, counts_[operation.type]++);
+    const Ints changed_by_blocks = op.contains("regions") ? read_blocks(operation, op.at("regions")) : Ints();
+    const auto position = static_cast<int>(block_.operations.size());
     for (const Json& result : as_list(op.at("O"))) {
       std::vector<int>& list = values_[as_whole(result.at("%"))] = {};
       const Json& type = result.at("TT");
@@ -107,18 +148,26 @@ class PirReader {
         Variable variable = typed_variable(each, operation.problem);
         variable.name =
             operation.results.empty() ? operation.name : format("{}:{}", operation.name, operation.results.size());
-        variable.producer = static_cast<int>(network.operations.size());
+        variable.producer = position;
         list.push_back(operation.results.emplace_back(network.add_variable(std::move(variable))));
       }
+    }
+    for (const std::int64_t id : changed_by_blocks) {
+      const std::string name = format("{}:{}", operation.name, operation.results.size());
+      values_[id] = {operation.results.emplace_back(network.add_variable({name, position}))};
     }
     // Whoever reads the operand of an in-place op later sees its result. BatchNorm changes only its statistics.
     const std::size_t changed = operation.type == "assign_out" ? 1 : 0;
     if (in_place && !operation.type.ends_with("batch_norm") && !operation.type.ends_with("quantize_linear") &&
         changed < operation.operands.size() && operation.operands[changed].size() == 1 && !operation.results.empty() &&
-        network.variables[operation.operands[changed][0]].shape == network.variables[operation.results[0]].shape) {
+        keeps_shape(operation.operands[changed][0], operation.results[0])) {
       values_[as_whole(op.at("I").at(changed).at("%"))] = {operation.results[0]};
     }
-    network.operations.push_back(std::move(operation));
+    block_.operations.push_back(std::move(operation));
+  }
+
+  bool keeps_shape(int before, int after) const {
+    return !network.variables[before].shape || network.variables[before].shape == network.variables[after].shape;
   }
 
   static Variable typed_variable(const Json& type, std::string& problem) {
@@ -164,7 +213,8 @@ class PirReader {
     return operation.operands[0][index];
   }
 
-  std::map<std::int64_t, std::vector<int>> values_;
+  Block block_;  ///< The one being read.
+  Lists values_;
   std::map<std::string, int> sources_, counts_;
   std::int64_t operand_count_ = 0;
   std::vector<std::pair<std::int64_t, std::pair<std::string, int>>> fetches_;

@@ -63,7 +63,7 @@ Shape Call::exact_dims(std::size_t index, std::size_t count, std::int64_t min) c
 
 std::optional<Call> Call::producer(std::size_t index) const {
   const Edge edge = converter.graph().source(node.inputs.at(index), true);
-  if (converter.graph().is_cut(edge)) return {};
+  if (converter.is_fed(edge) || converter.is_fed(converter.graph().source(node.inputs[index]))) return {};
   return converter.call(edge.node);
 }
 
@@ -74,7 +74,7 @@ Value Call::several(std::vector<Value> values) {
 
 Value Converter::built(Edge edge) {
   edge = graph_->source(edge);
-  if (graph_->is_cut(edge)) {
+  if (is_fed(edge)) {
     if (!fed_.contains(edge)) refuse("'{}' has no value", printable(graph_->name_of(edge)));
     return fed_[edge];
   }
@@ -131,14 +131,33 @@ std::vector<Value> Converter::call_function(std::string_view name, const std::st
 std::vector<Value> Converter::call_part(FlatGraph& graph, const std::vector<Edge>& arguments,
                                         const std::vector<Edge>& results, Builder& builder,
                                         const std::vector<Value>& values) {
-  if (depth_ >= kMaxControlFlowDepth) refuse("If and While nest deeper than {}", kMaxControlFlowDepth);
+  Converter converter = nested(graph, builder);
   prune(*model_, graph, results, {}, builder);
-  Converter converter(*model_, graph, builder);
-  converter.depth_ = depth_ + 1;
   for (std::size_t i = 0; i < arguments.size(); ++i) converter.feed(arguments[i], values[i]);
   std::vector<Value> built_results;
   for (const Edge result : results) built_results.push_back(converter.value(result));
   return built_results;
+}
+
+std::vector<Value> Converter::call_branch(const Merges& merges, bool taken, Builder& builder,
+                                          const std::vector<Value>& values) {
+  Converter converter = nested(*graph_, builder);
+  converter.seen_.resize(graph_->size());
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const Edge edge = graph_->source(merges.captured[i]);
+    converter.feed(edge, values[i]);
+    if (!graph_->is_cut(edge)) converter.seen_[edge.node] = FlatGraph::kDone;
+  }
+  std::vector<Value> results;
+  for (const Edge result : merges.results[taken]) results.push_back(converter.value(result));
+  return results;
+}
+
+Converter Converter::nested(FlatGraph& graph, Builder& builder) const {
+  if (depth_ >= kMaxControlFlowDepth) refuse("If and While nest deeper than {}", kMaxControlFlowDepth);
+  Converter converter(*model_, graph, builder);
+  converter.depth_ = depth_ + 1;
+  return converter;
 }
 
 }  // namespace kiln::tensorflow

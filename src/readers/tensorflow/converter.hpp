@@ -27,8 +27,12 @@ class Converter {
   /// Builds the part of `graph` that leads from `arguments`, which have these values, to `results`.
   std::vector<Value> call_part(FlatGraph& graph, const std::vector<Edge>& arguments, const std::vector<Edge>& results,
                                Builder& builder, const std::vector<Value>& values);
+  /// Builds one branch of an If, whose captured edges have these values.
+  std::vector<Value> call_branch(const Merges& merges, bool taken, Builder& builder, const std::vector<Value>& values);
+  bool is_fed(Edge edge) const { return graph_->is_cut(edge) || fed_.contains(edge); }
 
  private:
+  Converter nested(FlatGraph& graph, Builder& builder) const;
   Value built(Edge edge);
   void convert(int id);
 

@@ -159,7 +159,6 @@ Edge FlatGraph::source(Edge edge, bool past_copies) {
 }
 
 std::vector<int> FlatGraph::needed(const std::vector<Edge>& roots, Follow follow, std::vector<char>& seen) {
-  enum State : char { kNew, kOpen, kDone };
   std::vector<int> order;
   std::vector<std::pair<int, bool>> stack;  // a node, and whether all that it needs is done
   const auto push = [&](Edge edge) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <compare>
 #include <deque>
 #include <memory>
@@ -34,6 +35,14 @@ struct Frame {
   Edge condition;
 };
 
+/// Merge nodes that one condition decides, as an If. Its inputs are the condition and then the `captured` edges, and
+/// its outputs are the two of each Merge.
+struct Merges {
+  std::vector<Edge> captured;
+  std::array<std::vector<Edge>, 2> results;  ///< By the condition's value.
+  std::vector<bool> is_true_first;           ///< For each Merge, whether its input 0 is that of the true branch.
+};
+
 struct FlatNode {
   const NodeDef* def = nullptr;
   std::string name;  ///< Its own name, with its callers' before it only if that is needed to make it unique.
@@ -42,7 +51,8 @@ struct FlatNode {
   std::vector<int> controls = {};
   int scope = 0;
   bool linked = false;
-  std::shared_ptr<const Frame> frame = {};  ///< Of a While that has no functions.
+  std::shared_ptr<const Frame> frame = {};    ///< Of a While that has no functions.
+  std::shared_ptr<const Merges> merges = {};  ///< Of an If that has none.
 };
 
 /// A graph or a function with its calls inlined. A node is linked, and a call inlined, only when first asked for, so
@@ -74,6 +84,7 @@ class FlatGraph {
   Edge source(Edge edge, bool past_copies = false);
 
   enum class Follow { kData, kDataAndControl };
+  enum Mark : char { kNew, kOpen, kDone };
   /// The nodes that `roots` need, each after those that it needs. Nodes marked in `seen` are left out, and the others
   /// are marked. Refuses a cycle.
   std::vector<int> needed(const std::vector<Edge>& roots, Follow follow, std::vector<char>& seen);

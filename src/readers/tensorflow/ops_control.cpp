@@ -5,6 +5,7 @@
 #include "readers/subgraphs.hpp"
 #include "readers/tensorflow/converter.hpp"
 #include "readers/tensorflow/ops_lists.hpp"
+#include "readers/tensorflow/prune.hpp"
 
 namespace kiln::tensorflow {
 namespace {
@@ -34,7 +35,7 @@ Value convert_ensure_shape(Call& c) {
 }
 
 Value refuse_stray_frame_node(Call&) { refuse("it is not part of a whole loop"); }
-Value refuse_open_branch(Call&) { refuse("its condition must be a constant; pin it with 'constants'"); }
+Value refuse_open_branch(Call&) { refuse("it is not part of a conditional with two branches"); }
 
 /// TensorFlow's truth: a scalar is true unless it is zero, and any other tensor unless it is empty.
 Value truth_of(Builder& b, Value x) {
@@ -62,12 +63,26 @@ std::shared_ptr<const Graph> finish_subgraph(Builder& inner, const std::vector<V
   return std::make_shared<const Graph>(std::move(inner).finish_pruned());
 }
 
+Value convert_merges(Call& c, const Merges& merges, Value condition, const Values& captured) {
+  const auto branch = [&](Builder& inner, const Values& seen, bool taken) {
+    try {
+      return c.converter.call_branch(merges, taken, inner, seen);
+    } catch (const ValueError& error) {
+      refuse("{}{}", error.what(), pinning_remedy(c.converter.graph(), c.node.inputs[0]));
+    }
+  };
+  Values outputs;
+  for (const Value merged : build_if(c.b, condition, captured, branch)) {
+    const Value is_second = merges.is_true_first[outputs.size() / 2] ? logical_not(c.b, condition) : condition;
+    outputs.insert(outputs.end(), {merged, cast(c.b, is_second, DType::kInt32)});
+  }
+  return c.several(outputs);
+}
+
 Value convert_if(Call& c) {
   const Value condition = truth_of(c.b, c.in(0));
   const std::vector<Value> arguments(c.inputs.begin() + 1, c.inputs.end());
-  if (const auto known = c.b.known_value(condition)) {
-    return c.several(call_attribute(c, known->to_doubles()[0] != 0 ? "then_branch" : "else_branch", c.b, arguments));
-  }
+  if (c.node.merges) return convert_merges(c, *c.node.merges, condition, arguments);
   return c.several(build_if(c.b, condition, arguments, [&](Builder& inner, const Values& seen, bool taken) {
     return call_attribute(c, taken ? "then_branch" : "else_branch", inner, seen);
   }));

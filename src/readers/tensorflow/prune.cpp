@@ -4,15 +4,12 @@
 #include <optional>
 #include <set>
 
+#include "readers/tensorflow/branches.hpp"
 #include "readers/tensorflow/converter.hpp"
 #include "readers/tensorflow/frames.hpp"
 
 namespace kiln::tensorflow {
 namespace {
-
-bool is_switch(const FlatNode& node) {
-  return (node.op == "Switch" || node.op == "RefSwitch") && node.inputs.size() == 2;
-}
 
 bool writes_variable(std::string_view op) {
   for (const std::string_view start : {"Assign", "Apply", "ResourceApply", "ResourceScatter", "ResourceSparseApply",
@@ -36,7 +33,7 @@ class BranchFolder {
     FlatNode& node = graph_.node(id);
     std::vector<Edge> live = node.inputs;
     std::erase_if(live, [&](Edge edge) { return is_dead(edge); });
-    const bool merge = node.op == "Merge" || node.op == "RefMerge";
+    const bool merge = is_merge(node);
     const bool dead_control = std::any_of(node.controls.begin(), node.controls.end(),
                                           [&](int control) { return dead_nodes_.contains(control); });
     if (merge ? live.empty() : dead_control || live.size() < node.inputs.size()) {
@@ -105,20 +102,6 @@ class BranchFolder {
   std::set<Edge> dead_edges_;
 };
 
-[[noreturn]] void refuse_open_switch(FlatGraph& graph, const FlatNode& node) {
-  std::set<std::string> names;
-  const auto note = [&](Edge edge) {
-    edge = graph.source(edge);
-    if (graph.is_cut(edge) || is_placeholder(graph.node(edge.node).op)) names.insert(graph.name_of(edge));
-  };
-  note(node.inputs[1]);
-  for (const int id : graph.needed({node.inputs[1]})) {
-    for (const Edge input : graph.node(id).inputs) note(input);
-  }
-  refuse("node '{}' (Switch) branches on a value that is known only at run time, from {}; pin it with 'constants'",
-         printable(node.name), printable(join(std::vector(names.begin(), names.end()))));
-}
-
 void refuse_unsupported(const GraphDef& library, FlatGraph& graph, const std::vector<int>& order) {
   UnsupportedOps unsupported;
   bool any = false;
@@ -156,6 +139,18 @@ void refuse_unsupported(const GraphDef& library, FlatGraph& graph, const std::ve
 
 }  // namespace
 
+std::string pinning_remedy(FlatGraph& graph, Edge condition) {
+  std::set<std::string> names;
+  const auto note = [&](Edge edge) {
+    edge = graph.source(edge);
+    if (graph.is_cut(edge) || is_placeholder(graph.node(edge.node).op)) names.insert(graph.name_of(edge));
+  };
+  note(condition);
+  for (const int id : graph.needed({condition})) std::ranges::for_each(graph.node(id).inputs, note);
+  return format(". The graph branches on a value that is known only at run time, from {}; pin it with 'constants'",
+                printable(join(std::vector(names.begin(), names.end()))));
+}
+
 std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& outputs,
                        const std::map<Edge, Tensor>& pinned, const Builder& builder) {
   gather_frames(graph, outputs);
@@ -166,18 +161,21 @@ std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& 
     if (folder.is_dead(output)) refuse("'{}' lies in a branch that is not taken", printable(graph.name_of(output)));
   }
 
+  std::vector<int> alive = everything;
+  std::erase_if(alive, [&](int id) { return folder.is_dead({id, 0}) && folder.is_dead({id, 1}); });
+  const auto open = std::ranges::find_if(alive, [&](int id) { return is_switch(graph.node(id)); });
+  const std::string remedy = open == alive.end() ? "" : pinning_remedy(graph, graph.node(*open).inputs[1]);
+  gather_branches(graph, alive, outputs);
+
   const std::vector<int> order = graph.needed(outputs);
-  for (const int id : order) {
-    if (is_switch(graph.node(id))) refuse_open_switch(graph, graph.node(id));
-  }
   const std::set<int> read(order.begin(), order.end());
   for (const int id : everything) {
     const FlatNode& node = graph.node(id);
     if (!writes_variable(node.op) || node.inputs.empty() || folder.is_dead({id, 0})) continue;
     const Edge variable = graph.source(node.inputs[0], true);
     if (read.contains(variable.node) || graph.is_cut(variable)) {
-      refuse("node '{}' ({}) changes the variable '{}', but an engine keeps no state between runs",
-             printable(node.name), printable(node.op), printable(graph.node(variable.node).name));
+      refuse("node '{}' ({}) changes the variable '{}', but an engine keeps no state between runs{}",
+             printable(node.name), printable(node.op), printable(graph.node(variable.node).name), remedy);
     }
   }
   refuse_unsupported(model.graph(), graph, order);

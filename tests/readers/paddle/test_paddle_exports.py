@@ -26,7 +26,7 @@ def assert_answers(engine, folder):
 
 
 @pytest.mark.parametrize("fixed", [False, True], ids=["open", "fixed"])
-@pytest.mark.parametrize("name", [*names_in("paddle", "ops"), "encoder", "recurrent"])
+@pytest.mark.parametrize("name", [*names_in("paddle", "ops"), "encoder", "recurrent", "decoder"])
 def test_matches_paddle(kind, name, fixed, device):
     folder = exports(kind) / name
     shapes = [Input(key, shape=x.shape) for key, x in recorded(folder)[0].items()] if fixed else None

@@ -219,5 +219,33 @@ def detection(f):
     ]
 
 
+def branches(f):
+    x, yes, no, cond = f(2, 3), f.given([1]), f.given([0]), S.contrib.cond
+    w = S.var("w", shape=(3, 3))
+    return [
+        *cond(yes, lambda: [S.dot(x, w), x + 1], lambda: [x * 2, S.tanh(x)]),
+        cond(no + S.sum(x * x) < 0, lambda: x * 3, lambda: S.FullyConnected(x, w, num_hidden=3, no_bias=True)),
+        cond(yes, lambda: cond(no, lambda: x * 2, lambda: S.dot(x, w)), lambda: -x),
+    ]
+
+
+def loops(f):
+    x, steps, start, count = f(2, 3), f(4, 2, 3), f.given([0]), f.given([3])
+    w = S.var("w", shape=(3, 3))
+
+    def step(i, h):
+        return [h * 2], [i + 1, S.tanh(S.dot(h, w) + x)]
+
+    def cell(row, states):
+        h = S.tanh(S.FullyConnected(states[0], w, num_hidden=3, no_bias=True) + row + x)
+        return [h, row * 2], [h]
+
+    # MXNet leaves the rows after the last iteration undefined.
+    (early,), stopped = S.contrib.while_loop(lambda i, _: i < count, step, [start, x], max_iterations=5)
+    (whole,), cut_off = S.contrib.while_loop(lambda i, _: i < count, step, [start, x], max_iterations=2)
+    rows, last = S.contrib.foreach(cell, steps, [x * 0.5])
+    return [S.slice_axis(early, 0, 0, 3), *stopped, whole, *cut_off, *rows, *last]
+
+
 GRAPHS = [unary, binary, activations, reductions, convolutions, pools, norms, softmaxes, products, reshapes]
-GRAPHS += [slices, indexing, resampling, recurrent, sequences, detection]
+GRAPHS += [slices, indexing, resampling, recurrent, sequences, detection, branches, loops]

@@ -26,9 +26,14 @@ def run_saved(prefix, inputs, epoch=0):
     """MXNet's answers, from the files that it wrote."""
     symbol, args, aux = mx.model.load_checkpoint(str(prefix), epoch)
     shapes = {name: value.shape for name, value in inputs.items()}
-    executor = symbol.simple_bind(mx.cpu(), "null", {name: value.dtype for name, value in inputs.items()}, **shapes)
-    executor.copy_params_from(args, aux, allow_extra_params=True)
-    results = executor.forward(is_train=False, **inputs)
+    if not all(symbol.infer_shape_partial(**shapes)[1]):
+        # Branches and loops have no shapes until they run.
+        arrays = args | aux | {name: mx.nd.array(value, dtype=value.dtype) for name, value in inputs.items()}
+        results = mx.nd.CachedOp(symbol)(*(arrays[name] for name in symbol.list_inputs()))
+    else:
+        executor = symbol.simple_bind(mx.cpu(), "null", {name: value.dtype for name, value in inputs.items()}, **shapes)
+        executor.copy_params_from(args, aux, allow_extra_params=True)
+        results = executor.forward(is_train=False, **inputs)
     return {name: result.asnumpy() for name, result in zip(symbol.list_outputs(), results, strict=True)}
 
 
@@ -62,7 +67,7 @@ def export_checkpoint(folder, symbol, inputs):
     """Saves a symbol with random weights."""
     folder.mkdir(parents=True)
     random = generator(f"weights of {folder.name}")
-    arg_shapes, _, aux_shapes = symbol.infer_shape(**{name: value.shape for name, value in inputs.items()})
+    arg_shapes, _, aux_shapes = symbol.infer_shape_partial(**{name: value.shape for name, value in inputs.items()})
 
     def weights(names, shapes):
         return {

@@ -64,6 +64,29 @@ def export_quantised(folder, layer, *shape):
     record(folder, {"x": x}, answers)
 
 
+class Decoder(nn.Layer):
+    """Python's own control flow and lists, which jit.save converts."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.Linear(4, 4)
+
+    def forward(self, x):
+        state, steps = x[0], []
+        for i in range(paddle.shape(x)[0]):
+            state = paddle.tanh(self.cell(state) + x[i])
+            if state.mean() > 0:
+                state = state - 0.5
+            steps.append(state)
+        return paddle.stack(steps), paddle.concat(steps, 1), steps[-1]
+
+
+def export_decoder(folder):
+    random = generator(folder.name)
+    inputs = {"x": random.normal(size=(6, 2, 4)).astype(np.float32)}
+    save_and_record(folder, randomise(Decoder(), random), inputs, {"x": [None, 2, 4]})
+
+
 def export_small(folder):
     export_layer(folder / "resnet", SmallResNet(models.resnet.BottleneckBlock), 4, 3, 24, 24)
     export_quantised(folder / "resnet_ptq", SmallResNet(models.resnet.BasicBlock), 4, 3, 24, 24)
@@ -73,6 +96,7 @@ def export_small(folder):
     inputs = {"x": random.normal(size=(2, 3, 4)).astype(np.float32), "lengths": np.array([3, 2], np.int32)}
     shapes = {"x": [None, None, 4], "lengths": [None]}
     save_and_record(folder / "recurrent", randomise(Recurrent(), random), inputs, shapes)
+    export_decoder(folder / "decoder")
 
 
 def export_large(folder, names):

@@ -213,5 +213,35 @@ def suppression(f):
     return list(results.values())
 
 
+def branches(f):
+    x, w, cond = f(-2, 3), f.weight(3, 3), P.static.nn.cond
+    yes, no = (x * x).sum() > 0, f.given([0], np.int64) > 0
+    return [
+        *(cond(flag, lambda: (x @ w, x + 1), lambda: (x * 2, x)) for flag in (yes, no)),
+        cond(yes, lambda: cond(no, lambda: x, lambda: P.concat([x, x @ w])), lambda: -x),
+        P.static.nn.case([(no, lambda: x), (yes, lambda: P.tanh(x))], default=lambda: x - 1),
+    ]
+
+
+def loops(f):
+    x, w, count, loop = f(-2, 3), f.weight(3, 3), f.given([4], np.int64), P.static.nn.while_loop
+
+    def zero():
+        return P.zeros([1], "int64")
+
+    def alternate(i, h):
+        return i + 1, P.static.nn.cond(i % 2 == 0, lambda: P.sin(h @ w), lambda: h * 2)
+
+    def inner(i, h):
+        return i + 1, loop(lambda j, _: j < i, lambda j, g: (j + 1, g + x), [zero(), h * 0.5])[1]
+
+    return [
+        *loop(lambda i, _: i < count, alternate, [zero(), x + 0]),
+        loop(lambda i, _: i < count, inner, [zero(), x + 0])[1],
+        loop(lambda i, _: i > count, alternate, [zero(), x + 0])[1],
+        loop(lambda h: (h * h).sum() < 500, lambda h: [h * 2], [x + 0])[0],
+    ]
+
+
 GRAPHS = [unary, binary, activations, reductions, convolutions, pools, norms, products, reshapes, creation, slices]
-GRAPHS += [indexing, resampling, detection, priors, deformable, suppression]
+GRAPHS += [indexing, resampling, detection, priors, deformable, suppression, branches, loops]

@@ -5,6 +5,7 @@ import zlib
 import numpy as np
 import paddle
 from paddle import inference
+from paddle.base.proto import framework_pb2
 
 
 def generator(name):
@@ -49,12 +50,23 @@ def program_in(folder):
     return next(path for path in folder.iterdir() if path.suffix in (".json", ".pdmodel"))
 
 
+def without_call_stacks(program):
+    """A legacy program records where each op was made, with the paths of this machine."""
+    if program.suffix == ".pdmodel":
+        message = framework_pb2.ProgramDesc.FromString(program.read_bytes())
+        for attribute in (each for block in message.blocks for op in block.ops for each in op.attrs):
+            if attribute.name == "op_callstack":
+                attribute.ClearField("strings")
+        program.write_bytes(message.SerializeToString())
+    return program
+
+
 def save(folder, layer, inputs, shapes):
     folder.mkdir(parents=True)
     specs = [paddle.static.InputSpec(shapes[name], str(value.dtype), name) for name, value in inputs.items()]
     paddle.jit.save(layer, str(folder / "model"), specs)
     (folder / "model.pdiparams.info").unlink(missing_ok=True)
-    return program_in(folder)
+    return without_call_stacks(program_in(folder))
 
 
 def save_and_record(folder, layer, inputs, shapes):
@@ -107,4 +119,4 @@ def export_program(folder, build):
         executor = paddle.static.Executor(paddle.CPUPlace())
         executor.run(startup)
         paddle.static.save_inference_model(str(folder / "model"), feeder.variables, outputs, executor, program=main)
-    record(folder, feeder.values, run_saved(program_in(folder), feeder.values))
+    record(folder, feeder.values, run_saved(without_call_stacks(program_in(folder)), feeder.values))

@@ -253,6 +253,38 @@ def version1_loops(f):
     return results
 
 
+def version1_branches(f):
+    v1.disable_control_flow_v2()
+    x, w, yes, no, count = f(-3, 4), f.weight(4, 4), f.given(True), f.given(False), f.given(4, np.int32)
+    outside = tf.tanh(x @ w)
+
+    def nested(first, second):
+        return tf.cond(first, lambda: tf.cond(second, lambda: outside @ w, lambda: x[:1]), lambda: outside + 1)
+
+    def alternate(i, h):
+        return i + 1, tf.cond(tf.equal(i % 2, 0), lambda: tf.sin(h @ w), lambda: h * 2)
+
+    def repeat():
+        return tf.while_loop(lambda i, _: i < count, alternate, (0, x))[1]
+
+    def by_hand(flag):
+        if_not, if_so = tf.raw_ops.Switch(data=x, pred=flag)
+        return list(tf.raw_ops.Merge(inputs=[if_so * outside, -if_not]))
+
+    once = tf.cond(yes, lambda: x * 2, lambda: x)
+    positive = tf.reduce_sum(x * x) > 0
+    results = [
+        [nested(yes, no), nested(yes, yes), nested(no, yes)],
+        [tf.cond(flag, lambda: (x + 1, 2.0), lambda: (x, 3.0)) for flag in (yes, no, positive, tf.shape(x)[0] > 9)],
+        tf.cond(yes, lambda: once @ w, lambda: once),
+        [tf.cond(flag, repeat, lambda: x) for flag in (yes, no)],
+        tf.case([(no, lambda: x), (positive, lambda: outside)], default=lambda: -x),
+        [by_hand(yes), by_hand(no)],
+    ]
+    v1.enable_control_flow_v2()
+    return results
+
+
 def combined_suppression(f):
     corners, scores = f(-2, -9, 3, 2, low=-0.1, high=0.5), f(-2, -9, 3)
     boxes = tf.concat([corners, corners + 0.55], -1)
@@ -272,5 +304,5 @@ def dropouts(f):
 GRAPHS = [
     *(unary, binary, slicing, shapes, indexing, einsums, convolutions, conv3d_transpose, dilated, blocks),
     *(normalisation, resizes, detection, quantisers, quantised_network, branches, loops),
-    *(version1_loops, combined_suppression, dropouts, keras2_layer_norms),
+    *(version1_loops, version1_branches, combined_suppression, dropouts, keras2_layer_norms),
 ]
