@@ -4,20 +4,18 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from ._build import build
-from ._calibration import is_array
 from ._config import Config
 from ._errors import InvalidError
 from ._input import Input
 from ._paths import PathLike, plugin_path
+from ._tensorflow_data import fitting_data
 from ._tensorflow_graph import FlatSignature, control_inputs, make_node, needed_nodes, tensors_at
 from ._tensorflow_segments import Segment, Segmenter, names_node
 
@@ -26,51 +24,9 @@ __all__ = ["convert"]
 tf.load_op_library(str(plugin_path("tensorflow")))
 
 _logger = logging.getLogger("tensorkiln")
-_DATA_SETTINGS = ("calibration", "validation")
 _LOAD_SETTINGS = ("device", "threads", "cuda_graph", "replan")
 # These would change a signature, or need code that a SavedModel cannot hold.
 _REFUSED_SETTINGS = ("outputs", "constants", "dims", "preprocess", "plugins", "custom_ops")
-
-
-def _read_batches(source: Any, setting: str, most: int | None) -> list[Any]:
-    """A stream is read once and kept, since each segment needs all of it."""
-    if isinstance(source, str | os.PathLike):
-        if not Path(source).is_file():
-            raise InvalidError(
-                f"{setting} must be an .npy or .npz file or batches of a signature's inputs, not {source!r}."
-            )
-        arrays = np.load(source)
-        named = dict(arrays) if isinstance(arrays, Mapping) else {"": arrays}
-        rows = [
-            {key: array[row : row + 1] for key, array in named.items()}
-            for row in range(len(next(iter(named.values()))))
-        ]
-        source = rows if len(named) > 1 else [list(row.values()) for row in rows]
-    elif callable(source) and not isinstance(source, Iterable):
-        source = source()
-    return list(islice([source] if is_array(source) or isinstance(source, Mapping) else source, most))
-
-
-def _arguments(batch: Any, specs: Mapping[str, Any]) -> dict[str, Any]:
-    """A batch is a mapping by key, a sequence in the order of the sorted keys, or the one input's value."""
-    if not isinstance(batch, Mapping):
-        is_sequence = isinstance(batch, list | tuple) and len(batch) == len(specs)
-        if is_sequence and len(specs) == 1 and np.ndim(batch) == next(iter(specs.values())).shape.rank:
-            is_sequence = False
-        batch = dict(zip(sorted(specs), batch if is_sequence else [batch], strict=False))
-    if batch.keys() != specs.keys():
-        raise InvalidError(f"A batch has {sorted(batch)}, but the signature takes {sorted(specs)}.")
-    arguments = {}
-    for key, spec in specs.items():
-        try:
-            arguments[key] = tf.convert_to_tensor(
-                batch[key].numpy() if tf.is_tensor(batch[key]) else batch[key], spec.dtype
-            )
-        except (TypeError, ValueError) as error:
-            raise InvalidError(f"A batch's {key!r} is not {spec.dtype.name}: {error}") from None
-        if not spec.shape.is_compatible_with(arguments[key].shape):
-            raise InvalidError(f"A batch's {key!r} has the shape {arguments[key].shape}, not {spec.shape}.")
-    return arguments
 
 
 class _Conversion:
@@ -78,15 +34,12 @@ class _Conversion:
 
     def __init__(self, flat: FlatSignature, original: Any, config: Config, data: Mapping[str, list[Any]]) -> None:
         self.flat, self.original, self.config, self.data = flat, original, config, data
-        keys = sorted(flat.specs)
-        self.described = {
-            each.name or key: each
-            for each, key in zip(config.inputs or (), [*keys, *[""] * len(config.inputs or ())], strict=False)
-        }
+        by_position = dict(enumerate(sorted(flat.specs)))
+        self.described = {each.name or by_position.get(i): each for i, each in enumerate(config.inputs or ())}
 
     def run(self, values: Mapping[str, Any]) -> int:
         specs = dict(self.flat.specs)
-        for key in specs.keys() & self.described.keys():
+        for key in filter(self.described.get, self.flat.specs):
             given = self.described[key]
             if (shape := given.shape or given.max or given.opt) is not None:
                 fixed = [size if given.shape and size >= 0 else None for size in shape]
@@ -170,26 +123,6 @@ def _check_settings(config: Config, flats: Mapping[str, FlatSignature]) -> None:
             raise InvalidError(f"{pattern!r} matches no node and no op type.")
 
 
-def _fitting_data(flats: Mapping[str, FlatSignature], config: Config) -> dict[str, dict[str, list[Any]]]:
-    """The batches of each signature that is to be converted. One that the data do not fit stays as it is."""
-    sources = {name: getattr(config, name) for name in _DATA_SETTINGS if getattr(config, name) is not None}
-    read = {
-        name: _read_batches(source, name, config.calibration_iters if name == "calibration" else None)
-        for name, source in sources.items()
-    }
-    data, misfits = {}, []
-    for key in [config.signature] if config.signature else flats:
-        try:
-            data[key] = {name: [_arguments(batch, flats[key].specs) for batch in read[name]] for name in read}
-        except InvalidError as error:
-            misfits.append(f"The data do not fit the signature {key!r}. {error}")
-    if not data:
-        raise InvalidError("\n".join(misfits))
-    for misfit in misfits:
-        _logger.warning("%s It is left as it was.", misfit)
-    return data
-
-
 def _identity_of(flat: FlatSignature) -> tuple[Any, ...]:
     nodes = needed_nodes(flat.nodes, flat.outputs + flat.effects)
     encoded = [node.SerializeToString(deterministic=True) for node in nodes]
@@ -218,7 +151,7 @@ def convert(saved_model: PathLike, output: PathLike, **settings: Any) -> None:
     changed = {handle for flat in flats.values() for handle in flat.changed_variables()}
 
     converted: dict[tuple[Any, ...], Any] = {}  # Keras writes one function under two keys.
-    for key, data in _fitting_data(flats, config).items():
+    for key, data in fitting_data(flats, config).items():
         flat = flats[key]
         values = flat.freeze(changed)
         identity = _identity_of(flat)

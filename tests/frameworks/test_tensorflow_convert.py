@@ -155,6 +155,20 @@ def test_each_segment_that_is_large_enough_is_one_op(tmp_path, settings, count):
     assert_same(original, copy, {"x": normal(3, 4)}, {"x": normal(0, 4)})
 
 
+def test_each_segment_is_calibrated_on_what_the_original_feeds_it(tmp_path):
+    def serve(x, scale):
+        a = tf.nn.relu(x @ normal(32, 32)) * scale
+        b = tf.strings.to_number(tf.strings.as_string(a, precision=6))
+        c = tf.reshape(tf.nn.relu(b @ normal(32, 32, seed=1)), tf.shape(b)) @ normal(32, 8)
+        return {"y": c, "count": tf.abs(tf.strings.length(tf.strings.as_string(scale)) * 2 + 1)}
+
+    original = saved(tmp_path / "original", serve, x=([4, 32], tf.float32), scale=([], tf.float32))
+    np.savez(tmp_path / "data.npz", x=normal(402, 32), scale=np.float32(100))
+    copy = converted(original, precision="int8", calibration=tmp_path / "data.npz", calibration_cache=tmp_path / "cache")
+    assert sum("int8" in {layer.precision for layer in engine.layers} for engine in engines_in(copy)) == 2
+    assert_same(original, copy, {"x": normal(4, 32), "scale": 100.0}, limit=5e-2)
+
+
 def test_a_supported_op_in_a_form_that_we_refuse_stays(tmp_path):
     def serve(x, axes):
         return {"y": tf.exp(tf.abs(tf.sin(tf.transpose(tf.exp(tf.tanh(x * 2)), axes))))}

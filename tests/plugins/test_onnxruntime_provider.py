@@ -94,7 +94,7 @@ CHAIN = """g (float[n, 4] x) => (float[n, 4] y) {{
 
 def test_excluded_nodes_and_small_segments_are_left(compare):
     model, feed = parse(CHAIN.format("Cos(c)"), w=normal(4, 4)), {"x": normal(3, 4)}
-    assert compare(model, feed, exclude="Cos") == (2, {"Cos": 1})
+    assert compare(model, feed, exclude="Cos", layer_precisions={"Tanh": "fp32"}) == (2, {"Cos": 1})
     assert compare(model, feed, exclude=["Cos", "Abs"]) == (1, {"Cos": 1, "Sin": 1, "Add": 1, "Abs": 1})
     assert compare(model, feed, exclude=["Cos", "Abs"], min_segment_size=1) == (2, {"Cos": 1, "Abs": 1})
 

@@ -78,6 +78,12 @@ void Provider::take_model_inputs(Ort::ConstGraph graph) {
     if (inputs[i].dtype || !inputs[i].format.empty()) refuse("a session's inputs keep the model's type and layout");
   }
   for (const auto& [name, range] : options_.config.dims) require_among(name, dims, "dimension");
+  std::vector<std::string> patterns = options_.config.exclude;
+  for (const auto& [pattern, precision] : options_.config.layer_precisions) patterns.push_back(pattern);
+  for (const std::string& pattern : patterns) {
+    if (names_any(pattern, graph.GetNodes())) continue;
+    options_.config.log(LogLevel::kWarning, format("'{}' matches no node that ONNX Runtime's optimizers have left", printable(pattern)));
+  }
 }
 
 Engine Provider::engine_for(Ort::ConstGraph graph) const {

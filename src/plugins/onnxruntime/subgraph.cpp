@@ -159,10 +159,11 @@ void add_constants(const Subgraph& part, pbf_writer& graph, Config& config) {
   }
 }
 
-/// Settings that describe the model's inputs apply only where the part reads those inputs.
+/// Settings that name nodes or the model's inputs apply only where the part has those.
 Config settings_for(const Subgraph& part, const std::vector<std::string>& model_inputs, const Options& options) {
   Config config = options.config;
   config.exclude.clear();
+  std::erase_if(config.layer_precisions, [&](const auto& entry) { return !names_any(entry.first, part.nodes); });
   std::set<std::string> names, dims;
   for (const Ort::ConstValueInfo& value : part.inputs) {
     names.insert(value.GetName());

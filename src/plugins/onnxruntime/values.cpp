@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "support/pattern.hpp"
+
 namespace kiln::ort {
 namespace {
 
@@ -85,6 +87,11 @@ std::string name_of(Ort::ConstNode node) {
   const std::string name = node.GetName();
   const std::vector<Ort::ConstValueInfo> results = results_of(node);
   return name.empty() && !results.empty() ? results[0].GetName() : name;
+}
+
+bool names_any(const std::string& pattern, const std::vector<Ort::ConstNode>& nodes) {
+  return std::ranges::any_of(
+      nodes, [&](Ort::ConstNode node) { return names_node({&pattern, 1}, name_of(node), node.GetOperatorType()); });
 }
 
 std::vector<Ort::ConstValueInfo> values_read_by(Ort::ConstNode node) {

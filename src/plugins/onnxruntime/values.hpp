@@ -29,6 +29,8 @@ ValueType type_of(Ort::ConstValueInfo value, bool host_knows_ranks);
 
 /// Its own name, or else its first result's.
 std::string name_of(Ort::ConstNode node);
+/// Whether `pattern` matches the name of one of `nodes`, or is its op's type.
+bool names_any(const std::string& pattern, const std::vector<Ort::ConstNode>& nodes);
 /// Its operands that are present, and the values that its subgraphs take from around them.
 std::vector<Ort::ConstValueInfo> values_read_by(Ort::ConstNode node);
 std::vector<Ort::ConstValueInfo> results_of(Ort::ConstNode node);
