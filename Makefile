@@ -35,6 +35,9 @@ test-frameworks: build-all $(patsubst %,$(FRAMEWORKS)/%/.installed,$(EXPORTERS) 
 	  $(PYTHON) -m pytest tests/frameworks --ignore tests/frameworks/test_with_triton.py
 	PYTHONPATH=$(abspath $(BUILD)/python) $(call framework_python,triton) -m pytest tests/frameworks/test_with_triton.py
 	$(call in_framework,tensorflow,test_tensorflow_convert.py)
+	$(call in_framework,mxnet,test_mxnet_fallback.py)
+	$(call in_framework,paddle2,test_paddle_fallback.py)
+	KILN_PADDLE2_PYTHON=$(call framework_python,paddle2) $(call in_framework,paddle,test_paddle_fallback.py)
 
 test-random: build-all ## Compare many random graphs with the reference; SEEDS=FIRST:COUNT chooses them
 	KILN_RANDOM_GRAPHS=$(or $(SEEDS),1000:2000) $(BUILD)/bin/kiln_tests --gtest_filter='*RandomGraphs*'

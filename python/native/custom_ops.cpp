@@ -5,7 +5,8 @@ namespace kiln::python {
 namespace {
 
 nb::tuple node_to_python(const CustomNode& node) {
-  return nb::make_tuple(to_python(node.op), to_python(node.attributes), nb::bytes(node.onnx.data(), node.onnx.size()));
+  return nb::make_tuple(to_python(node.op), to_python(node.attributes), nb::bytes(node.onnx.data(), node.onnx.size()),
+                        to_python(node.source));
 }
 
 /// A window that is valid only during a kernel's call.

@@ -8,7 +8,7 @@ from . import _native
 from ._config import Config
 from ._engine import Engine
 from ._errors import InvalidError
-from ._onnxruntime import offer_onnxruntime
+from ._fallback import offer_frameworks
 from ._paths import native_path
 from ._reporting import ProgressCallback, Reporter
 
@@ -30,7 +30,7 @@ def open_engine(
     progress: ProgressCallback | None,
 ) -> Engine:
     native = config._to_native()
-    offer_onnxruntime(native)
+    offer_frameworks(native)
     with closing(Reporter(progress)) as reporter:
         native.set_callbacks(reporter.log, reporter.progress)
         return Engine(opener(source, native))

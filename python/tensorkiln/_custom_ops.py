@@ -15,16 +15,22 @@ from ._errors import InvalidError
 from ._specs import TensorSpec, specs_of
 
 ResultType = tuple[Any, Sequence[int | str | None]]
+NodeFields = tuple[str, str, bytes, str]
 Allocate = Callable[[int, Sequence[int]], Any]
 
 
 @dataclass(frozen=True)
 class CustomNode:
-    """One use of a custom op. `onnx` is a whole ONNX model that holds this node alone."""
+    """One use of a custom op.
+
+    In an ONNX model, `onnx` is a whole model that holds this node alone. In a Paddle or MXNet model, `source` is the
+    JSON from which the framework can make the node again.
+    """
 
     op: str
     attributes: dict[str, Any]
     onnx: bytes
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,8 @@ class CustomOp:
     cuda: Kernel | None = None
 
 
-def node_of(fields: tuple[str, str, bytes]) -> CustomNode:
-    return CustomNode(fields[0], json.loads(fields[1]), fields[2])
+def node_of(fields: NodeFields) -> CustomNode:
+    return CustomNode(fields[0], json.loads(fields[1]), fields[2], fields[3])
 
 
 def native_type(result: TensorSpec | ResultType) -> tuple[str, list[int | str]]:
@@ -86,7 +92,7 @@ def add_custom_op(native: _native.Config, op: CustomOp) -> None:
     if not isinstance(op, CustomOp):
         raise InvalidError(f"custom_ops must be tensorkiln.CustomOp objects, not {op!r}.")
 
-    def shape_rule(fields: tuple[str, str, bytes], rows: list[Any]) -> list[Any]:
+    def shape_rule(fields: NodeFields, rows: list[Any]) -> list[Any]:
         return [native_type(result) for result in op.shape_rule(node_of(fields), specs_of(rows))]
 
     def on_cpu(kernel: Kernel, node: CustomNode) -> Callable[..., None]:

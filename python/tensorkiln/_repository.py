@@ -11,7 +11,7 @@ from typing import Any
 from . import _native
 from ._config import Config, environment, split_objects
 from ._engine import Engine
-from ._onnxruntime import offer_onnxruntime
+from ._fallback import offer_frameworks
 from ._paths import PathLike, native_path, python_path
 from ._reporting import ProgressCallback, Reporter
 
@@ -86,7 +86,7 @@ class BuildRequest:
     def run(self, *, progress: ProgressCallback | None = None) -> Published:
         """Builds the model and publishes it."""
         native = self.config._to_native()
-        offer_onnxruntime(native)
+        offer_frameworks(native)
         where = destination(self.export_path, self.model_name, self.version, self.input_formats)
         with closing(Reporter(progress)) as reporter:
             native.set_callbacks(reporter.log, reporter.progress)

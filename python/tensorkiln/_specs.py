@@ -31,3 +31,8 @@ def specs_of(rows: Sequence[tuple[Any, ...]]) -> list[TensorSpec]:
         TensorSpec(name, dtype, shape, layout or None, *(tuple(None if n < 0 else n for n in b) for b in bounds))
         for name, dtype, shape, layout, *bounds in rows
     ]
+
+
+def ones_like(specs: list[TensorSpec]) -> list[Any]:
+    """Arrays for a trial run, with 8 for each dynamic size."""
+    return [np.ones([8 if isinstance(size, str) else size for size in spec.shape], spec.dtype) for spec in specs]

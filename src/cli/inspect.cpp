@@ -10,9 +10,9 @@
 namespace kiln::cli {
 namespace {
 
-/// Stands in for ONNX Runtime, so that an engine that falls back on it can be described, though not run.
-std::shared_ptr<const CustomOp> absent_onnxruntime() {
-  constexpr auto kAbsent = "only the Python package can run ONNX Runtime's part of this engine";
+/// Stands in for a framework, so that an engine that falls back on one can be described, though not run.
+std::shared_ptr<const CustomOp> absent_framework() {
+  constexpr auto kAbsent = "only the Python package can run the part of this engine that falls back on a framework";
   return std::make_shared<const CustomOp>(CustomOp{
       .name = "*",
       .shape_rule = [](auto&&...) -> std::vector<TensorSpec> { throw Error(kAbsent); },
@@ -27,7 +27,7 @@ Result inspect_engine(const Arguments& arguments) {
   }
   if (arguments.has("--html")) check_writable(page);
   Config config = config_of(arguments);
-  if (is_engine_file(arguments.text("ENGINE"))) config.custom_ops.push_back(absent_onnxruntime());
+  if (is_engine_file(arguments.text("ENGINE"))) config.custom_ops.push_back(absent_framework());
   const Engine engine = open_engine(arguments, config);
   if (arguments.has("--html")) write_file(page, html_report(engine, arguments));
   return {engine.summary(), engine_json(engine)};

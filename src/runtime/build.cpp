@@ -18,8 +18,8 @@ namespace {
 void report_segments(const Compiled& compiled) {
   const std::vector<PlanSegment>& segments = compiled.plan->segments;
   const Reporter reporter = reporter_of(compiled.model.config);
-  const bool uses_onnxruntime = std::ranges::any_of(segments, &PlanSegment::in_onnxruntime);
-  if (compiled.devices->has_fallback() || uses_onnxruntime) {
+  const bool uses_framework = std::ranges::any_of(segments, &PlanSegment::in_framework);
+  if (compiled.devices->has_fallback() || uses_framework) {
     reporter.warn(format("part of the model runs on the fallback:\n{}", segment_table(compiled)));
   } else if (segments.size() > 1) {
     reporter.info(format("the model runs in {} segments:\n{}", segments.size(), segment_table(compiled)));

@@ -23,20 +23,27 @@ void load_plugin(const std::string& path, std::vector<CustomOp>& ops) {
   reinterpret_cast<decltype(&kiln_register_ops_v1)>(entry)(ops);
 }
 
-// The payload is the attributes' JSON, which holds no zero byte, then one, and then the ONNX model.
-std::string payload_of(const CustomNode& node) { return node.attributes + '\0' + node.onnx; }
+// The payload is a line of JSON for the attributes and, if there is a source, a second; a zero byte; the ONNX model.
+std::string payload_of(const CustomNode& node) {
+  return node.attributes + (node.source.empty() ? "" : '\n' + node.source) + '\0' + node.onnx;
+}
 
 CustomNode node_of(const op::Opaque& opaque) {
   const std::size_t end = opaque.payload.find('\0');
-  return {opaque.name, opaque.payload.substr(0, end), opaque.payload.substr(end + 1)};
+  const std::string lines = opaque.payload.substr(0, end);
+  const std::size_t second = lines.find('\n');
+  return {opaque.name, lines.substr(0, second), opaque.payload.substr(end + 1),
+          second == std::string::npos ? "" : lines.substr(second + 1)};
 }
+
+bool is_framework(std::string_view fallback) { return fallback != "cpu" && fallback != "none"; }
 
 }  // namespace
 
 std::vector<CustomOp> gather_custom_ops(const Config& config) {
   std::vector<CustomOp> ops;
   for (const auto& op : config.custom_ops) {
-    if (op && (op->name != "*" || config.fallback == "onnxruntime")) ops.push_back(*op);
+    if (op && (op->name != "*" || is_framework(config.fallback))) ops.push_back(*op);
   }
   for (const std::string& path : config.plugins) load_plugin(path, ops);
   for (const CustomOp& op : ops) {
@@ -45,8 +52,8 @@ std::vector<CustomOp> gather_custom_ops(const Config& config) {
     if (std::ranges::count(ops, op.name, &CustomOp::name) > 1)
       refuse("the custom op '{}' is given twice", printable(op.name));
   }
-  if (config.fallback == "onnxruntime" && !find_custom_op(ops, "*")) {
-    refuse("fallback: onnxruntime works only through the Python package, with ONNX Runtime installed");
+  if (is_framework(config.fallback) && !find_custom_op(ops, "*")) {
+    refuse("fallback: {} works only through the Python package, with that framework installed", config.fallback);
   }
   return ops;
 }

@@ -19,7 +19,7 @@ std::vector<Value> add_custom_node(Builder& builder, const std::vector<CustomOp>
 
 struct ChosenKernel {
   CustomKernel kernel;
-  bool is_cuda = false, is_onnxruntime = false;
+  bool is_cuda = false, is_framework = false;
 };
 ChosenKernel make_custom_kernel(const Node& opaque, const std::vector<CustomOp>& ops, bool on_gpu);
 

@@ -39,7 +39,7 @@ Layer layer_of(std::span<const Node* const> nodes, std::string device, std::stri
 }
 
 std::string device_of(const PlanSegment& segment, const Compiled& compiled) {
-  if (segment.in_onnxruntime) return "onnxruntime";
+  if (segment.in_framework) return compiled.model.config.fallback;
   const bool is_host_work = segment.sizing && segment.subplans.empty() && !segment.custom_kernel;
   if (is_host_work && !compiled.backend().memory().is_host()) return "cpu";
   return (*compiled.devices)[segment.place].name();

@@ -200,8 +200,8 @@ class Planner {
       const bool on_gpu = !context_.devices[Place::kDevice].memory().is_host();
       const ChosenKernel chosen = make_custom_kernel(node, context_.custom_ops, on_gpu);
       segment.custom_kernel = chosen.kernel;
-      segment.in_onnxruntime = chosen.is_onnxruntime;
-      if (chosen.is_onnxruntime) segment.reason = format("{} is excluded, or not supported", node.describe());
+      segment.in_framework = chosen.is_framework;
+      if (chosen.is_framework) segment.reason = format("{} is excluded, or not supported", node.describe());
       if (on_gpu && !chosen.is_cuda) {
         if (context_.devices.options().config.fallback == "none") {
           refuse("{} has no CUDA kernel, and `fallback` is none", node.describe());

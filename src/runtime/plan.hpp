@@ -49,7 +49,7 @@ struct PlanSegment {
   std::vector<const Guard*> guards;  ///< Checked once those are bound.
   std::vector<std::unique_ptr<Plan>> subplans;
   CustomKernel custom_kernel;
-  bool in_onnxruntime = false;
+  bool in_framework = false;
 };
 
 struct Plan {

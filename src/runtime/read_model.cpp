@@ -29,6 +29,12 @@ Model read_with(const Reader& reader, const ModelSource& source, const Config& c
   Reporter reporter = reporter_of(config);
   progress = {};
   Model model{.config = config, .custom_ops = gather_custom_ops(config)};
+  const bool fallback_fits = config.fallback == lowercase(reader.format) ||
+                             (config.fallback == "onnxruntime" && reader.format == std::string_view("ONNX"));
+  if (find_custom_op(model.custom_ops, "*") && !fallback_fits) {
+    reporter.warn(format("`fallback`: {} runs no node of a model from {}", config.fallback, reader.format));
+    std::erase_if(model.custom_ops, [](const CustomOp& op) { return op.name == "*"; });
+  }
   Builder builder(reference::evaluate);
   ReadContext context{builder, config, reporter, [&](const std::vector<DeclaredInput>& declared) {
                         for (const DeclaredInput& input : declared) progress.inputs.push_back(input.name);

@@ -63,7 +63,8 @@ constexpr std::array kSettingRows{
     row<&Config::exclude>("exclude", "NODE,...", "Node names, patterns or op types to leave to the fallback"),
     row<&Config::min_segment_size>("min_segment_size", "N",
                                    "The fewest nodes that are worth a switch of device (default: 3)"),
-    row<&Config::fallback>("fallback", "NAME", "Who runs what the device cannot: cpu, onnxruntime or none"),
+    row<&Config::fallback>("fallback", "NAME",
+                           "Who runs what the device cannot: cpu, onnxruntime, paddle, mxnet or none"),
     row<&Config::plugins>("plugins", "LIBRARY,...", "Libraries of custom ops", kAtLoad),
     row<&Config::disable_passes>("disable_passes", "NAME,...", "Passes to skip, from `kiln passes`"),
     row<&Config::dump_ir>("dump_ir", "FOLDER", "Write the graph's text there after each pass"),
@@ -107,7 +108,7 @@ void validate_setting(const Config& config, std::string_view name) {
   if (name == "calibrator") require_one_of(config.calibrator, {"", "entropy", "minmax", "percentile", "mse"});
   if (name == "metric") require_one_of(config.metric, {"l2", "cosine", "top1"});
   if (name == "min_segment_size") require_within(config.min_segment_size, 0);
-  if (name == "fallback") require_one_of(config.fallback, {"cpu", "onnxruntime", "none"});
+  if (name == "fallback") require_one_of(config.fallback, {"cpu", "onnxruntime", "paddle", "mxnet", "none"});
   if (name == "disable_passes") resolve_pass_names(config.disable_passes);
   if (name == "optimization_level") require_within(config.optimization_level, 0, 5);
   if (name == "max_workspace_bytes") require_within(config.max_workspace_bytes, 0);

@@ -164,7 +164,9 @@ def test_each_segment_is_calibrated_on_what_the_original_feeds_it(tmp_path):
 
     original = saved(tmp_path / "original", serve, x=([4, 32], tf.float32), scale=([], tf.float32))
     np.savez(tmp_path / "data.npz", x=normal(402, 32), scale=np.float32(100))
-    copy = converted(original, precision="int8", calibration=tmp_path / "data.npz", calibration_cache=tmp_path / "cache")
+    copy = converted(
+        original, precision="int8", calibration=tmp_path / "data.npz", calibration_cache=tmp_path / "cache"
+    )
     assert sum("int8" in {layer.precision for layer in engine.layers} for engine in engines_in(copy)) == 2
     assert_same(original, copy, {"x": normal(4, 32), "scale": 100.0}, limit=5e-2)
 

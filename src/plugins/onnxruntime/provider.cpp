@@ -82,7 +82,8 @@ void Provider::take_model_inputs(Ort::ConstGraph graph) {
   for (const auto& [pattern, precision] : options_.config.layer_precisions) patterns.push_back(pattern);
   for (const std::string& pattern : patterns) {
     if (names_any(pattern, graph.GetNodes())) continue;
-    options_.config.log(LogLevel::kWarning, format("'{}' matches no node that ONNX Runtime's optimizers have left", printable(pattern)));
+    options_.config.log(LogLevel::kWarning,
+                        format("'{}' matches no node that ONNX Runtime's optimizers have left", printable(pattern)));
   }
 }
 

@@ -15,9 +15,14 @@ Value Call::optional(std::size_t operand) const {
 
 Values Call::list(std::size_t operand) const { return operand < operands_.size() ? operands_[operand] : Values(); }
 
-Values Call::all() const {
+Values Call::operands() const {
   Values values;
   for (const Values& operand : operands_) values.insert(values.end(), operand.begin(), operand.end());
+  return values;
+}
+
+Values Call::all() const {
+  Values values = operands();
   if (values.empty()) refuse("it has no operands");
   return values;
 }

@@ -33,7 +33,9 @@ class Call {
   /// None if the operand is left out.
   Value optional(std::size_t operand) const;
   Values list(std::size_t operand) const;
-  /// Every variable of every operand; at least one.
+  /// Every variable of every operand.
+  Values operands() const;
+  /// The same, but at least one.
   Values all() const;
 
   bool has(std::string_view names) const { return find(names) != nullptr; }

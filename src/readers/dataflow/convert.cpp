@@ -5,6 +5,7 @@
 #include "kiln/custom_op.hpp"
 #include "readers/dataflow/call.hpp"
 #include "readers/dataflow/json.hpp"
+#include "support/pattern.hpp"
 
 namespace kiln::dataflow {
 namespace {
@@ -46,15 +47,16 @@ DeclaredInput declare(const Variable& variable, const Input* input) {
 
 class Converter {
  public:
-  Converter(const Network& network, const RuleTable& rules, ReadContext& context)
+  Converter(const Network& network, const RuleTable& rules, const char* framework, ReadContext& context)
       : network_(network),
         rules_(rules),
+        framework_(framework),
         context_(context),
         b_(context.builder),
         is_cut_(network.variables.size()),
         is_needed_(network.variables.size()) {}
 
-  void run(const char* framework) {
+  void run() {
     const std::vector<std::pair<std::string, int>> outputs = wanted_outputs();
     for (const Input& input : context_.config.inputs) cut_at(input.name);
     for (const auto& [name, value] : context_.config.constants) cut_at(name);
@@ -62,7 +64,7 @@ class Converter {
     find_needed(network_.operations);
     UnsupportedOps unknown;
     find_unknown(network_.operations, unknown);
-    unknown.refuse_if_any(framework);
+    unknown.refuse_if_any(framework_);
     add_parameters();
     declare_inputs();
     const std::vector<Operation>& operations = network_.operations;
@@ -228,18 +230,37 @@ class Converter {
                  [&] { build(operation, b, values); });
   }
 
+  /// By its rule if that takes it, and else by a custom op or the fallback.
+  Values results_of(const Operation& operation, Builder& b, const Call& call) const {
+    const auto leave = [&] {
+      const std::string source = source_as_json(operation, network_, is_needed_, framework_);
+      return context_.add_custom(b, {operation.type, attributes_as_json(operation), "", source}, call.operands());
+    };
+    const Config& config = context_.config;
+    const Rule* rule = rules_.find(operation.type);
+    const bool can_leave = !operation.source.empty() && context_.is_custom && context_.is_custom(operation.type);
+    const bool is_excluded =
+        config.fallback == lowercase(framework_) && names_node(config.exclude, operation.name, operation.type);
+    if (can_leave && (!rule || is_excluded)) return leave();
+    try {
+      if (!rule) unsupported("leaving control flow to a custom op or the fallback");
+      if (!operation.problem.empty()) refuse("{}", operation.problem);
+      return rule->one ? Values{rule->one(b, call)} : rule->many(b, call);
+    } catch (const ValueError& error) {
+      if (!can_leave) throw;
+      context_.reporter.warn(format("node '{}' ({}) is left to a custom op or the fallback: {}",
+                                    printable(operation.name), printable(operation.type), error.what()));
+      return leave();
+    }
+  }
+
   void build(const Operation& operation, Builder& b, Environment& values) {
-    if (!operation.problem.empty()) refuse("{}", operation.problem);
     std::vector<Values> operands;
     for (const std::vector<int>& operand : operation.operands) operands.push_back(values_of(operand, values));
     b.set_sources({{operation.name, operation.type}});
-    const Rule* rule = rules_.find(operation.type);
     Call call(b, operation, std::move(operands));
     offer_blocks(operation, values, call);
-    const Values results = !rule
-                               ? context_.add_custom(b, {operation.type, attributes_as_json(operation), ""}, call.all())
-                           : rule->one ? Values{rule->one(b, call)}
-                                       : rule->many(b, call);
+    const Values results = results_of(operation, b, call);
     for (std::size_t i = 0; i < operation.results.size(); ++i) {
       const int index = operation.results[i];
       if (!is_needed_[index] || is_cut_[index]) continue;
@@ -253,6 +274,7 @@ class Converter {
 
   const Network& network_;
   const RuleTable& rules_;
+  const char* framework_;
   ReadContext& context_;
   Builder& b_;
   std::vector<std::pair<std::string, int>> cuts_;
@@ -264,7 +286,7 @@ class Converter {
 }  // namespace
 
 void convert(const Network& network, const RuleTable& rules, const char* framework, ReadContext& context) {
-  Converter(network, rules, context).run(framework);
+  Converter(network, rules, framework, context).run();
 }
 
 }  // namespace kiln::dataflow

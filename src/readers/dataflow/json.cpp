@@ -32,7 +32,28 @@ std::string attributes_as_json(const Operation& operation) {
     }
     object[name] = numbers.empty() ? Json(attribute.text) : numbers.size() == 1 ? numbers[0] : numbers;
   }
-  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return one_line(object);
+}
+
+std::string source_as_json(const Operation& operation, const Network& network, const std::vector<bool>& is_needed,
+                           std::string_view framework) {
+  const auto describe = [&](const std::vector<int>& variables) {
+    Json list = Json::array();
+    for (const int index : variables) {
+      const Variable& variable = network.variables[index];
+      list.push_back({{"name", variable.name},
+                      {"dtype", to_string(variable.dtype)},
+                      {"shape", variable.shape ? Json(*variable.shape) : Json()},
+                      {"needed", is_needed[index]}});
+    }
+    return list;
+  };
+  Json operands = Json::array();
+  for (const std::vector<int>& operand : operation.operands) operands.push_back(describe(operand));
+  return one_line({{"framework", framework},
+                   {"node", Json::parse(operation.source)},
+                   {"operands", operands},
+                   {"results", describe(operation.results)}});
 }
 
 bool starts_as_json_object(std::string_view bytes) {

@@ -41,6 +41,8 @@ struct Operation {
   std::vector<int> results;
   /// Why it cannot be converted although its type is known; this counts only if an output needs it.
   std::string problem;
+  /// JSON from which its framework can make it again; empty if it cannot be left to the fallback.
+  std::string source;
   std::vector<Block> blocks;
 };
 

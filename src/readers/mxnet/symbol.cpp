@@ -103,6 +103,8 @@ class SymbolReader {
     if (operation.type == "null") return nodes_.push_back({-1, add_source(operation)});
     for (const Json& edge : as_list(node.at("inputs"))) operation.operands.push_back({resolve(edge)});
     modernize(operation);
+    const bool is_whole = !node.contains("subgraphs") && !is_one_of(operation.type, kLossLayers);
+    if (is_whole) operation.source = one_line({{"node", node}, {"version", version_}});
     if (node.contains("subgraphs")) {
       for (const Json& graph : as_list(node.at("subgraphs")))
         operation.blocks.push_back(SymbolReader(network_, nullptr, version_).read(graph));

@@ -13,7 +13,7 @@ namespace kiln::paddle {
 namespace {
 
 // Field numbers, and two kinds of variable.
-constexpr int kProgramBlocks = 1, kBlockVariables = 3, kBlockOps = 4;
+constexpr int kProgramBlocks = 1, kProgramVersion = 4, kBlockVariables = 3, kBlockOps = 4;
 constexpr int kVariableName = 1, kVariableType = 2, kVariablePersistable = 3, kTypeKind = 1, kTypeDense = 3,
               kDenseTensorKind = 7, kTensorArrayKind = 13;
 constexpr int kOpInputs = 1, kOpOutputs = 2, kOpType = 3, kOpAttributes = 4;
@@ -50,10 +50,20 @@ Attribute read_legacy_attribute(const Message& message) {
   return attribute;
 }
 
+std::string hexadecimal(std::string_view bytes) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text;
+  for (const unsigned char byte : bytes) text += {kDigits[byte / 16], kDigits[byte % 16]};
+  return text;
+}
+
 class LegacyReader {
  public:
   LegacyReader(const Message& program, const RuleTable& rules)
-      : rules_(rules), blocks_(program.messages(kProgramBlocks)), is_read_(blocks_.size()) {
+      : rules_(rules),
+        version_(program.message(kProgramVersion).integer(1)),
+        blocks_(program.messages(kProgramBlocks)),
+        is_read_(blocks_.size()) {
     if (blocks_.empty()) refuse("its program is empty");
     for (const Message& block : blocks_) {
       for (const Message& variable : block.messages(kBlockVariables)) declare(variable);
@@ -179,6 +189,7 @@ class LegacyReader {
     }
     if (operation.type == "write_to_array") inputs["Array"] = outputs["Out"];
 
+    operation.source = format(R"({{"op":"{}","version":{}}})", hexadecimal(op.encoded()), version_);
     const Rule* rule = rules_.find(operation.type);
     const std::string_view signature = rule && !rule->slots.empty() ? rule->slots : "X";
     const std::size_t arrow = signature.find('>');
@@ -191,7 +202,8 @@ class LegacyReader {
     for (const std::string_view slot :
          words(arrow == std::string_view::npos ? "Out" : signature.substr(arrow + 1), ' ')) {
       const std::vector<std::string> names = take_slot(outputs, slot);
-      add_results(operation, names.empty() ? std::vector<std::string>(1) : names);
+      if (rule || !names.empty() || outputs.empty())
+        add_results(operation, names.empty() ? std::vector<std::string>(1) : names);
     }
     // The other results are for training; those that update a parameter leave it as it is at inference.
     for (auto& [slot, names] : outputs) {
@@ -247,6 +259,7 @@ class LegacyReader {
   }
 
   const RuleTable& rules_;
+  std::int64_t version_;
   std::map<std::string, Variable> declared_;
   std::set<std::string> arrays_;
   std::map<std::string, int> latest_;

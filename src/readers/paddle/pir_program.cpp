@@ -1,6 +1,7 @@
 // The JSON program of Paddle 3.
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "ir/limits.hpp"
@@ -45,7 +46,7 @@ std::optional<DType> pir_element_type(const std::string& tag) {
 
 class PirReader {
  public:
-  explicit PirReader(const Json& root) {
+  explicit PirReader(const Json& root) : version_(as_whole(root.at("base_code").value("version", Json(1)))) {
     network.operations = read_block(root.at("program").at("regions").at(0)).operations;
     std::stable_sort(fetches_.begin(), fetches_.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
     for (const auto& [column, output] : fetches_) network.outputs.push_back(output);
@@ -115,6 +116,7 @@ class PirReader {
     // Lists exist only while the program is read.
     if (tag == "0.combine") {
       std::vector<int>& list = values_[as_whole(op.at("O").at(0).at("%"))];
+      lists_.insert(as_whole(op.at("O").at(0).at("%")));
       for (const std::vector<int>& part : operation.operands) list.insert(list.end(), part.begin(), part.end());
     } else if (tag == "0.split" || tag == "0.slice") {
       const Ints& index = operation.attributes["index"].integers;
@@ -135,6 +137,7 @@ class PirReader {
   }
 
   void add_operation(Operation operation, const Json& op) {
+    if (!op.contains("regions")) operation.source = source_of(op);
     const bool in_place = operation.type.ends_with('_');
     if (in_place) operation.type.pop_back();
     operation.name = format("{}_{}", operation.type, counts_[operation.type]++);
@@ -143,6 +146,7 @@ class PirReader {
     for (const Json& result : as_list(op.at("O"))) {
       std::vector<int>& list = values_[as_whole(result.at("%"))] = {};
       const Json& type = result.at("TT");
+      if (as_text(type.at("#")) == "0.t_vec") lists_.insert(as_whole(result.at("%")));
       for (const Json& each :
            as_text(type.at("#")) == "0.t_vec" ? std::span(as_list(type.at("D"))) : std::span(&type, 1)) {
         Variable variable = typed_variable(each, operation.problem);
@@ -168,6 +172,12 @@ class PirReader {
 
   bool keeps_shape(int before, int after) const {
     return !network.variables[before].shape || network.variables[before].shape == network.variables[after].shape;
+  }
+
+  std::string source_of(const Json& op) const {
+    Json are_lists = Json::array();
+    for (const Json& operand : as_list(op.at("I"))) are_lists.push_back(lists_.contains(as_whole(operand.at("%"))));
+    return one_line({{"op", op}, {"lists", are_lists}, {"pir_version", version_}});
   }
 
   static Variable typed_variable(const Json& type, std::string& problem) {
@@ -215,6 +225,8 @@ class PirReader {
 
   Block block_;  ///< The one being read.
   Lists values_;
+  std::int64_t version_;
+  std::set<std::int64_t> lists_;  ///< The values that are lists, which may be of one.
   std::map<std::string, int> sources_, counts_;
   std::int64_t operand_count_ = 0;
   std::vector<std::pair<std::int64_t, std::pair<std::string, int>>> fetches_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "readers/tensorflow/custom.hpp"
 #include "readers/tensorflow/prune.hpp"
 
 namespace kiln::tensorflow {
@@ -99,10 +100,11 @@ void Converter::convert(int id) {
   const auto where = [&] { return format("node '{}' ({})", printable(node.name), printable(node.op)); };
   std::vector<Value> results = with_context(where, [&] {
     const OpRule* rule = find_rule(node.op);
-    if (rule == nullptr) refuse("the op is not supported");
+    if (rule == nullptr && !model_->is_custom(node.op)) refuse("the op is not supported");
     Call current = call(id);
-    current.variant = rule->variant;
     builder_->set_sources({{node.name, std::string(node.op)}});
+    if (rule == nullptr) return add_custom_node(current);
+    current.variant = rule->variant;
     const Value only = rule->convert(current);
     return only ? std::vector{only} : current.results;
   });

@@ -4,7 +4,7 @@
 #include <charconv>
 
 #include "ir/limits.hpp"
-#include "readers/tensorflow/call.hpp"
+#include "readers/tensorflow/custom.hpp"
 #include "support/format.hpp"
 
 namespace kiln::tensorflow {
@@ -67,6 +67,9 @@ int FlatGraph::first_output(int id, std::string_view output_name) {
     return static_cast<int>(std::find(names.begin(), names.end(), output_name) - names.begin());
   }
   const OpRule* rule = find_rule(op);
+  if (const auto defined = library_->op_defs.find(op); rule == nullptr && defined != library_->op_defs.end()) {
+    return first_output_in(defined->second, *nodes_[id].def, output_name).value_or(kUnknownOutput);
+  }
   if (rule == nullptr || rule->outputs.empty()) {
     return only_output_.emplace(id, output_name).first->second == output_name ? 0 : kUnknownOutput;
   }

@@ -63,6 +63,8 @@ struct GraphDef {
 
   Body body;
   std::unordered_map<std::string_view, Body> functions;
+  /// The OpDefs that a SavedModel or a checkpoint lists, by op.
+  std::unordered_map<std::string_view, Message> op_defs;
   std::int64_t producer = 0;
 
  private:

@@ -74,11 +74,14 @@ std::string authors_name(const NodeDef& variable) {
 
 }  // namespace
 
-Model::Model(ModelFiles files, const Config& config)
-    : files_(std::move(files)),
-      meta_graph_(choose_meta_graph(files_, config.tags)),
+Model::Model(ModelFiles files, const ReadContext& context)
+    : context_(context),
+      files_(std::move(files)),
+      meta_graph_(choose_meta_graph(files_, context.config.tags)),
       graph_(files_.kind == ModelFiles::Kind::kGraphDef ? Message(files_.graph.text()) : meta_graph_.message(2)),
-      signature_(choose_signature(meta_graph_, config)) {}
+      signature_(choose_signature(meta_graph_, context.config)) {
+  for (const Message& op : meta_graph_.message(1).message(2).messages(1)) graph_.op_defs[op.text(1)] = op;
+}
 
 // Checkpoint keys need not resemble node names, so this follows what the model's own restore op would do.
 void Model::map_variables() {

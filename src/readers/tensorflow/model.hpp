@@ -24,8 +24,11 @@ struct Signature {
 /// A graph with its variables, and the signature that the settings choose.
 class Model {
  public:
-  Model(ModelFiles files, const Config& config);
+  Model(ModelFiles files, const ReadContext& context);
 
+  const ReadContext& context() const { return context_; }
+  /// Whether a custom op takes nodes of this type.
+  bool is_custom(std::string_view op) const { return context_.is_custom && context_.is_custom(std::string(op)); }
   const GraphDef& graph() const { return graph_; }
   const std::optional<Signature>& signature() const { return signature_; }
 
@@ -39,6 +42,7 @@ class Model {
  private:
   void map_variables();
 
+  const ReadContext& context_;
   ModelFiles files_;
   Message meta_graph_;
   GraphDef graph_;

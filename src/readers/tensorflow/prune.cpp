@@ -102,7 +102,9 @@ class BranchFolder {
   std::set<Edge> dead_edges_;
 };
 
-void refuse_unsupported(const GraphDef& library, FlatGraph& graph, const std::vector<int>& order) {
+void refuse_unsupported(const Model& model, FlatGraph& graph, const std::vector<int>& order) {
+  const GraphDef& library = model.graph();
+  const auto is_unknown = [&](std::string_view op) { return find_rule(op) == nullptr && !model.is_custom(op); };
   UnsupportedOps unsupported;
   bool any = false;
   std::vector<const Body*> bodies;
@@ -115,7 +117,7 @@ void refuse_unsupported(const GraphDef& library, FlatGraph& graph, const std::ve
   };
   for (const int id : order) {
     const FlatNode& node = graph.node(id);
-    if (find_rule(node.op) == nullptr) {
+    if (is_unknown(node.op)) {
       unsupported.add(std::string(node.op), node.name);
       any = true;
     }
@@ -129,7 +131,7 @@ void refuse_unsupported(const GraphDef& library, FlatGraph& graph, const std::ve
   for (std::size_t i = 0; i < bodies.size(); ++i) {
     for (const NodeDef& def : bodies[i]->nodes) {
       note_functions(def);
-      if (find_rule(def.op) == nullptr && !library.functions.contains(def.op) && def.op != "Assert") {
+      if (is_unknown(def.op) && !library.functions.contains(def.op) && def.op != "Assert") {
         unsupported.add(std::string(def.op), std::string(def.name));
       }
     }
@@ -178,7 +180,7 @@ std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& 
              printable(node.name), printable(node.op), printable(graph.node(variable.node).name), remedy);
     }
   }
-  refuse_unsupported(model.graph(), graph, order);
+  refuse_unsupported(model, graph, order);
   return order;
 }
 

@@ -21,7 +21,7 @@ class Reading {
   Reading(const ModelSource& source, ReadContext& context)
       : context_(context),
         config_(context.config),
-        model_(locate(source, context.reporter), config_),
+        model_(locate(source, context.reporter), context),
         signature_(model_.signature().value_or(Signature{})),
         graph_(model_.graph(), model_.graph().body) {}
 
