@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX /fuzz/driver/)
+list(FILTER sources EXCLUDE REGEX /fuzz/driver/|/stand_in/)
 set(shape_parser ${PROJECT_SOURCE_DIR}/src/cli/shape_text.cpp)
 add_executable(kiln_tests ${sources} ${shape_parser})
 target_include_directories(kiln_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
@@ -17,6 +17,16 @@ add_test(NAME kiln_tests COMMAND kiln_tests WORKING_DIRECTORY ${PROJECT_SOURCE_D
 add_library(clamp MODULE ${PROJECT_SOURCE_DIR}/examples/custom_op/clamp_plugin.cpp)
 target_link_libraries(clamp PRIVATE kiln kiln_json)
 target_compile_options(clamp PRIVATE -O0)
+
+# A CUDA driver and an NVRTC that run nothing, in a folder that only their tests put on the loader's path.
+foreach(name IN ITEMS cuda nvrtc)
+  add_library(stand_in_${name} MODULE backends/cuda/stand_in/${name}.cpp)
+  target_link_libraries(stand_in_${name} PRIVATE kiln_internal ${CMAKE_DL_LIBS})
+  target_compile_options(stand_in_${name} PRIVATE -O0)
+  set_target_properties(stand_in_${name} PROPERTIES OUTPUT_NAME ${name} CXX_VISIBILITY_PRESET default
+                                                    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in)
+endforeach()
+set_target_properties(stand_in_cuda PROPERTIES SUFFIX .so.1)
 
 # The one test that ThreadSanitizer needs, so that `make test-threads` compiles no other.
 add_executable(kiln_threads_test EXCLUDE_FROM_ALL reliability/threads_test.cpp harness/check.cpp harness/model.cpp)

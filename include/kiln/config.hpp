@@ -102,6 +102,8 @@ struct Config {
 
   LogCallback log;
   ProgressCallback progress;
+  /// Called ten times a second while a Loop runs. Throwing from it stops the run.
+  std::function<void()> check_interrupt;
 
   /// From the text of a JSON object, or from a file that holds one.
   static Config from_json(std::string_view json);

@@ -49,6 +49,9 @@ struct MemoryUse {
 /// A `cudaStream_t`. CUDA's default stream is a null pointer, so "no stream" is an empty optional.
 using Stream = std::optional<void*>;
 
+/// Makes later work in the `cudaStream_t` that it is given wait for some earlier work.
+using StreamMark = std::function<void(void* stream)>;
+
 using InputViews = std::map<std::string, TensorView, std::less<>>;
 using InputShapes = std::map<std::string, Ints, std::less<>>;
 
@@ -66,7 +69,8 @@ struct Outputs {
   std::size_t size() const { return tensors.size(); }
 };
 
-/// One thread's way to run an engine on buffers that the caller owns. It has activations of its own.
+/// One thread's way to run an engine on buffers that the caller owns. It has activations of its own. A call
+/// that overlaps with one from another thread is refused.
 class Context {
  public:
   Context(Context&& other) noexcept;
@@ -76,6 +80,8 @@ class Context {
   /// Names the row-major buffer, in the tensor's own type, of an input or output. An output's may be larger than its
   /// result. An output that is not bound is not delivered.
   void bind(std::string_view name, const TensorView& buffer);
+  /// Moves later runs to another stream, behind those already enqueued.
+  void set_stream(Stream stream);
   /// Runs on the bound buffers; asynchronous on a GPU. Allocates nothing at shapes seen before.
   void enqueue();
   void synchronize();
@@ -107,6 +113,8 @@ class Engine {
   /// Runs on inputs in the order of `inputs()`, into buffers that the caller makes on request, and waits for them.
   void run_into(std::span<const TensorView> inputs, const OutputAllocator& output, Stream stream = {}) const;
   Context context(Stream stream = {}) const;
+  /// Stands for the work now in `stream`, a `cudaStream_t` on the engine's GPU.
+  StreamMark mark(void* stream) const;
 
   /// Puts new weights in, from a model or parameter file, an .npz or a .safetensors file, or by their names in the
   /// source. All or nothing: a run in flight sees the old weights or the new.
@@ -138,6 +146,9 @@ class Engine {
   /// Whether loading had to choose kernels again.
   bool replanned() const;
   std::optional<std::int64_t> max_batch_size() const;
+  /// Empty if the first axis of every input and output is a batch whose rows provably do not affect each other, so
+  /// that requests may be joined or split. Otherwise the reason.
+  std::string batching_problem() const;
   /// The settings of the build, without its data.
   Config config() const;
   /// The table that `kiln inspect` prints.

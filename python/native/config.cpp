@@ -34,6 +34,10 @@ void set_callbacks(Config& config, nb::handle log, nb::handle progress) {
     const nb::gil_scoped_acquire lock;
     (*callback)(to_python(step), fraction);
   };
+  config.check_interrupt = [] {
+    const nb::gil_scoped_acquire lock;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
 }
 
 }  // namespace

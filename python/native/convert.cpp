@@ -103,10 +103,15 @@ Stream stream_of(nb::handle address) {
   return address.is_none() ? Stream() : Stream(reinterpret_cast<void*>(nb::cast<std::uintptr_t>(address)));
 }
 
-ArrayView::ArrayView(nb::handle object) {
+ArrayView::ArrayView(nb::handle object, bool writable) {
   const bool pair = nb::isinstance<nb::tuple>(object);
-  if (!nb::try_cast(pair ? nb::object(object[0]) : nb::borrow(object), owner, false)) {
+  const nb::object array = pair ? nb::object(object[0]) : nb::borrow(object);
+  if (nb::ndarray<> changeable; writable && nb::try_cast(array, changeable, false)) {
+    owner = nb::ndarray<nb::ro>(changeable);
+  } else if (!nb::try_cast(array, owner, false)) {
     throw ValueError("The array cannot be shared through DLPack.");
+  } else if (writable) {
+    throw ValueError("The buffer for an output is read-only.");
   }
   view.data = const_cast<void*>(owner.data());
   view.dtype = pair ? parse_dtype(text_of(object[1])).value() : dtype_of(owner.dtype());

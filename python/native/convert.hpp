@@ -33,7 +33,8 @@ nb::list list_of(const Items& items, const Convert& convert) {
 /// A view of a Python array, which it keeps alive. It takes anything with a buffer or DLPack, or a pair of such an
 /// array and the name of the type that its bits really have.
 struct ArrayView {
-  explicit ArrayView(nb::handle object);
+  /// With `writable`, refuses an array that its owner marks read-only.
+  explicit ArrayView(nb::handle object, bool writable = false);
   /// A Python object that keeps the array alive too.
   nb::capsule keeper() const;
 

@@ -77,11 +77,12 @@ void bind_context(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   nb::class_<Context>(module, "Context")
       .def("bind",
-           [](Context& context, nb::handle name, nb::handle array) {
-             const ArrayView buffer(array);
+           [](Context& context, nb::handle name, nb::handle array, bool writable) {
+             const ArrayView buffer(array, writable);
              context.bind(text_of(name), buffer.view);
              return buffer.keeper();
            })
+      .def("set_stream", [](Context& context, nb::handle address) { context.set_stream(stream_of(address)); }, nb::arg().none())
       .def("enqueue", &Context::enqueue, without_gil)
       .def("synchronize", &Context::synchronize, without_gil)
       .def("timed_run", &Context::timed_run, without_gil)
@@ -111,6 +112,13 @@ void bind_engine(nb::module_& module) {
             return unlocked([&] { return engine.context(stream); });
           },
           nb::arg().none())
+      .def("mark",
+           [](const Engine& engine, nb::handle stream) {
+             return nb::cpp_function([wait = engine.mark(stream_of(stream).value_or(nullptr))](nb::handle other) {
+               wait(stream_of(other).value_or(nullptr));
+             });
+           })
+      .def("batching_problem", [](const Engine& engine) { return to_python(engine.batching_problem()); })
       .def("save",
            [](const Engine& engine, nb::handle file) {
              const std::string path = text_of(file);

@@ -1,6 +1,9 @@
 // The thin native half of the package. Whatever can be said in Python is in ../tensorkiln.
 #include <dlfcn.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include "convert.hpp"
 
 namespace kiln::python {
@@ -44,5 +47,11 @@ NB_MODULE(_native, module) {           // NOLINT(cppcoreguidelines-avoid-non-con
   kiln::python::bind_repository(module);
   module.def("supported_ops", kiln::python::supported_ops_to_python);
   module.attr("library_path") = kiln::python::library_path();
+  module.def("checksum", [](nanobind::handle array) {
+    const kiln::python::ArrayView dense(array);
+    return static_cast<std::int64_t>(kiln::python::unlocked([&] {
+      return XXH3_64bits(dense.view.data, dense.view.bytes());
+    }));
+  });
   module.attr("version") = kiln::python::to_python(kiln::version());
 }

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _native
 from ._errors import Error, InvalidError
 
 PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bBhHiIlLqQefd")
@@ -16,6 +17,7 @@ EXTENDED_TYPES = frozenset(
     | {f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")}
 )
 DLPACK_GPU_TYPES = (2, 13)
+DLPACK_DEFAULT_STREAM, DLPACK_NO_WAIT = 1, -1
 
 
 class Wrapper:
@@ -51,7 +53,7 @@ def on_gpu(value: Any) -> bool:
 def host_array(value: Any, name: object) -> Any:
     """`value` in a form that the native module takes, copied only if it must be."""
     if is_torch(value):
-        return sys.modules["torch"].utils.dlpack.to_dlpack(value.detach().cpu())
+        return sys.modules["torch"].utils.dlpack.to_dlpack(value.detach().cpu().resolve_neg())
     if not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
         return value
     try:
@@ -89,17 +91,48 @@ def stream_address(stream: Any) -> int | None:
 
 
 def gpu_capsule(value: Any, stream: int | None) -> Any:
-    """Has the owner of a GPU tensor make it ready for `stream`. DLPack calls the default stream 1."""
-    return value.__dlpack__(stream=stream or 1)
+    """Has the owner of a GPU tensor make it ready for `stream`. Only DLPack 1 can say that it is read-only."""
+    try:
+        return value.__dlpack__(stream=stream or DLPACK_DEFAULT_STREAM, max_version=(1, 0))
+    except TypeError:
+        return value.__dlpack__(stream=stream or DLPACK_DEFAULT_STREAM)
+
+
+def current_stream(value: Any) -> int:
+    """The stream in which the framework of a GPU tensor now works, as far as it can be known."""
+    if is_torch(value):
+        # The raw stream costs well under a microsecond, and the public object several.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(value.get_device()))
+    return int(sys.modules["cupy"].cuda.get_current_stream().ptr) if package_of(value) == "cupy" else 0
+
+
+def package_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+class GpuResult:
+    """A result that any framework can take through DLPack, in any stream."""
+
+    def __init__(self, array: Any, make_wait: Callable[[int], None]) -> None:
+        self._array, self._make_wait = array, make_wait
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if stream != DLPACK_NO_WAIT:
+            self._make_wait(stream or DLPACK_DEFAULT_STREAM)
+        return self._array.__dlpack__(**options)
 
 
 class Exchange:
     """One run's foreign arrays. The first on a GPU, or else the first, decides the stream and the results' type."""
 
-    __slots__ = ("gpu", "stream", "unwrap", "wrapper")
+    __slots__ = ("gpu", "stream", "torch_stream", "unwrap", "wrapper")
 
     def __init__(self, stream: int | None) -> None:
         self.stream, self.gpu, self.wrapper = stream, False, Wrapper.NUMPY
+        self.torch_stream: int | None = None
         self.unwrap: Callable[[Any], Any] = to_numpy
 
     def take(self, value: Any, name: object) -> Any:
@@ -108,20 +141,37 @@ class Exchange:
         if not on_gpu(value):
             return host_array(value, name)
         if not self.gpu:
-            package = sys.modules.get(type(value).__module__.partition(".")[0])
             if self.stream is None:
-                is_cupy = package is not None and package is sys.modules.get("cupy")
-                self.stream = sys.modules["cupy"].cuda.get_current_stream().ptr if is_cupy else 0
+                self.stream = current_stream(value)
+            package = sys.modules.get(package_of(value))
             namespace = value.__array_namespace__() if hasattr(value, "__array_namespace__") else package
             self.gpu, self.wrapper = True, Wrapper.DLPACK_OBJECT
             self.unwrap = getattr(namespace, "from_dlpack", lambda result: result)
         return gpu_capsule(value, self.stream)
 
     def _take_torch(self, tensor: Any) -> Any:
-        # Capsules and the raw stream cost a few microseconds; the public protocol costs tens.
-        torch = sys.modules["torch"]
+        # Capsules cost a few microseconds; the public protocol costs tens.
+        dlpack = sys.modules["torch"].utils.dlpack
         if not self.gpu:
-            self.gpu, self.wrapper, self.unwrap = tensor.is_cuda, Wrapper.CAPSULE, torch.utils.dlpack.from_dlpack
-            if self.gpu and self.stream is None:
-                self.stream = torch._C._cuda_getCurrentRawStream(tensor.get_device())
-        return torch.utils.dlpack.to_dlpack(tensor.detach() if tensor.requires_grad else tensor)
+            self.gpu, self.wrapper, self.unwrap = tensor.is_cuda, Wrapper.CAPSULE, dlpack.from_dlpack
+        if self.torch_stream is None and tensor.is_cuda:
+            self.torch_stream = current_stream(tensor)
+            if self.stream is None:
+                self.stream = self.torch_stream
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        # DLPack would drop a negation that PyTorch has only noted.
+        return dlpack.to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+
+    def run_on_gpu(self, engine: _native.Engine, names: list[str] | None, arrays: list[Any]) -> list[Any]:
+        stream = self.stream or 0
+        other = None if self.torch_stream == stream else self.torch_stream
+        if other is not None:
+            engine.mark(other)(stream)
+        results = engine.run(names, arrays, stream, self.wrapper)
+        if other is None and self.wrapper == Wrapper.CAPSULE:
+            return results
+        wait_for_run = engine.mark(stream)
+        # PyTorch may reuse an input's memory, or read a result, in its own stream at any time.
+        if other is not None:
+            wait_for_run(other)
+        return results if self.wrapper == Wrapper.CAPSULE else [GpuResult(array, wait_for_run) for array in results]

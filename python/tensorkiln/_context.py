@@ -1,26 +1,48 @@
-from collections.abc import Mapping, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from . import _native
-from ._arrays import gpu_capsule, host_array, is_torch, on_gpu
+from ._arrays import current_stream, gpu_capsule, host_array, is_torch, on_gpu
 from ._errors import InvalidError
+
+Result = TypeVar("Result")
+
+
+def placement(tensor: Any) -> object:
+    """Changes when a PyTorch tensor's elements move, or are read in another way."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes()
+
+
+def torch_buffer(tensor: Any, name: str) -> Any:
+    if tensor.is_neg():
+        raise InvalidError(f"The buffer for {name!r} is a negated view; bind its resolve_neg().")
+    if tensor.is_contiguous() and tensor.numel():
+        end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
+        if end > tensor.untyped_storage().nbytes():
+            raise InvalidError(f"The storage of the buffer for {name!r} has been freed or shrunk.")
+    return sys.modules["torch"].utils.dlpack.to_dlpack(tensor.detach())
 
 
 class Context:
     """One thread's way to run an engine on buffers that the caller owns. Made by `Engine.context`."""
 
-    def __init__(self, native: _native.Context, stream: int | None, inputs: list[str], outputs: list[str]) -> None:
-        self._native, self._stream, self._inputs, self._outputs = native, stream, inputs, outputs
+    def __init__(self, engine: _native.Engine, stream: int | None, inputs: list[str], outputs: list[str]) -> None:
+        self._engine, self._native, self._stream = engine, engine.context(stream), stream
+        self._inputs, self._names, self._outputs = inputs, {*inputs, *outputs}, set(outputs) - set(inputs)
         self._bound: dict[str, object] = {}
+        # Tensors that may move, each with its last placement if that can be told.
+        self._watched: dict[str, tuple[Any, object]] = {}
 
     def bind(self, name: str, tensor: Any) -> None:
         """Names the row-major buffer, in the tensor's own type, of an input or output, and keeps it alive.
 
-        An output's buffer may be larger than its result. An output that is not bound is not delivered.
+        An output's buffer may be larger than its result. An output that is not bound is not delivered. A tensor
+        whose storage moves is followed.
         """
-        if name not in self._inputs and name not in self._outputs and f"{name}:0" in self._inputs + self._outputs:
+        if name not in self._names and f"{name}:0" in self._names:
             name += ":0"
         shared = tensor
         if isinstance(tensor, np.ndarray):
@@ -30,16 +52,43 @@ class Context:
             if name in self._outputs and not tensor.flags.writeable:
                 raise InvalidError(f"The buffer for output {name!r} is read-only.")
         elif is_torch(tensor):
-            shared = tensor.detach()
+            shared = torch_buffer(tensor, name)
         elif on_gpu(tensor):
             shared = gpu_capsule(tensor, self._stream)
         elif not hasattr(tensor, "__dlpack__"):
             raise InvalidError(f"The buffer for {name!r} must be an array, not a {type(tensor).__name__}.")
-        self._bound[name] = self._native.bind(name, shared)
+        self._bound[name] = self._native.bind(name, shared, name in self._outputs)
+        if isinstance(tensor, np.ndarray):
+            self._watched.pop(name, None)
+        else:
+            self._watched[name] = tensor, placement(tensor) if is_torch(tensor) else None
+
+    def _follow_buffers(self) -> None:
+        for name, (tensor, place) in list(self._watched.items()):
+            if place is None or placement(tensor) != place:
+                self.bind(name, tensor)
+
+    def _run(self, work: Callable[[], Result]) -> Result:
+        """Behind whatever PyTorch has enqueued in its current stream, if it owns a buffer on the GPU."""
+        if not self._watched:
+            return work()
+        self._follow_buffers()
+        tensor = next((t for t, place in self._watched.values() if place is not None and t.is_cuda), None)
+        current = None if tensor is None else current_stream(tensor)
+        if self._stream is None:
+            # The context's own stream keeps in order with the default one.
+            self._native.set_stream(current or None)
+        elif current is not None and current != self._stream:
+            self._engine.mark(current)(self._stream)
+            if sys.modules["torch"].cuda.is_current_stream_capturing():
+                result = work()
+                self._engine.mark(self._stream)(current)  # A capture must end in the stream where it began.
+                return result
+        return work()
 
     def enqueue(self) -> None:
         """Runs on the bound buffers; asynchronous on a GPU. Allocates nothing at shapes that have repeated."""
-        self._native.enqueue()
+        self._run(self._native.enqueue)
 
     def synchronize(self) -> None:
         """Waits for every enqueued run."""
@@ -55,12 +104,13 @@ class Context:
 
     def output_shape(self, name: str) -> tuple[int, ...]:
         """For the inputs now bound. A size that depends on the data is known after `enqueue`."""
+        self._follow_buffers()
         return self._native.output_shape(name)
 
     def timed_run(self) -> float:
         """Runs once and waits. Returns the milliseconds by the device's clock."""
-        return self._native.timed_run()
+        return self._run(self._native.timed_run)
 
     def profile(self) -> list[float]:
         """Runs once, a layer at a time. Returns the milliseconds of each of `Engine.layers`."""
-        return self._native.profile()
+        return self._run(self._native.profile)

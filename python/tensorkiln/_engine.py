@@ -77,7 +77,7 @@ class Engine:
         """Runs on arrays given by name or in the model's order. The results, in the model's order, are the caller's.
 
         NumPy in, NumPy out; PyTorch in, PyTorch out. A GPU tensor is used in place, in `stream` or else its
-        framework's current one, and the results stay on the GPU.
+        framework's current one, and the results stay on the GPU. The two streams wait for each other as need be.
         """
         if isinstance(inputs, list | tuple):
             names, arrays = None, list(inputs)
@@ -89,13 +89,16 @@ class Engine:
         for index, array in enumerate(arrays):
             if not (type(array) is np.ndarray and array.dtype in PLAIN_TYPES and array.flags.aligned):
                 arrays[index] = exchange.take(array, names[index] if names else f"input {index}")
-        results = self._native.run(names, arrays, exchange.stream, exchange.wrapper)
+        if exchange.gpu:
+            results = exchange.run_on_gpu(self._native, names, arrays)
+        else:
+            results = self._native.run(names, arrays, exchange.stream, exchange.wrapper)
         return dict(zip(self._output_names, map(exchange.unwrap, results)))  # noqa: B905 (a keyword slows zip down)
 
     def context(self, stream: Any = None) -> Context:
         """For one thread's hot loop on its own buffers. `stream` is an address, or a PyTorch or CuPy stream."""
         address, inputs = stream_address(stream), [row[0] for row in self._native.inputs()]
-        return Context(self._native.context(address), address, inputs, self._output_names)
+        return Context(self._native, address, inputs, self._output_names)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces `path` atomically."""
@@ -191,6 +194,11 @@ class Engine:
     def max_batch_size(self) -> int | None:
         """The build's `max_batch_size`, if it had one. `inputs` has every range."""
         return self._native.max_batch_size() or None
+
+    @property
+    def batching_problem(self) -> str | None:
+        """None if the rows of a batch provably do not affect each other, so that requests may be joined or split."""
+        return self._native.batching_problem() or None
 
     @property
     def config(self) -> Config:

@@ -20,15 +20,27 @@ from torch.utils._pytree import tree_leaves
 from ._config import Config
 from ._errors import InvalidError
 from ._reporting import logger
+from ._torch_export import gpus_of
+from ._torch_indices import has_unchecked_indices
 from ._torch_segment import Segment
+
+
+def named_arguments(node: Any) -> dict[str, Any]:
+    names = [argument.name for argument in node.target._schema.arguments]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def is_random(node: Any) -> bool:
     if torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
-    names = [argument.name for argument in node.target._schema.arguments]
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return "dropout_p" not in names or bool(given.get("dropout_p"))
+    has_dropout = any(argument.name == "dropout_p" for argument in node.target._schema.arguments)
+    return not has_dropout or bool(named_arguments(node).get("dropout_p"))
+
+
+def updates_statistics(node: Any) -> bool:
+    """The exporter writes such a BatchNorm as in `eval()` mode."""
+    given = named_arguments(node)
+    return given.get("running_mean") is not None and (given.get("training", True) and "no_training" not in str(node.target))
 
 
 def suits_engine(node: Any, refused: set[Any]) -> bool:
@@ -45,8 +57,12 @@ def suits_engine(node: Any, refused: set[Any]) -> bool:
         return not tensors
     if node.target.namespace not in ("aten", "prims") or node.target._schema.is_mutable or is_random(node):
         return False
+    if not node.target._schema.returns or "assert" in str(node.target):
+        return False
+    if updates_statistics(node) or has_unchecked_indices(node):
+        return False
     # `as_strided` reads its input's memory, which an engine lays out in its own way.
-    return "as_strided" not in str(node.target) and not any(tensor.is_complex() for tensor in tensors)
+    return "as_strided" not in str(node.target) and not any(tensor.is_complex() or tensor.is_neg() for tensor in tensors)
 
 
 class CompiledGraph:
@@ -137,10 +153,6 @@ class CompiledGraph:
             logger.warning("Left to PyTorch: %s.", ", ".join(names))
 
 
-def gpus_of(values: Sequence[Any]) -> set[int]:
-    return {value.get_device() for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
-
-
 def module_of(node: Any) -> Any:
     """A module of one node, which returns those of its results that are used."""
     graph, copies = torch.fx.Graph(), {}
@@ -152,6 +164,19 @@ def module_of(node: Any) -> Any:
         copies[source] = graph.node_copy(source, copies.__getitem__)
     graph.output([copies[source] for source in parts or [node]])
     return torch.fx.GraphModule({}, graph)
+
+
+def keep_class_checks(module: Any) -> None:
+    """Tracing turns `one_hot` into a comparison, and loses its check of the classes."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.one_hot):
+        with module.graph.inserting_before(node):
+            module.graph.call_function(check_classes, node.args, node.kwargs)
+    module.recompile()
+
+
+def check_classes(tensor: Any, num_classes: int = -1) -> None:
+    is_valid = (tensor >= 0) & (tensor < num_classes) if num_classes > 0 else tensor >= 0
+    torch._assert_async(is_valid.all(), "Class values must be from 0 to num_classes - 1.")
 
 
 def compile_graph(graph: Any, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None) -> Any:
@@ -174,4 +199,5 @@ def compile_graph(graph: Any, example_inputs: Sequence[Any], *, options: Mapping
         fw_compiler=for_training,
         bw_compiler=lambda module, _: make_boxed_func(module),
     )
+    keep_class_checks(graph)
     return backend(graph, example_inputs)

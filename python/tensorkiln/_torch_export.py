@@ -1,18 +1,24 @@
 """PyTorch modules reach the compiler through PyTorch's own ONNX exporter."""
 
+import copy
 import inspect
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._config import Config
 from ._errors import Error, InvalidError
 from ._input import Input
+from ._reporting import logger
+
+Arguments = dict[str, Any] | tuple[Any, ...]
+KEEPS_NO_STATE = "An engine keeps no such state: take the state as an argument and return the new one, or use torch.compile."
 
 
 def first_cause(error: BaseException) -> str:
@@ -23,14 +29,28 @@ def first_cause(error: BaseException) -> str:
 
 
 @contextmanager
-def exported(module: Any, arguments: dict[str, Any] | tuple[Any, ...], dynamic_shapes: Any) -> Iterator[str]:
-    """The path of a temporary ONNX file. Its weights keep their names in `state_dict()`, which a refit needs."""
-    positional, named = ((), arguments) if isinstance(arguments, dict) else (arguments, None)
+def in_eval_mode(module: Any) -> Iterator[None]:
     modes = [(part, part.training) for part in module.modules()]
     try:
         for part, _ in modes:
             part.training = False
-        with warnings.catch_warnings():
+        yield
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+@contextmanager
+def exported(module: Any, arguments: Arguments, dynamic_shapes: Any) -> Iterator[tuple[str, list[str]]]:
+    """The path of a temporary ONNX file, and the conditions on sizes that it holds as guards.
+
+    Its weights keep their names in `state_dict()`, which a refit needs.
+    """
+    positional, named = ((), arguments) if isinstance(arguments, dict) else (arguments, None)
+    try:
+        from ._torch_conditions import ConditionWriter, recorded_conditions
+
+        with in_eval_mode(module), warnings.catch_warnings(), recorded_conditions() as conditions:
             warnings.simplefilter("ignore", FutureWarning)
             program = torch.onnx.export(
                 module,
@@ -45,13 +65,43 @@ def exported(module: Any, arguments: dict[str, Any] | tuple[Any, ...], dynamic_s
         raise Error(f"PyTorch's exporter needs {error.name}: pip install 'tensorkiln[torch]'") from error
     except Exception as error:
         raise InvalidError(f"PyTorch cannot export the module to ONNX: {first_cause(error)}") from error
-    finally:
-        for part, training in modes:
-            part.training = training
+    signature = program.exported_program.graph_signature
+    if updated := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
+        raise InvalidError(f"The module updates {updated[0]!r} as it runs. {KEEPS_NO_STATE}")
+    writer = ConditionWriter(program)
+    required = [text for condition in dict.fromkeys(conditions) if (text := writer.require(condition))]
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder) / "model.onnx"
         program.save(path, external_data=True)
-        yield str(path)
+        yield str(path), required
+
+
+def refuse_hidden_state(module: Any, arguments: Arguments) -> None:
+    """An export does not show state in plain attributes, so a copy of the module answers the same question twice."""
+
+    def answer(twin: Any) -> list[Any]:
+        with torch.random.fork_rng(devices=gpus_of(tree_leaves(arguments))):
+            # An example of zeros could leave the state as it was.
+            given = tree_map_only(torch.Tensor, lambda x: x + 0.5 if x.is_floating_point() else x.clone(), arguments)
+            results = twin(**given) if isinstance(given, dict) else twin(*given)
+        return [result.clone() for result in tree_leaves(results) if isinstance(result, torch.Tensor)]
+
+    try:
+        twin = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+        with in_eval_mode(twin), torch.no_grad():
+            first, second = answer(twin), answer(twin)
+    except Exception as error:
+        logger.info("The module could not be checked for hidden state: %s", error)
+        return
+    for a, b in zip(first, second, strict=False):
+        # Some of PyTorch's kernels add in no fixed order.
+        noise = 16 * torch.finfo(a.dtype).eps * a.nan_to_num(0, 0, 0).norm() if a.is_floating_point() else 0
+        if a.shape != b.shape or (a.double() - b.double()).nan_to_num(0).norm() > noise:
+            raise InvalidError(f"The module gives another answer when it is called again. {KEEPS_NO_STATE}")
+
+
+def gpus_of(values: Sequence[Any]) -> set[int]:
+    return {value.get_device() for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
 
 
 def open_axes(example: Any, given: Input | None) -> list[int]:
@@ -87,5 +137,8 @@ def exported_module(module: Any, example_inputs: Any, config: Config) -> Iterato
         examples[index] = example = example.detach().clone()
         dynamic[example] = dict.fromkeys(open_axes(example, given), torch.export.Dim.AUTO)
     arguments = dict(zip(names, examples, strict=True)) if isinstance(example_inputs, Mapping) else tuple(examples)
-    with exported(module, arguments, dynamic) as path:
+    with exported(module, arguments, dynamic) as (path, conditions):
+        refuse_hidden_state(module, arguments)
+        if conditions:
+            logger.warning("The module's code depends on sizes, so the engine needs %s.", " and ".join(conditions))
         yield path

@@ -1,5 +1,6 @@
 """A run of ATen nodes that an engine answers for."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ import torch
 from ._build import build
 from ._config import Config
 from ._engine import Engine
-from ._errors import InvalidError
+from ._errors import Error, InvalidError
 from ._reporting import logger
 from ._torch_export import exported
-from ._torch_weights import Weight
+from ._torch_indices import IndexChecker
+from ._torch_weights import WeightWatch
 
 MAX_VARIANTS = 8
 
@@ -35,7 +37,7 @@ class Variant:
     engine: Engine
     scalars: list[Any]
     sizes: list[tuple[int, int, int]]  # Argument, axis, size.
-    weights: dict[int, Weight]
+    watch: WeightWatch | None
 
 
 class Segment(torch.nn.Module):
@@ -46,6 +48,7 @@ class Segment(torch.nn.Module):
         self.module, self._weights, self._config, self._frozen = module, weights, config, frozen_weights
         self._variants: list[Variant] = []
         self._lock = threading.Lock()
+        self._checks_indices = False  # Then an engine's last output says whether one was out of range.
         self._examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
         tensors = [index for index, example in enumerate(self._examples) if isinstance(example, torch.Tensor)]
         self._inputs = [index for index in tensors if index not in weights]
@@ -65,12 +68,31 @@ class Segment(torch.nn.Module):
         self._results = [(isinstance(value, torch.Tensor), memory_order(value)) for value in values]
 
     def forward(self, *arguments: Any) -> Any:
+        inputs = [arguments[index] for index in self._inputs]
+        is_captured = inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        # A replay runs no Python, so it would miss a change of weights.
+        if is_captured and self._weights and not self._frozen:
+            return self.module(*arguments)
         with self._lock:
             variant = self.prepare(arguments)
         if variant is None:
             return self.module(*arguments)
+        try:
+            outputs = list(variant.engine.run(inputs).values())
+        except Error as error:
+            # PyTorch either raises its own error, or has an answer.
+            answer = self.module(*arguments)
+            logger.warning("PyTorch ran a subgraph that its engine refused: %s", error)
+            return answer
+        if self._checks_indices:
+            has_bad_index = outputs.pop()
+            if is_captured:
+                torch._assert_async(~has_bad_index, "index out of range")
+            elif has_bad_index:
+                if has_bad_index.is_cuda:  # PyTorch's own check would end the CUDA context.
+                    raise IndexError("index out of range")
+                return self.module(*arguments)
         results = []
-        outputs = variant.engine.run([arguments[index] for index in self._inputs]).values()
         for result, (is_tensor, order) in zip(outputs, self._results, strict=True):
             if order:
                 result = result.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
@@ -82,7 +104,7 @@ class Segment(torch.nn.Module):
         scalars = [arguments[index] for index in self._scalars]
         for variant in self._variants:
             if variant.scalars == scalars and all(arguments[i].shape[axis] == n for i, axis, n in variant.sizes):
-                if self._frozen or self._refit(variant, arguments):
+                if self._refit(variant, arguments):
                     return variant
                 self._variants.remove(variant)
                 break
@@ -94,7 +116,7 @@ class Segment(torch.nn.Module):
         return self._variants[-1]
 
     def _refit(self, variant: Variant, arguments: Sequence[Any]) -> bool:
-        changed = [index for index, weight in variant.weights.items() if weight.differs_from(arguments[index])]
+        changed = variant.watch.changed(arguments) if variant.watch else None
         if not changed:
             return True
         weights = {f"weight{index}": arguments[index] for index in self._weights}
@@ -108,8 +130,11 @@ class Segment(torch.nn.Module):
             logger.info("Building again, as the engine cannot be refitted: %s", error)
             return False
         logger.info("Refitted an engine, as %d weight(s) changed.", len(changed))
-        variant.weights.update({index: Weight(arguments[index]) for index in changed})
+        variant.watch = self._watch(arguments)
         return True
+
+    def _watch(self, arguments: Sequence[Any]) -> WeightWatch | None:
+        return None if self._frozen else WeightWatch({index: arguments[index] for index in self._weights})
 
     def _build(self, arguments: Sequence[Any]) -> Variant:
         if not self._inputs:
@@ -125,7 +150,10 @@ class Segment(torch.nn.Module):
                     values[index] = getattr(self, f"weight{index}")
                 for index, (source, axis) in segment._derived.items():
                     values[index] = values[source].shape[axis]
-                return segment.module(*values)
+                checker = IndexChecker(segment.module)
+                results = checker.run(*values)
+                segment._checks_indices = bool(checker.faults)
+                return (results, functools.reduce(torch.logical_or, checker.faults)) if checker.faults else results
 
         exportable = Exportable()
         for index in self._weights:
@@ -133,9 +161,9 @@ class Segment(torch.nn.Module):
         inputs = [arguments[index].detach().clone() for index in self._inputs]
         dynamic = [dict.fromkeys(self._open[index], torch.export.Dim.AUTO) for index in self._inputs]
         config = self._config if self._config.device else self._config.replace(device=str(inputs[0].device))
-        with exported(exportable, (inputs,), (dynamic,)) as path:
+        with exported(exportable, (inputs,), (dynamic,)) as (path, _):
             engine = build(path, config)
-        if (len(engine.inputs), len(engine.outputs)) != (len(inputs), len(self._results)):
+        if (len(engine.inputs), len(engine.outputs)) != (len(inputs), len(self._results) + self._checks_indices):
             raise InvalidError("Exporting changed its inputs or outputs.")
         logger.info("Built an engine of %d layers on %s.", len(engine.layers), engine.device)
         sizes = [
@@ -144,5 +172,4 @@ class Segment(torch.nn.Module):
             for axis in self._open[index]
             if isinstance(size := spec.shape[axis], int)
         ]
-        weights = {} if self._frozen else {index: Weight(arguments[index]) for index in self._weights}
-        return Variant(engine, [arguments[index] for index in self._scalars], sizes, weights)
+        return Variant(engine, [arguments[index] for index in self._scalars], sizes, self._watch(arguments))

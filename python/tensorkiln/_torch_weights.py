@@ -1,58 +1,57 @@
-"""Notices when a tensor's elements change, without reading them at every call."""
+"""Notices when weights change. A NumPy view, a raw address or a CUDA graph writes unseen, so each call reads them."""
 
-import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from . import _native
 
-def bytes_of(tensor: Any) -> Any:
-    return tensor.detach().reshape(-1).contiguous().view(torch.uint8)
-
-
-def write_stamp(tensor: Any) -> int:
-    """A number that changes with every write, even one through `.data`, which PyTorch's version counter misses.
-
-    Marking the storage copy-on-write costs nothing while it has one owner, and any write clears the mark.
-    """
-    storage = tensor.untyped_storage()
-    stamp: int = getattr(storage, "tensorkiln_stamp", 0)
-    if stamp >= 0 and not torch._C._is_cow_tensor(tensor):
-        try:
-            torch._lazy_clone(tensor.detach())
-            stamp += 1
-        except RuntimeError:
-            stamp = -1
-        storage.tensorkiln_stamp = stamp
-    if stamp >= 0:
-        return stamp
-    # Memory that PyTorch does not own, such as a mapped file's, takes no mark and must be read.
-    data = bytes_of(tensor)
-    aligned = data.numel() % 8 == 0 and data.storage_offset() % 8 == 0
-    return int((data.view(torch.int64) if aligned else data).sum())
+# Bounds the memory that a comparison on a GPU takes for a moment.
+MOST_BYTES_AT_ONCE = 1 << 28
 
 
-class Weight:
-    """The state of one weight when an engine last took it."""
+def layout_of(tensor: Any) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
-    def __init__(self, tensor: Any) -> None:
-        self._checksum = self._checksum_of(tensor)
-        self._storage, self._state = tensor.untyped_storage(), self._state_of(tensor)
 
-    def differs_from(self, tensor: Any) -> bool:
-        if tensor.untyped_storage() is self._storage and self._state_of(tensor) == self._state:
-            return False
-        # Some of PyTorch's kernels ask for write access and only read.
-        if self._checksum_of(tensor) != self._checksum:
-            return True
-        self._storage, self._state = tensor.untyped_storage(), self._state_of(tensor)
-        return False
+def memory_of(tensor: Any) -> Any:
+    """From its first element to its last, as the widest integers that fit."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start, size = (count * tensor.element_size() for count in (tensor.storage_offset(), span if tensor.numel() else 0))
+    dtype = torch.uint8 if start % 4 or size % 4 else torch.int32
+    view = torch.empty(0, dtype=dtype, device=tensor.device)
+    return view.set_(tensor.untyped_storage(), start // dtype.itemsize, (size // dtype.itemsize,))
 
-    @staticmethod
-    def _state_of(tensor: Any) -> tuple[int, int, int]:
-        return 0 if tensor.is_inference() else tensor._version, tensor.storage_offset(), write_stamp(tensor)
 
-    @staticmethod
-    def _checksum_of(tensor: Any) -> int:
-        # From a copy, since `numpy()` would count as a write.
-        return zlib.crc32(bytes_of(tensor).to("cpu", copy=True).numpy())
+def fingerprint_of(group: list[Any]) -> Any:
+    """On a GPU a copy, since a few large kernels are far quicker than one for each weight."""
+    if group[0].is_cuda:
+        return torch.cat(group)
+    return torch.tensor([_native.checksum(torch.utils.dlpack.to_dlpack(memory)) for memory in group])
+
+
+class WeightWatch:
+    """The state of some weights, by their places among a call's arguments, when an engine last took them."""
+
+    def __init__(self, weights: Mapping[int, Any]) -> None:
+        self._layouts = {index: layout_of(tensor) for index, tensor in weights.items()}
+        groups: dict[object, dict[int, Any]] = {}
+        total = 0
+        for index, tensor in weights.items():
+            memory = memory_of(tensor)
+            total += memory.nbytes
+            groups.setdefault((memory.device, memory.dtype, total // MOST_BYTES_AT_ONCE), {})[index] = memory
+        self._groups = [(group, fingerprint_of(list(group.values()))) for group in groups.values()]
+
+    def changed(self, arguments: Any) -> set[int]:
+        changed = {index for index, layout in self._layouts.items() if layout_of(arguments[index]) != layout}
+        for group, before in self._groups:
+            # The old memory of a weight that has moved may be gone, and must not be read.
+            if changed.isdisjoint(group) and torch.equal(fingerprint_of(list(group.values())), before):
+                continue
+            olds = before.split([len(memory) if memory.is_cuda else 1 for memory in group.values()])
+            for (index, memory), old in zip(group.items(), olds, strict=True):
+                if index not in changed and not torch.equal(fingerprint_of([memory]), old):
+                    changed.add(index)
+        return changed

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from ._build import load
 from ._engine import Engine
-from ._errors import InvalidError
+from ._errors import Error, InvalidError
+from ._reporting import logger
 
 __all__ = ["Predictor", "deployment"]
 
@@ -39,19 +40,27 @@ class Predictor:
     """For `Dataset.map_batches`: each worker loads the engine once, and adds its outputs to each batch as columns.
 
     `engine` is a path that every worker can read, an engine, or its bytes. With `keep_inputs`, the input columns stay
-    in the result, as the other columns always do. Other keywords are settings of `load`.
+    in the result, as the other columns always do. `prefix` goes before the names of the new columns, none of which may
+    replace another. Other keywords are settings of `load`.
     """
 
-    def __init__(self, engine: EngineSource, *, keep_inputs: bool = False, **settings: Any) -> None:
+    def __init__(self, engine: EngineSource, *, keep_inputs: bool = False, prefix: str = "", **settings: Any) -> None:
         source = engine.serialize() if isinstance(engine, Engine) else engine
         self.engine = load(source, **(granted_settings() | settings))
         self._inputs, self._keep_inputs = [spec.name for spec in self.engine.inputs], keep_inputs
         limits = [spec.max[0] for spec in self.engine.inputs if spec.max and spec.max[0]]
-        self._max_rows = min(limits, default=None)
+        self._max_rows, self._prefix = min(limits, default=None), prefix
+        # An engine that takes one row at a time has none to mix.
+        self._batching_problem = None if self._max_rows == 1 else self.engine.batching_problem
+        if self._batching_problem:
+            logger.warning("Requests are not joined, and batches are not split: %s.", self._batching_problem)
 
     def __call__(self, batch: Mapping[str, Any]) -> Columns:
         kept = {name: column for name, column in batch.items() if self._keep_inputs or name not in self._inputs}
-        return kept | self._run(self._feeds(batch))
+        outputs = {self._prefix + name: column for name, column in self._run(self._feeds(batch)).items()}
+        if taken := [name for name in outputs if name in batch]:
+            raise InvalidError(f"The output {taken[0]!r} would replace a column. Give Predictor a prefix, such as 'out_'.")
+        return kept | outputs
 
     def _feeds(self, batch: Mapping[str, Any]) -> Columns:
         if missing := [name for name in self._inputs if name not in batch]:
@@ -66,6 +75,11 @@ class Predictor:
         """In as many parts as the engine's largest batch demands."""
         rows = count_rows(feeds)
         step = self._max_rows or max(rows, 1)
+        if rows > step and self._batching_problem:
+            raise InvalidError(
+                f"The engine takes {step} rows, and {rows} cannot be run in parts: {self._batching_problem}. "
+                f"Use a batch_size of at most {step}, or build the engine for larger batches."
+            )
         starts = range(0, max(rows, 1), step)
         parts = [self.engine.run({name: column[at : at + step] for name, column in feeds.items()}) for at in starts]
         outputs = {name: np.concatenate([np.atleast_1d(part[name]) for part in parts]) for name in parts[0]}
@@ -73,16 +87,17 @@ class Predictor:
             raise InvalidError(f"Output {wrong[0]!r} does not have a row for each row of the inputs.")
         return outputs
 
-    def _answer(self, requests: Sequence[Columns]) -> list[Columns | InvalidError]:
-        """Runs requests of one type and row shape together. One that is refused does not fail the others."""
-        groups = defaultdict(list)
+    def _answer(self, requests: Sequence[Columns]) -> list[Columns | Error]:
+        """Runs requests of one type and row shape together, if rows are independent. One that fails does so alone."""
+        groups: dict[object, list[int]] = defaultdict(list)
         for index, feeds in enumerate(requests):
-            groups[tuple((column.dtype, column.shape[1:]) for column in feeds.values())].append(index)
-        answers: dict[int, Columns | InvalidError] = {}
+            kind = tuple((column.dtype, column.shape[1:]) for column in feeds.values())
+            groups[index if self._batching_problem else kind].append(index)
+        answers: dict[int, Columns | Error] = {}
         for group in groups.values():
             try:
                 joined = self._run({name: np.concatenate([requests[i][name] for i in group]) for name in self._inputs})
-            except InvalidError as error:
+            except Error as error:
                 answers |= {i: error if len(group) == 1 else self._answer([requests[i]])[0] for i in group}
                 continue
             ends = np.cumsum([count_rows(requests[index]) for index in group])[:-1]
@@ -112,7 +127,7 @@ def deployment(
             self._predictor = Predictor(source, **(settings or {}))
 
         @serve.batch(max_batch_size=max_batch_size, batch_wait_timeout_s=batch_wait_timeout_s)
-        async def _run_together(self, requests: list[Columns]) -> list[Columns | InvalidError]:
+        async def _run_together(self, requests: list[Columns]) -> list[Columns | Error]:
             return await asyncio.to_thread(self._predictor._answer, requests)
 
         async def _run(self, request: Any) -> Columns:
@@ -120,8 +135,8 @@ def deployment(
                 raise InvalidError("A request must map the names of inputs to arrays.")
             feeds = self._predictor._feeds(request)
             count_rows(feeds)
-            answer: Columns | InvalidError = await self._run_together(feeds)
-            if isinstance(answer, InvalidError):
+            answer: Columns | Error = await self._run_together(feeds)
+            if isinstance(answer, Error):
                 raise answer
             return answer
 

@@ -93,10 +93,12 @@ class Queue {
   /// Memory for a result that the caller will own, usable in the queue's order. It may outlive the back end.
   virtual std::shared_ptr<void> allocate_result(std::size_t bytes);
   /// Orders later work after what was enqueued so far, and puts it on the caller's `stream`, or with none on the
-  /// queue's own. Recorded sequences stay valid.
+  /// queue's own. Recorded sequences stay valid. Call it before each run.
   virtual void use_stream(std::optional<void*> /*stream*/) {}
-  /// Whether the caller is capturing its stream into a graph of its own, which will use the same addresses again.
+  /// Whether the caller was capturing that stream into a graph of its own, which will use the same addresses again.
   virtual bool is_captured() const { return false; }
+  /// Gives that graph a share in `memory`, whose deleter may then run on any thread.
+  virtual void keep_for_capture(const std::shared_ptr<const void>& /*memory*/) {}
   /// The `cudaStream_t` that work now goes to, for a custom kernel. Its context is current while `work` runs.
   virtual void with_stream(const std::function<void(void*)>& work) { work(nullptr); }
 };
@@ -145,6 +147,8 @@ class Backend {
   virtual std::string name() const = 0;
   /// Differs wherever a KernelCache would not carry over, as on another kind of GPU.
   virtual std::string fingerprint() const = 0;
+  /// Why a cache with the same fingerprint is of no use here all the same; empty if it is.
+  virtual std::string rejects(const KernelCache& /*cache*/) const { return {}; }
   virtual Memory memory() const { return Memory::host(); }
   /// What kernels may assume of a caller's buffer, beyond its elements' own alignment. Others are staged.
   virtual std::size_t alignment() const { return 1; }
@@ -160,6 +164,16 @@ class Backend {
   virtual std::optional<std::vector<WeightBlock>> weight_blocks() const { return std::nullopt; }
   /// Waits for all work on the device, the caller's included.
   virtual void wait_until_idle() const {}
+  /// See `Engine::mark`.
+  virtual std::function<void(void*)> mark(void* /*stream*/) const {
+    return [](void*) {};
+  }
+  /// Enqueues a row-major copy of `from` in the type `dtype`, within the device's memory, and sets the 32-bit word at
+  /// `doubt`, unless that is null, if a value may not have survived. False if the device leaves this to the host.
+  virtual bool convert(Queue& /*queue*/, const TensorView& /*from*/, void* /*to*/, DType /*dtype*/,
+                       void* /*doubt*/) const {
+    return false;
+  }
 
   /// Rewrites the optimised graph for this device, if it wants to. The types of inputs and outputs stay.
   virtual std::optional<Graph> prepare(const Graph& /*graph*/) const { return std::nullopt; }

@@ -48,21 +48,28 @@ Tensor random_input(const Engine& engine, const TensorSpec& spec, const Ints& sh
   return input.generate(seed).at(0);
 }
 
-/// The shape that the engine is tuned for, but with the sizes that it shares with other inputs as those have them.
-Ints default_shape(const Engine& engine, const TensorSpec& spec, const Feeds& others) {
-  Ints shape = spec.opt;
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] < 0) shape[axis] = 1;
-    for (const auto& [name, tensor] : others) {
-      const std::vector<std::string>& names = find_input(engine, name)->dim_names;
-      const std::size_t shared = std::ranges::find(names, spec.dim_names[axis]) - names.begin();
-      if (spec.shape[axis] < 0 && shared < std::min(names.size(), tensor.shape().size())) {
-        shape[axis] = tensor.shape()[shared];
-      }
+/// The sizes that the inputs so far have given to the engine's dynamic dimensions.
+class SharedSizes {
+ public:
+  void note(const TensorSpec& spec, const Ints& shape) {
+    for (std::size_t axis = 0; axis < std::min(shape.size(), spec.shape.size()); ++axis) {
+      if (spec.shape[axis] < 0) sizes_.emplace(spec.dim_names[axis], shape[axis]);
     }
   }
-  return shape;
-}
+
+  /// The shape that the engine is tuned for, but with the sizes that the input shares with others as those have them.
+  Ints shape_for(const TensorSpec& spec) const {
+    Ints shape = spec.opt;
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      const auto shared = sizes_.find(spec.dim_names[axis]);
+      shape[axis] = shared != sizes_.end() ? shared->second : shape[axis] < 0 ? 1 : shape[axis];
+    }
+    return shape;
+  }
+
+ private:
+  std::map<std::string, std::int64_t> sizes_;
+};
 
 }  // namespace
 
@@ -126,13 +133,19 @@ Feeds read_or_generate_feeds(const Engine& engine, const Arguments& arguments) {
              to_string(feeds[spec.name].shape()), to_string(given.shape));
     }
   }
+  SharedSizes sizes;
+  for (const TensorSpec& spec : engine.inputs()) {
+    if (feeds.contains(spec.name)) sizes.note(spec, feeds.at(spec.name).shape());
+  }
   for (const TensorSpec& spec : engine.inputs()) {
     if (feeds.contains(spec.name)) continue;
     if (arguments.has("--input")) {
       config_of(arguments).log(LogLevel::kWarning,
                                format("input '{}' is not given, and gets random values", printable(spec.name)));
     }
-    feeds.emplace(spec.name, random_input(engine, spec, default_shape(engine, spec, feeds), feeds.size()));
+    const Ints shape = sizes.shape_for(spec);
+    sizes.note(spec, shape);
+    feeds.emplace(spec.name, random_input(engine, spec, shape, feeds.size()));
   }
   return feeds;
 }

@@ -87,12 +87,14 @@ void collect_symbols(const Dim& dim, std::vector<Dim>& found) {
   for (const Term& term : dim.sum()->terms) {
     for (const auto& atom : term.factors) {
       for (const Dim& operand : atom->operands) collect_symbols(operand, found);
-      if (atom->kind != AtomKind::kSymbol) continue;
-      const auto place =
-          std::partition_point(found.begin(), found.end(), [&](const Dim& d) { return d.symbol_name() < atom->name; });
-      if (place == found.end() || place->symbol_name() != atom->name) found.insert(place, from_terms({{1, {atom}}}));
+      if (atom->kind == AtomKind::kSymbol) found.push_back(as_atom(dim) ? dim : from_terms({{1, {atom}}}));
     }
   }
+}
+
+/// Bindings are sorted by name.
+auto place_of(auto& entries, std::string_view symbol) {
+  return std::partition_point(entries.begin(), entries.end(), [&](const auto& entry) { return entry.first < symbol; });
 }
 
 std::string atom_text(const Atom& atom) {
@@ -109,20 +111,17 @@ std::string atom_text(const Atom& atom) {
 }  // namespace
 
 void Bindings::set(std::string_view symbol, std::int64_t value) {
-  for (auto& entry : entries_) {
-    if (entry.first == symbol) {
-      entry.second = value;
-      return;
-    }
+  const auto place = place_of(entries_, symbol);
+  if (place != entries_.end() && place->first == symbol) {
+    place->second = value;
+  } else {
+    entries_.emplace(place, symbol, value);
   }
-  entries_.emplace_back(symbol, value);
 }
 
 std::optional<std::int64_t> Bindings::find(std::string_view symbol) const {
-  for (const auto& [name, value] : entries_) {
-    if (name == symbol) return value;
-  }
-  return std::nullopt;
+  const auto place = place_of(entries_, symbol);
+  return place != entries_.end() && place->first == symbol ? std::optional(place->second) : std::nullopt;
 }
 
 std::int64_t floor_quotient(std::int64_t a, std::int64_t b) {
@@ -234,6 +233,8 @@ std::string_view Dim::symbol_name() const {
 std::vector<Dim> Dim::symbols() const {
   std::vector<Dim> found;
   collect_symbols(*this, found);
+  std::ranges::sort(found, {}, &Dim::symbol_name);
+  found.erase(std::unique(found.begin(), found.end()), found.end());
   return found;
 }
 

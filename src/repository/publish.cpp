@@ -13,6 +13,7 @@
 #include "repository/triton.hpp"
 #include "support/folders.hpp"
 #include "support/format.hpp"
+#include "repository/config_edits.hpp"
 
 namespace kiln {
 namespace {
@@ -60,6 +61,34 @@ std::vector<std::int64_t> served_versions(const Destination& destination) {
   return versions;
 }
 
+std::vector<std::int64_t> archived_versions(const Destination& destination) {
+  const std::string& name = destination.model_name;
+  std::vector<std::int64_t> versions;
+  for (const std::string& file : list_folder(destination.export_path)) {
+    if (!file.starts_with(name + "_") || !file.ends_with(".zip")) continue;
+    const auto version = version_number(file.substr(name.size() + 1, file.size() - name.size() - 5));
+    if (version) versions.push_back(*version);
+  }
+  return versions;
+}
+
+/// As the highest version's export wrote it, before any edit; empty if its archive is gone or damaged.
+std::string last_exported_config(const Destination& destination) try {
+  const std::vector<std::int64_t> versions = archived_versions(destination);
+  if (versions.empty()) return {};
+  const InputFile archive(
+      format("{}/{}_{}.zip", destination.export_path, destination.model_name, std::ranges::max(versions)));
+  for (const ZipMember& member : list_zip(archive)) {
+    if (member.name != destination.model_name + "/config.pbtxt") continue;
+    std::string text(member.size, '\0');
+    member.read(text.data(), text.size());
+    return text;
+  }
+  return {};
+} catch (const ValueError&) {
+  return {};
+}
+
 }  // namespace
 
 std::int64_t check_destination(const Destination& destination) {
@@ -80,11 +109,7 @@ std::int64_t check_destination(const Destination& destination) {
   }
   // An archive keeps its number taken after the version's folder is retired.
   std::vector<std::int64_t> taken = served_versions(destination);
-  for (const std::string& file : list_folder(destination.export_path)) {
-    if (!file.starts_with(name + "_") || !file.ends_with(".zip")) continue;
-    const auto version = version_number(file.substr(name.size() + 1, file.size() - name.size() - 5));
-    if (version) taken.push_back(*version);
-  }
+  std::ranges::copy(archived_versions(destination), std::back_inserter(taken));
   if (!destination.version) return taken.empty() ? 1 : *std::max_element(taken.begin(), taken.end()) + 1;
   const std::int64_t version = *destination.version;
   if (!version_number(std::to_string(version))) refuse("'version' cannot be {}", version);
@@ -122,9 +147,13 @@ Published publish(const Engine& engine, const Destination& destination, const Lo
   const bool newest =
       std::all_of(versions.begin(), versions.end(), [&](std::int64_t other) { return other < version; });
   std::optional<AtomicFile> new_config;
-  if (newest || !is_file(config_path)) {
-    new_config.emplace(config_path).write(config);
-  } else if (InputFile(config_path).head(SIZE_MAX) != config) {
+  const std::string present = is_file(config_path) ? InputFile(config_path).head(SIZE_MAX) : "";
+  if (newest || present.empty()) {
+    const std::string merged = with_context([&] { return config_path; }, [&] {
+      return merge_config_edits(present, last_exported_config(destination), config);
+    });
+    new_config.emplace(config_path).write(merged);
+  } else if (present != config) {
     reporter.warn(format("'{}' still describes a later version; this version's is in its archive", config_path));
   }
   archive.commit();

@@ -81,10 +81,10 @@ std::string triton_config(const Engine& engine, const Destination& destination, 
     refuse("'input_formats' has {} entries, but the model has {} inputs", labels.size(), inputs.size());
   }
   const std::int64_t batch = served_batch(engine);
-  if (batch == 0) {
-    reporter.warn(
-        "requests will not be batched: not every input and output has a batch that may be 1 on its first axis alone");
-  }
+  const std::string problem = batch == 0  ? "not every input and output has a batch that may be 1 on its first axis alone"
+                              : batch > 1 ? engine.batching_problem()
+                                          : "";
+  if (!problem.empty()) reporter.warn(format("requests will not be batched: {}", problem));
   std::string text =
       format("name: {}\nbackend: \"python\"\nmax_batch_size: {}\n", pbtxt_string(destination.model_name), batch);
   std::string parameters;
@@ -103,7 +103,7 @@ std::string triton_config(const Engine& engine, const Destination& destination, 
     text += tensor_entry("input", inputs[i], batch > 0, format("  format: FORMAT_{}\n", layout));
   }
   for (const TensorSpec& output : engine.outputs()) text += tensor_entry("output", output, batch > 0);
-  if (batch > 0) text += "dynamic_batching {}\n";
+  if (problem.empty()) text += "dynamic_batching {}\n";
   return text +
          format("instance_group {{\n  kind: KIND_{}\n}}\n", engine.device().starts_with("cuda") ? "GPU" : "CPU") +
          parameters;
@@ -127,6 +127,8 @@ class TritonPythonModel:
         self.engine = tensorkiln.load(Path(__file__).with_name("model.kiln"), device=device)
         self.inputs = self.engine.inputs
         self.batched = json.loads(arguments["model_config"]).get("max_batch_size", 0) > 0
+        # Versions share one config, which may also have been edited, so the engine has the last word.
+        self.joins = self.batched and not self.engine.batching_problem
         try:
             for bound in ("min", "opt"):
                 shapes = [[size or 1 for size in getattr(spec, bound)] for spec in self.inputs]
@@ -135,7 +137,7 @@ class TritonPythonModel:
             triton.Logger.log_warn(f"The model takes no zeros of its smallest or usual shape, so it starts cold: {error}")
 
     def execute(self, requests):
-        if self.batched and len(requests) > 1:
+        if self.joins and len(requests) > 1:
             try:
                 return self.answer(requests)
             except (tensorkiln.Error, ValueError):

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <vector>
 
 #include "backends/backend.hpp"
 #include "support/memory.hpp"
@@ -32,18 +31,13 @@ class Block {
     return data();
   }
 
-  /// The present memory then stays, even once the block has outgrown it.
-  void keep() {
-    if (memory_ && (kept_.empty() || kept_.back() != memory_)) kept_.push_back(memory_);
-  }
-
+  const std::shared_ptr<void>& memory() const { return memory_; }
   std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }
   std::size_t capacity() const { return memory_ ? capacity_ : 0; }
 
  private:
   std::shared_ptr<void> memory_;
   std::size_t capacity_ = 0;
-  std::vector<std::shared_ptr<void>> kept_;
 };
 
 }  // namespace kiln

@@ -5,6 +5,14 @@
 #include "support/format.hpp"
 
 namespace kiln {
+namespace {
+
+std::string why_unusable(const SavedKernels& saved, const Backend& backend) {
+  if (saved.fingerprint == backend.fingerprint()) return backend.rejects(saved.cache);
+  return format("its kernels were chosen for '{}', and this is '{}'", printable(saved.fingerprint), backend.fingerprint());
+}
+
+}  // namespace
 
 Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::move(given)) {
   const Reporter reporter = reporter_of(model.config);
@@ -23,11 +31,10 @@ Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::
   devices = std::make_unique<Devices>(kernels.device, std::move(options));
   kernels.fingerprint = backend().fingerprint();
 
-  if (saved && saved->fingerprint == kernels.fingerprint) {
+  const std::string change = saved ? why_unusable(*saved, backend()) : "";
+  if (saved && change.empty()) {
     kernels.cache = std::move(saved->cache);
   } else if (saved) {
-    const std::string change = format("its kernels were chosen for '{}', and this is '{}'",
-                                      printable(saved->fingerprint), kernels.fingerprint);
     if (!model.config.replan) refuse("{}, but `replan` is off", change);
     reporter.warn(format("the engine is planned again, without timing: {}", change));
     replanned = true;

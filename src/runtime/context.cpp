@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 
 #include "runtime/engine_impl.hpp"
 #include "runtime/feed.hpp"
@@ -8,6 +9,23 @@ namespace kiln {
 
 class Context::Impl final : public OutputSink {
  public:
+  /// The context, for the length of one call.
+  class Turn {
+   public:
+    explicit Turn(Impl& context) : context_(context) {
+      if (context.in_use_.exchange(true, std::memory_order_acquire)) {
+        refuse("this context is in use by another thread; give each thread its own, from `context()`");
+      }
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { context_.in_use_.store(false, std::memory_order_release); }
+    Impl* operator->() const { return &context_; }
+
+   private:
+    Impl& context_;
+  };
+
   Impl(std::shared_ptr<Engine::Impl> engine, Stream stream)
       : engine_(std::move(engine)),
         stream_(stream),
@@ -34,8 +52,9 @@ class Context::Impl final : public OutputSink {
     if (!view.is_dense() || !is_aligned(view.data, size_of(view.dtype))) {
       refuse("the buffer of '{}' must be row-major, with no gaps, and aligned for its type", printable(port.name));
     }
-    (input ? inputs_[*input] : outputs_[*output]) = view;
-    if (input) has_run_ = false;
+    std::optional<TensorView>& bound = input ? inputs_[*input] : outputs_[*output];
+    if (input && !(bound && bound->data == view.data && bound->shape == view.shape)) has_run_ = false;
+    bound = view;
   }
 
   void run(std::vector<double>* times = nullptr) {
@@ -66,7 +85,7 @@ class Context::Impl final : public OutputSink {
     struct Discard final : OutputSink {
       Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
     } discard;
-    // A shape is sure to be kept, and on a GPU is captured, the second time that it runs.
+    // A shape is sure to be kept, and on a GPU gets its graph, the second time that it runs.
     for (int i = 0; i < 2; ++i) run_once(session, discard);
     session.queue().synchronize();
   }
@@ -107,16 +126,19 @@ class Context::Impl final : public OutputSink {
     return {buffer.data, buffer.memory};
   }
 
+  void set_stream(Stream stream) { stream_ = stream; }
+
   /// A new one once the engine has changed.
   Session& session() {
-    if (!session_ || !engine_->is_current(session_->compiled())) {
-      auto fresh = std::make_unique<Session>(engine_->compiled());
-      fresh->queue().use_stream(stream_);
-      session_ = std::move(fresh);
-    }
+    if (!session_ || !engine_->is_current(session_->compiled())) session_ = std::make_unique<Session>(engine_->compiled());
+    session_->queue().use_stream(stream_);
     return *session_;
   }
-  Queue& queue() const { return session_->queue(); }
+
+  void synchronize() {
+    session_->queue().use_stream(stream_);
+    session_->queue().synchronize();
+  }
 
   double timed_run() {
     Session& session = feed();
@@ -129,6 +151,7 @@ class Context::Impl final : public OutputSink {
   void run_once(Session& session, OutputSink& sink, std::vector<double>* times = nullptr) {
     const auto weights = engine_->hold_weights();
     session.run(sink, times);
+    engine_->share_weights_if_captured(session);
   }
 
   Session& feed() {
@@ -145,6 +168,7 @@ class Context::Impl final : public OutputSink {
   std::unique_ptr<Session> session_;
   std::vector<std::optional<TensorView>> inputs_, outputs_;
   std::vector<Ints> output_shapes_;
+  std::atomic<bool> in_use_ = false;
   bool has_run_ = false;  ///< Whether `output_shapes_` are those of the bound inputs.
 };
 
@@ -155,16 +179,17 @@ Context::Context(Context&& other) noexcept = default;
 Context& Context::operator=(Context&& other) noexcept = default;
 Context::~Context() = default;
 
-void Context::bind(std::string_view name, const TensorView& buffer) { impl_->bind(name, buffer); }
-void Context::enqueue() { impl_->run(); }
-void Context::synchronize() { impl_->queue().synchronize(); }
-void Context::warmup(const InputShapes& shapes) { impl_->warm_up(shapes); }
-Ints Context::output_shape(std::string_view name) { return impl_->output_shape(name); }
-double Context::timed_run() { return impl_->timed_run(); }
+void Context::bind(std::string_view name, const TensorView& buffer) { Impl::Turn(*impl_)->bind(name, buffer); }
+void Context::set_stream(Stream stream) { Impl::Turn(*impl_)->set_stream(stream); }
+void Context::enqueue() { Impl::Turn(*impl_)->run(); }
+void Context::synchronize() { Impl::Turn(*impl_)->synchronize(); }
+void Context::warmup(const InputShapes& shapes) { Impl::Turn(*impl_)->warm_up(shapes); }
+Ints Context::output_shape(std::string_view name) { return Impl::Turn(*impl_)->output_shape(name); }
+double Context::timed_run() { return Impl::Turn(*impl_)->timed_run(); }
 
 std::vector<double> Context::profile() {
   std::vector<double> times;
-  impl_->run(&times);
+  Impl::Turn(*impl_)->run(&times);
   return times;
 }
 

@@ -12,7 +12,7 @@ namespace kiln {
 namespace {
 
 std::optional<int> cuda_ordinal(std::string_view name) {
-  if (name == "cuda") return 0;
+  if (name == "cuda") return cuda::current_device();
   if (!name.starts_with("cuda:")) return std::nullopt;
   int ordinal = -1;
   const char* const end = name.data() + name.size();
@@ -30,7 +30,9 @@ std::unique_ptr<Backend> backend_named(const std::string& name, const BackendOpt
 }  // namespace
 
 void check_device_name(const std::string& name) {
-  if (name.empty() || name == "auto" || name == "cpu" || name == "reference" || cuda_ordinal(name)) return;
+  if (name.empty() || name == "auto" || name == "cpu" || name == "reference") return;
+  // Asking for the current device would start CUDA.
+  if (name == "cuda" || cuda_ordinal(name)) return;
   refuse("'{}' is none of auto, cpu, cuda, cuda:N and reference", printable(name));
 }
 
@@ -44,9 +46,10 @@ std::string resolve_device(const std::string& name, const Reporter& reporter) {
   check_device_name(name);
   if (const auto ordinal = cuda_ordinal(name)) return format("cuda:{}", *ordinal);
   if (!name.empty() && name != "auto") return name;
-  const cuda::Availability found = cuda::probe(0);
+  const int current = cuda::current_device();
+  const cuda::Availability found = cuda::probe(current);
   const std::string& problem = found.run_problem.empty() ? found.compile_problem : found.run_problem;
-  if (problem.empty()) return "cuda:0";
+  if (problem.empty()) return format("cuda:{}", current);
   if (found.gpu_present) reporter.warn(format("there is a GPU, but the CPU is used instead: {}", problem));
   return "cpu";
 }

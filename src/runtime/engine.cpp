@@ -13,6 +13,7 @@
 #include "runtime/refit.hpp"
 #include "runtime/settings.hpp"
 #include "support/format.hpp"
+#include "runtime/independent_rows.hpp"
 
 namespace kiln {
 namespace {
@@ -36,6 +37,7 @@ class Loan {
 Outputs run_in_order(Engine::Impl& engine, Session& session, std::span<const TensorView* const> inputs, Stream stream) {
   auto weights = engine.hold_weights();
   Outputs outputs{{}, run_session(session, inputs, stream)};
+  engine.share_weights_if_captured(session);
   weights.unlock();
   outputs.names.reserve(engine.outputs.size());
   for (const TensorSpec& spec : engine.outputs) outputs.names.push_back(spec.name);
@@ -140,6 +142,8 @@ void Engine::run_into(std::span<const TensorView> inputs, const OutputAllocator&
   if (impl_->calibrating()) impl_->observe(ordered, session->queue());
 }
 
+StreamMark Engine::mark(void* stream) const { return impl_->compiled()->backend().mark(stream); }
+
 void Engine::refit(const std::string& weights) { impl_->refit(read_weights(weights, settled(*impl_, "refit")->model)); }
 
 void Engine::refit(const std::map<std::string, Tensor>& weights) {
@@ -186,12 +190,18 @@ MemoryUse Engine::memory_use() const { return memory_use_of(*impl_->compiled());
 std::string Engine::device() const { return impl_->compiled()->kernels.device; }
 bool Engine::replanned() const { return impl_->compiled()->replanned; }
 std::optional<std::int64_t> Engine::max_batch_size() const { return impl_->compiled()->model.config.max_batch_size; }
+std::string Engine::batching_problem() const {
+  const auto compiled = impl_->compiled();
+  if (!compiled->model.absent_axes.empty()) return "the rank of an output depends on the sizes of a run";
+  return kiln::batching_problem(*compiled->model.graph);
+}
 std::string Engine::summary() const { return summary_of(*impl_->compiled()); }
 
 Config Engine::config() const {
   Config config = impl_->compiled()->model.config;
   config.log = {};
   config.progress = {};
+  config.check_interrupt = {};
   return config;
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/engine_impl.hpp"
 
 #include <tuple>
+#include <algorithm>
 
 #include "runtime/describe.hpp"
 #include "runtime/feed.hpp"
@@ -15,7 +16,7 @@ namespace kiln {
 struct Engine::Impl::Threads {
   const unsigned depth = fork_depth();
 
-  std::mutex mutex;  ///< Of `compiled_` and `idle`.
+  std::mutex mutex;  ///< Of `compiled_`, `captured_` and `idle`.
   std::vector<std::unique_ptr<Session>> idle;
 
   std::shared_mutex weights;
@@ -87,16 +88,49 @@ std::shared_lock<std::shared_mutex> Engine::Impl::hold_weights() {
   return std::shared_lock(threads().weights);
 }
 
+void Engine::Impl::share_weights_if_captured(const Session& session) {
+  const auto weights = session.queue().is_captured() ? DeviceWeights::of(session.compiled()) : std::nullopt;
+  if (!weights) return;
+  const auto shared = std::make_shared<const DeviceWeights>(*weights);
+  session.queue().keep_for_capture(shared);
+  const std::lock_guard lock(threads().mutex);
+  std::erase_if(captured_, [](const auto& held) { return held.expired(); });
+  captured_.push_back(shared);
+}
+
+std::vector<DeviceWeights> Engine::Impl::captured_weights() const {
+  std::vector<DeviceWeights> all;
+  const std::lock_guard lock(threads().mutex);
+  for (const auto& held : captured_) {
+    const auto weights = held.lock();
+    if (weights && std::ranges::none_of(all, [&](const auto& known) { return known.has_memory_of(*weights); })) {
+      all.push_back(*weights);
+    }
+  }
+  return all;
+}
+
 void Engine::Impl::refit(const NamedWeights& weights) {
   const std::lock_guard turn(threads().change);
   const std::shared_ptr<const Compiled> old = compiled();
   const std::shared_ptr<const Compiled> fresh = refitted(*old, weights);
-  if (!can_overwrite_weights(*old, *fresh)) return replace(fresh);
-  const auto in_place = std::make_shared<const Compiled>(fresh->model, old);
+  const auto in_use = DeviceWeights::of(*old), source = DeviceWeights::of(*fresh);
+  if (!in_use || !source) return replace(fresh);
+  const bool keeps_plan = reads_only_device_weights(*old->plan) && in_use->has_layout_of(*source);
+  const auto next = keeps_plan ? std::make_shared<const Compiled>(fresh->model, old) : fresh;
+
   const std::lock_guard gate(threads().gate);
   const std::lock_guard no_runs(threads().weights);
-  overwrite_weights(*old, *fresh);
-  replace(in_place);
+  std::vector<DeviceWeights> targets = captured_weights();
+  if (!std::ranges::all_of(targets, [&](const DeviceWeights& target) { return target.has_layout_of(*source); })) {
+    refuse("these weights need other kernels than those in a CUDA graph that you captured; destroy that graph first");
+  }
+  if (keeps_plan) {
+    std::erase_if(targets, [&](const DeviceWeights& target) { return target.has_memory_of(*in_use); });
+    targets.push_back(*in_use);
+  }
+  if (!targets.empty()) overwrite_weights(targets, *source, old->backend());
+  replace(next);
 }
 
 std::unique_ptr<Session> Engine::Impl::borrow_session() {

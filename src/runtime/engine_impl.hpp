@@ -10,6 +10,7 @@
 #include "runtime/live_calibration.hpp"
 #include "runtime/session.hpp"
 #include "runtime/weight_files.hpp"
+#include "runtime/overwrite_weights.hpp"
 
 namespace kiln {
 
@@ -27,6 +28,8 @@ class Engine::Impl {
   }
   /// Held while a run is enqueued, so that a refit can overwrite weights between runs.
   std::shared_lock<std::shared_mutex> hold_weights();
+  /// After a run that the caller captured: gives its graph a share in the weights, and has refits update them.
+  void share_weights_if_captured(const Session& session);
   /// Runs go on while the new weights are prepared.
   void refit(const NamedWeights& weights);
 
@@ -45,11 +48,14 @@ class Engine::Impl {
   class CalibrationTurn;
 
   Threads& threads() const;
+  /// The weights that the callers' graphs read, each set once.
+  std::vector<DeviceWeights> captured_weights() const;
   void replace(std::shared_ptr<const Compiled> other);
 
   mutable std::atomic<Threads*> threads_;
   std::shared_ptr<const Compiled> compiled_;
   mutable std::atomic<const Plan*> current_;
+  std::vector<std::weak_ptr<const DeviceWeights>> captured_;
   std::unique_ptr<LiveCalibration> live_;
   std::atomic<bool> calibrating_;
 };

@@ -20,7 +20,14 @@ Queues::Queues(const Devices& devices)
       device_(devices[Place::kDevice].create_queue()),
       fallback_(devices.has_fallback() ? devices[Place::kFallback].create_queue() : nullptr) {}
 
-Executor::Executor(const Plan& plan, const Queues& queues, const Seeds& seeds)
+Address Queues::reserve(Block& block, std::size_t bytes, Memory memory) const {
+  const bool on_device = memory == device_memory_;
+  block.reserve(bytes, on_device ? &backend(Place::kDevice) : nullptr);
+  if (on_device && device_->is_captured()) device_->keep_for_capture(block.memory());
+  return {block.data(), memory};
+}
+
+Executor::Executor(const Plan& plan, const Queues& queues, const Seeds& seeds, const Executor* twin)
     : plan_(plan), queues_(queues), states_(plan.segments.size()), outputs_(plan.graph->outputs().size()) {
   for (const Port& port : plan.graph->outputs()) {
     const Value buffer = dense(port.value).buffer;
@@ -28,11 +35,19 @@ Executor::Executor(const Plan& plan, const Queues& queues, const Seeds& seeds)
     output_buffers_.push_back(buffer);
   }
   for (std::size_t i = 0; i < states_.size(); ++i) {
-    for (const auto& inner : plan.segments[i].subplans)
-      states_[i].inner.push_back(std::make_unique<Executor>(*inner, queues, seeds));
+    for (const auto& inner : plan.segments[i].subplans) {
+      const Executor* inner_twin = twin ? twin->states_[i].inner[states_[i].inner.size()].get() : nullptr;
+      states_[i].inner.push_back(std::make_unique<Executor>(*inner, queues, seeds, inner_twin));
+    }
   }
   for (const Node* node : plan.graph->nodes()) {
-    if (node->op.is<op::RandomState>()) start_generator(node->output(), seeds);
+    if (!node->op.is<op::RandomState>()) continue;
+    if (twin) {
+      const Slot& shared = slots_[node->output()] = twin->slots_.at(node->output());
+      queues[Place::kDevice].keep_for_capture(shared.storage[1].memory());
+    } else {
+      start_generator(node->output(), seeds);
+    }
   }
 }
 
@@ -90,27 +105,18 @@ void Executor::run(std::span<const Address> inputs, OutputSink& sink, std::vecto
     const Address from = from_host ? Address{slot.data[0]} : Address{slot.data[1], queues_.device_memory()};
     if (from.data != to.data) queues_.copy(to, from, slot.bytes);
   }
-  if (queues_[Place::kDevice].is_captured()) keep_device_memory();
-}
-
-void Executor::keep_device_memory() {
-  arenas_[1].keep();
-  for (auto& [value, slot] : slots_) slot.storage[1].keep();
-  for (SegmentState& state : states_) {
-    for (Block& block : state.blocks) block.keep();
-  }
 }
 
 void Executor::run_steps(const PlanSegment& segment, SegmentState& state, std::vector<double>* times) {
-  const Backend& backend = queues_.backend(segment.place);
-  const Memory memory = backend.memory();
+  const Memory memory = queues_.backend(segment.place).memory();
   BoundSegment& ready = state.bound.find(segment, symbols_, memory);
   for (const BoundSegment::Shared& shared : ready.shared()) {
     const Value value = shared.buffer->value;
     const bool imported = shared.buffer->kind == Buffer::Kind::kImported;
     ready.set_address(shared, (imported ? fetch(value, memory) : make_room(value, shared.bytes, memory)).data);
   }
-  ready.place(arenas_[side_of(memory)].reserve(ready.activation_bytes() + ready.workspace_bytes(), &backend));
+  const std::size_t arena_bytes = ready.activation_bytes() + ready.workspace_bytes();
+  ready.place(static_cast<std::byte*>(queues_.reserve(arenas_[side_of(memory)], arena_bytes, memory).data));
   times ? ready.profile(queues_[segment.place], *times, *sink_) : ready.run(queues_[segment.place]);
 }
 
@@ -119,6 +125,7 @@ Executor::Slot& Executor::slot_of(Value value) {
   if (const Tensor* constant = is_new ? value.constant() : nullptr) {
     entry->second.bytes = constant->bytes();
     entry->second.data[0] = constant->data();
+    if (const auto copy = plan_.uploaded.find(value); copy != plan_.uploaded.end()) entry->second.data[1] = copy->second;
   }
   return entry->second;
 }

@@ -27,9 +27,8 @@ class Queues {
   void copy(Address to, Address from, std::size_t bytes) const {
     device_->copy(to.data, to.memory, from.data, from.memory, bytes);
   }
-  Address reserve(Block& block, std::size_t bytes, Memory memory) const {
-    return {block.reserve(bytes, memory == device_memory_ ? &backend(Place::kDevice) : nullptr), memory};
-  }
+  Address reserve(Block& block, std::size_t bytes, Memory memory) const;
+  const Config& config() const { return devices_->options().config; }
 
  private:
   const Devices* devices_;
@@ -54,7 +53,8 @@ struct Seeds {
 
 class Executor {
  public:
-  Executor(const Plan& plan, const Queues& queues, const Seeds& seeds);
+  /// One for a captured run can upload nothing, so it shares the random generators of its `twin`.
+  Executor(const Plan& plan, const Queues& queues, const Seeds& seeds, const Executor* twin = nullptr);
 
   /// The sizes of the next runs: those of the inputs, and those that the graph sees from outside. Checks the guards.
   void set_symbols(const Bindings& symbols);
@@ -90,8 +90,6 @@ class Executor {
   /// Room for the elements of `value`: the caller's own buffer if it is an output and that will do.
   Address make_room(Value value, std::size_t bytes, Memory memory);
   Address reserve_output(std::size_t index);
-  /// For a graph that the caller captured, which a later run at a larger shape must not leave dangling.
-  void keep_device_memory();
   Slot& slot_of(Value value);
   bool is_usable(Address address) const;
 

@@ -33,7 +33,7 @@ std::vector<PassInfo> passes() {
 }
 
 std::vector<Finding> doctor() {
-  const cuda::Availability cuda = cuda::probe(0);
+  const cuda::Availability cuda = cuda::probe(cuda::current_device());
   const bool runs = cuda.run_problem.empty();
   const bool compiles = cuda.compile_problem.empty();
   return {

@@ -32,6 +32,7 @@ PrecisionHost precision_host_for(const Model& model) {
   config.timing_cache = "";
   config.seed = 0;  // So that graphs which are compared draw the same numbers.
   config.threads = model.config.threads;
+  config.check_interrupt = model.config.check_interrupt;
   const auto compile = [config, custom_ops = model.custom_ops](Graph graph) -> Runner {
     Model plain{.graph = std::make_shared<const Graph>(std::move(graph)), .config = config, .custom_ops = custom_ops};
     const auto session = std::make_shared<Session>(std::make_shared<Compiled>(std::move(plain)));

@@ -1,15 +1,31 @@
-// A refit in place. A CUDA graph that the caller has captured holds the weights' addresses, so those must not change.
+// A refit keeps the addresses of a GPU's weights, so that CUDA graphs stay valid, those that the caller captured too.
 #pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "runtime/compiled.hpp"
 
 namespace kiln {
 
-/// Whether every weight of `in_use` is in device memory that `fresh` lays out alike. That holds for a plan of one
-/// segment on a GPU.
-bool can_overwrite_weights(const Compiled& in_use, const Compiled& fresh);
+/// All that an engine has copied to its GPU, which this keeps alive.
+struct DeviceWeights {
+  /// Empty on the host.
+  static std::optional<DeviceWeights> of(const Compiled& compiled);
 
-/// Waits for the device, and copies. No run may be enqueued meanwhile.
-void overwrite_weights(const Compiled& in_use, const Compiled& fresh);
+  /// Whether the same kernels have packed both in the same way.
+  bool has_layout_of(const DeviceWeights& other) const;
+  bool has_memory_of(const DeviceWeights& other) const;
+
+  std::vector<WeightBlock> blocks;
+  std::vector<std::string> kernels;
+};
+
+/// Whether runs read no weight on the host, so that overwriting those on the GPU is a whole refit.
+bool reads_only_device_weights(const Plan& plan);
+
+/// Copies the weights of `fresh` over each of `targets`, once the device is idle. No run may start meanwhile.
+void overwrite_weights(std::span<const DeviceWeights> targets, const DeviceWeights& fresh, const Backend& backend);
 
 }  // namespace kiln

@@ -93,7 +93,7 @@ class Planner {
 
   void assign_buffers(PlanSegment& segment) {
     std::unordered_map<Value, std::size_t> indices;
-    std::unordered_map<Dim, std::uint32_t, decltype([](const Dim& dim) { return dim.hash(); })> numbers;
+    std::unordered_map<Dim, std::uint32_t> numbers;
     SymbolSet symbols;
     for (const Step& step : segment.steps) {
       const std::size_t at = segment.step_buffers.size();
@@ -140,6 +140,22 @@ class Planner {
     return buffers;
   }
 
+  /// The constants that a GPU reads outside any step.
+  std::vector<Value> loose_constants() const {
+    std::vector<Value> values;
+    if (context_.devices[Place::kDevice].memory().is_host()) return values;
+    const auto add = [&](Value value) {
+      if (const Value buffer = dense(value).buffer; buffer.constant()) values.push_back(buffer);
+    };
+    for (const Port& port : graph().outputs()) add(port.value);
+    for (const PlanSegment& segment : plan_->segments) {
+      if (segment.sizing && (segment.sizing->op.is<op::Opaque>() || !subgraphs_of(segment.sizing->op).empty())) {
+        std::ranges::for_each(segment.sizing->inputs, add);
+      }
+    }
+    return values;
+  }
+
   // Those that are copied share one block, since a GPU would round each up to whole pages.
   void place_constants(Place place) {
     const Backend& backend = context_.devices[place];
@@ -147,15 +163,18 @@ class Planner {
     std::unordered_map<Value, void*> addresses;
     std::vector<Value> copied;
     std::size_t copied_bytes = 0, in_place_bytes = 0;
-    for (const Buffer* buffer : buffers) {
-      const Tensor& data = *buffer->value.constant();
-      if (!addresses.emplace(buffer->value, data.data()).second) continue;
-      // Reading a bias in a mapped engine would bring back megabytes of the weights around it.
+    const std::vector<Value> loose = place == Place::kDevice ? loose_constants() : std::vector<Value>();
+    std::vector<Value> constants = loose;
+    for (const Buffer* buffer : buffers) constants.push_back(buffer->value);
+    for (const Value value : constants) {
+      const Tensor& data = *value.constant();
+      if (!addresses.emplace(value, data.data()).second) continue;
+      // Small ones lie together, aligned as any other buffer is.
       const bool is_large = data.bytes() > 64 << 10;
       if (is_large && backend.memory().is_host() && is_aligned(data.data(), backend.alignment())) {
         in_place_bytes += data.bytes();
       } else {
-        copied.push_back(buffer->value);
+        copied.push_back(value);
         copied_bytes += aligned_size(data.bytes() + 1);
       }
     }
@@ -164,16 +183,18 @@ class Planner {
       const std::shared_ptr<void> block = backend.allocate(copied_bytes);
       const std::unique_ptr<Queue> queue = context_.devices[Place::kDevice].create_queue();
       auto* next = static_cast<std::byte*>(block.get());
+      std::vector<WeightBlock>& owned = place == Place::kDevice ? plan_->uploads : plan_->host_copies;
       for (const Value value : copied) {
         const Tensor& data = *value.constant();
-        plan_->uploads.push_back({{block, addresses[value] = next}, data.bytes()});
+        owned.push_back({{block, addresses[value] = next}, data.bytes()});
         queue->copy(next, backend.memory(), data.data(), Memory::host(), data.bytes());
-        context_.release(data);
+        if (std::ranges::count(loose, value) == 0) context_.release(data);
         next += aligned_size(data.bytes() + 1);
       }
       queue->synchronize();
     }
     for (Buffer* buffer : buffers) buffer->constant = addresses[buffer->value];
+    for (const Value value : loose) plan_->uploaded[value] = addresses[value];
   }
 
   std::vector<const Guard*> take_checkable_guards() {

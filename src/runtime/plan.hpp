@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <vector>
+#include <unordered_map>
 
 #include "kiln/custom_op.hpp"
 #include "runtime/devices.hpp"
@@ -56,7 +57,9 @@ struct Plan {
   std::shared_ptr<const Graph> graph;
   std::vector<const Guard*> input_guards;
   std::vector<PlanSegment> segments;
-  std::vector<WeightBlock> uploads;
+  std::vector<WeightBlock> uploads, host_copies;  ///< Of constants, for the device and for the fallback.
+  /// On a GPU, the copies of constants that are outputs, or operands of subgraphs and custom kernels.
+  std::unordered_map<Value, void*> uploaded;
   std::size_t constant_bytes = 0;  ///< Of the constants that steps read on the engine's device.
 };
 

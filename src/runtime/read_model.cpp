@@ -6,7 +6,7 @@
 #include "runtime/custom_ops.hpp"
 #include "runtime/declare_inputs.hpp"
 #include "runtime/engine_file.hpp"
-#include "runtime/fixed_batch.hpp"
+#include "runtime/independent_rows.hpp"
 #include "support/format.hpp"
 
 namespace kiln {

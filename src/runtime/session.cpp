@@ -6,6 +6,7 @@
 #include "backends/reference/random.hpp"
 #include "kiln/error.hpp"
 #include "runtime/feed.hpp"
+#include "support/format.hpp"
 
 namespace kiln {
 namespace {
@@ -60,6 +61,13 @@ Seeds next_seeds(const Model& model) {
   return {repeatable, std::uniform_int_distribution<std::uint64_t>()(entropy)};
 }
 
+/// Whether every value of one type is a value of the other.
+bool holds_all(DType to, DType from) {
+  const auto is_signed = [](DType dtype) { return to_string(dtype).starts_with("int"); };
+  if (to == from || from == DType::kBool) return true;
+  return size_of(to) > size_of(from) && (is_float(to) || (is_integer(from) && (is_signed(to) || !is_signed(from))));
+}
+
 }  // namespace
 
 std::optional<Ints> without_absent_axes(const Model& model, std::size_t output, const Ints& shape,
@@ -80,7 +88,8 @@ Session::Session(std::shared_ptr<const Compiled> compiled)
       queues_(*compiled_->devices),
       executor_(*compiled_->plan, queues_, next_seeds(compiled_->model)),
       shapes_(compiled_->model.graph->inputs().size()),
-      addresses_(shapes_.size()) {}
+      addresses_(shapes_.size()),
+      converted_(shapes_.size()) {}
 
 Session::~Session() {
   try {
@@ -97,6 +106,37 @@ void Session::set_input(std::size_t index, const Ints& shape, Address address) {
   matched_ = false;
 }
 
+void Session::convert_input(std::size_t index, const TensorView& view, std::vector<Tensor>& copies) {
+  const Port& port = compiled_->model.graph->inputs()[index];
+  const DType dtype = port.value.dtype();
+  Address address;
+  if (is_aligned(view.data, size_of(view.dtype))) {
+    if (view.dtype == dtype && view.is_dense()) return set_input(index, view.shape, {view.data, view.memory});
+    Block captured;
+    if (!view.memory.is_host() && view.size() > 0) {
+      address = convert_on_device(view, dtype, queue().is_captured() ? captured : converted_[index]);
+    }
+  }
+  if (!address.data) address = {copies.emplace_back(converted(host_copy(view, queue()), dtype, port.name)).data()};
+  set_input(index, view.shape, address);
+}
+
+Address Session::convert_on_device(const TensorView& view, DType dtype, Block& block) {
+  const bool is_safe = holds_all(dtype, view.dtype);
+  if (!is_safe && queue().is_captured()) {
+    refuse("a {} input cannot be checked for {} inside a CUDA graph capture; convert it first", to_string(view.dtype),
+           to_string(dtype));
+  }
+  std::uint32_t doubt = 0;
+  const std::size_t bytes = aligned_size(static_cast<std::size_t>(view.size()) * size_of(dtype));
+  const Address to = queues_.reserve(block, bytes + sizeof doubt, view.memory);
+  const Address word{is_safe ? nullptr : block.data() + bytes, view.memory};
+  if (!is_safe) queues_.copy(word, {&doubt}, sizeof doubt);
+  if (!compiled_->backend().convert(queue(), view, to.data, dtype, word.data)) return {};
+  if (!is_safe) queues_.copy({&doubt}, word, sizeof doubt);
+  return doubt == 0 ? to : Address();
+}
+
 const Bindings& Session::symbols() {
   if (!matched_) {
     match_shapes(compiled_->model.graph->inputs(), shapes_, symbols_);
@@ -108,8 +148,12 @@ const Bindings& Session::symbols() {
 
 void Session::run(OutputSink& sink, std::vector<double>* times) {
   symbols();
-  RankedSink ranked(sink, compiled_->model, executor_.symbols());
-  executor_.run(addresses_, compiled_->model.absent_axes.empty() ? sink : ranked, times);
+  // The caller may replay its graph beside any other run, so the graph gets activations of its own.
+  std::optional<Executor> captured;
+  if (queue().is_captured()) captured.emplace(*compiled_->plan, queues_, Seeds(), &executor_).set_symbols(symbols_);
+  Executor& executor = captured ? *captured : executor_;
+  RankedSink ranked(sink, compiled_->model, executor.symbols());
+  executor.run(addresses_, compiled_->model.absent_axes.empty() ? sink : ranked, times);
 }
 
 void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink) {
@@ -119,16 +163,7 @@ void run_session(Session& session, std::span<const TensorView* const> inputs, St
   session.queue().use_stream(any_on_gpu(inputs) && !stream ? Stream(nullptr) : stream);
 
   std::vector<Tensor> copies;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const TensorView& view = *inputs[i];
-    const DType dtype = ports[i].value.dtype();
-    if (view.dtype == dtype && view.is_dense() && is_aligned(view.data, size_of(dtype))) {
-      session.set_input(i, view.shape, {view.data, view.memory});
-    } else {
-      copies.push_back(converted(host_copy(view, session.queue()), dtype, ports[i].name));
-      session.set_input(i, view.shape, {copies.back().data()});
-    }
-  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) session.convert_input(i, *inputs[i], copies);
   session.run(sink);
 }
 

@@ -24,16 +24,22 @@ class Session {
 
   /// The elements must be row-major, of the input's own type.
   void set_input(std::size_t index, const Ints& shape, Address address);
+  /// Takes any strides and type. What is converted on the host is held in `copies`.
+  void convert_input(std::size_t index, const TensorView& view, std::vector<Tensor>& copies);
   /// The sizes that the inputs decide. Refuses shapes that the model does not take.
   const Bindings& symbols();
   void run(OutputSink& sink, std::vector<double>* times = nullptr);
 
  private:
+  /// A null address if the device cannot convert it, or if a value may not survive.
+  Address convert_on_device(const TensorView& view, DType dtype, Block& block);
+
   std::shared_ptr<const Compiled> compiled_;
   Queues queues_;
   Executor executor_;
   std::vector<Ints> shapes_;
   std::vector<Address> addresses_;
+  std::vector<Block> converted_;
   Bindings symbols_;
   bool matched_ = false;
 };

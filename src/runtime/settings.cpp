@@ -244,6 +244,7 @@ void take_load_settings(const Config& given, Config& saved) {
   saved.custom_ops = given.custom_ops;
   saved.log = given.log;
   saved.progress = given.progress;
+  saved.check_interrupt = given.check_interrupt;
 }
 
 }  // namespace kiln

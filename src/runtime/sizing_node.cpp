@@ -6,6 +6,7 @@
 #include "backends/cpu/suppression.hpp"
 #include "backends/reference/reference.hpp"
 #include "support/format.hpp"
+#include "support/interrupts.hpp"
 
 namespace kiln {
 namespace {
@@ -175,8 +176,10 @@ void SizingNode::run_loop(const op::Loop& loop) {
     next[2 + i].data = queues_.reserve(state_.blocks[2 * i + iteration % 2], bytes, memory).data;
     return address_of(next[2 + i]);
   });
+  InterruptPoll interrupts(queues_.config().check_interrupt);
   for (; going && iteration < limit; ++iteration, going = goes_on, inputs = next) {
     if (iteration == kMostIterations) refuse("it has not ended after {} iterations", kMostIterations);
+    interrupts.poll();
     run_inner(*state_.inner[0], inputs, sink);
   }
 

@@ -8,7 +8,9 @@ namespace kiln {
 void add_symbols(std::span<const Dim> dims, SymbolSet& symbols) {
   for (const Dim& dim : dims) {
     if (dim.is_constant()) continue;
-    for (const Dim& symbol : dim.symbols()) symbols.emplace(symbol.symbol_name(), symbol);
+    for (const Dim& symbol : dim.symbols()) {
+      if (!symbols.contains(symbol.symbol_name())) symbols.emplace(symbol.symbol_name(), symbol);
+    }
   }
 }
 

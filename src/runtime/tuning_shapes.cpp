@@ -4,8 +4,10 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <unordered_set>
 
 #include "runtime/symbols.hpp"
+#include "kiln/error.hpp"
 
 namespace kiln {
 namespace {
@@ -16,15 +18,87 @@ constexpr std::int64_t kGuessedSize = 16;
 /// Corners of a profile can be far larger than anything that is really run.
 constexpr double kMostTunedElements = 1 << 30;
 
-struct Constraints {
+/// A size that overflows breaks the guard.
+bool holds_at(const Guard& guard, const Bindings& sizes) {
+  try {
+    return guard.holds(guard.a.evaluate(sizes), guard.b.evaluate(sizes));
+  } catch (const ValueError&) {
+    return false;
+  }
+}
+
+/// Sizes to try in place of `size`, the nearest first: every one nearby, and then ever larger and smaller ones.
+Ints sizes_around(std::int64_t size) {
+  constexpr std::int64_t kNearby = 512, kLargest = std::int64_t{1} << 30;
+  size = std::min(size, kLargest);
+  Ints choices;
+  for (std::int64_t step = 1; step <= kNearby; ++step) choices.insert(choices.end(), {size + step, size - step});
+  for (std::int64_t up = size + kNearby, down = size; up < kLargest || down > 1;) {
+    up = std::min(up + up / 8, kLargest);
+    down = down * 7 / 8;
+    choices.insert(choices.end(), {up, down});
+  }
+  return choices;
+}
+
+/// Moves one symbol of a broken guard, other than the `fixed` ones, to a size that mends it, if there is one.
+void mend(const Guard& guard, Bindings& sizes, const Bindings& fixed) {
+  SymbolSet involved;
+  add_symbols(Shape{guard.a, guard.b}, involved);
+  for (const auto& [name, symbol] : involved) {
+    if (fixed.find(name)) continue;
+    const std::int64_t before = symbol.evaluate(sizes);
+    Ints choices = sizes_around(before);
+    for (const Dim& side : {guard.b, guard.a}) {
+      if (side.is_constant() || !side.symbol_name().empty()) choices.insert(choices.begin(), side.evaluate(sizes));
+    }
+    for (const std::int64_t choice : choices) {
+      if (choice < std::max<std::int64_t>(symbol.min(), 1) || choice > symbol.max()) continue;
+      sizes.set(name, choice);
+      if (holds_at(guard, sizes)) return;
+    }
+    sizes.set(name, before);
+  }
+}
+
+/// Whether all of them hold in the end.
+bool satisfy(std::span<const Guard> guards, Bindings& sizes, const Bindings& fixed = {}) {
+  constexpr int kRounds = 4;
+  const auto holds = [&](const Guard& guard) { return holds_at(guard, sizes); };
+  for (int round = 0; round < kRounds; ++round) {
+    if (std::ranges::all_of(guards, holds)) return true;
+    for (const Guard& guard : guards) {
+      if (!holds(guard)) mend(guard, sizes, fixed);
+    }
+  }
+  return std::ranges::all_of(guards, holds);
+}
+
+class Constraints {
+ public:
+  explicit Constraints(const Graph& graph) { add(graph); }
+
   SymbolSet symbols;
-  std::vector<const Guard*> guards;
-  std::vector<Shape> dynamic_shapes;
   /// The branches that sizes choose between. No shape suits both, so each has constraints of its own.
   std::vector<const Graph*> alternatives;
 
+  /// Moves `sizes` to where the model runs. Whether it then does, and is small enough to time.
+  bool repair(Bindings& sizes) const { return satisfy(with_guards(sizes_at_least(0)), sizes) && is_small(sizes); }
+
+  /// Leaves the `fixed` sizes alone, and moves the others to where no tensor is empty or huge, if it can.
+  void improve(Bindings& sizes, const Bindings& fixed) const {
+    Bindings better = sizes;
+    for (bool shrunk = true; shrunk && !is_small(better);) shrunk = halve(better, fixed);
+    if (satisfy(with_guards(sizes_at_least(1)), better, fixed)) sizes = std::move(better);
+  }
+
+  /// Kernels are chosen even for sizes that break a guard, but cannot be for a negative size.
+  void make_natural(Bindings& sizes) const { satisfy(sizes_at_least(0), sizes); }
+
+ private:
   void add(const Graph& graph) {
-    for (const Guard& guard : graph.guards()) guards.push_back(&guard);
+    for (const Guard& guard : graph.guards()) add_symbols(Shape{guard.a, guard.b}, symbols);
+    guards_.insert(guards_.end(), graph.guards().begin(), graph.guards().end());
     for (const Node* node : graph.nodes()) {
       symbols.merge(symbols_of(*node));
       const bool is_choice = node->op.is<op::If>() && node->inputs[0].as<op::Dims>() != nullptr;
@@ -32,59 +106,58 @@ struct Constraints {
         is_choice ? alternatives.push_back(subgraph.get()) : add(*subgraph);
       }
       for (const Value result : node->outputs()) {
-        if (!is_static(result.shape())) dynamic_shapes.push_back(result.shape());
+        if (is_static(result.shape())) continue;
+        dynamic_shapes_.push_back(result.shape());
+        for (const Dim& size : result.shape()) {
+          if (!size.is_constant() && seen_.insert(size).second) dynamic_sizes_.push_back(size);
+        }
       }
     }
-    for (const Guard* guard : guards) add_symbols(Shape{guard->a, guard->b}, symbols);
   }
 
-  static bool holds(const Guard& guard, const Bindings& sizes) {
-    return guard.holds(guard.a.evaluate(sizes), guard.b.evaluate(sizes));
+  std::vector<Guard> sizes_at_least(std::int64_t least) const {
+    std::vector<Guard> guards;
+    for (const Dim& size : dynamic_sizes_) guards.push_back({Relation::kLessEqual, least, size});
+    return guards;
   }
 
-  bool accept(const Bindings& sizes) const {
-    const auto is_sane = [&](const Shape& shape) {
-      double elements = 1;
-      for (const Dim& dim : shape)
-        elements = std::min(elements, kMostTunedElements + 1) * static_cast<double>(dim.evaluate(sizes));
-      return elements >= 0 && elements <= kMostTunedElements;
-    };
-    return std::ranges::all_of(guards, [&](const Guard* guard) { return holds(*guard, sizes); }) &&
-           std::ranges::all_of(dynamic_shapes, is_sane);
+  std::vector<Guard> with_guards(std::vector<Guard> guards) const {
+    guards.insert(guards.end(), guards_.begin(), guards_.end());
+    return guards;
   }
 
-  /// Moves one symbol of a broken guard to a nearby size that mends it, if there is one.
-  static void mend(const Guard& guard, Bindings& sizes) {
-    SymbolSet involved;
-    add_symbols(Shape{guard.a, guard.b}, involved);
-    for (const auto& [name, symbol] : involved) {
-      const std::int64_t before = symbol.evaluate(sizes);
-      Ints choices{guard.a.evaluate(sizes), guard.b.evaluate(sizes)};
-      for (std::int64_t step = 1; step <= 64; ++step) choices.insert(choices.end(), {before + step, before - step});
-      for (const std::int64_t choice : choices) {
-        if (choice < std::max<std::int64_t>(symbol.min(), 1) || choice > symbol.max()) continue;
-        sizes.set(name, choice);
-        if (holds(guard, sizes)) return;
-      }
-      sizes.set(name, before);
+  bool is_small(const Bindings& sizes) const {
+    try {
+      return std::ranges::all_of(dynamic_shapes_, [&](const Shape& shape) {
+        double elements = 1;
+        for (const Dim& dim : shape) elements *= static_cast<double>(dim.evaluate(sizes));
+        return elements <= kMostTunedElements;
+      });
+    } catch (const ValueError&) {
+      return false;
     }
   }
 
-  bool repair(Bindings& sizes) const {
-    for (int round = 0; round < 3 && !accept(sizes); ++round) {
-      for (const Guard* guard : guards) {
-        if (!holds(*guard, sizes)) mend(*guard, sizes);
-      }
+  /// Whether any size could still shrink.
+  bool halve(Bindings& sizes, const Bindings& fixed) const {
+    const Bindings before = sizes;
+    for (const auto& [name, symbol] : symbols) {
+      const std::int64_t size = symbol.evaluate(sizes);
+      if (size > 1 && !fixed.find(name)) sizes.set(name, std::max(size / 2, symbol.min()));
     }
-    return accept(sizes);
+    return sizes != before;
   }
+
+  std::vector<Guard> guards_;
+  std::vector<Shape> dynamic_shapes_;
+  Shape dynamic_sizes_;
+  std::unordered_set<Dim> seen_;
 };
 
 /// Whether each of the alternatives, and each of theirs, can run at `sizes` or near them.
 bool can_repair_alternatives(const Constraints& outer, const Bindings& sizes) {
   return std::ranges::all_of(outer.alternatives, [&](const Graph* branch) {
-    Constraints inner;
-    inner.add(*branch);
+    const Constraints inner(*branch);
     Bindings near = sizes;
     return inner.repair(near) && can_repair_alternatives(inner, near);
   });
@@ -105,7 +178,8 @@ std::int64_t usual_size(const Port& port, int axis) {
 }
 
 Bindings optimal_sizes(const Model& model, const Constraints& constraints) {
-  Bindings sizes = model.preferred_shapes.empty() ? Bindings() : model.preferred_shapes[0];
+  const Bindings given = model.preferred_shapes.empty() ? Bindings() : model.preferred_shapes[0];
+  Bindings sizes = given;
   for (const Port& port : model.graph->inputs()) {
     for (int axis = 0; axis < port.value.rank(); ++axis) {
       const std::string_view name = port.value.dim(axis).symbol_name();
@@ -115,6 +189,7 @@ Bindings optimal_sizes(const Model& model, const Constraints& constraints) {
   for (const auto& [name, symbol] : constraints.symbols) {
     if (!sizes.find(name)) sizes.set(name, std::clamp(kGuessedSize, symbol.min(), symbol.max()));
   }
+  constraints.improve(sizes, given);
   return sizes;
 }
 
@@ -131,10 +206,12 @@ std::int64_t point_in_range(const Dim& symbol, int point) {
 }  // namespace
 
 TuningShapes choose_tuning_shapes(const Model& model) {
-  Constraints constraints;
-  constraints.add(*model.graph);
+  const Constraints constraints(*model.graph);
   Bindings optimal = optimal_sizes(model, constraints);
-  if (!constraints.repair(optimal)) return {{optimal}, false, false};
+  if (!constraints.repair(optimal)) {
+    constraints.make_natural(optimal);
+    return {{optimal}, false, false};
+  }
 
   TuningShapes chosen{{optimal}, true, can_repair_alternatives(constraints, optimal)};
   const auto offer = [&](Bindings sizes) {
@@ -157,14 +234,14 @@ TuningShapes choose_tuning_shapes(const Model& model) {
 }
 
 std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vector<Bindings>& outer) {
-  Constraints constraints;
-  constraints.add(subgraph);
+  const Constraints constraints(subgraph);
   std::vector<Bindings> shapes;
   for (Bindings sizes : outer) {
     const bool suits = constraints.repair(sizes) && can_repair_alternatives(constraints, sizes);
     if (suits && std::ranges::count(shapes, sizes) == 0) shapes.push_back(std::move(sizes));
   }
-  return shapes.empty() ? outer : shapes;
+  if (shapes.empty()) constraints.make_natural(shapes.emplace_back(outer.at(0)));
+  return shapes;
 }
 
 }  // namespace kiln

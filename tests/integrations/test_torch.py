@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import logging
 
 import numpy as np
@@ -67,7 +68,10 @@ def test_weights_are_never_stale(torch, compiled, net, caplog, owner):
     if owner == "numpy":
         net[0].weight.data = torch.from_numpy(net[0].weight.numpy().copy())
     fast, x = compiled(net), torch.randn(2, 3, 8, 8)
+    view, address = net[0].weight.detach().numpy(), net[0].bias.data_ptr()
     changes = [
+        lambda: np.copyto(view, view[::-1].copy()),
+        lambda: ctypes.memset(address, 0, 8),
         lambda: net[0].weight.data.mul_(2),
         lambda: net[0].weight.add_(0.1),
         lambda: net[1].running_mean.add_(1),
@@ -156,3 +160,143 @@ def test_a_transformer_takes_any_batch_and_length(torch, compiled, caplog):
         assert_same(next(iter(engine.run(feeds).values())), expected)
     assert len(said(caplog, "Built an engine")) == 1
     assert not said(caplog, "Left to PyTorch")
+
+
+def module_of(torch, call):
+    return type("Module", (torch.nn.Module,), {"forward": lambda self, x: call(self, x)})()
+
+
+CONDITIONS = {
+    "larger": (lambda x: x + 100 if x.shape[0] > 4 else x.tanh(), (2, 8), (4, 3), (5, 8)),
+    "one": (lambda x: x + 100 if x.shape[0] == 1 else x.tanh(), (2, 8), (9, 3), (1, 8)),
+    "len": (lambda x: x / len(x), (2, 8), (2, 3), (3, 8)),
+    "multiple": (lambda x: x[:, : -(x.shape[1] % 4)] if x.shape[1] % 4 else x + 1, (2, 8), (3, 12), (2, 9)),
+    "range": (lambda x: sum(x[:, i] for i in range(x.shape[1] // 4)), (2, 8), (3, 11), (2, 12)),
+    "int": (lambda x: x * int(x.shape[0] // 4), (7, 8), (6, 3), (9, 8)),
+    "square": (lambda x: x.t() if x.shape[0] == x.shape[1] else x + 1, (2, 8), (3, 4), (4, 4)),
+    "float": (lambda x: x + 1 if x.shape[0] ** 0.5 < 2 else x, (2, 8), (2, 3), (5, 8)),
+}
+
+
+@pytest.mark.parametrize(("call", "example", "alike", "other"), CONDITIONS.values(), ids=CONDITIONS)
+def test_a_modules_conditions_on_sizes_become_guards(torch, call, example, alike, other):
+    module, inputs = module_of(torch, lambda _, x: call(x)), [tensorkiln.Input(min=(1, 1), max=(16, 16))]
+    engine = tensorkiln.load(tensorkiln.build(module, example_inputs=torch.randn(example), inputs=inputs).serialize())
+    for x in map(torch.randn, (example, alike)):
+        assert_same(*engine.run([x]).values(), call(x))
+    with pytest.raises(ValueError, match="shape"):
+        engine.run([torch.randn(other)])
+
+
+def test_pytorchs_own_questions_about_sizes_are_no_guards(torch):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    engine, x = tensorkiln.build(layer, example_inputs=torch.randn(2, 5, 16)), torch.randn(1, 5, 16)
+    assert_same(*engine.run([x]).values(), layer(x))
+    assert engine.batching_problem is None
+
+
+@pytest.mark.parametrize("state", ["buffer", "attribute", "counter"])
+def test_a_module_with_state_is_refused(torch, state):
+    def forward(self, x):
+        if state == "counter":
+            self.counter += 1
+        else:
+            setattr(self, state, getattr(self, state) + x.sum(0))
+        return x + getattr(self, state)
+
+    module = module_of(torch, forward)
+    module.register_buffer("buffer", torch.zeros(4))
+    module.attribute, module.counter = torch.zeros(4), 0
+    with pytest.raises(ValueError, match="state as an argument"):
+        tensorkiln.build(module, example_inputs=torch.zeros(2, 4))
+
+
+@pytest.mark.parametrize("kind", ["BatchNorm2d", "InstanceNorm2d"])
+@pytest.mark.parametrize("tracks", [True, False])
+def test_a_norm_in_training_mode_is_as_in_eager(torch, compiled, place, kind, tracks):
+    nn = torch.nn
+    norm = getattr(nn, kind)(8, affine=True, track_running_stats=tracks)
+    net = nn.Sequential(nn.Conv2d(3, 8, 3), norm, nn.ReLU(), nn.Conv2d(8, 4, 1)).to(place)
+    eager, fast = copy.deepcopy(net), compiled(net, min_segment_size=1)
+    for _ in range(2):
+        x = torch.randn(4, 3, 8, 8, device=place) * 3 + 2
+        assert_same(fast(x), eager(x))
+        assert_same(net.state_dict(), eager.state_dict())
+
+
+LOOKUPS = {
+    "embedding": (lambda torch, x, i: torch.nn.functional.embedding(i, x), [-1, 4]),
+    "index_select": (lambda torch, x, i: x.index_select(1, i), [-1, 4]),
+    "gather": (lambda torch, x, i: x.gather(0, i[None]), [-1, 4]),
+    "scatter": (lambda torch, x, i: x.scatter_add(0, i[None], x), [-1, 4]),
+    "subscript": (lambda torch, x, i: x[:, i - 2], [-3, 6]),
+    "one_hot": (lambda torch, x, i: torch.nn.functional.one_hot(i, 4) * x[0], [-1, 4]),
+}
+
+
+@pytest.mark.parametrize(("lookup", "bad"), LOOKUPS.values(), ids=LOOKUPS)
+def test_an_index_that_eager_refuses_is_refused(torch, compiled, place, lookup, bad, caplog):
+    def function(x, index):
+        return lookup(torch, x.tanh(), index).sin() + 1
+
+    if place == "cuda" and lookup is LOOKUPS["one_hot"][0]:
+        pytest.skip("PyTorch's own check ends the CUDA context")
+    fast, x, good = compiled(function), torch.randn(4, 4, device=place), torch.tensor([0, 3], device=place)
+    for index in bad:
+        with pytest.raises((IndexError, RuntimeError), match=r"(?i)index|class"):
+            fast(x, torch.tensor([0, index], device=place))
+        assert_same(fast(x, good), function(x, good))
+    assert said(caplog, "Built an engine")
+
+
+@pytest.mark.parametrize("style", ["assert", "_assert", "_assert_async"])
+def test_an_assertion_still_raises(torch, compiled, style):
+    def function(x):
+        y = x.tanh() * 2
+        if style == "assert":
+            assert (y > 0).all(), "must be positive"
+        else:
+            getattr(torch, style)((y > 0).all(), "must be positive")
+        return y.sin() + y.cos()
+
+    fast, x = compiled(function), torch.ones(3)
+    assert_same(fast(x), function(x))
+    with pytest.raises((AssertionError, RuntimeError), match="must be positive"):
+        fast(-x)
+
+
+def test_a_lazily_negated_view_keeps_its_sign(torch, compiled, place):
+    def function(x):
+        return (x.tanh() + 1).exp()
+
+    x = torch.tensor([1 + 2j, 3 + 0.5j], device=place).conj().imag
+    engine = tensorkiln.build(module_of(torch, lambda _, x: function(x)), example_inputs=x.resolve_neg(), device=place)
+    assert_same(compiled(function)(x), function(x))
+    assert_same(*engine.run([x]).values(), function(x))
+    with pytest.raises(ValueError, match="negated"):
+        engine.context().bind("x", x[:1])
+
+
+def test_bound_tensors_are_followed_when_their_storage_moves(torch):
+    engine = tensorkiln.build(torch.nn.ReLU(), example_inputs=torch.ones(4), device="cpu")
+    context, x, y = engine.context(), torch.randn(4), torch.zeros(4)
+    context.bind(engine.inputs[0].name, x)
+    context.bind(engine.outputs[0].name, y)
+    for move in (y.share_memory_, x.share_memory_, lambda: setattr(x, "data", torch.randn(3)), lambda: y.set_(y.clone())):
+        move()
+        x.normal_()
+        context.enqueue()
+        assert_same(y[: len(x)], x.relu())
+    y.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed"):
+        context.enqueue()
+
+
+def test_weights_that_a_cuda_graph_updates_are_seen(torch, compiled, net, cuda):
+    torch.backends.cudnn.allow_tf32 = False
+    fast, x, step = compiled(net.cuda()), torch.randn(2, 3, 8, 8, device=cuda), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(step):
+        net[4].weight.neg_()
+    for _ in range(3):
+        assert_same(fast(x), net(x))
+        step.replay()

@@ -75,6 +75,39 @@ def test_an_older_version_leaves_the_config_of_the_newest(keys):
     assert "max_batch_size: 7" in config_of(run(keys, version=2, max_batch_size=3))
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_new_export_keeps_edits_and_brings_its_own_changes(keys, newline):
+    config = run(keys).folder.parent / "config.pbtxt"
+    edited = config.read_text().replace("dynamic_batching {}\n", "# max_batch_size: 7\n").replace("KIND_CPU", "KIND_AUTO")
+    edited += "version_policy { all {} }\n"
+    config.write_text(edited, newline=newline)
+    run(keys)
+    assert config.read_text() == edited
+    run(keys, max_batch_size=3)
+    assert config.read_text() == edited.replace("\nmax_batch_size: 7", "\nmax_batch_size: 3")
+
+
+def test_an_edit_that_a_new_version_would_undo_stops_the_export(keys, tmp_path):
+    config = run(keys).folder.parent / "config.pbtxt"
+    config.write_text(config.read_text().replace("max_batch_size: 7", "max_batch_size: 5"))
+    assert "max_batch_size: 5" in config_of(run(keys))
+    before = files_in(tmp_path / "repository")
+    with pytest.raises(ValueError, match=r"config.pbtxt.*`max_batch_size`"):
+        run(keys, max_batch_size=3)
+    assert files_in(tmp_path / "repository") == before
+    config.unlink()
+    assert "max_batch_size: 3" in config_of(run(keys, max_batch_size=3))
+
+
+def test_edits_outlive_the_archives(keys):
+    published = run(keys)
+    config = published.folder.parent / "config.pbtxt"
+    config.write_text(edited := config.read_text().replace("dynamic_batching {}\n", ""))
+    published.archive.unlink()
+    run(keys)
+    assert config.read_text() == edited
+
+
 def test_simultaneous_exports_each_get_a_version(keys, tmp_path):
     engine = tensorkiln.build(keys["input_model"])
     with ThreadPoolExecutor(4) as pool:

@@ -8,32 +8,6 @@
 namespace kiln::cpu {
 namespace {
 
-class CpuSequence final : public Sequence {
- public:
-  CpuSequence(std::unique_ptr<Sequence> calls, ThreadPool& pool) : calls_(std::move(calls)), pool_(pool) {}
-
-  void run() override {
-    pool_.recover_from_fork();
-    calls_->run();
-  }
-
- private:
-  std::unique_ptr<Sequence> calls_;
-  ThreadPool& pool_;
-};
-
-class CpuQueue final : public Queue {
- public:
-  explicit CpuQueue(std::shared_ptr<Device> device) : device_(std::move(device)) {}
-
-  std::unique_ptr<Sequence> record(std::span<Call> calls) override {
-    return std::make_unique<CpuSequence>(Queue::record(calls), device_->pool);
-  }
-
- private:
-  std::shared_ptr<Device> device_;
-};
-
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const BackendOptions& options)
@@ -44,7 +18,7 @@ class CpuBackend final : public Backend {
   std::string name() const override { return "cpu"; }
   /// Every saved choice of algorithm is valid on every processor.
   std::string fingerprint() const override { return "cpu"; }
-  std::unique_ptr<Queue> create_queue() const override { return std::make_unique<CpuQueue>(device_); }
+  std::unique_ptr<Queue> create_queue() const override { return std::make_unique<Queue>(); }
   std::shared_ptr<void> allocate(std::size_t bytes) const override {
     return bytes >= kHugePage ? map_pages(bytes) : Backend::allocate(bytes);
   }

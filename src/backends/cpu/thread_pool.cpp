@@ -1,15 +1,17 @@
 #include "backends/cpu/thread_pool.hpp"
 
 #include <sched.h>
-#include <unistd.h>
 
 #include <chrono>
 #include <memory>
 #include <system_error>
 #include <thread>
 #include <vector>
+#include <algorithm>
 
 #include "support/format.hpp"
+#include "backends/cpu/machine.hpp"
+#include "support/fork.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -63,7 +65,12 @@ class ThreadPool::Crew {
   }
   ~Crew() { stop(); }
 
-  bool is_in_this_process() const { return process_ == getpid(); }
+  /// The process's crews, which are never freed. A list without a lock, since any thread may fork.
+  static inline std::atomic<Crew*> newest = nullptr;
+  Crew* older = nullptr;
+
+  /// In a forked child, the parent's helpers do not exist.
+  bool serves(int threads) const { return std::ssize(shares_) == threads && depth_ == fork_depth(); }
 
   /// False if another caller has the helpers.
   bool try_run(std::int64_t first, std::int64_t end, const void* work, Invoke invoke) {
@@ -159,29 +166,43 @@ class ThreadPool::Crew {
   alignas(64) std::atomic<bool> taken_ = false;
   alignas(64) std::atomic<bool> has_sleepers_ = false, stopping_ = false;
   std::atomic<int> alarm_ = 0;
-  const pid_t process_ = getpid();
+  const unsigned depth_ = fork_depth();
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
 };
 
-// A parent's crew is abandoned in a forked child: its threads cannot be joined there.
-ThreadPool::~ThreadPool() {
-  if (const Crew* crew = crew_; crew != nullptr && crew->is_in_this_process()) delete crew;
-}
+ThreadPool::ThreadPool(int threads)
+    : threads_(threads), most_crews_(threads > 1 ? std::max(1, usable_cores() / threads) : 0) {}
 
-void ThreadPool::recover_from_fork() {
-  if (Crew* crew = crew_; crew != nullptr && !crew->is_in_this_process()) crew_.compare_exchange_strong(crew, nullptr);
+bool ThreadPool::try_with_helpers(std::int64_t first, std::int64_t end, const void* work, Invoke invoke) {
+  const unsigned held = fork_depth() + 1;
+  if (holder_.load(std::memory_order_relaxed) == held || holder_.exchange(held, std::memory_order_acquire) == held) {
+    return false;
+  }
+  const auto release = [](std::atomic<unsigned>* holder) { holder->store(0, std::memory_order_release); };
+  const std::unique_ptr<std::atomic<unsigned>, decltype(release)> turn(&holder_);
+  // The same helpers as for the last layer have its results in their caches.
+  if (last_crew_ && last_crew_->serves(threads_) && last_crew_->try_run(first, end, work, invoke)) return true;
+  Crew* newest = Crew::newest;
+  int busy = 0;
+  for (Crew* crew = newest; crew; crew = crew->older) {
+    if (!crew->serves(threads_)) continue;
+    last_crew_ = crew;
+    if (crew->try_run(first, end, work, invoke)) return true;
+    ++busy;
+  }
+  if (busy >= most_crews_) return false;
+  auto fresh = std::make_unique<Crew>(threads_);
+  fresh->older = newest;
+  if (!Crew::newest.compare_exchange_strong(newest, fresh.get())) return false;
+  last_crew_ = fresh.release();
+  return last_crew_->try_run(first, end, work, invoke);
 }
 
 void ThreadPool::dispatch(std::int64_t tasks, const void* work, Invoke invoke) {
-  Crew* crew = crew_;
-  if (crew == nullptr && tasks > 1 && threads_ > 1) {
-    auto fresh = std::make_unique<Crew>(threads_);
-    if (crew_.compare_exchange_strong(crew, fresh.get())) crew = fresh.release();
-  }
   [[maybe_unused]] const FlushDenormals flush;
   for (std::int64_t task = 0; task < tasks; ++task) {
-    if (crew != nullptr && task + 1 < tasks && crew->try_run(task, tasks, work, invoke)) return;
+    if (threads_ > 1 && task + 1 < tasks && try_with_helpers(task, tasks, work, invoke)) return;
     invoke(work, task, 0);
   }
 }

@@ -6,13 +6,13 @@
 namespace kiln::cpu {
 
 /// Helper threads for the calling one. They start on first use, spin from one layer to the next, and sleep when idle.
-/// Any number of threads may call `run` at once: one gets the helpers, and the others work alone until they are free.
+/// All pools of one size share them: a process starts more only for pools that run at once, and only while it has
+/// cores to spare. Any number of threads may call `run` at once: one gets helpers, and the others work alone meanwhile.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads) : threads_(threads) {}
+  explicit ThreadPool(int threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
-  ~ThreadPool();
 
   int threads() const { return threads_; }
 
@@ -26,17 +26,19 @@ class ThreadPool {
     });
   }
 
-  /// In a forked child, where the helpers do not exist, has the next `run` start new ones.
-  void recover_from_fork();
-
  private:
   using Invoke = void (*)(const void* work, std::int64_t task, int thread);
   class Crew;
 
   void dispatch(std::int64_t tasks, const void* work, Invoke invoke);
 
-  int threads_;
-  std::atomic<Crew*> crew_ = nullptr;
+  /// False if no helpers are free.
+  bool try_with_helpers(std::int64_t first, std::int64_t end, const void* work, Invoke invoke);
+
+  int threads_, most_crews_;
+  /// One more than the `fork_depth` of the caller that has the helpers, so that a forked child finds them free.
+  std::atomic<unsigned> holder_ = 0;
+  Crew* last_crew_ = nullptr;
 };
 
 }  // namespace kiln::cpu

@@ -10,6 +10,9 @@
 #include "backends/cuda/tuner.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
+#include "backends/cuda/conversion.hpp"
+#include "backends/cuda/nvrtc.hpp"
+#include "support/fork.hpp"
 
 namespace kiln::cuda {
 namespace {
@@ -39,6 +42,7 @@ class CudaBackend final : public Backend {
     return format("{}, {}, {} SMs, {} kernels {}", device.name, device.architecture(), device.sm_count,
                   hopper_ ? "Hopper" : "portable", embedded_sources_key().substr(0, 12));
   }
+  std::string rejects(const KernelCache& cache) const override { return why_driver_rejects(cache); }
   Memory memory() const override { return Memory::cuda(ordinal_); }
   std::size_t alignment() const override { return 16; }
   std::shared_ptr<void> allocate(std::size_t bytes) const override { return library_.gpu().allocate(bytes); }
@@ -52,6 +56,13 @@ class CudaBackend final : public Backend {
   void wait_until_idle() const override {
     const Gpu::Scope scope(library_.gpu());
     check(driver().synchronize_context(), "wait for the GPU");
+  }
+  std::function<void(void*)> mark(void* stream) const override { return mark_stream(library_.gpu(), stream); }
+  bool convert(Queue& queue, const TensorView& from, void* to, DType dtype, void* doubt) const override {
+    const Gpu::Scope scope(library_.gpu());
+    if (!conversion_ || !launch_conversion(queue, conversion_, from, to, dtype, doubt)) return false;
+    static_cast<StreamQueue&>(queue).mark_progress();
+    return true;
   }
 
   std::optional<Graph> prepare(const Graph& graph) const override { return turn_integer_operands(graph); }
@@ -68,6 +79,7 @@ class CudaBackend final : public Backend {
 
   void finish(std::span<Step* const> steps, const Lowering& lowering,
               const std::function<Trial(const Bindings&)>& trial) override {
+    conversion_ = library_.request(conversion_source());
     library_.pack_uploads();
     choose_kernels(library_, steps, lowering.shapes, trial);
     library_.save_code();
@@ -77,6 +89,7 @@ class CudaBackend final : public Backend {
   Library library_;
   int ordinal_;
   std::optional<hopper::Products> hopper_;
+  Function conversion_;
 };
 
 // Everything but NVRTC, which a load should not wait for.
@@ -93,6 +106,7 @@ Availability probe_device(int device) {
     if (device < 0 || device >= count) fail("there is no cuda:{}; the driver sees {} GPU(s)", device, count);
     const DeviceProperties properties = properties_of(device);
     found.device = format("{} ({}, {} SMs)", properties.name, properties.architecture(), properties.sm_count);
+    found.capability = properties.capability;
     if (properties.capability < kOldestCapability)
       fail("{} is too old: sm_80 (Ampere) or later is needed", found.device);
   } catch (const Error& error) {
@@ -105,9 +119,16 @@ Availability probe_device(int device) {
 
 Availability probe(int device) {
   Availability found = probe_device(device);
-  found.compile_problem = compiler_info().problem;
-  found.nvrtc = compiler_info().version;
+  const Nvrtc& compiler = nvrtc_for(found.capability);
+  found.compile_problem = compiler.problem;
+  found.nvrtc = compiler.version();
   return found;
+}
+
+int current_device() {
+  int device = 0;
+  const bool is_usable = driver().problem.empty() && driver().opened_at == fork_depth();
+  return is_usable && driver().current_device(&device) == 0 ? device : 0;
 }
 
 std::unique_ptr<Backend> make_backend(int device, const BackendOptions& options) {

@@ -1,4 +1,4 @@
-// NVRTC, and the kernel sources that are embedded in the library.
+// Compiles the kernel sources that are embedded in the library.
 #pragma once
 
 #include <string>
@@ -8,16 +8,8 @@
 
 namespace kiln::cuda {
 
-struct CompilerInfo {
-  std::string problem;  ///< Empty if NVRTC was found.
-  std::string version;
-};
-
-/// Opens NVRTC on first use.
-const CompilerInfo& compiler_info();
-
 /// The cubin. Safe to call from many threads.
-std::string compile(const KernelSource& source, const std::string& architecture);
+std::string compile(const KernelSource& source, const DeviceProperties& device);
 
 /// Differs wherever the compiled code would, given one compiler. It needs none.
 std::string source_key(const KernelSource& source, const std::string& architecture);

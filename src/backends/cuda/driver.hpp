@@ -26,6 +26,10 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct GraphEdge {
+  unsigned char from_port, to_port, type, reserved[5];
+};
+
 struct KernelNodeParameters {
   Handle function;
   unsigned grid[3], block[3], shared_bytes;
@@ -61,7 +65,8 @@ struct KernelNodeParameters {
   X(create_stream, cuStreamCreate, Handle*, unsigned)                                                                 \
   X(destroy_stream, cuStreamDestroy_v2, Handle)                                                                       \
   X(synchronize_stream, cuStreamSynchronize, Handle)                                                                  \
-  X(synchronize_context, cuCtxSynchronize, void) \
+  X(stream_id, cuStreamGetId, Handle, std::uint64_t*)                                                                 \
+  X(synchronize_context, cuCtxSynchronize, void)                                                                      \
   X(wait_for_event, cuStreamWaitEvent, Handle, Handle, unsigned)                                                      \
   X(create_event, cuEventCreate, Handle*, unsigned)                                                                   \
   X(destroy_event, cuEventDestroy_v2, Handle)                                                                         \
@@ -70,10 +75,15 @@ struct KernelNodeParameters {
   X(elapsed_time, cuEventElapsedTime, float*, Handle, Handle)                                                         \
   X(is_capturing, cuStreamIsCapturing, Handle, int*)                                                                  \
   X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                                                   \
-  X(begin_capture, cuStreamBeginCapture_v2, Handle, int)                                                              \
   X(capture_info, cuStreamGetCaptureInfo_v3, Handle, int*, std::uint64_t*, Handle*, const Handle**, const void**,     \
     std::size_t*)                                                                                                     \
-  X(end_capture, cuStreamEndCapture, Handle, Handle*)                                                                 \
+  X(create_user_object, cuUserObjectCreate, Handle*, void*, void (*)(void*), unsigned, unsigned)                      \
+  X(retain_user_object, cuGraphRetainUserObject, Handle, Handle, unsigned, unsigned)                                  \
+  X(create_graph, cuGraphCreate, Handle*, unsigned)                                                                   \
+  X(add_kernel_node, cuGraphAddKernelNode_v2, Handle*, Handle, const Handle*, std::size_t,                            \
+    const KernelNodeParameters*)                                                                                      \
+  X(set_node_attribute, cuGraphKernelNodeSetAttribute, Handle, int, const void*)                                      \
+  X(add_edges, cuGraphAddDependencies_v2, Handle, const Handle*, const Handle*, const GraphEdge*, std::size_t)        \
   X(destroy_graph, cuGraphDestroy, Handle)                                                                            \
   X(instantiate_graph, cuGraphInstantiateWithFlags, Handle*, Handle, std::uint64_t)                                   \
   X(destroy_instance, cuGraphExecDestroy, Handle)                                                                     \

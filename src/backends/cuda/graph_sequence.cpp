@@ -33,7 +33,7 @@ class Stretch {
 
   void run(StreamQueue& queue) {
     if (calls_.size() > 1) {
-      graph_ ? patch(queue) : capture(queue);
+      graph_ ? patch(queue) : build(queue);
       graph_->launch(queue.stream());
     } else if (!calls_.empty()) {
       calls_[0].call->launch->run(calls_[0].call->arguments, queue);
@@ -41,7 +41,7 @@ class Stretch {
   }
 
  private:
-  void capture(StreamQueue& queue) {
+  void build(StreamQueue& queue) {
     std::vector<KernelCall> all;
     for (RecordedCall& recorded : calls_) {
       recorded.moved();

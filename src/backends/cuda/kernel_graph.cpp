@@ -4,6 +4,16 @@
 #include "support/format.hpp"
 
 namespace kiln::cuda {
+namespace {
+
+/// `parameters` must outlive the result.
+KernelNodeParameters node_of(const KernelCall& call, void*& parameters) {
+  const auto& [grid, block, shared_bytes, cluster] = call.shape;
+  parameters = const_cast<char*>(call.parameters.data());
+  return {call.function->handle, {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared_bytes, &parameters};
+}
+
+}  // namespace
 
 void launch_on(Handle stream, const CompiledFunction& function, const LaunchShape& shape, const void* parameters,
                bool dependent) {
@@ -21,38 +31,34 @@ void launch_on(Handle stream, const CompiledFunction& function, const LaunchShap
   }
 }
 
+// Built from nodes: capturing a stream would break, and be broken by, any thread that synchronises the device.
 KernelGraph::KernelGraph(const Gpu& gpu, std::span<const KernelCall> calls, bool dependent) {
-  constexpr int kRelaxed = 2;
+  constexpr GraphEdge kProgrammatic{.from_port = 1, .type = 1};
   const Driver& api = driver();
-  const Resource stream = gpu.create_stream(false);
   Handle graph = nullptr, instance = nullptr;
-  check(api.begin_capture(stream.get(), kRelaxed), "begin a graph");
-  try {
-    for (const KernelCall& call : calls) {
-      launch_on(stream.get(), *call.function, call.shape, call.parameters.data(), dependent);
-      int status = 0;
-      const Handle* last = nullptr;
-      const void* edges = nullptr;
-      std::size_t count = 0;
-      check(api.capture_info(stream.get(), &status, nullptr, nullptr, &last, &edges, &count), "record a graph");
-      if (count != 1) fail("CUDA recorded {} nodes for one launch", count);
-      nodes_.push_back(*last);
-    }
-  } catch (...) {
-    if (api.end_capture(stream.get(), &graph) == 0) api.destroy_graph(graph);
-    throw;
-  }
-  check(api.end_capture(stream.get(), &graph), "end a graph");
+  check(api.create_graph(&graph, 0), "create a graph");
   graph_ = gpu.own(graph, api.destroy_graph);
+  for (const KernelCall& call : calls) {
+    Handle node = nullptr;
+    void* parameters = nullptr;
+    const KernelNodeParameters launch = node_of(call, parameters);
+    check(api.add_kernel_node(&node, graph, nullptr, 0, &launch), "add a kernel to a graph");
+    if (call.shape.cluster > 1) {
+      const LaunchAttribute cluster{LaunchAttribute::kClusterSize, {call.shape.cluster, 1, 1}};
+      check(api.set_node_attribute(node, LaunchAttribute::kClusterSize, cluster.value), "set the size of a cluster");
+    }
+    if (!nodes_.empty()) {
+      check(api.add_edges(graph, &nodes_.back(), &node, dependent ? &kProgrammatic : nullptr, 1), "order two kernels");
+    }
+    nodes_.push_back(node);
+  }
   check(api.instantiate_graph(&instance, graph, 0), "instantiate a graph");
   instance_ = gpu.own(instance, api.destroy_instance);
 }
 
 void KernelGraph::update(std::size_t index, const KernelCall& call) {
-  const auto& [grid, block, shared_bytes, cluster] = call.shape;
-  void* pointer = const_cast<char*>(call.parameters.data());
-  const KernelNodeParameters node{
-      call.function->handle, {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared_bytes, &pointer};
+  void* parameters = nullptr;
+  const KernelNodeParameters node = node_of(call, parameters);
   check(driver().update_node(instance_.get(), nodes_[index], &node), "update a graph");
 }
 

@@ -10,9 +10,12 @@
 
 #include "backends/cuda/compiler.hpp"
 #include "support/format.hpp"
+#include "backends/cuda/nvrtc.hpp"
 
 namespace kiln::cuda {
 namespace {
+
+constexpr const char* kCompilerEntry = "nvrtc_major";
 
 std::string cubin_entry(const std::string& key) { return "cubin/" + key; }
 
@@ -44,6 +47,13 @@ void compile_in_parallel(std::size_t count, const std::function<void(std::size_t
 }
 
 }  // namespace
+
+std::string why_driver_rejects(const KernelCache& cache) {
+  const auto compiler = cache.find(kCompilerEntry);
+  const int newest = driver().version / 1000;
+  if (compiler == cache.end() || compiler->second <= std::to_string(newest)) return {};
+  return format("its kernels were compiled by NVRTC {}, and this driver is for CUDA {}", printable(compiler->second), newest);
+}
 
 Library::Library(std::optional<Gpu> gpu, DeviceProperties properties, BackendOptions options)
     : gpu_(gpu), properties_(std::move(properties)), options_(std::move(options)), disk_(options_.config) {}
@@ -110,16 +120,20 @@ void Library::compile_requests() {
   std::atomic<int> compiled = 0;
   const auto obtain = [&](std::size_t i) {
     const auto& [key, function] = missing[i];
-    const std::string name = format("{}-{}.cubin", key, compiler_info().version);
+    const std::string name = format("{}-{}.cubin", key, nvrtc_for(properties_.capability).version());
     if (auto cubin = disk_.read(name)) {
       function->cubin = std::move(*cubin);
       return;
     }
-    function->cubin = compile(function->source, properties_.architecture());
+    function->cubin = compile(function->source, properties_);
     disk_.write(name, function->cubin);
     ++compiled;
   };
   compile_in_parallel(missing.size(), obtain, options_.reporter);
+  if (options_.cache && !missing.empty()) {
+    std::string& newest = (*options_.cache)[kCompilerEntry];
+    newest = std::max(newest, std::to_string(nvrtc_for(properties_.capability).major));
+  }
   if (compiled) options_.reporter.debug(format("compiled {} GPU kernels", compiled.load()));
   if (!gpu_) return;
   const Gpu::Scope scope(*gpu_);

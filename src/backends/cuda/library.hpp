@@ -20,6 +20,9 @@ struct CompiledFunction {
   Handle handle = nullptr;
 };
 
+/// Empty if the driver can load the code in `cache`.
+std::string why_driver_rejects(const KernelCache& cache);
+
 /// The code and weights of one engine on one GPU, or with no `gpu` only the code.
 class Library final : public Device {
  public:

@@ -16,6 +16,13 @@ namespace {
 // Small enough that the host's copy of one chunk hides behind the transfer of the one before.
 constexpr std::size_t kStagingBytes = std::size_t{1} << 20;
 
+std::uint64_t id_of(const Gpu& gpu, Handle stream) {
+  const Gpu::Scope scope(gpu);
+  std::uint64_t id = 0;
+  check(driver().stream_id(stream, &id), "use the caller's stream");
+  return id;
+}
+
 }  // namespace
 
 // Results that the caller has let go of. A block is reused only on the stream that it was made for, behind whatever the
@@ -25,7 +32,7 @@ struct StreamQueue::ResultPool {
   struct Block {
     Resource memory;
     std::size_t bytes;
-    Handle stream;
+    std::uint64_t stream;
   };
 
   /// Exchanges `wanted` for the smallest idle block that will do, if one is less than twice its size.
@@ -56,8 +63,17 @@ struct StreamQueue::ResultPool {
 
   std::mutex mutex;
   std::vector<Block> idle;
-  std::vector<Resource> captured;  ///< The caller's graph writes these whenever it is replayed.
 };
+
+std::function<void(void*)> mark_stream(const Gpu& gpu, Handle stream) {
+  const Gpu::Scope scope(gpu);
+  const Resource event = gpu.create_event(false);
+  check(driver().record_event(event.get(), stream), "record an event");
+  return [gpu, event](Handle other) {
+    const Gpu::Scope waiting(gpu);
+    check(driver().wait_for_event(other, event.get(), 0), "order two streams");
+  };
+}
 
 bool has_output_elements(const Arguments& arguments) {
   return std::any_of(arguments.outputs.begin(), arguments.outputs.end(),
@@ -78,6 +94,7 @@ StreamQueue::StreamQueue(const Gpu& gpu, const DeviceProperties& properties, boo
       start_(gpu.create_event(true)),
       stop_(gpu.create_event(true)),
       stream_(own_stream_.get()),
+      stream_id_(id_of(gpu, stream_)),
       results_(std::make_shared<ResultPool>()) {}
 
 std::unique_ptr<Sequence> StreamQueue::record(std::span<Call> calls) {
@@ -89,6 +106,7 @@ void StreamQueue::launch(const Function& function, const LaunchShape& shape, con
     listing_->push_back({function, shape, std::string(static_cast<const char*>(parameters), size)});
   } else {
     const Gpu::Scope scope(gpu_);
+    if (captured_) callers_graph_.keep(stream_, function);
     launch_on(stream_, *function, shape, parameters, dependent_);
   }
 }
@@ -106,12 +124,9 @@ std::vector<KernelCall> StreamQueue::launches_of(Launch& launch, const Arguments
   return calls;
 }
 
-bool StreamQueue::is_captured() const {
-  if (stream_ == own_stream_.get()) return false;
+void StreamQueue::keep_for_capture(const std::shared_ptr<const void>& memory) {
   const Gpu::Scope scope(gpu_);
-  int status = 0;
-  check(driver().is_capturing(stream_, &status), "use the caller's stream");
-  return status != 0;
+  callers_graph_.keep(stream_, memory);
 }
 
 void StreamQueue::mark_progress() {
@@ -121,14 +136,18 @@ void StreamQueue::mark_progress() {
 
 void StreamQueue::use_stream(std::optional<void*> stream) {
   const Handle next = stream.value_or(own_stream_.get());
-  if (next == stream_) return;
+  const bool was_own = stream_ == own_stream_.get();
+  if (was_own && next == stream_) return;
   const Gpu::Scope scope(gpu_);
-  if (stream_ == own_stream_.get()) check(driver().record_event(progress_.get(), stream_), "record an event");
+  if (was_own) check(driver().record_event(progress_.get(), stream_), "record an event");
+  const bool captured = is_being_captured(next);
+  // A captured run has memory of its own, so it need not wait.
+  if (const std::uint64_t id = captured ? stream_id_ : id_of(gpu_, next); id != stream_id_) {
+    check(driver().wait_for_event(next, progress_.get(), 0), "change streams");
+    stream_id_ = id;
+  }
   stream_ = next;
-  // A capture cannot depend on work outside it, so that work must be over.
-  check(is_captured() ? driver().synchronize_event(progress_.get())
-                      : driver().wait_for_event(stream_, progress_.get(), 0),
-        "change streams");
+  captured_ = captured;
 }
 
 void StreamQueue::with_stream(const std::function<void(void*)>& work) {
@@ -210,10 +229,14 @@ void StreamQueue::download(std::byte* to, const std::byte* from, std::size_t byt
 
 std::shared_ptr<void> StreamQueue::allocate_result(std::size_t bytes) {
   const Gpu::Scope scope(gpu_);
-  if (is_captured()) return results_->captured.emplace_back(gpu_.allocate(bytes));
+  if (captured_) {
+    Resource memory = gpu_.allocate(bytes);
+    keep_for_capture(memory);
+    return memory;
+  }
   // Four sizes to a doubling, so that a result that grows slowly seldom needs a new block.
   const std::size_t step = std::max<std::size_t>(std::bit_floor(bytes) / 4, 512);
-  ResultPool::Block block{nullptr, (bytes + step - 1) / step * step, stream_};
+  ResultPool::Block block{nullptr, (bytes + step - 1) / step * step, stream_id_};
   if (!results_->take(block)) {
     try {
       block.memory = gpu_.allocate(block.bytes);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/kernel_graph.hpp"
+#include "backends/cuda/callers_graph.hpp"
 
 namespace kiln::cuda {
 
@@ -19,7 +20,8 @@ class StreamQueue final : public Queue {
   double time(const std::function<void()>& work) override;
   std::shared_ptr<void> allocate_result(std::size_t bytes) override;
   void use_stream(std::optional<void*> stream) override;
-  bool is_captured() const override;
+  bool is_captured() const override { return captured_; }
+  void keep_for_capture(const std::shared_ptr<const void>& memory) override;
   void with_stream(const std::function<void(void*)>& work) override;
 
   const Gpu& gpu() const { return gpu_; }
@@ -47,12 +49,19 @@ class StreamQueue final : public Queue {
   bool dependent_, use_graphs_;
   Resource own_stream_, progress_, start_, stop_;
   Handle stream_;
+  /// Of the last stream that really ran work. A handle will not do: `cudaStreamPerThread` is another stream in each
+  /// thread, and a new stream may get the handle of one that was destroyed while it was busy.
+  std::uint64_t stream_id_;
+  bool captured_ = false;
+  CallersGraph callers_graph_;
   std::vector<KernelCall>* listing_ = nullptr;
   std::array<Staging, 4> staging_;
   std::size_t staging_turn_ = 0, custom_launches_ = 0;
   std::shared_ptr<ResultPool> results_;
 };
 
+/// See `Engine::mark`.
+std::function<void(void*)> mark_stream(const Gpu& gpu, Handle stream);
 bool has_output_elements(const Arguments& arguments);
 
 }  // namespace kiln::cuda

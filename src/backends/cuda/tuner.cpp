@@ -137,7 +137,16 @@ class Tuner {
       if (contest.open && contest.shape == shape && contest.candidates.size() > 1) open.push_back(&contest);
     }
     if (open.empty()) return;
-    Race race(queue, trial(shapes_[shape]), shapes_[shape]);
+    Trial bound;
+    try {
+      bound = trial(shapes_[shape]);
+    } catch (const Error& error) {
+      // The caller may never run this shape, as when it does not fit in memory.
+      options_.reporter.info(format("kernels for one of the shapes are chosen without timing: {}", error.what()));
+      for (Contest& contest : contests_) contest.open = contest.open && contest.shape != shape;
+      return;
+    }
+    Race race(queue, std::move(bound), shapes_[shape]);
     std::vector<std::size_t> finalists;
     const auto report = [&](const Contest& contest, std::string_view how, const std::vector<double>& times) {
       std::string line = format("{} {} {}, us {}:", contest.steps[0]->nodes[0]->describe(), contest.kernel().family(),

@@ -64,7 +64,6 @@ TEST(CpuThreads, ComeBackInAForkedChild) {
   ASSERT_TRUE(has_helper(*pool));
   const pid_t child = fork();
   if (child == 0) {
-    pool->recover_from_fork();
     const bool works = has_helper(*pool);
     pool.reset();
     _exit(works ? 0 : 1);

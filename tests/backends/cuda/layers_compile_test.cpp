@@ -7,6 +7,7 @@
 #include "backends/cuda/layer_cases.hpp"
 #include "backends/cuda/offline.hpp"
 #include "backends/cuda/tunable.hpp"
+#include "backends/cuda/nvrtc.hpp"
 
 namespace kiln::harness {
 namespace {
@@ -149,7 +150,7 @@ void expect_to_compile(const std::vector<cuda::KernelSource>& sources, int capab
 }
 
 TEST(GpuKernels, EveryFamilyCompilesForAmpereAndHopper) {
-  if (!cuda::compiler_info().problem.empty()) GTEST_SKIP() << cuda::compiler_info().problem;
+  if (!cuda::nvrtc_for(0).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(0).problem;
   for (const int capability : {80, 90}) {
     std::set<std::string> families;
     for (const std::string name :

@@ -1,8 +1,11 @@
 """Streams, graphs, caches and staging on a real GPU. PyTorch supplies the tensors and the expected values."""
 
+import gc
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -94,6 +97,98 @@ def test_the_callers_graph_outlives_a_run_at_a_larger_shape(cache):
     graph.replay()
     assert_right(y, x)
     assert all(bystander.min() == bystander.max() == 1 for bystander in bystanders)
+
+
+def test_the_callers_graph_keeps_its_memory_and_then_frees_it(cache):
+    x, graph = torch.randn(400_000, 64, device="cuda"), torch.cuda.CUDAGraph()
+    engine = build(cache)
+    with torch.cuda.graph(graph):
+        y = engine.run([x])["y"]
+    del engine
+    gc.collect()
+    bystanders = [torch.ones(3 << 20, device="cuda") for _ in range(8)]
+    graph.replay()
+    assert_right(y, x)
+    assert all(bystander.min() == bystander.max() == 1 for bystander in bystanders)
+    free, size = torch.cuda.mem_get_info()[0], y.nbytes
+    del graph, y
+    deadline = time.monotonic() + 10
+    while torch.cuda.mem_get_info()[0] <= free + size:
+        assert time.monotonic() < deadline
+
+
+def test_the_callers_graph_sees_refits_of_an_engine_that_is_replaced(cache):
+    anchored = model()
+    anchored.graph.output.append(onnx.helper.make_tensor_value_info("w2", onnx.TensorProto.FLOAT, [64, 64]))
+    engine = tensorkiln.build(anchored, device="cuda", timing_cache=str(cache), optimization_level=0)
+    x, graph = torch.randn(5, 64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = engine.run([x])
+    for scale in (2, -1):
+        engine.refit({"w2": scale * WEIGHTS[2]})
+        graph.replay()
+        assert_right(outputs["y"] / scale, x)
+        np.testing.assert_array_equal(outputs["w2"].cpu(), scale * WEIGHTS[2])
+
+
+def test_another_thread_may_synchronise_the_device(engine):
+    done = threading.Event()
+
+    def disturb():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        disturbing = pool.submit(disturb)
+        try:
+            for rows in range(100, 200):
+                x = np.ones((rows, 64), np.float32)
+                for _ in range(3):
+                    assert_right(engine.run([x])["y"], x)
+        finally:
+            done.set()
+        disturbing.result()
+
+
+@pytest.mark.parametrize("through", ["run", "context", "own stream"])
+def test_a_run_in_another_stream_waits_for_pytorchs(engine, through):
+    side, x, y = torch.cuda.Stream(), torch.zeros(9, 64, device="cuda"), torch.zeros(9, 64, device="cuda")
+    context = engine.context(side if through == "context" else None)
+    context.bind("x", x)
+    context.bind("y", y)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(4):
+            torch.cuda._sleep(20_000_000)
+            x.normal_()
+            if through == "run":
+                y = engine.run([x], stream=side)["y"]
+            else:
+                context.enqueue()
+                context.synchronize()
+            assert_right(y, x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float64", "int8", "uint8", "int64", "bool"])
+def test_inputs_of_any_strides_and_type_are_converted_exactly(cache, dtype):
+    graph = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[a, b, c] x) => (float[a, b, c] y) { y = Neg(x) }'
+    )
+    engine = tensorkiln.build(graph, device="cuda", timing_cache=str(cache))
+    whole = (torch.rand(6, 35, 70, device="cuda") * 100).to(getattr(torch, dtype))
+    for x in (whole, whole.permute(2, 0, 1), whole[1::2, 3:, ::3], whole[:1, :, :1].expand(4, 35, 9), whole[:1, :1, :1]):
+        assert torch.equal(engine.run([x])["y"], -x.float())
+
+
+def test_a_conversion_on_the_gpu_never_changes_an_integer(cache):
+    graph = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (int32[n] x) => (int32[n] y) { y = Neg(x) }'
+    )
+    engine = tensorkiln.build(graph, device="cuda", timing_cache=str(cache))
+    for bad in ([1, 2**31], [1.0, 0.5], [float("nan")]):
+        with pytest.raises(ValueError, match="would change its values"):
+            engine.run([torch.tensor(bad, device="cuda")])
+        assert engine.run([torch.tensor([7, 1 - 2**31], device="cuda")])["y"].tolist() == [-7, 2**31 - 1]
 
 
 def test_running_out_of_memory_says_how_much_was_needed(cache):

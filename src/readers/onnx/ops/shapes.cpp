@@ -92,6 +92,12 @@ Value squeeze_op(Builder& b, const Call& c) {
   return squeeze(b, c[0], axes);
 }
 
+/// (x, condition) -> x. The Python package writes it for a PyTorch module's conditions on sizes.
+Value require_op(Builder& b, const Call& c) {
+  b.require(c.dim(1), Relation::kEqual, 1, printable(c.text("reason")));
+  return c[0];
+}
+
 Value unsqueeze_op(Builder& b, const Call& c) {
   const std::optional<Ints> axes = c.known_list("axes", 1);
   if (!axes) refuse("the axes are missing");
@@ -205,6 +211,7 @@ Rules shape_rules() {
       {"Flatten", flatten_op, "axis"},
       {"Squeeze", squeeze_op, "axes"},
       {"Unsqueeze", unsqueeze_op, "axes"},
+      {"tensorkiln.Require", require_op, "reason"},
       {"Transpose", transpose_op, "perm"},
       {"Expand", [](Builder& b, const Call& c) { return expand(b, c[0], c.dims(1, 0)); }},
       {"Tile", [](Builder& b, const Call& c) { return tile(b, c[0], c.dims(1, 0)); }},

@@ -1,0 +1,67 @@
+"""Runs the CUDA host code without a GPU, in processes that find the driver and the NVRTC of stand_in/."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tensorkiln
+
+STAND_IN = Path(tensorkiln._native.__file__).parents[2] / "stand_in"
+pytestmark = pytest.mark.skipif(not STAND_IN.is_dir(), reason="the stand-in driver is only in a build tree")
+
+
+@pytest.fixture
+def toolkit(tmp_path):
+    """Makes a toolkit's folder, whose name gives its NVRTC's version and targets, and returns the library."""
+
+    def make(name):
+        (tmp_path / name / "lib64").mkdir(parents=True, exist_ok=True)
+        return Path(shutil.copy(STAND_IN / "libnvrtc.so", tmp_path / name / "lib64" / f"libnvrtc.so.{name[:2]}"))
+
+    return make
+
+
+def machine(**variables):
+    loader_path = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("LD_LIBRARY_PATH")]))
+    return os.environ | {"LD_LIBRARY_PATH": loader_path} | {name: str(value) for name, value in variables.items()}
+
+
+def test_streams_graphs_devices_and_sizes(toolkit):
+    tests = Path(__file__).with_name("stand_in") / "host_code.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests]
+    done = subprocess.run(command, env=machine(KILN_NVRTC=toolkit("13.0-90")), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_code_from_a_newer_nvrtc_than_the_driver_is_compiled_again(kiln, lenet, toolkit, tmp_path):
+    newer, older = (
+        machine(STAND_IN_DRIVER=version, KILN_NVRTC=toolkit(name), XDG_CACHE_HOME=tmp_path)
+        for version, name in ((13000, "13.0-90"), (12080, "12.8-90"))
+    )
+    for built_on, loaded_on, is_replanned in ((newer, older, True), (older, newer, False), (newer, newer, False)):
+        kiln("build", lenet / "lenet5.onnx", "--optimization-level=0", "-o", tmp_path / "engine", env=built_on)
+        assert ("compiled by NVRTC 13" in kiln("inspect", tmp_path / "engine", env=loaded_on).stderr) == is_replanned
+
+
+def nvrtc_finding(kiln, environment):
+    return next(row for row in kiln.json("doctor", env=environment)["findings"] if row["topic"] == "nvrtc")
+
+
+def test_nvrtc_is_chosen_by_what_it_can_compile(kiln, toolkit):
+    """No real NVRTC knows sm_999, so those of this machine are passed over too."""
+    homes = {"CUDA_HOME": toolkit("12.4-90").parents[1], "CUDA_PATH": toolkit("12.9-90-999").parents[1]}
+    assert nvrtc_finding(kiln, machine(STAND_IN_CAPABILITY=999, **homes))["detail"] == "12.9"
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"), [("12.4-80-90", "cannot compile for sm_120"), ("13.0-120", "too new for the driver")]
+)
+def test_the_doctor_says_when_no_nvrtc_will_do(kiln, lenet, toolkit, tmp_path, name, problem):
+    environment = machine(STAND_IN_CAPABILITY=120, STAND_IN_DRIVER=12080, KILN_NVRTC=toolkit(name))
+    finding = nvrtc_finding(kiln, environment)
+    assert not finding["ok"] and problem in finding["detail"]
+    assert problem in kiln("build", lenet / "lenet5.onnx", "-o", tmp_path / "engine", env=environment).stderr
