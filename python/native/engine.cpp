@@ -82,7 +82,9 @@ void bind_context(nb::module_& module) {
              context.bind(text_of(name), buffer.view);
              return buffer.keeper();
            })
-      .def("set_stream", [](Context& context, nb::handle address) { context.set_stream(stream_of(address)); }, nb::arg().none())
+      .def(
+          "set_stream", [](Context& context, nb::handle address) { context.set_stream(stream_of(address)); },
+          nb::arg().none())
       .def("enqueue", &Context::enqueue, without_gil)
       .def("synchronize", &Context::synchronize, without_gil)
       .def("timed_run", &Context::timed_run, without_gil)

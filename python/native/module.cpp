@@ -49,9 +49,8 @@ NB_MODULE(_native, module) {           // NOLINT(cppcoreguidelines-avoid-non-con
   module.attr("library_path") = kiln::python::library_path();
   module.def("checksum", [](nanobind::handle array) {
     const kiln::python::ArrayView dense(array);
-    return static_cast<std::int64_t>(kiln::python::unlocked([&] {
-      return XXH3_64bits(dense.view.data, dense.view.bytes());
-    }));
+    return static_cast<std::int64_t>(
+        kiln::python::unlocked([&] { return XXH3_64bits(dense.view.data, dense.view.bytes()); }));
   });
   module.attr("version") = kiln::python::to_python(kiln::version());
 }

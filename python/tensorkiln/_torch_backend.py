@@ -40,7 +40,9 @@ def is_random(node: Any) -> bool:
 def updates_statistics(node: Any) -> bool:
     """The exporter writes such a BatchNorm as in `eval()` mode."""
     given = named_arguments(node)
-    return given.get("running_mean") is not None and (given.get("training", True) and "no_training" not in str(node.target))
+    return given.get("running_mean") is not None and (
+        given.get("training", True) and "no_training" not in str(node.target)
+    )
 
 
 def suits_engine(node: Any, refused: set[Any]) -> bool:
@@ -62,7 +64,9 @@ def suits_engine(node: Any, refused: set[Any]) -> bool:
     if updates_statistics(node) or has_unchecked_indices(node):
         return False
     # `as_strided` reads its input's memory, which an engine lays out in its own way.
-    return "as_strided" not in str(node.target) and not any(tensor.is_complex() or tensor.is_neg() for tensor in tensors)
+    return "as_strided" not in str(node.target) and not any(
+        tensor.is_complex() or tensor.is_neg() for tensor in tensors
+    )
 
 
 class CompiledGraph:

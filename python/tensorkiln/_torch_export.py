@@ -18,7 +18,9 @@ from ._input import Input
 from ._reporting import logger
 
 Arguments = dict[str, Any] | tuple[Any, ...]
-KEEPS_NO_STATE = "An engine keeps no such state: take the state as an argument and return the new one, or use torch.compile."
+KEEPS_NO_STATE = (
+    "An engine keeps no such state: take the state as an argument and return the new one, or use torch.compile."
+)
 
 
 def first_cause(error: BaseException) -> str:

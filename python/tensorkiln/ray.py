@@ -59,7 +59,9 @@ class Predictor:
         kept = {name: column for name, column in batch.items() if self._keep_inputs or name not in self._inputs}
         outputs = {self._prefix + name: column for name, column in self._run(self._feeds(batch)).items()}
         if taken := [name for name in outputs if name in batch]:
-            raise InvalidError(f"The output {taken[0]!r} would replace a column. Give Predictor a prefix, such as 'out_'.")
+            raise InvalidError(
+                f"The output {taken[0]!r} would replace a column. Give Predictor a prefix, such as 'out_'."
+            )
         return kept | outputs
 
     def _feeds(self, batch: Mapping[str, Any]) -> Columns:

@@ -68,6 +68,13 @@ bool grows(const Dim& size) {
   return size.evaluate(large) > 1;
 }
 
+/// As where hundreds of inputs each have a batch of their own. Spelling it out at each node would take quadratic time.
+bool is_long_broadcast(const Dim& size) {
+  constexpr std::size_t kFewOperands = 8;
+  const Atom* atom = as_atom(size);
+  return atom && atom->kind == AtomKind::kBroadcast && atom->operands.size() > kFewOperands;
+}
+
 /// Marks the nodes that `roots` need, those that bind a symbol which they use included.
 std::vector<bool> live_nodes(const std::vector<const Node*>& nodes, std::span<const Value> roots,
                              std::set<std::string>& symbols) {
@@ -305,11 +312,13 @@ Shape Builder::broadcast_shapes(std::span<const Shape> shapes) {
         continue;
       }
       std::vector<std::string> texts;
-      for (const Shape& each : shapes) texts.push_back(to_string(each));
-      const std::string reason = format("the shapes {} must broadcast", join(texts, " and "));
+      const bool is_long = is_long_broadcast(before) || is_long_broadcast(other);
+      for (const Shape& each : is_long ? shapes.first(0) : shapes) texts.push_back(to_string(each));
+      const std::string reason =
+          format("the shapes {} must broadcast", is_long ? "of its operands" : join(texts, " and "));
       // Two formulas in the same symbols are one size that algebra could not see through, as after down- and
       // upsampling. Not so the length of x[-1:], which is 1 unless x is empty.
-      if (!before.is_constant() && before.symbols() == other.symbols() && grows(before) && grows(other)) {
+      if (!is_long && !before.is_constant() && before.symbols() == other.symbols() && grows(before) && grows(other)) {
         size = unify(before, other, reason);
         continue;
       }
@@ -411,6 +420,7 @@ Graph Builder::finish_pruned(std::span<const Value> also_keep) && {
     }
   }
   std::erase_if(graph.guards_, [&](const Guard& guard) {
+    if (unbound.empty()) return false;
     const auto is_unbound = [&](const Dim& symbol) { return unbound.contains(std::string(symbol.symbol_name())); };
     const Shape left = guard.a.symbols(), right = guard.b.symbols();
     return std::any_of(left.begin(), left.end(), is_unbound) || std::any_of(right.begin(), right.end(), is_unbound);

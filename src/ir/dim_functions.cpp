@@ -53,15 +53,13 @@ Dim floor_div_by_constant(const Dim& a, std::int64_t divisor) {
 
 /// The operands of `kind` applied to `a` and `b`: flattened, sorted and without repeats.
 std::vector<Dim> flat_operands(AtomKind kind, const Dim& a, const Dim& b) {
-  std::vector<Dim> operands;
-  for (const Dim& side : {a, b}) {
+  const auto parts = [kind](const Dim& side) {
     const Atom* atom = as_atom(side);
-    for (const Dim& part : atom && atom->kind == kind ? atom->operands : std::vector{side}) {
-      const auto place =
-          std::partition_point(operands.begin(), operands.end(), [&](const Dim& d) { return compare(d, part) < 0; });
-      if (place == operands.end() || *place != part) operands.insert(place, part);
-    }
-  }
+    return atom && atom->kind == kind ? std::span(atom->operands) : std::span(&side, 1);
+  };
+  std::vector<Dim> operands;
+  std::ranges::set_union(parts(a), parts(b), std::back_inserter(operands),
+                         [](const Dim& x, const Dim& y) { return compare(x, y) < 0; });
   return operands;
 }
 
@@ -173,6 +171,11 @@ Dim scale_in_float(const Dim& size, const Dim& numerator, const Dim& denominator
 Dim apply_atom(AtomKind kind, const std::vector<Dim>& operands) {
   if (operands.size() < (kind == AtomKind::kScaled ? 3 : 2)) refuse("a symbolic size is malformed");
   if (kind == AtomKind::kScaled) return scale_in_float(operands[0], operands[1], operands[2]);
+  if (kind == AtomKind::kBroadcast && operands.size() >= 4) {
+    // By halves, since each step copies the operands so far.
+    const auto middle = operands.begin() + std::ssize(operands) / 2;
+    return broadcast(apply_atom(kind, {operands.begin(), middle}), apply_atom(kind, {middle, operands.end()}));
+  }
   Dim result = operands[0];
   for (const Dim& next : std::span(operands).subspan(1)) {
     switch (kind) {

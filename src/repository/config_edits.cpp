@@ -37,7 +37,8 @@ std::string merge_config_edits(std::string edited, std::string_view earlier, std
   for (const auto& [name, is_interface] : kConfigFields) {
     const std::string before = lines_of_field(earlier, name), after = lines_of_field(later, name);
     if (before == after) continue;
-    if (const std::size_t at = before.empty() ? std::string::npos : find_lines(edited, before); at != std::string::npos) {
+    if (const std::size_t at = before.empty() ? std::string::npos : find_lines(edited, before);
+        at != std::string::npos) {
       edited.replace(at, before.size(), after);
     } else if (is_interface && find_lines(edited, after) == std::string::npos) {
       refuse(

@@ -10,10 +10,10 @@
 #include <cstring>
 
 #include "data/zip.hpp"
+#include "repository/config_edits.hpp"
 #include "repository/triton.hpp"
 #include "support/folders.hpp"
 #include "support/format.hpp"
-#include "repository/config_edits.hpp"
 
 namespace kiln {
 namespace {
@@ -149,9 +149,9 @@ Published publish(const Engine& engine, const Destination& destination, const Lo
   std::optional<AtomicFile> new_config;
   const std::string present = is_file(config_path) ? InputFile(config_path).head(SIZE_MAX) : "";
   if (newest || present.empty()) {
-    const std::string merged = with_context([&] { return config_path; }, [&] {
-      return merge_config_edits(present, last_exported_config(destination), config);
-    });
+    const std::string merged =
+        with_context([&] { return config_path; },
+                     [&] { return merge_config_edits(present, last_exported_config(destination), config); });
     new_config.emplace(config_path).write(merged);
   } else if (present != config) {
     reporter.warn(format("'{}' still describes a later version; this version's is in its archive", config_path));

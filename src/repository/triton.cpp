@@ -81,7 +81,8 @@ std::string triton_config(const Engine& engine, const Destination& destination, 
     refuse("'input_formats' has {} entries, but the model has {} inputs", labels.size(), inputs.size());
   }
   const std::int64_t batch = served_batch(engine);
-  const std::string problem = batch == 0  ? "not every input and output has a batch that may be 1 on its first axis alone"
+  const std::string problem = batch == 0
+                                  ? "not every input and output has a batch that may be 1 on its first axis alone"
                               : batch > 1 ? engine.batching_problem()
                                           : "";
   if (!problem.empty()) reporter.warn(format("requests will not be batched: {}", problem));

@@ -9,7 +9,8 @@ namespace {
 
 std::string why_unusable(const SavedKernels& saved, const Backend& backend) {
   if (saved.fingerprint == backend.fingerprint()) return backend.rejects(saved.cache);
-  return format("its kernels were chosen for '{}', and this is '{}'", printable(saved.fingerprint), backend.fingerprint());
+  return format("its kernels were chosen for '{}', and this is '{}'", printable(saved.fingerprint),
+                backend.fingerprint());
 }
 
 }  // namespace

@@ -130,7 +130,8 @@ class Context::Impl final : public OutputSink {
 
   /// A new one once the engine has changed.
   Session& session() {
-    if (!session_ || !engine_->is_current(session_->compiled())) session_ = std::make_unique<Session>(engine_->compiled());
+    if (!session_ || !engine_->is_current(session_->compiled()))
+      session_ = std::make_unique<Session>(engine_->compiled());
     session_->queue().use_stream(stream_);
     return *session_;
   }

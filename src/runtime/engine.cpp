@@ -9,11 +9,11 @@
 #include "runtime/engine_file.hpp"
 #include "runtime/engine_impl.hpp"
 #include "runtime/feed.hpp"
+#include "runtime/independent_rows.hpp"
 #include "runtime/loaded_file.hpp"
 #include "runtime/refit.hpp"
 #include "runtime/settings.hpp"
 #include "support/format.hpp"
-#include "runtime/independent_rows.hpp"
 
 namespace kiln {
 namespace {

@@ -1,7 +1,7 @@
 #include "runtime/engine_impl.hpp"
 
-#include <tuple>
 #include <algorithm>
+#include <tuple>
 
 #include "runtime/describe.hpp"
 #include "runtime/feed.hpp"

@@ -8,9 +8,9 @@
 
 #include "kiln/engine.hpp"
 #include "runtime/live_calibration.hpp"
+#include "runtime/overwrite_weights.hpp"
 #include "runtime/session.hpp"
 #include "runtime/weight_files.hpp"
-#include "runtime/overwrite_weights.hpp"
 
 namespace kiln {
 

@@ -125,7 +125,8 @@ Executor::Slot& Executor::slot_of(Value value) {
   if (const Tensor* constant = is_new ? value.constant() : nullptr) {
     entry->second.bytes = constant->bytes();
     entry->second.data[0] = constant->data();
-    if (const auto copy = plan_.uploaded.find(value); copy != plan_.uploaded.end()) entry->second.data[1] = copy->second;
+    if (const auto copy = plan_.uploaded.find(value); copy != plan_.uploaded.end())
+      entry->second.data[1] = copy->second;
   }
   return entry->second;
 }

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "ir/dim_terms.hpp"
-#include "support/format.hpp"
 #include "runtime/symbols.hpp"
+#include "support/format.hpp"
 
 namespace kiln {
 namespace {
@@ -127,7 +127,9 @@ class RowTracker {
   bool is_batch(const Dim& size) { return unified(size) == batch_; }
 
  private:
-  bool has_batch(const Dim& size) { return !size.is_constant() && std::ranges::count(unified(size).symbols(), batch_) > 0; }
+  bool has_batch(const Dim& size) {
+    return !size.is_constant() && std::ranges::count(unified(size).symbols(), batch_) > 0;
+  }
 
   /// With one symbol for the batch.
   Dim unified(const Dim& size) {

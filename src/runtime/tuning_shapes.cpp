@@ -6,8 +6,8 @@
 #include <numeric>
 #include <unordered_set>
 
-#include "runtime/symbols.hpp"
 #include "kiln/error.hpp"
+#include "runtime/symbols.hpp"
 
 namespace kiln {
 namespace {
@@ -215,7 +215,7 @@ TuningShapes choose_tuning_shapes(const Model& model) {
 
   TuningShapes chosen{{optimal}, true, can_repair_alternatives(constraints, optimal)};
   const auto offer = [&](Bindings sizes) {
-    if (chosen.shapes.size() == kMostTuningShapes || !constraints.repair(sizes)) return;
+    if (chosen.shapes.size() == kMostTuningShapes || sizes == optimal || !constraints.repair(sizes)) return;
     if (std::ranges::count(chosen.shapes, sizes) == 0) chosen.shapes.push_back(std::move(sizes));
   };
   for (const Bindings& sample : model.preferred_shapes) {

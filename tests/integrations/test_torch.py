@@ -282,7 +282,12 @@ def test_bound_tensors_are_followed_when_their_storage_moves(torch):
     context, x, y = engine.context(), torch.randn(4), torch.zeros(4)
     context.bind(engine.inputs[0].name, x)
     context.bind(engine.outputs[0].name, y)
-    for move in (y.share_memory_, x.share_memory_, lambda: setattr(x, "data", torch.randn(3)), lambda: y.set_(y.clone())):
+    for move in (
+        y.share_memory_,
+        x.share_memory_,
+        lambda: setattr(x, "data", torch.randn(3)),
+        lambda: y.set_(y.clone()),
+    ):
         move()
         x.normal_()
         context.enqueue()

@@ -31,7 +31,8 @@ MIXING = {
     "shifted": "y = Pad(x, shift)",
     "by size": "n = Shape<end = 1>(x)  f = Cast<to = 1>(n)  y = Div(x, f)",
     "attention": "q = Reshape(x, as_sequence)  a = Attention(q, q, q)  y = Reshape(a, rows)",
-    "pooled": "a = Reshape(x, as_image)  b = AveragePool<kernel_shape = [3, 1], pads = [1, 0, 1, 0]>(a)  y = Reshape(b, rows)",
+    "pooled": """a = Reshape(x, as_image)  b = AveragePool<kernel_shape = [3, 1], pads = [1, 0, 1, 0]>(a)
+        y = Reshape(b, rows)""",
     "recurrent": "a = Reshape(x, as_steps)  all = RNN<hidden_size = 4>(a, over, over)  y = Reshape(all, rows)",
     "interleaved": "a = Transpose(x)  y = Reshape(a, rows)",
 }

@@ -78,7 +78,9 @@ def test_an_older_version_leaves_the_config_of_the_newest(keys):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_new_export_keeps_edits_and_brings_its_own_changes(keys, newline):
     config = run(keys).folder.parent / "config.pbtxt"
-    edited = config.read_text().replace("dynamic_batching {}\n", "# max_batch_size: 7\n").replace("KIND_CPU", "KIND_AUTO")
+    edited = (
+        config.read_text().replace("dynamic_batching {}\n", "# max_batch_size: 7\n").replace("KIND_CPU", "KIND_AUTO")
+    )
     edited += "version_policy { all {} }\n"
     config.write_text(edited, newline=newline)
     run(keys)

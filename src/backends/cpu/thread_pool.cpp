@@ -2,16 +2,16 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <system_error>
 #include <thread>
 #include <vector>
-#include <algorithm>
 
-#include "support/format.hpp"
 #include "backends/cpu/machine.hpp"
 #include "support/fork.hpp"
+#include "support/format.hpp"
 
 namespace kiln::cpu {
 namespace {

@@ -1,18 +1,18 @@
 #include <cstdlib>
 
 #include "backends/cuda/compiler.hpp"
+#include "backends/cuda/conversion.hpp"
 #include "backends/cuda/cuda.hpp"
 #include "backends/cuda/hopper/hopper.hpp"
 #include "backends/cuda/layers/layers.hpp"
+#include "backends/cuda/nvrtc.hpp"
 #include "backends/cuda/offline.hpp"
 #include "backends/cuda/prepare.hpp"
 #include "backends/cuda/queue.hpp"
 #include "backends/cuda/tuner.hpp"
 #include "support/files.hpp"
-#include "support/format.hpp"
-#include "backends/cuda/conversion.hpp"
-#include "backends/cuda/nvrtc.hpp"
 #include "support/fork.hpp"
+#include "support/format.hpp"
 
 namespace kiln::cuda {
 namespace {

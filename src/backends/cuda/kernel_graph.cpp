@@ -10,7 +10,8 @@ namespace {
 KernelNodeParameters node_of(const KernelCall& call, void*& parameters) {
   const auto& [grid, block, shared_bytes, cluster] = call.shape;
   parameters = const_cast<char*>(call.parameters.data());
-  return {call.function->handle, {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared_bytes, &parameters};
+  return {
+      call.function->handle, {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared_bytes, &parameters};
 }
 
 }  // namespace

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "backends/cuda/compiler.hpp"
-#include "support/format.hpp"
 #include "backends/cuda/nvrtc.hpp"
+#include "support/format.hpp"
 
 namespace kiln::cuda {
 namespace {
@@ -52,7 +52,8 @@ std::string why_driver_rejects(const KernelCache& cache) {
   const auto compiler = cache.find(kCompilerEntry);
   const int newest = driver().version / 1000;
   if (compiler == cache.end() || compiler->second <= std::to_string(newest)) return {};
-  return format("its kernels were compiled by NVRTC {}, and this driver is for CUDA {}", printable(compiler->second), newest);
+  return format("its kernels were compiled by NVRTC {}, and this driver is for CUDA {}", printable(compiler->second),
+                newest);
 }
 
 Library::Library(std::optional<Gpu> gpu, DeviceProperties properties, BackendOptions options)

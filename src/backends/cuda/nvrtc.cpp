@@ -108,10 +108,12 @@ Nvrtc choose_nvrtc(int capability) {
     if (api.problem.empty()) return api;
     problems.push_back(api.problem);
   }
-  if (problems.empty()) problems = {format("NVRTC (libnvrtc.so.{}), which compiles GPU kernels, was not found", newest)};
-  return {format("{}; run 'pip install --upgrade nvidia-cuda-nvrtc{}' or install the CUDA toolkit, or set KILN_NVRTC to "
-                 "its path",
-                 join(problems, "; "), newest == 12 ? "-cu12" : "")};
+  if (problems.empty())
+    problems = {format("NVRTC (libnvrtc.so.{}), which compiles GPU kernels, was not found", newest)};
+  return {
+      format("{}; run 'pip install --upgrade nvidia-cuda-nvrtc{}' or install the CUDA toolkit, or set KILN_NVRTC to "
+             "its path",
+             join(problems, "; "), newest == 12 ? "-cu12" : "")};
 }
 
 }  // namespace

@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "backends/cuda/kernel_graph.hpp"
 #include "backends/cuda/callers_graph.hpp"
+#include "backends/cuda/kernel_graph.hpp"
 
 namespace kiln::cuda {
 

@@ -5,9 +5,9 @@
 
 #include "backends/cuda/compiler.hpp"
 #include "backends/cuda/layer_cases.hpp"
+#include "backends/cuda/nvrtc.hpp"
 #include "backends/cuda/offline.hpp"
 #include "backends/cuda/tunable.hpp"
-#include "backends/cuda/nvrtc.hpp"
 
 namespace kiln::harness {
 namespace {
@@ -145,7 +145,7 @@ TEST(GpuKernels, NoNameFromTheModelReachesTheirSource) {
 
 void expect_to_compile(const std::vector<cuda::KernelSource>& sources, int capability) {
   for (const cuda::KernelSource& source : sources) {
-    EXPECT_TRUE(cuda::compile(source, capability == 90 ? "sm_90a" : "sm_80").starts_with("\177ELF"));
+    EXPECT_TRUE(cuda::compile(source, {.capability = capability}).starts_with("\177ELF"));
   }
 }
 
@@ -170,7 +170,7 @@ TEST(GpuKernels, EveryFamilyCompilesForAmpereAndHopper) {
 }
 
 TEST(GpuKernels, TheUntunedKernelsCompile) {
-  if (!cuda::compiler_info().problem.empty()) GTEST_SKIP() << cuda::compiler_info().problem;
+  if (!cuda::nvrtc_for(0).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(0).problem;
   const Define draws = [](Model& m) {
     m.output(m.add(op::Random{Distribution::kNormal, {kF32, {5}}}, {m.add(op::RandomState{})}));
   };

@@ -176,7 +176,13 @@ def test_inputs_of_any_strides_and_type_are_converted_exactly(cache, dtype):
     )
     engine = tensorkiln.build(graph, device="cuda", timing_cache=str(cache))
     whole = (torch.rand(6, 35, 70, device="cuda") * 100).to(getattr(torch, dtype))
-    for x in (whole, whole.permute(2, 0, 1), whole[1::2, 3:, ::3], whole[:1, :, :1].expand(4, 35, 9), whole[:1, :1, :1]):
+    for x in (
+        whole,
+        whole.permute(2, 0, 1),
+        whole[1::2, 3:, ::3],
+        whole[:1, :, :1].expand(4, 35, 9),
+        whole[:1, :1, :1],
+    ):
         assert torch.equal(engine.run([x])["y"], -x.float())
 
 

@@ -55,10 +55,14 @@ extern "C" __global__ void __launch_bounds__(kConversionThreads)
   }
   f64 value = 0;
   bool from_float = false, survived = true;
-#define LOAD(code, T) \
-  case code: value = f64(widen(static_cast<const T*>(p.from)[offset])), from_float = kIsFloat<T>; break;
-#define STORE(code, T) \
-  case code: survived = store_converted<T>(p.to, index, value, from_float); break;
+#define LOAD(code, T)                                                                    \
+  case code:                                                                             \
+    value = f64(widen(static_cast<const T*>(p.from)[offset])), from_float = kIsFloat<T>; \
+    break;
+#define STORE(code, T)                                             \
+  case code:                                                       \
+    survived = store_converted<T>(p.to, index, value, from_float); \
+    break;
   switch (p.from_type) { FOR_EACH_TYPE(LOAD) }
   switch (p.to_type) { FOR_EACH_TYPE(STORE) }
   if (!survived && p.doubt) *p.doubt = 1;

@@ -35,7 +35,9 @@ thread_local const std::uintptr_t kOwnDefaultStream = ++state.handles;
 
 int setting(const char* name, int fallback) { return std::getenv(name) ? std::atoi(std::getenv(name)) : fallback; }
 std::uintptr_t number(const void* handle) { return reinterpret_cast<std::uintptr_t>(handle); }
-std::uintptr_t id_of(Handle stream) { return number(stream) == 2 ? kOwnDefaultStream : std::max<std::uintptr_t>(number(stream), 1); }
+std::uintptr_t id_of(Handle stream) {
+  return number(stream) == 2 ? kOwnDefaultStream : std::max<std::uintptr_t>(number(stream), 1);
+}
 int create(Handle* handle) { return *handle = reinterpret_cast<Handle>(++state.handles), 0; }
 int device() { return static_cast<int>(number(contexts.back())) - 1; }
 
@@ -86,7 +88,8 @@ int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetName(char* name, int size) { return std::strncpy(name, "Stand-in", size), 0; }
 int cuDeviceGetAttribute(int* value, int which) {
   const int capability = setting("STAND_IN_CAPABILITY", 90);
-  const std::map<int, int> values{{16, 132}, {75, capability / 10}, {76, capability % 10}, {81, kSharedBytes + 1024}, {97, kSharedBytes}};
+  const std::map<int, int> values{
+      {16, 132}, {75, capability / 10}, {76, capability % 10}, {81, kSharedBytes + 1024}, {97, kSharedBytes}};
   return *value = values.at(which), 0;
 }
 int cuDevicePrimaryCtxRetain(std::uintptr_t* context, int device) { return *context = device + 1, 0; }
@@ -131,13 +134,18 @@ int cuFuncSetAttribute() { return 0; }
 int cuTensorMapEncodeTiled() { return 0; }
 int cuTensorMapEncodeIm2col() { return 0; }
 int cuLaunchKernelEx(const kiln::cuda::LaunchConfig* launch) {
-  return fits(launch->grid, launch->block, launch->shared_bytes) ? note("launch", id_of(launch->stream)) : kInvalidValue;
+  return fits(launch->grid, launch->block, launch->shared_bytes) ? note("launch", id_of(launch->stream))
+                                                                 : kInvalidValue;
 }
 
 int cuStreamCreate(Handle* stream) { return create(stream); }
 int cuStreamDestroy_v2() { return 0; }
-int cuStreamGetId(Handle stream, std::uint64_t* id) { return capture_of(stream) ? kBreaksCapture : (*id = id_of(stream), 0); }
-int cuStreamSynchronize(Handle stream) { return capture_of(stream) ? kBreaksCapture : note("synchronize", id_of(stream)); }
+int cuStreamGetId(Handle stream, std::uint64_t* id) {
+  return capture_of(stream) ? kBreaksCapture : (*id = id_of(stream), 0);
+}
+int cuStreamSynchronize(Handle stream) {
+  return capture_of(stream) ? kBreaksCapture : note("synchronize", id_of(stream));
+}
 int cuStreamWaitEvent(Handle stream, Handle event) { return note("wait", id_of(stream), number(event)); }
 int cuEventCreate(Handle* event) { return create(event); }
 int cuEventDestroy_v2() { return 0; }
@@ -158,7 +166,8 @@ int cuGraphRetainUserObject(std::vector<UserObject>* graph, UserObject* owner) {
   return graph->push_back(*owner), delete owner, 0;
 }
 int cuGraphCreate(Handle* graph) { return create(graph); }
-int cuGraphAddKernelNode_v2(Handle* node, Handle, Handle*, std::size_t, const kiln::cuda::KernelNodeParameters* launch) {
+int cuGraphAddKernelNode_v2(Handle* node, Handle, Handle*, std::size_t,
+                            const kiln::cuda::KernelNodeParameters* launch) {
   return fits(launch->grid, launch->block, launch->shared_bytes) ? create(node) + note("add_node") : kInvalidValue;
 }
 int cuGraphKernelNodeSetAttribute() { return 0; }

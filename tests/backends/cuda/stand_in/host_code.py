@@ -1,4 +1,4 @@
-"""The CUDA host code against the stand-in driver. test_stand_in.py runs this file in a process that finds that driver."""
+"""The CUDA host code against the stand-in driver. test_stand_in.py runs this in a process that finds that driver."""
 
 import ctypes
 import gc
