@@ -51,10 +51,19 @@ def make_model(kind: str, node_count: int) -> bytes:
     return bytes(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString())
 
 
+def with_many_inputs(count: int) -> bytes:
+    """A sum of inputs that each have an unnamed batch size."""
+    names = [f"x{i}" for i in range(count)]
+    inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, 8]) for name in names]
+    graph = helper.make_graph([node("Sum", names, ["y"])], "sum", inputs, [helper.make_empty_tensor_value_info("y")])
+    return bytes(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString())
+
+
 def measure(model: bytes) -> tuple[float, float]:
     """Processor seconds, and the growth of the process's peak memory."""
     before, start = peak_mebibytes(), time.process_time()
-    tensorkiln.build(model, device="cpu", threads=1).run([np.ones((2, 8), np.float32)])
+    engine = tensorkiln.build(model, device="cpu", threads=1)
+    engine.run([np.ones((2, 8), np.float32)] * len(engine.inputs))
     return time.process_time() - start, peak_mebibytes() - before
 
 
@@ -70,6 +79,8 @@ def main() -> None:
                 seconds, mebibytes = fresh_process.submit(measure, make_model(kind, count)).result()
             cells.append(f"{seconds:.2f} s, {mebibytes:.0f} MiB")
         print(f"| {kind} | {' | '.join(cells)} |", flush=True)
+    for count in (20, 200):
+        print(f"{count} inputs with unnamed batch sizes: {measure(with_many_inputs(count))[0]:.3f} s")
 
 
 if __name__ == "__main__":

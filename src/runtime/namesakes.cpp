@@ -2,6 +2,7 @@
 
 #include <set>
 #include <vector>
+#include <algorithm>
 
 #include "runtime/symbols.hpp"
 
@@ -38,15 +39,22 @@ std::set<std::string> deciding_groups(const Guard& guard, const SymbolGroups& gr
   constexpr std::int64_t kUsual = 64, kLarger = 4096;
   SymbolSet symbols;
   add_symbols(Shape{guard.a, guard.b}, symbols);
-  const auto gap = [&](const std::string& enlarged) {
-    Bindings sizes;
-    for (const auto& [name, symbol] : symbols) sizes.set(name, groups.leader(name) == enlarged ? kLarger : kUsual);
+  std::map<std::string, std::vector<std::string_view>> members;
+  Bindings usual_sizes;
+  for (const auto& [name, symbol] : symbols) {
+    members[groups.leader(name)].push_back(name);
+    usual_sizes.set(name, kUsual);
+  }
+  const auto gap = [&](const std::vector<std::string_view>& enlarged) {
+    Bindings sizes = usual_sizes;
+    for (const std::string_view name : enlarged) sizes.set(name, kLarger);
     return (Dim(guard.a.evaluate(sizes)) - guard.b.evaluate(sizes)).value();
   };
-  const std::int64_t usual = gap("");
+  const std::int64_t usual = gap({});
   std::set<std::string> deciding;
-  for (const auto& [name, symbol] : symbols) deciding.insert(groups.leader(name));
-  std::erase_if(deciding, [&](const std::string& leader) { return gap(leader) == usual; });
+  for (const auto& [leader, names] : members) {
+    if (gap(names) != usual) deciding.insert(leader);
+  }
   return deciding;
 }
 
@@ -68,6 +76,8 @@ std::map<std::string, std::string> tie_namesakes(const Graph& graph, const Names
   }
   // Then those that meet through a third size, as each layer's past does through the mask.
   SymbolGroups linked = tied;
+  const auto is_tied = [&](const auto& pair) { return tied.leader(pair.first) == tied.leader(pair.second); };
+  if (std::ranges::all_of(split, is_tied)) guards.clear();
   for (const Guard* guard : guards) {
     const std::set<std::string> deciding = deciding_groups(*guard, tied);
     for (const std::string& name : deciding) linked.merge(*deciding.begin(), name);

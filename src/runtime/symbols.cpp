@@ -2,14 +2,19 @@
 
 #include "ir/limits.hpp"
 #include "support/format.hpp"
+#include "ir/dim_terms.hpp"
 
 namespace kiln {
 
 void add_symbols(std::span<const Dim> dims, SymbolSet& symbols) {
   for (const Dim& dim : dims) {
     if (dim.is_constant()) continue;
-    for (const Dim& symbol : dim.symbols()) {
-      if (!symbols.contains(symbol.symbol_name())) symbols.emplace(symbol.symbol_name(), symbol);
+    for (const Term& term : dim.sum()->terms) {
+      for (const auto& atom : term.factors) {
+        add_symbols(atom->operands, symbols);
+        if (atom->kind != AtomKind::kSymbol || symbols.contains(atom->name)) continue;
+        symbols.emplace(atom->name, as_atom(dim) ? dim : from_terms({{1, {atom}}}));
+      }
     }
   }
 }

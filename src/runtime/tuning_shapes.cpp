@@ -100,7 +100,7 @@ class Constraints {
     for (const Guard& guard : graph.guards()) add_symbols(Shape{guard.a, guard.b}, symbols);
     guards_.insert(guards_.end(), graph.guards().begin(), graph.guards().end());
     for (const Node* node : graph.nodes()) {
-      symbols.merge(symbols_of(*node));
+      add_symbols(dims_in(node->op), symbols);
       const bool is_choice = node->op.is<op::If>() && node->inputs[0].as<op::Dims>() != nullptr;
       for (const auto& subgraph : subgraphs_of(node->op)) {
         is_choice ? alternatives.push_back(subgraph.get()) : add(*subgraph);
@@ -109,7 +109,9 @@ class Constraints {
         if (is_static(result.shape())) continue;
         dynamic_shapes_.push_back(result.shape());
         for (const Dim& size : result.shape()) {
-          if (!size.is_constant() && seen_.insert(size).second) dynamic_sizes_.push_back(size);
+          if (size.is_constant() || !seen_.insert(size).second) continue;
+          dynamic_sizes_.push_back(size);
+          add_symbols({&size, 1}, symbols);
         }
       }
     }

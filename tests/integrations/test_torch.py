@@ -228,7 +228,7 @@ LOOKUPS = {
     "embedding": (lambda torch, x, i: torch.nn.functional.embedding(i, x), [-1, 4]),
     "index_select": (lambda torch, x, i: x.index_select(1, i), [-1, 4]),
     "gather": (lambda torch, x, i: x.gather(0, i[None]), [-1, 4]),
-    "scatter": (lambda torch, x, i: x.scatter_add(0, i[None], x), [-1, 4]),
+    "scatter": (lambda torch, x, i: x.scatter_add(0, i[None], x[:1, :2]), [-1, 4]),
     "subscript": (lambda torch, x, i: x[:, i - 2], [-3, 6]),
     "one_hot": (lambda torch, x, i: torch.nn.functional.one_hot(i, 4) * x[0], [-1, 4]),
 }
@@ -243,7 +243,7 @@ def test_an_index_that_eager_refuses_is_refused(torch, compiled, place, lookup, 
         pytest.skip("PyTorch's own check ends the CUDA context")
     fast, x, good = compiled(function), torch.randn(4, 4, device=place), torch.tensor([0, 3], device=place)
     for index in bad:
-        with pytest.raises((IndexError, RuntimeError), match=r"(?i)index|class"):
+        with pytest.raises((IndexError, RuntimeError), match=r"(?i)index|indices|class"):
             fast(x, torch.tensor([0, index], device=place))
         assert_same(fast(x, good), function(x, good))
     assert said(caplog, "Built an engine")

@@ -20,7 +20,7 @@
 namespace kiln::cpu {
 namespace {
 
-/// Empty if it cannot be read. Files in /proc and /sys have no size and cannot be mapped.
+/// Empty if it cannot be read. Files in /proc and /sys have no size, so they are read as streams.
 std::string read_small_file(const std::string& path) {
   std::string text(4096, '\0');
   std::FILE* file = std::fopen(path.c_str(), "re");

@@ -48,7 +48,7 @@ DiskCache::DiskCache(const Config& config) : folder_(config.timing_cache.value_o
   if (!folder_.empty()) folder_ += "/cuda";
 }
 
-// An entry is the hash of its contents, and then the contents. It is not mapped, as another process could truncate it.
+// An entry is the hash of its contents, and then the contents.
 std::optional<std::string> DiskCache::read(const std::string& key) const {
   if (folder_.empty()) return std::nullopt;
   const std::string path = format("{}/{}", folder_, key);
