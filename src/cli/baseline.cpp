@@ -24,6 +24,7 @@ Engine build_baseline(const std::string& model, const Engine& engine, const Argu
   config.params = arguments.text("--against-params", given.params);
   config.signature = built.signature;
   config.tags = built.tags;
+  config.seed = built.seed;
   config.plugins = given.plugins;
   config.log = given.log;
   config.progress = given.progress;

@@ -103,6 +103,20 @@ def test_threads_and_refits_draw_numbers_of_their_own(device):
     assert len(np.unique(np.concatenate([*numbers, draws(engine)]), axis=0)) == 27
 
 
+@pytest.mark.parametrize("warm_runs", [0, 3])
+def test_each_replay_of_the_callers_cuda_graph_draws_anew(cuda, warm_runs):
+    torch = pytest.importorskip("torch")
+    model, x = one_node("RandomUniformLike", ZEROS), torch.from_numpy(ZEROS).cuda()
+    engine, graph = tensorkiln.build(model, device=cuda, seed=1), torch.cuda.CUDAGraph()
+    seen = [engine.run([x])["y0"].cpu() for _ in range(warm_runs)]
+    with torch.cuda.graph(graph):
+        y = engine.run([x])["y0"]
+    for _ in range(3):
+        graph.replay()
+        seen.append(y.cpu())
+    assert len(torch.stack(seen).unique(dim=0)) == warm_runs + 3
+
+
 def test_an_export_draws_too():
     _, exported = reloaded_and_exported(tensorkiln.build(NOISE))
     a, _, rows = exported.run(None, {"x": ZEROS})
