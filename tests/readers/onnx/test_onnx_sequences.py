@@ -66,6 +66,27 @@ def test_a_loop_reads_what_it_appended(device):
     assert_matches_on(device, model, *FEEDS)
 
 
+def test_bags_whose_bounds_are_sliced_from_the_offsets(device):
+    """As PyTorch's dynamo exporter writes EmbeddingBag."""
+    model = parse(
+        """g (float[n,3] x, int64[m] offsets) => (float[] y) {
+          size = Size(offsets)  count = Sub(size, one)  start = SequenceEmpty()
+          all = Loop(count, "", start) <body = b (int64 i, bool c, seq(float) s) => (bool d, seq(float) t) {
+            d = Identity(c)  a = Add(i, zeros)  e = Add(a, ones)  f = Add(e, ones)
+            from = Slice(offsets, a, e)  to = Slice(offsets, e, f)  empty = Equal(from, to)
+            bag = If(empty) <then_branch = p () => (float[] u) { u = Constant<value = float[1,3] {0, 0, 0}>() },
+                             else_branch = q () => (float[] v) { rows = Slice(x, from, to)  v = ReduceSum(rows, zeros) }>
+            t = SequenceInsert(s, bag)
+          }>
+          y = ConcatFromSequence<axis=0>(all)
+        }""",
+        one=1,
+        zeros=[0],
+        ones=[1],
+    )
+    assert_matches_on(device, model, [normal(6, 3), [0, 2, 2, 6]], [normal(4, 3), [0, 4]])
+
+
 def test_items_that_differ_cannot_be_stacked(device):
     model = loop("t = SequenceInsert(s, part)", "y = ConcatFromSequence<axis=0, new_axis=1>(all)")
     with pytest.raises(ValueError, match="must agree on axis 1"):

@@ -71,6 +71,7 @@ std::int64_t Call::known_integer(std::size_t index) const {
 Shape Call::dims(std::size_t index, std::int64_t min) const {
   Builder& b = scope_.builder();
   const Value value = (*this)[index];
+  if (!is_static(value.shape())) refuse_form(format("input {} is a list of sizes, and its length is not fixed", index));
   return b.dims(is_float(value.dtype()) ? cast(b, value, DType::kInt64) : value, min);
 }
 

@@ -63,7 +63,7 @@ Items split_to_sequence_op(Builder& b, const Call& c) {
     }
     sizes = c.dims(1, 0);
   } else {
-    const Dim each = c.optional(1) ? c.dim(1, 1) : 1, total = x.dim(axis), count = ceil_div(total, each);
+    const Dim each = c.optional(1) ? c.dim(1, 1) : 1, &total = x.dim(axis), count = ceil_div(total, each);
     b.require(1, Relation::kLessEqual, each, "the parts of a split must not be empty");
     if (!is_few(count, kMaxResults)) {
       if (each == 1) return {unstack(b, move_axis(b, keeps_axis ? unsqueeze(b, x, {axis + 1}) : x, axis, 0))};

@@ -135,9 +135,15 @@ Items split_op(Builder& b, const Call& c) {
 
 Value slice_op(Builder& b, const Call& c) {
   Value x = c[0];
-  const std::optional<Shape> starts = c.dims_list("starts", 1), ends = c.dims_list("ends", 2);
+  const std::optional<Ints> given_axes = c.known_list("axes", 3);
+  // A bound that was itself sliced out at run time, as offsets[i:i+1] is, has a length that only the run confirms.
+  const auto bounds = [&](std::string_view name, std::size_t index) -> std::optional<Shape> {
+    if (!c.optional(index) || is_static(c[index].shape())) return c.dims_list(name, index);
+    return b.dims(reshape(b, c[index], {given_axes ? std::ssize(*given_axes) : 1}));
+  };
+  const std::optional<Shape> starts = bounds("starts", 1), ends = bounds("ends", 2);
   if (!starts || !ends) refuse("starts and ends are required");
-  const Ints axes = ordered_axes(c.known_list("axes", 3).value_or(axis_range(0, std::ssize(*starts))), x.rank());
+  const Ints axes = ordered_axes(given_axes.value_or(axis_range(0, std::ssize(*starts))), x.rank());
   const Ints steps = c.optional(4) ? c.known(4).to_ints() : Ints(axes.size(), 1);
   for (const std::size_t count : {starts->size(), ends->size(), steps.size()}) {
     expect_count(count, axes.size(), "each of starts, ends and steps");
