@@ -87,6 +87,12 @@ def test_bags_whose_bounds_are_sliced_from_the_offsets(device):
     assert_matches_on(device, model, [normal(6, 3), [0, 2, 2, 6]], [normal(4, 3), [0, 4]])
 
 
+@pytest.mark.parametrize("rows", ["n", 4])
+def test_pytorchs_unbind_drops_the_axis(device, rows):
+    body = "all = SplitToSequence<keepdims=0>(x, one)  y = SequenceAt(all, one)"
+    assert_matches_on(device, parse(f"g (float[{rows},3] x) => (float[] y) {{ {body} }}", one=1), [normal(4, 3)])
+
+
 def test_items_that_differ_cannot_be_stacked(device):
     model = loop("t = SequenceInsert(s, part)", "y = ConcatFromSequence<axis=0, new_axis=1>(all)")
     with pytest.raises(ValueError, match="must agree on axis 1"):

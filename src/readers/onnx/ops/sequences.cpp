@@ -53,7 +53,8 @@ Items sequence_erase_op(Builder& b, const Call& c) {
 Items split_to_sequence_op(Builder& b, const Call& c) {
   const Value x = c[0];
   const int axis = c.axis(x.rank(), 0);
-  const bool keeps_axis = c.optional(1) || c.flag("keepdims", true);
+  // The spec ignores keepdims beside `split`, but PyTorch's unbind counts on ONNX Runtime heeding it beside a scalar 1.
+  const bool keeps_axis = c.flag("keepdims", true) || (c.optional(1) && (c[1].rank() > 0 || c.dim(1, 1) != 1));
   const auto is_few = [](const Dim& count, std::int64_t most) { return count.is_constant() && count.value() <= most; };
   Shape sizes;
   if (c.optional(1) && c[1].rank() > 0) {
