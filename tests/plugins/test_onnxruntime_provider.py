@@ -238,7 +238,7 @@ for make in (InferenceSession, onnxruntime.InferenceSession):
 
 def test_gpu_tensors_stay_on_the_gpu(cuda, lenet, images, lenet_logits):
     session = InferenceSession(lenet / "lenet5.onnx", providers=[(PROVIDER, QUICK)])
-    assert session.get_input_memory_infos()[0].device_type == onnxruntime.OrtMemoryInfoDeviceType.GPU
+    assert session.get_input_memory_infos()[0].device_vendor_id == 0x10DE
     binding = session.io_binding()
     binding.bind_cpu_input("images", images)
     binding.bind_output("logits", "cuda")

@@ -44,6 +44,7 @@ void EngineNode::run(const Ort::KernelContext& context) const {
   std::vector<TensorView> inputs;
   inputs.reserve(inputs_.size());
   for (const std::size_t position : inputs_) inputs.push_back(view_of(context.GetInput(position)));
+  if (!inputs.empty() && !inputs[0].memory.is_host()) require_no_stream(context.GetGPUComputeStream());
   if (gpus_) return run_through_host(context, inputs);
   engine_.run_into(inputs, [&](std::size_t index, const Ints& shape) {
     Ort::UnownedValue result = context.GetOutput(outputs_[index], shape);

@@ -1,5 +1,7 @@
 #include "plugins/onnxruntime/gpu.hpp"
 
+#include <algorithm>
+
 #include "plugins/onnxruntime/values.hpp"
 
 namespace kiln::ort {
@@ -10,6 +12,10 @@ bool is_on_host(const OrtMemoryDevice* device) {
 }
 
 }  // namespace
+
+void require_no_stream(const void* stream) {
+  if (stream) throw ValueError("Tensorkiln cannot share a GPU's tensors with another provider: use only one of them");
+}
 
 // "Cuda" and NVIDIA's vendor number are how ONNX Runtime and its callers name this memory, whoever allocates it.
 GpuAllocator::GpuAllocator(int device)
@@ -43,7 +49,8 @@ void GpuAllocator::release(void* block) noexcept {
 }
 
 Gpus::Gpus() : OrtDataTransferImpl{.ort_version_supported = kAbiVersion} {
-  for (int device = 0, found = GpuMemory::device_count(); device < found; ++device) {
+  const bool host_has_cuda = std::ranges::count(Ort::GetAvailableProviders(), "CUDAExecutionProvider") > 0;
+  for (int device = 0, found = host_has_cuda ? 0 : GpuMemory::device_count(); device < found; ++device) {
     allocators_.push_back(std::make_unique<GpuAllocator>(device));
   }
   Release = [](OrtDataTransferImpl*) noexcept {};  // The factory owns it.
@@ -51,10 +58,11 @@ Gpus::Gpus() : OrtDataTransferImpl{.ort_version_supported = kAbiVersion} {
     const auto* gpus = static_cast<const Gpus*>(self);
     return gpus->is_ours(from) ? gpus->is_ours(to) || is_on_host(to) : gpus->is_ours(to) && is_on_host(from);
   };
-  CopyTensors = [](OrtDataTransferImpl* self, const OrtValue** sources, OrtValue** targets, OrtSyncStream**,
+  CopyTensors = [](OrtDataTransferImpl* self, const OrtValue** sources, OrtValue** targets, OrtSyncStream** streams,
                    std::size_t count) noexcept {
     return status_of([&] {
       for (std::size_t i = 0; i < count; ++i) {
+        require_no_stream(streams ? streams[i] : nullptr);
         const Ort::ConstValue from(sources[i]);
         Ort::UnownedValue to(targets[i]);
         static_cast<const Gpus*>(self)->copy(to.GetTensorMutableRawData(), memory_of(to), from.GetTensorRawData(),

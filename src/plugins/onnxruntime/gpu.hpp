@@ -33,7 +33,11 @@ class GpuAllocator final : public OrtAllocator {
   std::map<void*, std::shared_ptr<void>> blocks_;
 };
 
-/// Every GPU that can run engines, and the copies to, from and between them.
+/// Refuses a run in which another provider has work in flight on a stream, since ours is not ordered behind it.
+void require_no_stream(const void* stream);
+
+/// Every GPU that can run engines, and the copies to, from and between them. There are none for a host with a CUDA
+/// provider of its own, which would use this memory in its own streams.
 class Gpus final : public OrtDataTransferImpl {
  public:
   Gpus();
