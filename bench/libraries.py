@@ -58,11 +58,7 @@ def ultralytics() -> Job:
 
     model = YOLO(yolo_model(ASSETS / "bus.jpg"), task="detect")
 
-    def detect() -> Any:
-        return model(ASSETS / "bus.jpg", conf=0.001, max_det=20, device="cpu", verbose=False)[0].boxes.data.numpy()
-
-    detect()  # It makes its session on first use.
-    return detect
+    return lambda: model(ASSETS / "bus.jpg", conf=0.001, max_det=20, device="cpu", verbose=False)[0].boxes.data.numpy()
 
 
 def piper() -> Job:

@@ -6,11 +6,10 @@ python bench/provider.py libraries
 """
 
 import argparse
-import time
 from functools import partial
 from typing import Any
 
-from cpu import kiln_run, print_header, print_row, race, speed_up
+from cpu import Run, kiln_run, print_header, print_row, race, speed_up
 from libraries import LIBRARIES
 from models import model_path, sample_inputs
 
@@ -33,22 +32,17 @@ def overhead_table(options: argparse.Namespace) -> None:
 
 
 def libraries_table(options: argparse.Namespace) -> None:
-    print_header("Library", "Before, ms", "After, ms", "Speed-up", "Start before, s", "Start after, s")
-
-    def start(name: str) -> tuple[Any, float]:
-        began = time.perf_counter()
+    def start(name: str) -> Run:
         job = LIBRARIES[name]()
-        return lambda _: job(), time.perf_counter() - began
+        job()  # Some make their sessions on first use.
+        return lambda _: job()
 
-    names = options.names or list(LIBRARIES)
-    for name in names:
-        start(name)  # Imports and downloads.
-    plain = [start(name) for name in names]
+    plain = {name: start(name) for name in options.names or LIBRARIES}
     tensorkiln.onnxruntime.patch(device=options.device, precision=options.precision)
-    for name, (job, plain_start) in zip(names, plain, strict=True):
-        patched, patched_start = start(name)
-        before, after = race([job, patched], [{}], options.seconds)
-        print_row(name, before, after, speed_up(after, [before]), plain_start, patched_start)
+    print_header("Library", "Before, ms", "After, ms", "Speed-up")
+    for name, run in plain.items():
+        before, after = race([run, start(name)], [{}], options.seconds)
+        print_row(name, before, after, speed_up(after, [before]))
 
 
 def main() -> None:

@@ -66,6 +66,7 @@ void bind_calibration(nb::class_<Config>& type);
 void bind_config(nb::module_& module);
 void bind_custom_ops(nb::class_<Config>& type);
 void bind_engine(nb::module_& module);
+void bind_gpu_batches(nb::module_& module);
 void bind_repository(nb::module_& module);
 
 }  // namespace kiln::python

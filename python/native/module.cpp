@@ -44,6 +44,7 @@ NB_MODULE(_native, module) {           // NOLINT(cppcoreguidelines-avoid-non-con
   nanobind::register_exception_translator(kiln::python::translate);
   kiln::python::bind_config(module);
   kiln::python::bind_engine(module);
+  kiln::python::bind_gpu_batches(module);
   kiln::python::bind_repository(module);
   module.def("supported_ops", kiln::python::supported_ops_to_python);
   module.attr("library_path") = kiln::python::library_path();

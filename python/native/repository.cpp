@@ -8,10 +8,13 @@ namespace {
 
 nb::tuple request_to_python(const BuildRequest& request) {
   const Destination& destination = request.destination;
+  const auto texts = [](const auto& words) {
+    return list_of(words, [](const std::string& word) { return to_python(word); });
+  };
   return nb::make_tuple(
       to_python(request.input_model), to_python(destination.export_path), to_python(destination.model_name),
-      destination.version ? nb::object(nb::int_(*destination.version)) : nb::none(),
-      list_of(destination.input_formats, [](const std::string& label) { return to_python(label); }),
+      destination.version ? nb::object(nb::int_(*destination.version)) : nb::none(), texts(destination.input_formats),
+      texts(destination.input_signatures), texts(destination.output_signatures),
       list_of(request.input_shapes, [](const Ints& shape) { return to_python(shape); }), request.config);
 }
 
@@ -19,6 +22,8 @@ Destination destination_of(const nb::tuple& fields) {
   Destination destination{text_of(fields[0]), text_of(fields[1]), {}, {}};
   if (!fields[2].is_none()) destination.version = nb::cast<std::int64_t>(fields[2]);
   for (const nb::handle label : fields[3]) destination.input_formats.push_back(text_of(label));
+  for (const nb::handle name : fields[4]) destination.input_signatures.push_back(text_of(name));
+  for (const nb::handle name : fields[5]) destination.output_signatures.push_back(text_of(name));
   return destination;
 }
 

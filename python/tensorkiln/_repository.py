@@ -26,10 +26,22 @@ class Published:
 
 
 def destination(
-    export_path: PathLike, model_name: str, version: int | None, input_formats: Sequence[str | None]
-) -> tuple[str, str, int | None, list[str]]:
+    export_path: PathLike,
+    model_name: str,
+    version: int | None,
+    input_formats: Sequence[str | None],
+    input_signatures: Sequence[str] = (),
+    output_signatures: Sequence[str] = (),
+) -> tuple[str, str, int | None, list[str], list[str], list[str]]:
     number = None if version is None else operator.index(version)
-    return native_path(export_path), model_name, number, [label or "" for label in input_formats]
+    return (
+        native_path(export_path),
+        model_name,
+        number,
+        [label or "" for label in input_formats],
+        [*input_signatures],
+        [*output_signatures],
+    )
 
 
 def publish(
@@ -63,12 +75,15 @@ class BuildRequest:
     input_formats: Sequence[str | None] = ()
     input_shapes: Sequence[Sequence[int]] = ()
     config: Config = field(default_factory=Config)
+    input_signatures: Sequence[str] = ()
+    output_signatures: Sequence[str] = ()
 
     @classmethod
     def _of(cls, fields: tuple[Any, ...], **objects: Any) -> "BuildRequest":
-        model, export_path, name, version, labels, shapes, native = fields
+        model, export_path, name, version, labels, inputs, outputs, shapes, native = fields
         formats = tuple(label or None for label in labels)
-        return cls(model, export_path, name, version, formats, tuple(shapes), Config._of(native).replace(**objects))
+        config = Config._of(native).replace(**objects)
+        return cls(model, export_path, name, version, formats, tuple(shapes), config, tuple(inputs), tuple(outputs))
 
     @classmethod
     def from_json(cls, source: Mapping[str, Any] | PathLike) -> "BuildRequest":
@@ -87,7 +102,14 @@ class BuildRequest:
         """Builds the model and publishes it."""
         native = self.config._to_native()
         offer_frameworks(native)
-        where = destination(self.export_path, self.model_name, self.version, self.input_formats)
+        where = destination(
+            self.export_path,
+            self.model_name,
+            self.version,
+            self.input_formats,
+            self.input_signatures,
+            self.output_signatures,
+        )
         with closing(Reporter(progress)) as reporter:
             native.set_callbacks(reporter.log, reporter.progress)
             model, shapes = native_path(self.input_model), list(self.input_shapes)

@@ -6,7 +6,4 @@ set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln UNITY_BUILD ON UNITY_
 target_compile_options(kiln_cli PRIVATE -O0)
 set_source_files_properties(parser.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report.html)
-file(READ report.html page)
-file(CONFIGURE OUTPUT report_page.inc CONTENT "R\"page(@page@)page\"" @ONLY)
-target_include_directories(kiln_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+kiln_embed_text(kiln_cli report.html report_page.inc)

@@ -39,6 +39,8 @@ BuildRequest request_of(Entries entries) {
       request.destination.input_formats.push_back(label == "null" || label == "none" ? "" : label);
     }
   }
+  request.destination.input_signatures = take_names(entries, "input_signatures");
+  request.destination.output_signatures = take_names(entries, "output_signatures");
   const std::vector<std::string> inputs = take_names(entries, "input_names"),
                                  outputs = take_names(entries, "output_names");
   request.config = config_of(std::move(entries));
@@ -65,9 +67,8 @@ Config with_input_shapes(Config config, const std::vector<Ints>& shapes, bool ad
 }
 
 /// The labels, which follow the names that the request gave, in the engine's order.
-std::vector<std::string> labels_in_order(const BuildRequest& request, const Engine& engine) {
-  const std::vector<Input>& named = request.config.inputs;
-  const std::vector<std::string>& labels = request.destination.input_formats;
+std::vector<std::string> labels_in_order(const std::vector<std::string>& labels, const std::vector<Input>& named,
+                                         const Engine& engine) {
   if (labels.empty() || labels.size() != named.size() || named[0].name.empty()) return labels;
   std::vector<std::string> ordered;
   for (const TensorSpec& spec : engine.inputs()) {
@@ -123,7 +124,8 @@ Published BuildRequest::run() const {
   check_destination(destination);  // before the long part
   const Engine engine = build();
   Destination ordered = destination;
-  ordered.input_formats = labels_in_order(*this, engine);
+  ordered.input_formats = labels_in_order(destination.input_formats, config.inputs, engine);
+  ordered.input_signatures = labels_in_order(destination.input_signatures, config.inputs, engine);
   return publish(engine, ordered, config.log);
 }
 

@@ -14,13 +14,15 @@ const std::vector<std::vector<std::string_view>> kSynonyms = {
     {"strict_types", "enable_strict_types"},
     {"calibrator", "int8_calibrator"},
     {"calibration", "calibration_dataset"},
+    {"signature", "signature_keys"},
 };
 constexpr std::string_view kPrecisionNames[] = {"precision", "data_type", "precision_mode"};
 constexpr std::pair<std::string_view, Precision> kPrecisionFlags[] = {{"enable_int8", Precision::kInt8},
                                                                       {"enable_fp16", Precision::kFp16}};
 
 std::vector<std::string> adlik_keys(std::vector<std::string> keys) {
-  keys.insert(keys.end(), {"max_batch_size", "data_type", "precision_mode", "enable_fp16", "enable_int8"});
+  keys.insert(keys.end(),
+              {"max_batch_size", "data_type", "precision_mode", "enable_fp16", "enable_int8", "optimize_offline"});
   for (const auto& spellings : kSynonyms) keys.emplace_back(spellings[1]);
   return keys;
 }
@@ -95,8 +97,8 @@ void drop_overridden(Entries& bare, const Entries& ours) {
 }  // namespace
 
 std::vector<std::string> request_keys() {
-  return {"model_name",  "input_model",  "export_path",  "version",      "serving_type",
-          "input_names", "output_names", "input_shapes", "input_formats"};
+  return {"model_name",   "input_model",  "export_path",   "version",          "serving_type",     "input_names",
+          "output_names", "input_shapes", "input_formats", "input_signatures", "output_signatures"};
 }
 
 Entries json_entries(std::string_view json, const std::vector<std::string>& more_keys) {
@@ -138,6 +140,8 @@ std::optional<Entry> take_entry(Entries& entries, const std::vector<std::string_
 Config config_of(Entries entries) {
   Config config;
   config.precision = take_precision(entries);
+  // Either value is met: every engine is built before it is served.
+  if (const auto offline = take_entry(entries, {"optimize_offline"})) offline->as_flag();
   for (const auto& spellings : kSynonyms) {
     if (auto entry = take_entry(entries, spellings)) entries[std::string(spellings[0])] = *std::move(entry);
   }

@@ -67,6 +67,30 @@ Ints served_dims(const TensorSpec& spec, bool batched) {
   return dims.empty() ? Ints{1} : dims;
 }
 
+std::string parameter_entry(const std::string& key, const std::string& value) {
+  return format("parameters {{\n  key: {}\n  value {{ string_value: {} }}\n}}\n", pbtxt_string(key),
+                pbtxt_string(value));
+}
+
+/// The tensors under the names that clients use. `parameters` gets what model.py needs to tell the engine's names.
+std::vector<TensorSpec> as_served(std::vector<TensorSpec> specs, const std::vector<std::string>& aliases,
+                                  std::string_view kind, std::string& parameters) {
+  if (!aliases.empty() && aliases.size() != specs.size()) {
+    refuse("'{0}_signatures' has {1} entries, but the model has {2} {0}s", kind, aliases.size(), specs.size());
+  }
+  for (std::size_t i = 0; i < aliases.size(); ++i) {
+    if (aliases[i].empty() || aliases[i] == specs[i].name) continue;
+    parameters += parameter_entry(format("served name of {} {}", kind, specs[i].name), aliases[i]);
+    specs[i].name = aliases[i];
+  }
+  for (const TensorSpec& spec : specs) {
+    if (std::ranges::count(specs, spec.name, &TensorSpec::name) > 1) {
+      refuse("'{0}_signatures' gives two {0}s the name '{1}'", kind, printable(spec.name));
+    }
+  }
+  return specs;
+}
+
 std::string tensor_entry(const char* kind, const TensorSpec& spec, bool batched, const std::string& more = {}) {
   return format("{} {{\n  name: {}\n  data_type: {}\n{}  dims: {}\n}}\n", kind, pbtxt_string(spec.name),
                 triton_type(spec), more, to_string(served_dims(spec, batched)));
@@ -75,7 +99,10 @@ std::string tensor_entry(const char* kind, const TensorSpec& spec, bool batched,
 }  // namespace
 
 std::string triton_config(const Engine& engine, const Destination& destination, const Reporter& reporter) {
-  const std::vector<TensorSpec>& inputs = engine.inputs();
+  std::string parameters;
+  const std::vector<TensorSpec> inputs = as_served(engine.inputs(), destination.input_signatures, "input", parameters);
+  const std::vector<TensorSpec> outputs =
+      as_served(engine.outputs(), destination.output_signatures, "output", parameters);
   const std::vector<std::string>& labels = destination.input_formats;
   if (!labels.empty() && labels.size() != inputs.size()) {
     refuse("'input_formats' has {} entries, but the model has {} inputs", labels.size(), inputs.size());
@@ -88,7 +115,6 @@ std::string triton_config(const Engine& engine, const Destination& destination, 
   if (!problem.empty()) reporter.warn(format("requests will not be batched: {}", problem));
   std::string text =
       format("name: {}\nbackend: \"python\"\nmax_batch_size: {}\n", pbtxt_string(destination.model_name), batch);
-  std::string parameters;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const std::string label = labels.empty() ? inputs[i].format : labels[i];
     std::string layout = label.empty() ? "NONE" : label == "channels_first" || label == "nchw" ? "NCHW" : "NHWC";
@@ -97,76 +123,23 @@ std::string triton_config(const Engine& engine, const Destination& destination, 
       if (!labels.empty()) {
         reporter.warn(format("Triton takes a format only for an image of three axes, so that of '{}' is a parameter",
                              printable(inputs[i].name)));
-        parameters += format("parameters {{\n  key: {}\n  value {{ string_value: {} }}\n}}\n",
-                             pbtxt_string("format of " + inputs[i].name), pbtxt_string(label));
+        parameters += parameter_entry("format of " + inputs[i].name, label);
       }
     }
     text += tensor_entry("input", inputs[i], batch > 0, format("  format: FORMAT_{}\n", layout));
   }
-  for (const TensorSpec& output : engine.outputs()) text += tensor_entry("output", output, batch > 0);
+  for (const TensorSpec& output : outputs) text += tensor_entry("output", output, batch > 0);
   if (problem.empty()) text += "dynamic_batching {}\n";
-  return text +
-         format("instance_group {{\n  kind: KIND_{}\n}}\n", engine.device().starts_with("cuda") ? "GPU" : "CPU") +
-         parameters;
+  const bool on_gpu = engine.device().starts_with("cuda");
+  // Otherwise Triton brings every input to the host first.
+  if (on_gpu) parameters += parameter_entry("FORCE_CPU_ONLY_INPUT_TENSORS", "no");
+  return text + format("instance_group {{\n  kind: KIND_{}\n}}\n", on_gpu ? "GPU" : "CPU") + parameters;
 }
 
 std::string_view triton_model_script() {
-  return R"py("""Serves the Tensorkiln engine beside this file through Triton's Python backend."""
-
-import json
-from pathlib import Path
-
-import numpy as np
-import tensorkiln
-import triton_python_backend_utils as triton
-
-
-class TritonPythonModel:
-    def initialize(self, arguments):
-        on_gpu = arguments["model_instance_kind"] == "GPU"
-        device = f"cuda:{arguments['model_instance_device_id']}" if on_gpu else "cpu"
-        self.engine = tensorkiln.load(Path(__file__).with_name("model.kiln"), device=device)
-        self.inputs = self.engine.inputs
-        self.batched = json.loads(arguments["model_config"]).get("max_batch_size", 0) > 0
-        # Versions share one config, which may also have been edited, so the engine has the last word.
-        self.joins = self.batched and not self.engine.batching_problem
-        try:
-            for bound in ("min", "opt"):
-                shapes = [[size or 1 for size in getattr(spec, bound)] for spec in self.inputs]
-                self.engine.run({s.name: np.zeros(shape, s.dtype) for s, shape in zip(self.inputs, shapes)})
-        except ValueError as error:
-            triton.Logger.log_warn(f"The model takes no zeros of its smallest or usual shape, so it starts cold: {error}")
-
-    def execute(self, requests):
-        if self.joins and len(requests) > 1:
-            try:
-                return self.answer(requests)
-            except (tensorkiln.Error, ValueError):
-                pass  # One bad request must not fail the others, so each is tried alone.
-        return [self.answer_alone(request) for request in requests]
-
-    def answer_alone(self, request):
-        try:
-            return self.answer([request])[0]
-        except (tensorkiln.Error, ValueError) as error:
-            return triton.InferenceResponse(error=triton.TritonError(str(error)))
-
-    def answer(self, requests):
-        feeds, rows = {}, []
-        for spec in self.inputs:
-            arrays = [triton.get_input_tensor_by_name(request, spec.name).as_numpy() for request in requests]
-            rows = [len(array) for array in arrays]
-            joined = np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
-            # Triton has no scalars: a tensor with no axis but the batch has one more, of size 1.
-            feeds[spec.name] = joined.reshape(joined.shape[: len(spec.shape)])
-        responses = [[] for _ in requests]
-        for name, result in self.engine.run(feeds).items():
-            result = result[..., None] if result.ndim == self.batched else result
-            parts = np.split(result, np.cumsum(rows[:-1])) if len(requests) > 1 else [result]
-            for response, part in zip(responses, parts):
-                response.append(triton.Tensor(name, part))
-        return [triton.InferenceResponse(tensors) for tensors in responses]
-)py";
+  return
+#include "triton_model.inc"
+      ;
 }
 
 }  // namespace kiln

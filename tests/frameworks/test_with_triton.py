@@ -27,6 +27,7 @@ def fill(repository, scratch, lenet):
         return tensorkiln.BuildRequest.from_json(keys).run()
 
     request("difference", difference(scratch / "difference.onnx"), max_batch_size=7)
+    request("named", scratch / "difference.onnx", input_signatures=["from", "less"], output_signatures=["rest"])
     request("rows", sums(scratch / "rows.onnx", 1), max_batch_size=8)
     request("columns", sums(scratch / "columns.onnx", 0))
     request("lookup", EXPORTS / "scenarios/lookup/model", max_batch_size=64)
@@ -147,3 +148,8 @@ def test_an_archive_is_a_whole_model(client, lenet):
     (spec,) = engine.inputs
     feeds = {spec.name: np.random.default_rng(0).random((2, *spec.shape[1:])).astype(spec.dtype)}
     assert_matches(receive(send(client, "lenet", feeds)), engine.run(feeds), 1e-4)
+
+
+def test_signatures_name_the_tensors(client):
+    x = np.ones((2, 4), np.float32)
+    np.testing.assert_array_equal(receive(send(client, "named", {"from": 3 * x, "less": x}))["rest"], 2 * x)

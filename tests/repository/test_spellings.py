@@ -145,3 +145,14 @@ def test_a_request_reads_the_same_from_both(key):
     assert (request.input_model, request.export_path, request.model_name, request.version) == ("model", "out", "m", 3)
     assert (request.input_formats, request.input_shapes) == (("channels_first", None), ((3, 8, 8), (-1,)))
     assert ([item.name for item in request.config.inputs], request.config.outputs) == (["x", "y"], ["z"])
+
+
+def test_adliks_signature_keys_choose_the_signature():
+    request = {"input_model": "saved_model", "signature_keys": "predict", "optimize_offline": True}
+    variables = {"SAVED_MODEL_PATH": "saved_model", "SIGNATURE_KEYS": "predict", "OPTIMIZE_OFFLINE": "1"}
+    from_json = BuildRequest.from_json(request | {"input_signatures": ["a", "b"], "output_signatures": ["c"]})
+    assert from_json == BuildRequest.from_env(variables | {"INPUT_SIGNATURES": "a,b", "OUTPUT_SIGNATURES": "c"})
+    assert (from_json.config, from_json.input_signatures) == (Config(signature="predict"), ("a", "b"))
+    assert Config.from_env(variables | {"KILN_SIGNATURE": "other"}).signature == "other"
+    with pytest.raises(ValueError, match="contradicts"):
+        Config.from_json({"signature": "one", "signature_keys": "other"})
