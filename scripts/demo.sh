@@ -26,7 +26,7 @@ for precision in fp32 fp16 int8; do
   rows+=("$precision $score $error $(field median <<<"$speed") $(field items_per_second <<<"$speed") $(wc -c <"$engine")")
   echo
 done
-show run "$engine" -i "$example/boot.png" --labels "$example/classes.txt" --top-k 3
+show run "$engine" -i "$example/boot.png" --preprocess scale=1 --labels "$example/classes.txt" --top-k 3
 
 echo
 echo "LeNet-5 on 500 Fashion-MNIST test images, timed at batch 128"

@@ -22,7 +22,7 @@ new_environment() { "$python" -m venv --clear environment; }
 
 use_command() {
   "$1" build $model -o lenet5.kiln
-  "$1" run lenet5.kiln -i $image --labels examples/fashion_mnist/classes.txt --top-k 1 | grep -i boot
+  "$1" run lenet5.kiln -i $image --preprocess scale=1 --labels examples/fashion_mnist/classes.txt --top-k 1 | grep -i boot
 }
 
 install_and_use() {

@@ -14,7 +14,7 @@ int main(int count, char** words) try {
   std::vector<float> scores(output.shape.back());
   context.bind(output.name, {scores.data(), kiln::DType::kFloat32, {1, output.shape.back()}});
   for (int index = 2; index < count; ++index) {
-    const kiln::Tensor pixels = kiln::load_image(words[index], {}, input);
+    const kiln::Tensor pixels = kiln::load_image(words[index], {}, input);  // Pixels from 0 to 255.
     context.bind(input.name, pixels.view());
     context.enqueue();
     context.synchronize();

@@ -17,7 +17,7 @@ TEST_IMAGES, CALIBRATION_IMAGES = 500, 128
 
 
 class LeNet(nn.Module):
-    """Takes pixels from 0 to 255, so that image files need no preprocessing."""
+    """Takes pixels from 0 to 255, so that image files need only `scale=1`."""
 
     def __init__(self) -> None:
         super().__init__()

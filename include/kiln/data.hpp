@@ -72,8 +72,10 @@ struct Preprocess {
 Tensor read_image(const std::string& path);
 
 /// An image file as a batch of one in the type, layout and channel count (1 or 3) of `input`, of which only `name`,
-/// `dtype`, `shape` and `format` are read.
+/// `dtype`, `shape` and `format` are read. A 16-bit PNG keeps its levels: see docs/cli.md.
 Tensor load_image(const std::string& path, const Preprocess& preprocess, const TensorSpec& input);
+/// The setting `preprocess`. Refuses to do without it for a float input, whose scale nothing else tells.
+Preprocess required_preprocess(const std::optional<Preprocess>& given, const TensorSpec& input);
 
 /// Joins host tensors of one type along dimension 0.
 Tensor concatenate_rows(const std::vector<Tensor>& parts);

@@ -118,8 +118,9 @@ class Engine {
 
   /// Puts new weights in, from a model or parameter file, an .npz or a .safetensors file, or by their names in the
   /// source. All or nothing: a run in flight sees the old weights or the new.
-  void refit(const std::string& weights);
-  void refit(const std::map<std::string, Tensor>& weights);
+  /// With `calibration`, INT8 ranges are measured and a `tolerance` is met again.
+  void refit(const std::string& weights, const Dataset& calibration = {});
+  void refit(const std::map<std::string, Tensor>& weights, const Dataset& calibration = {});
   /// The weights that `refit` takes.
   std::vector<TensorSpec> weights() const;
 

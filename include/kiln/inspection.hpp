@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,9 +32,36 @@ std::vector<LayerWork> layer_work(const Engine& engine, const InputShapes& shape
 /// baseline's scale, so an error in its scale shows only in later layers.
 std::vector<std::optional<double>> layer_errors(const Engine& engine, const Engine& baseline, const InputViews& inputs);
 
+/// The engine's graph, planned so that it rounds every tensor as a GPU would; nothing if the engine does that already.
+std::optional<Engine> rounding_as_gpu(const Engine& engine);
+
+/// The relative L2 error that rounding to the engine's narrowest type may cost a whole network.
+double usual_error(const Engine& engine);
+
+/// Makes up values that suit an engine's inputs. One that indexes a table gets ids from across that table.
+class InputMaker {
+ public:
+  explicit InputMaker(const Engine& engine);
+
+  struct Draw {
+    std::int64_t round = 0;    ///< Successive rounds go through the whole of a table.
+    double low = 0, high = 1;  ///< Of floats, unless the engine's settings give their range.
+    bool small_ids = false;    ///< Only 0 and 1, for a model that adds to its ids.
+  };
+  Tensor make(std::size_t input, const Ints& shape, const Draw& draw) const;
+  /// The rounds that it takes to read every row of every table at these shapes, or as many as are quickly run.
+  std::int64_t rounds_to_cover(const InputShapes& shapes) const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
 /// The relative L2 error of each output, as `tolerance` measures it: the parts that a final Concat joins are judged
-/// apart, and the worst counts.
-std::vector<double> output_errors(const Engine& engine, const Outputs& expected, const Outputs& actual);
+/// apart, and the worst counts. For ids and labels it is the share that differ.
+/// `expected` and `actual` hold one entry for each run.
+std::vector<double> output_errors(const Engine& engine, std::span<const Outputs> expected,
+                                  std::span<const Outputs> actual);
 
 /// What each device does with a core op in its usual form: "kernel", "reference kernel" (plain loops), "spelled out"
 /// (as other ops), "fallback", or "runtime" (between segments). Every op of a model becomes core ops.

@@ -39,14 +39,14 @@ nb::list run(const Engine& engine, nb::handle names, const nb::list& arrays, nb:
   return list_of(outputs.tensors, [&](const Tensor& tensor) { return to_python(tensor, Wrapper{wrapper}); });
 }
 
-void refit(Engine& engine, nb::handle weights) {
+void refit(Engine& engine, nb::handle weights, const Config& settings) {
   if (!nb::isinstance<nb::dict>(weights)) {
     const std::string path = text_of(weights);
-    return unlocked([&] { engine.refit(path); });
+    return unlocked([&] { engine.refit(path, settings.calibration); });
   }
   std::map<std::string, Tensor> arrays;
   for (const auto [name, array] : nb::borrow<nb::dict>(weights)) arrays[text_of(name)] = copy_of(array);
-  unlocked([&] { engine.refit(arrays); });
+  unlocked([&] { engine.refit(arrays, settings.calibration); });
 }
 
 nb::tuple precision_report(const Engine& engine) {

@@ -112,15 +112,17 @@ class Engine:
         """The bytes that `save` writes and `load` takes."""
         return self._native.serialize()
 
-    def refit(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+    def refit(self, weights: Mapping[str, Any] | str | os.PathLike[str], calibration: Any = None) -> None:
         """Puts new weights in: a model, parameter, .npz or .safetensors file, or arrays by their names in the source.
 
-        All or nothing: a run in flight sees the old weights or the new.
+        All or nothing: a run in flight sees the old weights or the new. With `calibration`, which takes the forms that
+        it does in a build, INT8 ranges are measured and a `tolerance` is met again.
         """
+        settings = (Config() if calibration is None else Config(calibration=calibration))._to_native()
         if isinstance(weights, Mapping):
-            self._native.refit({name: host_array(array, name) for name, array in weights.items()})
+            self._native.refit({name: host_array(array, name) for name, array in weights.items()}, settings)
         elif isinstance(weights, str | os.PathLike):
-            self._native.refit(native_path(weights))
+            self._native.refit(native_path(weights), settings)
         else:
             raise InvalidError(f"weights must be a path or a mapping by name, not a {type(weights).__name__}.")
 

@@ -29,6 +29,9 @@ struct Arguments {
   std::vector<TensorView> inputs, outputs;
   Ints input_offsets, output_offsets;  ///< The operands' offsets in elements; already included in their addresses.
   void* workspace = nullptr;
+  /// Where a GPU kernel reports a Fault, which it adds to `fault_tag`. Null in a trial, whose data means nothing.
+  std::uint64_t* fault_word = nullptr;
+  std::uint64_t fault_tag = 0;
 };
 
 /// A kernel prepared for one set of shapes, owned by one context.
@@ -99,6 +102,8 @@ class Queue {
   virtual bool is_captured() const { return false; }
   /// Gives that graph a share in `memory`, whose deleter may then run on any thread.
   virtual void keep_for_capture(const std::shared_ptr<const void>& /*memory*/) {}
+  /// Where its kernels, which cannot throw, report the first fault: host memory that the device can write. Or null.
+  virtual std::uint64_t* fault_word() const { return nullptr; }
   /// The `cudaStream_t` that work now goes to, for a custom kernel. Its context is current while `work` runs.
   virtual void with_stream(const std::function<void(void*)>& work) { work(nullptr); }
 };

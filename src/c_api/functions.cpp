@@ -271,6 +271,14 @@ kiln_status kiln_engine_refit_from_file(kiln_engine* engine, const char* path) {
   return status_of([&] { required(engine, "engine")->value.refit(std::string(required(path, "path"))); });
 }
 
+kiln_status kiln_engine_refit_and_calibrate(kiln_engine* engine, const char* path, const char* calibration) {
+  return status_of([&] {
+    kiln::Dataset samples;
+    samples.path = required(calibration, "calibration");
+    required(engine, "engine")->value.refit(std::string(required(path, "path")), samples);
+  });
+}
+
 kiln_status kiln_engine_finish_calibration(kiln_engine* engine) {
   return status_of([&] { required(engine, "engine")->value.finish_calibration(); });
 }

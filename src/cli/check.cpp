@@ -8,6 +8,7 @@
 #include "cli/description.hpp"
 #include "cli/feeds.hpp"
 #include "cli/settings.hpp"
+#include "cli/trials.hpp"
 #include "kiln/inspection.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
@@ -25,13 +26,8 @@ struct Limit {
 struct Difference {
   double l2 = 0, max_abs = 0;
   std::int64_t strays = 0;  ///< Elements beyond `atol + rtol * |expected|`.
+  std::string flaw = {};    ///< What fails it, whatever the limit.
 };
-
-/// What rounding to a layer's precision may cost a whole network.
-double usual_error(std::string_view precision) {
-  const auto has = [&](std::string_view name) { return precision.find(name) != std::string_view::npos; };
-  return has("int8") ? 1e-1 : has("bf16") ? 5e-2 : has("fp16") || has("tf32") ? 1e-2 : 1e-4;
-}
 
 Limit limit_for(const Engine& engine, const std::string& output, const Arguments& arguments) {
   if (arguments.has("--rtol") || arguments.has("--atol")) {
@@ -41,15 +37,16 @@ Limit limit_for(const Engine& engine, const std::string& output, const Arguments
   for (const std::string& name : {output, std::string()}) {
     if (config.metric == "l2" && config.tolerance.contains(name)) return {config.tolerance.at(name)};
   }
-  double error = usual_error(config.precision ? to_string(*config.precision) : "");
-  for (const Layer& layer : engine.layers()) error = std::max(error, usual_error(layer.precision));
-  return {error};
+  return {usual_error(engine)};
 }
 
-Difference difference_of(const Tensor& expected, const Tensor& actual, double l2, const Limit& limit) {
-  if (expected.shape() != actual.shape()) return {HUGE_VAL, HUGE_VAL, expected.size() + actual.size()};
+void add_difference(const Tensor& expected, const Tensor& actual, const Limit& limit, Difference& difference) {
+  if (expected.shape() != actual.shape()) {
+    difference = {HUGE_VAL, HUGE_VAL, expected.size() + actual.size(),
+                  format("shape {}, not {}", to_string(actual.shape()), to_string(expected.shape()))};
+    return;
+  }
   const std::vector<double> wanted = expected.to_doubles(), got = actual.to_doubles();
-  Difference difference{l2};
   for (std::size_t at = 0; at < wanted.size(); ++at) {
     if (wanted[at] == got[at] || (std::isnan(wanted[at]) && std::isnan(got[at]))) continue;
     const bool finite = std::isfinite(got[at] - wanted[at]);
@@ -58,38 +55,75 @@ Difference difference_of(const Tensor& expected, const Tensor& actual, double l2
     difference.max_abs = std::max(difference.max_abs, error);
     difference.strays += !finite || error > limit.atol + limit.rtol * std::abs(wanted[at]);
   }
-  return difference;
 }
 
 bool holds_arrays(const std::string& path) {
   return is_file(path) && (data_format(path) == DataFormat::kNpy || data_format(path) == DataFormat::kNpz);
 }
 
-Outputs read_expected(const std::string& path, const Outputs& actual) {
+Outputs read_expected(const std::string& path, const Engine& engine) {
   Outputs expected;
   for (const NamedTensor& array : read_arrays(path)) {
     expected.names.push_back(array.name);
     expected.tensors.push_back(array.tensor);
   }
-  if (expected.size() == 1 && actual.size() == 1) expected.names = actual.names;
+  if (expected.size() == 1 && engine.outputs().size() == 1) expected.names = {engine.outputs()[0].name};
   return expected;
 }
 
-void compare_outputs(const Engine& engine, const Outputs& expected, const Outputs& actual, const Arguments& arguments,
+/// An engine, and its answers to the trials.
+struct Candidate {
+  Engine engine;
+  std::vector<Outputs> answers = {};
+  std::vector<double> errors = {};  ///< By output.
+};
+
+Candidate try_engine(const Engine& engine, const Trials& trials, const Arguments& arguments) {
+  Candidate candidate{engine};
+  for (const Feeds& feeds : trials.feeds) candidate.answers.push_back(engine.run(views_of(feeds)));
+  candidate.errors = with_context([&] { return printable(arguments.text("--against")); },
+                                  [&] { return output_errors(engine, trials.expected, candidate.answers); });
+  return candidate;
+}
+
+/// A CPU computes a narrow engine in FP32, which hides what the same file does on a GPU. So the worse of the two
+/// counts.
+Candidate worse_rounding(const Engine& engine, const Trials& trials, const Arguments& arguments, Result& result) {
+  Candidate own = try_engine(engine, trials, arguments);
+  const std::optional<Engine> strict = rounding_as_gpu(engine);
+  if (!strict) return own;
+  try {
+    Candidate rounded = try_engine(*strict, trials, arguments);
+    if (std::ranges::max(rounded.errors) < std::ranges::max(own.errors)) return own;
+    result.text += "Tensors are rounded as a GPU would round them.\n";
+    return rounded;
+  } catch (const ValueError& error) {
+    result.text += format("FAILED with tensors rounded as a GPU would round them: {}\n", error.what());
+    result.json["fault"] = error.what();
+    result.status = 1;
+    return own;
+  }
+}
+
+void compare_outputs(const Candidate& candidate, const Trials& trials, bool is_made_up, const Arguments& arguments,
                      Result& result) {
   TableRows table{{"output", ">relative L2", ">max abs", "limit", ""}};
-  const std::vector<double> errors = with_context([&] { return printable(arguments.text("--against")); },
-                                                  [&] { return output_errors(engine, expected, actual); });
-  auto error = errors.begin();
-  for (const std::string& name : actual.names) {
-    const Tensor& wanted = expected[name];
-    const Limit limit = limit_for(engine, name, arguments);
-    const Difference difference = difference_of(wanted, actual[name], *error++, limit);
-    const bool passed = limit.l2 ? difference.l2 <= *limit.l2 : difference.strays == 0;
-    std::string verdict = passed ? "ok" : limit.l2 ? "FAILED" : format("FAILED in {} elements", difference.strays);
-    if (wanted.shape() != actual[name].shape()) {
-      verdict = format("FAILED: shape {}, not {}", to_string(actual[name].shape()), to_string(wanted.shape()));
+  for (auto error = candidate.errors.begin(); const TensorSpec& output : candidate.engine.outputs()) {
+    const std::string& name = output.name;
+    const Limit limit = limit_for(candidate.engine, name, arguments);
+    Difference difference{*error++};
+    for (std::size_t run = 0; run < trials.feeds.size(); ++run) {
+      add_difference(trials.expected[run][name], candidate.answers[run][name], limit, difference);
     }
+    const bool is_close = limit.l2 ? difference.l2 <= *limit.l2 : difference.strays == 0;
+    if (const std::string why = why_vacuous(trials, output, is_made_up); is_close && !why.empty()) {
+      difference.flaw = format("nothing to compare, since {}; give --input data that shows more", why);
+    }
+    const bool passed = is_close && difference.flaw.empty();
+    const std::string verdict = passed                     ? "ok"
+                                : !difference.flaw.empty() ? "FAILED: " + difference.flaw
+                                : limit.l2                 ? "FAILED"
+                                                           : format("FAILED in {} elements", difference.strays);
     table.push_back({name, format("{:.3g}", difference.l2), format("{:.3g}", difference.max_abs),
                      limit.l2 ? format("L2 {:g}", *limit.l2) : format("rtol {:g}, atol {:g}", limit.rtol, limit.atol),
                      verdict});
@@ -98,6 +132,16 @@ void compare_outputs(const Engine& engine, const Outputs& expected, const Output
     if (!passed) result.status = 1;
   }
   result.text += format_table(table);
+}
+
+/// The inputs on which the engine is furthest from the model.
+const Feeds& worst_feeds(const Candidate& candidate, const Trials& trials) {
+  std::vector<double> errors;
+  for (std::size_t run = 0; run < trials.feeds.size(); ++run) {
+    errors.push_back(
+        std::ranges::max(output_errors(candidate.engine, {&trials.expected[run], 1}, {&candidate.answers[run], 1})));
+  }
+  return trials.feeds[std::ranges::max_element(errors) - errors.begin()];
 }
 
 void compare_layers(const Engine& engine, const Engine& baseline, const Feeds& feeds, const Arguments& arguments,
@@ -137,17 +181,19 @@ Result check_engine(const Arguments& arguments) {
   const ProgressScope progress;
   const std::string against = arguments.text("--against");
   const Engine engine = open_engine(arguments);
-  const Feeds feeds = read_or_generate_feeds(engine, arguments);
-  const Outputs actual = engine.run(views_of(feeds));
+  const FeedMaker maker(engine, arguments);
   const std::optional<Engine> baseline =
       holds_arrays(against) ? std::nullopt : std::optional(build_baseline(against, engine, arguments));
-  const Outputs expected = baseline ? baseline->run(views_of(feeds)) : read_expected(against, actual);
-
-  Result result{format("Inputs: {}{}\n", describe(feeds), arguments.has("--input") ? "" : " (random)")};
-  compare_outputs(engine, expected, actual, arguments, result);
   if (!baseline && arguments.on("--layers")) throw UsageError("--layers needs a model after --against");
-  if (baseline && (result.status != 0 || arguments.on("--layers")))
-    compare_layers(engine, *baseline, feeds, arguments, result);
+  const Trials trials = baseline ? run_baseline(*baseline, engine, maker)
+                                 : Trials{{maker.make({.small_ids = true})}, {read_expected(against, engine)}};
+
+  Result result{format("Inputs: {}{}\n", describe(trials.feeds[0]), arguments.has("--input") ? "" : " (random)")};
+  const Candidate candidate = worse_rounding(engine, trials, arguments, result);
+  compare_outputs(candidate, trials, maker.makes_any_up(), arguments, result);
+  if (baseline && (result.status != 0 || arguments.on("--layers"))) {
+    compare_layers(candidate.engine, *baseline, worst_feeds(candidate, trials), arguments, result);
+  }
   result.text +=
       layer_effects_text(engine) + measured_errors_text(engine) + (result.status == 0 ? "Passed.\n" : "Failed.\n");
   result.json["precision_report"] = engine_json(engine)["precision_report"];

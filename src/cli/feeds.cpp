@@ -31,21 +31,9 @@ const TensorSpec& input_for(const Engine& engine, const std::string& name, std::
          suggestion(name, names));
 }
 
-Preprocess preprocess_for(const Engine& engine, const Arguments& arguments) {
-  return config_of(arguments).preprocess.value_or(engine.config().preprocess.value_or(Preprocess()));
-}
-
-Tensor random_input(const Engine& engine, const TensorSpec& spec, const Ints& shape, std::uint64_t seed) {
-  Input input{.name = spec.name, .shape = shape, .dtype = spec.dtype};
-  // Small integers are valid as indices and as masks alike; bytes are pixels.
-  if (!is_float(spec.dtype)) input.value_range = {0, spec.dtype == DType::kUInt8 ? 255 : 1};
-  const std::vector<Input> declared = engine.config().inputs;
-  for (std::size_t i = 0; i < declared.size(); ++i) {
-    const Input& given = declared[i];
-    const bool is_it = given.name.empty() ? &spec == engine.inputs().data() + i : names_tensor(given.name, spec.name);
-    if (given.value_range && (is_it || engine.inputs().size() == 1)) input.value_range = given.value_range;
-  }
-  return input.generate(seed).at(0);
+std::optional<Preprocess> preprocess_for(const Engine& engine, const Arguments& arguments) {
+  const std::optional<Preprocess> given = config_of(arguments).preprocess;
+  return given ? given : engine.config().preprocess;
 }
 
 /// The sizes that the inputs so far have given to the engine's dynamic dimensions.
@@ -97,7 +85,7 @@ Feeds read_feeds(const Engine& engine, const Arguments& arguments) {
     if (kind == DataFormat::kUnknown) refuse("'{}' is not an .npy, .npz, JPEG or PNG file", printable(path));
     if (kind == DataFormat::kJpeg || kind == DataFormat::kPng) {
       const auto [spec, images] = parts_for(name);
-      images.push_back(load_image(path, preprocess_for(engine, arguments), spec));
+      images.push_back(load_image(path, required_preprocess(preprocess_for(engine, arguments), spec), spec));
       has_images = true;
       continue;
     }
@@ -121,33 +109,43 @@ Feeds read_feeds(const Engine& engine, const Arguments& arguments) {
   return feeds;
 }
 
-Feeds read_or_generate_feeds(const Engine& engine, const Arguments& arguments) {
-  Feeds feeds = read_feeds(engine, arguments);
+FeedMaker::FeedMaker(const Engine& engine, const Arguments& arguments)
+    : engine_(engine), maker_(engine), given_(read_feeds(engine, arguments)) {
+  for (const auto& [name, tensor] : given_) shapes_[name] = tensor.shape();
   std::size_t position = 0;
-  for (const NamedShape& given : shapes_of(arguments, "--shapes")) {
-    const TensorSpec& spec = input_for(engine, given.name, position);
-    if (std::ranges::count(given.shape, -1) > 0) throw UsageError("--shapes must give every size of a shape to run");
-    if (!feeds.contains(spec.name)) feeds[spec.name] = random_input(engine, spec, given.shape, feeds.size());
-    if (feeds[spec.name].shape() != given.shape) {
-      refuse("input '{}' has the shape {}, but --shapes asks for {}", printable(spec.name),
-             to_string(feeds[spec.name].shape()), to_string(given.shape));
+  for (const NamedShape& wanted : shapes_of(arguments, "--shapes")) {
+    const TensorSpec& spec = input_for(engine, wanted.name, position);
+    if (std::ranges::count(wanted.shape, -1) > 0) throw UsageError("--shapes must give every size of a shape to run");
+    if (const Ints& shape = shapes_.emplace(spec.name, wanted.shape).first->second; shape != wanted.shape) {
+      refuse("input '{}' has the shape {}, but --shapes asks for {}", printable(spec.name), to_string(shape),
+             to_string(wanted.shape));
     }
   }
   SharedSizes sizes;
   for (const TensorSpec& spec : engine.inputs()) {
-    if (feeds.contains(spec.name)) sizes.note(spec, feeds.at(spec.name).shape());
+    if (shapes_.contains(spec.name)) sizes.note(spec, shapes_.at(spec.name));
   }
   for (const TensorSpec& spec : engine.inputs()) {
-    if (feeds.contains(spec.name)) continue;
+    if (shapes_.contains(spec.name)) continue;
     if (arguments.has("--input")) {
       config_of(arguments).log(LogLevel::kWarning,
                                format("input '{}' is not given, and gets random values", printable(spec.name)));
     }
-    const Ints shape = sizes.shape_for(spec);
-    sizes.note(spec, shape);
-    feeds.emplace(spec.name, random_input(engine, spec, shape, feeds.size()));
+    sizes.note(spec, shapes_[spec.name] = sizes.shape_for(spec));
+  }
+}
+
+Feeds FeedMaker::make(const InputMaker::Draw& draw) const {
+  Feeds feeds = given_;
+  for (std::size_t i = 0; i < engine_.inputs().size(); ++i) {
+    const std::string& name = engine_.inputs()[i].name;
+    if (!feeds.contains(name)) feeds[name] = maker_.make(i, shapes_.at(name), draw);
   }
   return feeds;
+}
+
+Feeds read_or_generate_feeds(const Engine& engine, const Arguments& arguments) {
+  return FeedMaker(engine, arguments).make({.small_ids = true});
 }
 
 InputViews views_of(const Feeds& feeds) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cli/command.hpp"
-#include "kiln/engine.hpp"
+#include "kiln/inspection.hpp"
 
 namespace kiln::cli {
 
@@ -18,7 +18,24 @@ Option shapes_option();
 
 /// What `--input` names. Several files for one input are joined into a batch.
 Feeds read_feeds(const Engine& engine, const Arguments& arguments);
-/// The same, and random values for the other inputs, at `--shapes` or else the shapes that the engine is tuned for.
+
+/// The same, and made-up values for the other inputs, at `--shapes` or else the shapes that the engine is tuned for.
+class FeedMaker {
+ public:
+  FeedMaker(const Engine& engine, const Arguments& arguments);
+
+  Feeds make(const InputMaker::Draw& draw) const;
+  bool makes_any_up() const { return given_.size() < shapes_.size(); }
+  std::int64_t rounds_to_cover() const { return maker_.rounds_to_cover(shapes_); }
+
+ private:
+  Engine engine_;
+  InputMaker maker_;
+  Feeds given_;
+  InputShapes shapes_;
+};
+
+/// One set of inputs that any model is likely to take.
 Feeds read_or_generate_feeds(const Engine& engine, const Arguments& arguments);
 
 InputViews views_of(const Feeds& feeds);

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "cli/command.hpp"
 #include "cli/console.hpp"
 #include "cli/settings.hpp"
@@ -10,10 +12,12 @@ namespace {
 Result refit_engine(const Arguments& arguments) {
   const std::string weights = arguments.text("WEIGHTS"), path = arguments.text("--output");
   const ProgressScope progress;
-  Engine engine = load(arguments.text("ENGINE"), config_of(arguments));
+  Config config = config_of(arguments);
+  const Dataset calibration = std::exchange(config.calibration, {});
+  Engine engine = load(arguments.text("ENGINE"), config);
   JobFiles::forget_read(arguments.text("ENGINE"));
   check_writable(path);
-  engine.refit(weights);
+  engine.refit(weights, calibration);
   engine.save(path);
   return {format("Wrote {} with the weights of {}\n", printable(path), printable(weights)),
           {{"engine", path}, {"weights", weights}}};
@@ -28,6 +32,7 @@ Command refit_command() {
           Settings::kLoad,
           {{"ENGINE", "", "An engine file", true},
            {"WEIGHTS", "", "A model or parameter file, or an .npz or .safetensors file", true},
+           {"--calibration", "PATH", "Sample inputs, on which INT8 ranges are measured and a tolerance is met again"},
            {"-o,--output", "ENGINE", "The file to write, which may be the same", true}},
           refit_engine};
 }

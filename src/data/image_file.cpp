@@ -1,4 +1,6 @@
 // JPEG and PNG decoding. Both libraries report errors through a callback that must not return: ours throw.
+#include "data/image_file.hpp"
+
 #include <cstdio>  // Before jpeglib.h, which uses FILE.
 
 #include <jerror.h>
@@ -18,11 +20,11 @@ namespace {
 
 constexpr std::int64_t kMaxImagePixels = std::int64_t{1} << 27;
 
-Tensor blank_image(std::int64_t height, std::int64_t width, std::int64_t channels) {
+Tensor blank_image(std::int64_t height, std::int64_t width, std::int64_t channels, DType dtype = DType::kUInt8) {
   if (height * width > kMaxImagePixels) {
     refuse("the image has {} x {} pixels; the limit is {}", width, height, kMaxImagePixels);
   }
-  return {DType::kUInt8, {height, width, channels}};
+  return {dtype, {height, width, channels}};
 }
 
 constexpr std::string_view kExifMark("Exif\0\0", 6);
@@ -37,9 +39,9 @@ unsigned exif_orientation(std::string_view bytes) {
 
 Tensor upright(const Tensor& image, unsigned orientation) {
   if (orientation < 2 || orientation > 8) return image;
-  TensorView view{image.data(), DType::kUInt8, image.shape(), dense_strides(image.shape())};
+  TensorView view{image.data(), image.dtype(), image.shape(), dense_strides(image.shape())};
   const auto flip = [&](std::size_t axis) {
-    view.data = view.as<char>() + (view.shape[axis] - 1) * view.strides[axis];
+    view.data = view.as<char>() + (view.shape[axis] - 1) * view.strides[axis] * size_of(view.dtype);
     view.strides[axis] = -view.strides[axis];
   };
   if (orientation > 4) {
@@ -119,13 +121,16 @@ Tensor decode_png(std::string_view bytes) {
     rest.remove_prefix(count);
   });
   png_read_info(png, reader.info);
-  const Tensor image = blank_image(png_get_image_height(png, reader.info), png_get_image_width(png, reader.info), 3);
+  const DType dtype = png_get_bit_depth(png, reader.info) == 16 ? DType::kUInt16 : DType::kUInt8;
+  const Tensor image =
+      blank_image(png_get_image_height(png, reader.info), png_get_image_width(png, reader.info), 3, dtype);
   png_set_expand(png);
-  png_set_scale_16(png);
+  png_set_swap(png);
   png_set_strip_alpha(png);
   png_set_gray_to_rgb(png);
   std::vector<png_bytep> rows(image.shape()[0]);
-  for (std::size_t row = 0; row < rows.size(); ++row) rows[row] = image.as<png_byte>() + row * image.shape()[1] * 3;
+  for (std::size_t row = 0; row < rows.size(); ++row)
+    rows[row] = static_cast<png_bytep>(image.data()) + row * image.shape()[1] * 3 * size_of(dtype);
   png_read_image(png, rows.data());
   if (bytes.find("eXIf") != std::string_view::npos) png_read_end(png, reader.info);  // It may follow the pixels.
 
@@ -137,12 +142,21 @@ Tensor decode_png(std::string_view bytes) {
 
 }  // namespace
 
-Tensor read_image(const std::string& path) {
+Tensor read_image_levels(const std::string& path) {
   const DataFormat kind = data_format(path);
   if (kind != DataFormat::kJpeg && kind != DataFormat::kPng) refuse("{} is not a JPEG or PNG image", printable(path));
   const Bytes file = Bytes::read(path);
   return with_context([&] { return printable(path); },
                       [&] { return kind == DataFormat::kJpeg ? decode_jpeg(file.text()) : decode_png(file.text()); });
+}
+
+Tensor read_image(const std::string& path) {
+  Tensor levels = read_image_levels(path);
+  if (levels.dtype() == DType::kUInt8) return levels;
+  Tensor image(DType::kUInt8, levels.shape());
+  std::transform(levels.as<std::uint16_t>(), levels.as<std::uint16_t>() + levels.size(), image.as<std::uint8_t>(),
+                 [](int level) { return static_cast<std::uint8_t>((level + kFineLevels / 2) / kFineLevels); });
+  return image;
 }
 
 }  // namespace kiln

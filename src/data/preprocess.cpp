@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "data/image_file.hpp"
 #include "kiln/data.hpp"
 #include "kiln/engine.hpp"
 #include "support/format.hpp"
@@ -12,21 +13,23 @@ namespace {
 constexpr std::uint8_t kLetterboxGrey = 114;
 constexpr std::int64_t kMaxResizedPixels = std::int64_t{1} << 27;
 
-Tensor canvas(std::int64_t height, std::int64_t width) {
+Tensor canvas(DType dtype, std::int64_t height, std::int64_t width) {
   if (height < 1 || width < 1 || height > kMaxResizedPixels / width) {
     refuse("cannot make an image of {} x {} pixels", width, height);
   }
-  return {DType::kUInt8, {height, width, 3}};
+  return {dtype, {height, width, 3}};
 }
 
 /// A triangle filter along one axis, widened when shrinking so that fine detail does not alias.
+template <class Level>
 Tensor resample(const Tensor& image, std::size_t axis, std::int64_t size) {
   const std::int64_t from = image.shape()[axis];
   if (size == from) return image;
-  Tensor result = axis == 0 ? canvas(size, image.shape()[1]) : canvas(image.shape()[0], size);
+  Tensor result =
+      axis == 0 ? canvas(image.dtype(), size, image.shape()[1]) : canvas(image.dtype(), image.shape()[0], size);
   const std::int64_t outer = axis == 0 ? 1 : image.shape()[0], inner = axis == 0 ? image.shape()[1] * 3 : 3;
   const double ratio = static_cast<double>(from) / static_cast<double>(size), radius = std::max(ratio, 1.0);
-  const std::uint8_t* const pixels = image.as<std::uint8_t>();
+  const Level* const pixels = image.as<Level>();
   std::vector<float> weights;
   for (std::int64_t to = 0; to < size; ++to) {
     const double centre = (static_cast<double>(to) + 0.5) * ratio;
@@ -37,54 +40,63 @@ Tensor resample(const Tensor& image, std::size_t axis, std::int64_t size) {
       total += weights.emplace_back(std::max(0.0, 1 - std::abs(static_cast<double>(at) + 0.5 - centre) / radius));
     }
     for (std::int64_t row = 0; row < outer; ++row) {
-      std::uint8_t* const out = result.as<std::uint8_t>() + (row * size + to) * inner;
+      Level* const out = result.as<Level>() + (row * size + to) * inner;
       for (std::int64_t i = 0; i < inner; ++i) {
-        const std::uint8_t* const in = pixels + (row * from + first) * inner + i;
+        const Level* const in = pixels + (row * from + first) * inner + i;
         float sum = total / 2;
         for (std::size_t tap = 0; tap < weights.size(); ++tap)
           sum += weights[tap] * static_cast<float>(in[tap * inner]);
-        out[i] = static_cast<std::uint8_t>(sum / total);
+        out[i] = static_cast<Level>(sum / total);
       }
     }
   }
   return result;
 }
 
+template <class Level>
 Tensor resized(const Tensor& image, std::int64_t height, std::int64_t width) {
-  return resample(resample(image, 1, width), 0, height);
+  return resample<Level>(resample<Level>(image, 1, width), 0, height);
 }
 
 /// Crops the image around its centre, or pads it with `fill`.
-Tensor centred(const Tensor& image, std::int64_t height, std::int64_t width, std::uint8_t fill) {
+template <class Level>
+Tensor centred(const Tensor& image, std::int64_t height, std::int64_t width, Level fill) {
   const auto offset = [](std::int64_t from, std::int64_t to) {
     return from < to ? (from - to) / 2 : static_cast<std::int64_t>(std::nearbyint(static_cast<double>(from - to) / 2));
   };
   const std::int64_t rows = image.shape()[0], columns = image.shape()[1];
   const std::int64_t top = offset(rows, height), left = offset(columns, width);
-  Tensor result = canvas(height, width);
-  std::fill_n(result.as<std::uint8_t>(), result.size(), fill);
+  Tensor result = canvas(image.dtype(), height, width);
+  std::fill_n(result.as<Level>(), result.size(), fill);
   for (std::int64_t row = std::max<std::int64_t>(-top, 0); row < std::min(height, rows - top); ++row) {
-    std::copy_n(image.as<std::uint8_t>() + ((row + top) * columns + std::max<std::int64_t>(left, 0)) * 3,
+    std::copy_n(image.as<Level>() + ((row + top) * columns + std::max<std::int64_t>(left, 0)) * 3,
                 std::min(width, columns) * 3,
-                result.as<std::uint8_t>() + (row * width + std::max<std::int64_t>(-left, 0)) * 3);
+                result.as<Level>() + (row * width + std::max<std::int64_t>(-left, 0)) * 3);
   }
   return result;
 }
 
-Tensor reshape_image(Tensor image, const Preprocess& steps) {
+/// `fixed` holds the height and width of the input, or -1.
+template <class Level>
+Tensor reshape_image(Tensor image, const Preprocess& steps, const std::int64_t* fixed) {
+  if (steps.resize.empty() && steps.crop.empty() && steps.letterbox.empty()) {
+    return resized<Level>(image, fixed[0] > 0 ? fixed[0] : image.shape()[0],
+                          fixed[1] > 0 ? fixed[1] : image.shape()[1]);
+  }
   if (steps.resize.size() == 1) {
     const std::int64_t rows = image.shape()[0], columns = image.shape()[1], shorter = std::min(rows, columns);
-    image = resized(image, rows * steps.resize[0] / shorter, columns * steps.resize[0] / shorter);
+    image = resized<Level>(image, rows * steps.resize[0] / shorter, columns * steps.resize[0] / shorter);
   } else if (!steps.resize.empty()) {
-    image = resized(image, steps.resize[0], steps.resize[1]);
+    image = resized<Level>(image, steps.resize[0], steps.resize[1]);
   }
-  if (!steps.crop.empty()) image = centred(image, steps.crop.front(), steps.crop.back(), 0);
+  if (!steps.crop.empty()) image = centred<Level>(image, steps.crop.front(), steps.crop.back(), 0);
   if (steps.letterbox.empty()) return image;
   const std::int64_t height = steps.letterbox.front(), width = steps.letterbox.back();
   const auto rows = static_cast<double>(image.shape()[0]), columns = static_cast<double>(image.shape()[1]);
   const double ratio = std::min(static_cast<double>(height) / rows, static_cast<double>(width) / columns);
-  image = resized(image, std::max(1LL, std::llround(rows * ratio)), std::max(1LL, std::llround(columns * ratio)));
-  return centred(image, height, width, kLetterboxGrey);
+  image =
+      resized<Level>(image, std::max(1LL, std::llround(rows * ratio)), std::max(1LL, std::llround(columns * ratio)));
+  return centred<Level>(image, height, width, kLetterboxGrey * (sizeof(Level) == 1 ? 1 : kFineLevels));
 }
 
 bool has_channels_last(const TensorSpec& input) {
@@ -100,7 +112,24 @@ double for_channel(const std::vector<double>& values, std::int64_t channel, std:
   return values[channel];
 }
 
+/// Whether the steps make sense only for the levels of a 16-bit image as they are, as scale=1/65535 does.
+bool expects_fine_levels(const Preprocess& steps) {
+  constexpr double kLeastSpan = 0.3;  // Of what 0 to 255 would become. scale=1/1000 is below it.
+  const double scale = std::abs(steps.scale), deviation = steps.std.empty() ? 1 : std::abs(steps.std[0]);
+  return 255 * scale / deviation < kLeastSpan || (!steps.mean.empty() && steps.mean[0] > 255 * scale);
+}
+
 }  // namespace
+
+Preprocess required_preprocess(const std::optional<Preprocess>& given, const TensorSpec& input) {
+  if (given || !is_float(input.dtype)) return given.value_or(Preprocess());
+  refuse(
+      "the input '{}' takes floats, so `preprocess` must say how pixels from 0 to 255 become them. Write scale=1/255 "
+      "for "
+      "0 to 1, scale=1/255,mean=0.485,0.456,0.406,std=0.229,0.224,0.225 for an ImageNet model from PyTorch, or scale=1 "
+      "to leave them as they are",
+      printable(input.name));
+}
 
 Tensor load_image(const std::string& path, const Preprocess& preprocess, const TensorSpec& input) {
   const std::size_t rank = input.shape.size();
@@ -110,25 +139,26 @@ Tensor load_image(const std::string& path, const Preprocess& preprocess, const T
     refuse("input '{}' of shape {} cannot take an image, which needs NCHW or NHWC with 1 or 3 channels",
            printable(input.name), to_string(input.shape));
   }
-  Tensor image = reshape_image(read_image(path), preprocess);
-  if (preprocess.resize.empty() && preprocess.crop.empty() && preprocess.letterbox.empty()) {
-    const std::int64_t* fixed = &input.shape[last ? rank - 3 : rank - 2];
-    image = resized(image, fixed[0] > 0 ? fixed[0] : image.shape()[0], fixed[1] > 0 ? fixed[1] : image.shape()[1]);
-  }
+  Tensor image = size_of(input.dtype) == 1 ? read_image(path) : read_image_levels(path);
+  const bool fine = image.dtype() == DType::kUInt16, whole = !is_float(input.dtype);
+  const double unit = fine && !whole && !expects_fine_levels(preprocess) ? kFineLevels : 1;
+  const std::int64_t* fixed = &input.shape[last ? rank - 3 : rank - 2];
+  image = fine ? reshape_image<std::uint16_t>(image, preprocess, fixed)
+               : reshape_image<std::uint8_t>(image, preprocess, fixed);
+  const Tensor levels = image.cast(DType::kUInt16);
 
   const std::int64_t height = image.shape()[0], width = image.shape()[1], area = height * width;
   Ints shape = last ? Ints{height, width, channels} : Ints{channels, height, width};
   if (rank == 4) shape.insert(shape.begin(), 1);
   const Tensor result(DType::kFloat32, shape);
-  const bool whole = !is_float(input.dtype);
   for (std::int64_t channel = 0; channel < channels; ++channel) {
     const double mean = for_channel(preprocess.mean, channel, channels, 0);
     const double deviation = for_channel(preprocess.std, channel, channels, 1);
     const std::int64_t source = preprocess.channel_order == "bgr" ? 2 - channel : channel;
     for (std::int64_t index = 0; index < area; ++index) {
-      const std::uint8_t* rgb = image.as<std::uint8_t>() + index * 3;
+      const std::uint16_t* rgb = levels.as<std::uint16_t>() + index * 3;
       const int pixel = channels == 3 ? rgb[source] : (299 * rgb[0] + 587 * rgb[1] + 114 * rgb[2] + 500) / 1000;
-      const auto value = static_cast<float>((pixel * preprocess.scale - mean) / deviation);
+      const auto value = static_cast<float>((pixel / unit * preprocess.scale - mean) / deviation);
       result.as<float>()[last ? index * channels + channel : channel * area + index] = value;
     }
   }

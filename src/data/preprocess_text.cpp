@@ -1,5 +1,8 @@
 // The text forms of Preprocess.
+#include "data/preprocess_text.hpp"
+
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <set>
@@ -84,12 +87,34 @@ Ints preprocess_size(const std::string& key, const std::vector<double>& numbers)
   return {numbers.begin(), numbers.end()};
 }
 
-}  // namespace
+/// In the order in which they are applied. `channel_order` says which order `mean` and `std` have, wherever it stands.
+std::vector<std::string> step_names() {
+  return {"resize", "crop", "letterbox", "scale", "mean", "std", "channel_order"};
+}
 
-Preprocess Preprocess::parse(std::string_view text) {
-  const std::vector<std::string> keys = {"resize", "crop", "letterbox", "scale", "mean", "std", "channel_order"};
+/// Sizes and arithmetic give the same result whichever comes first, so only the order within each matters.
+void check_step_order(const PreprocessWords& written) {
+  const std::vector<std::string> names = step_names();
+  constexpr std::ptrdiff_t kGroup = 3;
+  std::array<std::ptrdiff_t, 3> latest{};
+  for (const auto& [key, words] : written) {
+    if (words[0] == "null") continue;
+    const std::ptrdiff_t place = std::ranges::find(names, key) - names.begin();
+    std::ptrdiff_t& before = latest.at(place / kGroup);
+    if (place < before) {
+      refuse("preprocess has {0} before {1}, but {1} is applied first. {2}", names[before], key,
+             place < kGroup ? "Write resize, crop and letterbox in this order"
+                            : "A pixel becomes (pixel * scale - mean) / std, so write them in this order; to subtract "
+                              "first and then divide, write mean and std alone");
+    }
+    before = place;
+  }
+}
+
+Preprocess steps_of(const PreprocessWords& written) {
+  const std::vector<std::string> keys = step_names();
   Preprocess steps;
-  for (const auto& [key, words] : preprocess_words(text)) {
+  for (const auto& [key, words] : written) {
     if (std::find(keys.begin(), keys.end(), key) == keys.end()) {
       refuse("preprocess has no step '{}'; it has {}.{}", printable(key), join(keys), suggestion(key, keys));
     }
@@ -115,8 +140,19 @@ Preprocess Preprocess::parse(std::string_view text) {
   return steps;
 }
 
+}  // namespace
+
+Preprocess preprocess_in_any_order(std::string_view text) { return steps_of(preprocess_words(text)); }
+
+Preprocess Preprocess::parse(std::string_view text) {
+  const PreprocessWords written = preprocess_words(text);
+  Preprocess steps = steps_of(written);
+  check_step_order(written);
+  return steps;
+}
+
 std::string Preprocess::to_json() const {
-  Json object = Json::object();
+  auto object = nlohmann::ordered_json::object();
   const auto add = [&](const char* key, const auto& values) {
     if (!values.empty()) object[key] = values;
   };

@@ -285,8 +285,12 @@ std::string GraphWriter::write(bool is_main, const Tensors& captured, const std:
       text_.learn_sizes(results[value.index()], value.shape());
     }
   }
+  const std::string zero = write_guards(is_main);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const std::string& name = names_.at(graph_.outputs()[i].value);
+    std::string name = names_.at(graph_.outputs()[i].value);
+    if (!zero.empty() && name != outputs[i].name) {
+      name = text_.node("Reshape", {name, text_.node("Add", {text_.node("Shape", {name}), zero})}, {{"allowzero", 1}});
+    }
     if (const auto absent = absent_axes.find(graph_.outputs()[i].name); absent != absent_axes.end()) {
       const std::string stays = text_.node("Equal", {text_.sizes(absent->second), text_.list({0})});
       const std::string shape = text_.node("Compress", {text_.node("Shape", {name}), stays});

@@ -28,6 +28,11 @@ class GraphWriter {
   Tensors operands(const Node& node) const;
   std::string as_type(Value value, DType dtype) { return text_.cast(names_.at(value), value.dtype(), dtype); }
 
+  // onnx_guards.cpp
+  /// Nodes that fail wherever the engine would refuse its sizes. Returns a vector of one zero that depends on them, for
+  /// the outputs to depend on; or nothing, if every size is allowed.
+  std::string write_guards(bool is_main);
+
   // onnx_layers.cpp
   /// `program` on `inputs` and then the node's operands from `first` on, with channels first if `turned`.
   std::string write_elementwise(const Node& node, const Program& program, std::vector<ProgramInput> inputs,

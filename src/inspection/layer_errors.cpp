@@ -22,14 +22,24 @@ class Counterparts {
   explicit Counterparts(const Graph& baseline) {
     for (const Node* node : baseline.nodes()) {
       for (const Value value : node->outputs()) {
-        if (value.name().empty() || value.constant() || !is_float(value.dtype())) continue;
+        if (value.name().empty() || value.constant()) continue;
         by_name_[source_name(value)] = value;
         for (const SourceNode& source : node->sources) by_source_[source.name] = value;
       }
     }
   }
 
+  /// Bytes may stand for floats. Ids, sizes and masks are compared only with their like.
   Value find(const Step& step) const {
+    const Value found = find_by_origin(step);
+    const DType dtype = step.outputs[0].dtype();
+    const bool is_alike =
+        found && (found.dtype() == dtype || (is_float(found.dtype()) && (is_float(dtype) || is_8bit(dtype))));
+    return is_alike ? found : Value();
+  }
+
+ private:
+  Value find_by_origin(const Step& step) const {
     const Operand& result = step.outputs[0];
     if (const auto named = by_name_.find(source_name(result.buffer)); named != by_name_.end()) {
       if (product(result.shape) == product(result.buffer.shape())) return named->second;
@@ -46,9 +56,15 @@ class Counterparts {
     return last;
   }
 
- private:
   std::map<std::string, Value> by_name_, by_source_;
 };
+
+bool holds_halves(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [](const Node* node) {
+    return (!node->results.empty() && is_half(node->output().dtype())) ||
+           std::ranges::any_of(subgraphs_of(node->op), [](const auto& inner) { return holds_halves(*inner); });
+  });
+}
 
 /// What the baseline computes for each of `wanted`.
 std::vector<Tensor> baseline_tensors(const Compiled& baseline, const std::vector<Value>& wanted,
@@ -126,13 +142,33 @@ std::vector<std::optional<double>> layer_errors(const Engine& engine, const Engi
   return errors;
 }
 
-std::vector<double> output_errors(const Engine& engine, const Outputs& expected, const Outputs& actual) {
-  RunResults wanted(1), got(1);
-  for (const TensorSpec& output : engine.outputs()) {
-    wanted[0].push_back(expected[output.name]);
-    got[0].push_back(actual[output.name]);
-  }
-  return ErrorMeter(*engine.impl().compiled()->model.graph, {}).errors(wanted, got);
+std::vector<double> output_errors(const Engine& engine, std::span<const Outputs> expected,
+                                  std::span<const Outputs> actual) {
+  const auto in_order = [&](std::span<const Outputs> runs) {
+    RunResults results;
+    for (const Outputs& run : runs) {
+      results.emplace_back();
+      for (const TensorSpec& output : engine.outputs()) results.back().push_back(run[output.name]);
+    }
+    return results;
+  };
+  return ErrorMeter(*engine.impl().compiled()->model.graph, {}).errors(in_order(expected), in_order(actual));
+}
+
+double usual_error(const Engine& engine) {
+  const std::shared_ptr<const Compiled> compiled = engine.impl().compiled();
+  return usual_error(*compiled->model.graph, compiled->model.config);
+}
+
+std::optional<Engine> rounding_as_gpu(const Engine& engine) {
+  const std::shared_ptr<const Compiled> compiled = engine.impl().compiled();
+  Model model = compiled->model;
+  if (compiled->kernels.device != "cpu" || model.config.strict_types || !holds_halves(*model.graph))
+    return std::nullopt;
+  model.config.device = "cpu";
+  model.config.strict_types = true;
+  model.config.optimization_level = 0;
+  return Engine(std::make_shared<Engine::Impl>(std::make_shared<const Compiled>(std::move(model))));
 }
 
 }  // namespace kiln

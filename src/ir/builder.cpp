@@ -34,6 +34,13 @@ bool changes_nothing(const Op& op, const std::vector<Value>& operands, const Ten
          (op.is<op::Concat>() && operands.size() == 1);
 }
 
+Shape divisors_among_sizes(const Op& op, const std::vector<Value>& operands) {
+  const auto* binary = op.as<op::Binary>();
+  const bool divides =
+      binary && (binary->fn == BinaryFn::kDiv || binary->fn == BinaryFn::kMod || binary->fn == BinaryFn::kRem);
+  return divides ? *tracked_elements(operands[1]) : Shape();
+}
+
 std::vector<TensorType> result_types(const Node& node) {
   std::vector<TensorType> types;
   for (const Node::Result& result : node.results) types.push_back(result.type);
@@ -227,6 +234,9 @@ std::vector<Value> Builder::add_multi(const Op& op, std::vector<Value> operands)
       return {literal(Tensor::from_ints(dims->dtype, dims->shape, static_sizes(dims->values)))};
     }
     if (auto elements = compute_on_sizes(op, operands, type, state_->evaluator)) {
+      for (const Dim& divisor : divisors_among_sizes(op, operands)) {
+        require(1, Relation::kLessEqual, max(divisor, -divisor), "an integer is divided by zero");
+      }
       return {add(op::Dims{type.dtype, static_sizes(type.shape), std::move(*elements)})};
     }
   }

@@ -179,7 +179,7 @@ struct Pad {
 };
 
 // The indices of the Gather and Scatter families are int32 or int64, and negative ones count from the end. One that
-// is out of range is an error on the host; a GPU reads zero for it, or skips the write.
+// is out of range is an error.
 
 /// (data, indices), as numpy.take.
 struct Gather {

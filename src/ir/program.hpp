@@ -17,7 +17,8 @@ KILN_NAMED_ENUM(UnaryFn, kAbs, kNeg, kSign, kFloor, kCeil, kRound, kSqrt, kRecip
                 kGelu, kGeluTanh, kNot, kIsNan, kIsInf)
 
 /// Both operands have one type. Min and Max pass NaN on, as Relu does. Mod has the divisor's sign and Rem the
-/// dividend's. Integers wrap; their Div truncates, and Div, Mod and Rem by zero give 0. And, Or and Xor are bitwise.
+/// dividend's. Integers wrap, and their Div truncates; Div, Mod and Rem by zero are errors. And, Or and Xor are
+/// bitwise.
 KILN_NAMED_ENUM(BinaryFn, kAdd, kSub, kMul, kDiv, kPow, kMin, kMax, kMod, kRem, kEqual, kLess, kLessEqual, kAnd, kOr,
                 kXor, kShiftLeft, kShiftRight)
 
@@ -34,6 +35,8 @@ struct Instruction {
   BinaryFn binary = BinaryFn::kAdd;
   double real = 0;           ///< A float Literal.
   std::int64_t integer = 0;  ///< Any other Literal.
+  /// A Cast to 16 bits that reports a finite value which becomes infinite. Back ends set it; no file holds it.
+  bool reports_overflow = false;
 
   /// How many of a, b and c are earlier instructions.
   int operand_count() const;

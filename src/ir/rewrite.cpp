@@ -15,7 +15,7 @@ std::vector<Value> Rewriter::operands(const Node& old) const {
   return values;
 }
 
-Graph Rewriter::run(const Rule& rule, const std::vector<const Node*>& order) && {
+Graph Rewriter::run(const Rule& rule, const std::vector<const Node*>& order, const AddOutputs& add_outputs) && {
   builder_.inherit(*old_);
   for (const Port& port : old_->inputs())
     mapped_[port.value.id()] = builder_.input(port.name, port.value.type(), port.format);
@@ -42,12 +42,23 @@ Graph Rewriter::run(const Rule& rule, const std::vector<const Node*>& order) && 
     }
     if (!used) dead_before.insert(dead_before.end(), results.begin(), results.end());
   }
-  for (const Port& port : old_->outputs()) builder_.output(port.name, (*this)[port.value], port.format);
+  add_outputs ? add_outputs(*this) : keep_outputs(old_->outputs().size());
   return std::move(builder_).finish_pruned(dead_before);
 }
 
-Graph rewrite(const Graph& graph, Evaluator evaluator, const Rewriter::Rule& rule) {
-  return Rewriter(graph, evaluator).run(rule, graph.nodes());
+void Rewriter::keep_outputs(std::size_t count) {
+  for (const Port& port : std::span(old_->outputs()).first(count)) {
+    builder_.output(port.name, (*this)[port.value], port.format);
+  }
+}
+
+Graph rewrite(const Graph& graph, Evaluator evaluator, const Rewriter::Rule& rule,
+              const Rewriter::AddOutputs& add_outputs) {
+  return Rewriter(graph, evaluator).run(rule, graph.nodes(), add_outputs);
+}
+
+Graph with_outputs(const Graph& graph, Evaluator evaluator, const Rewriter::AddOutputs& add_outputs) {
+  return rewrite(graph, evaluator, [](Rewriter&, const Node&) { return std::vector<Value>(); }, add_outputs);
 }
 
 Graph transform_with_subgraphs(const Graph& graph, Evaluator evaluator,

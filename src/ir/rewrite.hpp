@@ -23,8 +23,11 @@ class Rewriter {
   void absorb(const Node& old) { builder_.add_sources(old.sources); }
 
   using Rule = std::function<std::vector<Value>(Rewriter& rewriter, const Node& old)>;
+  using AddOutputs = std::function<void(Rewriter& rewriter)>;
   /// Visits the nodes in `order`, in which they must be able to run.
-  Graph run(const Rule& rule, const std::vector<const Node*>& order) &&;
+  Graph run(const Rule& rule, const std::vector<const Node*>& order, const AddOutputs& add_outputs = {}) &&;
+  /// Gives the new graph the old one's first `count` outputs.
+  void keep_outputs(std::size_t count);
 
  private:
   const Graph* old_;
@@ -34,7 +37,11 @@ class Rewriter {
 
 /// Calls `rule` on each node in order. It returns the node's new results, or nothing to have it copied. A result keeps
 /// its shape and name. Nodes that the rewrite leaves unused are dropped. Subgraphs are copied as they are.
-Graph rewrite(const Graph& graph, Evaluator evaluator, const Rewriter::Rule& rule);
+/// `add_outputs`, if given, is called after the last node, and names the outputs in place of the old ones.
+Graph rewrite(const Graph& graph, Evaluator evaluator, const Rewriter::Rule& rule,
+              const Rewriter::AddOutputs& add_outputs = {});
+/// The same nodes with other outputs.
+Graph with_outputs(const Graph& graph, Evaluator evaluator, const Rewriter::AddOutputs& add_outputs);
 
 /// Applies `transform` to every subgraph, innermost first, and then to the graph.
 Graph transform_with_subgraphs(const Graph& graph, Evaluator evaluator,

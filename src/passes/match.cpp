@@ -12,6 +12,11 @@ constexpr std::string_view kRearranged = " (rearranged)";
 bool is(Value value, UnaryFn fn) { return value.as<op::Unary>() && value.as<op::Unary>()->fn == fn; }
 bool is(Value value, BinaryFn fn) { return value.as<op::Binary>() && value.as<op::Binary>()->fn == fn; }
 
+bool divides_integers(const Instruction& step) {
+  return step.code == Opcode::kBinary && !is_float(step.type) &&
+         (step.binary == BinaryFn::kDiv || step.binary == BinaryFn::kMod || step.binary == BinaryFn::kRem);
+}
+
 std::vector<std::pair<Value, Value>> either_order(Value value, BinaryFn fn) {
   if (!is(value, fn)) return {};
   return {{value.input(0), value.input(1)}, {value.input(1), value.input(0)}};
@@ -36,15 +41,9 @@ bool is_per_channel(Value value, Value result) {
 
 double largest_magnitude(const Tensor& tensor, bool finite_only) {
   const Tensor floats = tensor.dtype() == DType::kFloat32 ? tensor : tensor.cast(DType::kFloat32);
-  float largest = 0;
-  for (const float element : std::span(floats.as<float>(), static_cast<std::size_t>(floats.size()))) {
-    if (std::isfinite(element)) {
-      largest = std::max(largest, std::abs(element));
-    } else if (!finite_only) {
-      return HUGE_VAL;
-    }
-  }
-  return largest;
+  const std::span elements(floats.as<const float>(), static_cast<std::size_t>(floats.size()));
+  if (!finite_only && !std::ranges::all_of(elements, [](float x) { return std::isfinite(x); })) return HUGE_VAL;
+  return largest_finite_magnitude(elements);
 }
 
 std::optional<double> Facts::number(Value value) {

@@ -18,6 +18,8 @@ inline Replacement replace_with(Value value) { return value ? Replacement{value}
 
 bool is(Value value, UnaryFn fn);
 bool is(Value value, BinaryFn fn);
+/// Whether it is a Div, Mod or Rem of integers, which a divisor of zero makes an error.
+bool divides_integers(const Instruction& step);
 /// A binary node's operands in both orders if it applies `fn`, else nothing.
 std::vector<std::pair<Value, Value>> either_order(Value value, BinaryFn fn);
 /// Reshape, Transpose, Slice or Expand.

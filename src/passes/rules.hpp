@@ -15,6 +15,7 @@ Graph cancel_transposes(const Graph& graph, const PassContext& context);
 Graph recognize_norms(const Graph& graph, const PassContext& context);
 Graph recognize_gelu(const Graph& graph, const PassContext& context);
 Graph recognize_softmax(const Graph& graph, const PassContext& context);
+Graph fuse_logarithms(const Graph& graph, const PassContext& context);
 Graph recognize_attention(const Graph& graph, const PassContext& context);
 Graph recognize_causal_masks(const Graph& graph, const PassContext& context);
 Graph eliminate_gathers(const Graph& graph, const PassContext& context);

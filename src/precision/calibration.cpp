@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/named_constants.hpp"
 #include "precision/calibration_cache.hpp"
 #include "precision/explicit_quantization.hpp"
 #include "precision/int8_candidates.hpp"
 #include "precision/search.hpp"
+#include "precision/selections.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
+#include "support/hash.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {
@@ -37,7 +40,12 @@ Config with_own_precision(const Graph& model, Config config) {
 Graph prepared(const Graph& model, const Config& config, const PassContext& context) {
   Graph graph = simplify(narrow_floats(model, as_fp32(), context), context);
   if (is_quantized(graph)) graph = lower_explicit_quantization(graph, config, context);
-  return with_every_value_named(graph, context.evaluator);
+  return with_selection_operands(with_every_value_named(graph, context.evaluator), context.evaluator);
+}
+
+/// A top-1 error is a count of rare events, which takes hundreds of samples.
+FeedSample judging_sample(const Config& config) {
+  return FeedSample(1024, FeedSample::kUsualBytes * (config.metric == "top1" && !config.tolerance.empty() ? 8 : 1));
 }
 
 bool is_usable(const Interval& range) { return std::isnormal(static_cast<float>(range.peak())); }
@@ -58,17 +66,29 @@ Calibration::Calibration(const Graph& model, const Config& config, const PassCon
       context_(context),
       quiet_{context.evaluator, {}, context.disabled, {}, context.stored_elements},
       host_(host),
-      meter_(model, config),
+      own_outputs_(model.outputs().size()),
       graph_(prepared(model, config, context)),
+      meter_(graph_, config_),
       candidates_(int8_candidates(graph_, config)),
-      calibration_feeds_(graph_, [this](const Feed& feed) { take(feed, true); }),
-      validation_feeds_(graph_, [this](const Feed& feed) { take(feed, false); }) {
+      calibration_feeds_(graph_, [this](const Feed& feed) { screen(feed); }),
+      validation_feeds_(graph_, [this](const Feed& feed) { take(feed, false); }),
+      held_out_(judging_sample(config)),
+      calibrated_(judging_sample(config)) {
   for (const Node* node : model.nodes()) {
     for (const Node::Result& result : node->results) source_tensors_.insert(result.name);
   }
+  for (std::size_t i = 0; i < graph_.inputs().size() && wants_int8(config); ++i) {
+    if (is_float(graph_.inputs()[i].value.dtype())) screens_.emplace_back(i);
+  }
+  if (config.calibration_cache.empty() && !config.calibrator_object) return;
+  for (const auto& [name, weight] : named_constants(model, ConstantKinds::kAll)) {
+    weights_[static_cast<std::uint32_t>(checksum(name, fingerprint_of(weight)))] = name;
+  }
 }
 
-Graph Calibration::fp32_graph() const { return fuse(graph_, quiet_); }
+Graph Calibration::with_own_outputs(const Graph& graph) const {
+  return with_outputs(graph, context_.evaluator, [&](Rewriter& rewriter) { rewriter.keep_outputs(own_outputs_); });
+}
 
 Observer& Calibration::observer() {
   if (observer_) return *observer_;
@@ -77,6 +97,11 @@ Observer& Calibration::observer() {
     wanted.insert(wanted.end(), group.members.begin(), group.members.end());
   }
   return observer_.emplace(graph_, wanted, quiet_, host_);
+}
+
+void Calibration::screen(const Feed& feed, std::size_t first) {
+  if (first == screens_.size()) return take(feed, true);
+  for (const Feed& passed : screens_[first].offer(feed)) screen(passed, first + 1);
 }
 
 void Calibration::take(const Feed& feed, bool calibrates) {
@@ -89,6 +114,7 @@ void Calibration::take(const Feed& feed, bool calibrates) {
   }
   const std::int64_t index = calibrating_feeds_++;
   if (index < kFirstDeferred) earliest_.push_back(feed);
+  if (!config_.tolerance.empty()) calibrated_.offer(feed);
   for (const Feed& now :
        index % kHeldOutPeriod == kFirstDeferred ? deferred_.offer(feed) : std::vector<Feed>(1, feed)) {
     observer().observe(now, wants_int8(config_));
@@ -129,15 +155,17 @@ void Calibration::read_sources() {
   if (Calibrator* calibrator = config_.calibrator_object.get()) {
     const std::optional<std::string> cache = calibrator->read_calibration_cache();
     bool has_ranges = cache && !cache->empty();
+    std::string stale;
     try {
       if (has_ranges) read_cache(*cache, "the calibrator's cache");
     } catch (const ValueError& error) {
-      context_.reporter.warn(
-          format("the calibrator is asked for batches, since its cache is of no use: {}", error.what()));
+      stale = format("the calibrator is asked for batches, since its cache is of no use: {}", error.what());
+      context_.reporter.warn(stale);
       cached_.clear();
       has_ranges = false;
     }
-    if (!has_ranges) read(open_calibrator(*calibrator, graph_, host_), true);
+    const auto read_batches = [&] { read(open_calibrator(*calibrator, graph_, host_), true); };
+    if (!has_ranges) stale.empty() ? read_batches() : with_context([&] { return stale; }, read_batches);
   } else if (config_.calibration.empty() && !config_.calibration_cache.empty()) {
     const std::string& path = config_.calibration_cache;
     read_cache(Bytes::read(path).text(), format("the calibration cache '{}'", printable(path)));
@@ -148,7 +176,15 @@ void Calibration::read_sources() {
 }
 
 void Calibration::read_cache(std::string_view text, const std::string& origin) {
-  const CachedRanges entries = with_context([&] { return origin; }, [&] { return parse_calibration_cache(text); });
+  const CalibrationCache cache = with_context([&] { return origin; }, [&] { return parse_calibration_cache(text); });
+  for (const auto& [checksum, name] : weights_) {
+    if (cache.weights.empty() || cache.weights.contains(checksum)) continue;
+    refuse(
+        "{} was measured with other weights than this model's, such as '{}'. Give `calibration` data, with which it "
+        "is measured again",
+        origin, printable(name));
+  }
+  const CachedRanges& entries = cache.ranges;
   const std::vector<bool> non_negative = non_negative_values(graph_);
   for (const Node* node : graph_.nodes()) {
     for (const Value value : node->outputs()) {
@@ -184,29 +220,37 @@ TensorRanges Calibration::ranges(std::string_view method) const {
     const Statistics& seen = record.statistics;
     if (!is_usable(seen.extremes())) continue;
     const bool pooled = seen.rows() < std::min(kFewestTrustedRows, most_rows / 8);
-    result[record.value] = {pooled ? seen.extremes() : seen.range(method), seen.channels(), pooled};
+    TensorRange& known =
+        result[record.value] = {pooled ? seen.extremes() : seen.range(method), seen.channels(), pooled};
+    if (config_.tolerance.empty()) continue;
+    const double room = record.headroom.factor();
+    known.range.scale(room);
+    for (ChannelStatistics& channel : known.channels) channel.extremes.scale(room);
   }
   return result;
 }
 
-std::vector<std::pair<Value, double>> Calibration::peaks() const {
-  std::vector<std::pair<Value, double>> result;
-  for (const auto& [value, known] : cached_) result.emplace_back(value, known.range.peak());
-  std::sort(result.begin(), result.end(), [](const auto& p, const auto& q) { return p.first.id() < q.first.id(); });
-  if (!observer_) return result;
-  for (const Observer::Record& record : observer_->records()) result.emplace_back(record.value, record.peak);
-  return result;
+Peaks Calibration::peaks() const {
+  Peaks peaks;
+  const auto note = [&](Value value, double peak) {
+    peaks[source_name(value)] = std::max(peaks[source_name(value)], peak);
+  };
+  for (const auto& [value, known] : cached_) note(value, known.range.peak());
+  if (!observer_) return peaks;
+  for (const Observer::Record& record : observer_->records()) note(record.value, record.peak);
+  return peaks;
 }
 
 void Calibration::write_cache(std::string_view method) const {
   if (config_.calibration_cache.empty() && !config_.calibrator_object) return;
-  CachedRanges entries;
+  CalibrationCache cache;
+  for (const auto& [checksum, name] : weights_) cache.weights.insert(checksum);
   for (const auto& [value, known] : ranges(method)) {
     if (is_made_up_name(source_name(value))) continue;
-    double& entry = entries[source_name(value)];
+    double& entry = cache.ranges[source_name(value)];
     entry = std::max(entry, known.range.peak());
   }
-  const std::string text = format_calibration_cache(entries, method);
+  const std::string text = format_calibration_cache(cache, method);
   try {
     if (!config_.calibration_cache.empty()) write_file(config_.calibration_cache, text);
   } catch (const Error& error) {
@@ -217,14 +261,15 @@ void Calibration::write_cache(std::string_view method) const {
 
 DecidedGraph Calibration::finish() {
   calibration_feeds_.flush();
-  if (batches_ > 0 && !observer_) refuse("the calibration data has no samples");
-  if (!config_.tolerance.empty() && held_out_.feeds().empty()) {
-    refuse(
-        "tolerance needs samples that calibration has not seen: give `validation`, or at least two samples as "
-        "`calibration`");
+  for (std::size_t i = 0; i < screens_.size(); ++i) {
+    const std::vector<Feed> held = screens_[i].finish(graph_, context_.reporter);
+    with_context([] { return "the calibration data"; },
+                 [&] { std::ranges::for_each(held, [&](const Feed& feed) { screen(feed, i + 1); }); });
   }
+  if (batches_ > 0 && !observer_) refuse("the calibration data has no samples");
   PrecisionSearch search(*this);
   DecidedGraph decided = search.run();
+  decided.graph = with_own_outputs(decided.graph);
   if (batches_ > 0 && wants_int8(config_)) write_cache(search.method());
   return decided;
 }

@@ -8,9 +8,25 @@
 #include "support/text.hpp"
 
 namespace kiln {
+namespace {
 
-CachedRanges parse_calibration_cache(std::string_view text) {
-  CachedRanges ranges;
+/// The checksums are the name of an entry, since TensorRT passes over an entry that names none of its tensors.
+constexpr std::string_view kWeightsEntry = "tensorkiln.weights.";
+
+std::set<std::uint32_t> parse_checksums(std::string_view digits) {
+  std::set<std::uint32_t> checksums;
+  for (; digits.size() >= 8; digits.remove_prefix(8)) {
+    std::uint32_t checksum = 0;
+    std::from_chars(digits.data(), digits.data() + 8, checksum, 16);
+    checksums.insert(checksum);
+  }
+  return checksums;
+}
+
+}  // namespace
+
+CalibrationCache parse_calibration_cache(std::string_view text) {
+  CalibrationCache cache;
   bool has_header = false;
   int number = 0;
   for (const std::string_view whole : lines_of(text)) {
@@ -31,20 +47,30 @@ CachedRanges parse_calibration_cache(std::string_view text) {
         end != digits.data() + digits.size()) {
       refuse("line {} is not a name, a colon and 8 hexadecimal digits: '{}'", number, printable(line.substr(0, 80)));
     }
-    ranges[std::string(line.substr(0, colon))] = 127.0 * std::bit_cast<float>(bits);
+    const std::string_view name = line.substr(0, colon);
+    if (name.starts_with(kWeightsEntry)) {
+      cache.weights.merge(parse_checksums(name.substr(kWeightsEntry.size())));
+    } else {
+      cache.ranges[std::string(name)] = 127.0 * std::bit_cast<float>(bits);
+    }
   }
   if (!has_header) {
     refuse(
-        "it does not start with a line such as TRT-8600-EntropyCalibration2, so it is not UTF-8 text in TensorRT's "
-        "format. "
+        "it does not start with a line such as TRT-8600-EntropyCalibration2, so it is not in TensorRT's format, or not "
+        "UTF-8. "
         "ONNX Runtime's table of ranges, which has no such line, is not read");
   }
-  return ranges;
+  return cache;
 }
 
-std::string format_calibration_cache(const CachedRanges& ranges, std::string_view method) {
+std::string format_calibration_cache(const CalibrationCache& cache, std::string_view method) {
   std::string text = format("TRT-8600-{}\n", method == "minmax" ? "MinMaxCalibration" : "EntropyCalibration2");
-  for (const auto& [name, range] : ranges) {
+  if (!cache.weights.empty()) {
+    text += kWeightsEntry;
+    for (const std::uint32_t checksum : cache.weights) text += format("{:08x}", checksum);
+    text += format(": {:08x}\n", std::bit_cast<std::uint32_t>(1.0F));
+  }
+  for (const auto& [name, range] : cache.ranges) {
     if (name.find_first_of("\r\n") != std::string::npos) continue;
     text += format("{}: {:08x}\n", name, std::bit_cast<std::uint32_t>(static_cast<float>(range / 127)));
   }

@@ -1,7 +1,9 @@
 // TensorRT's calibration cache: a header line, then "name: hex" with the bits of each tensor's float step.
 #pragma once
 
+#include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -10,7 +12,13 @@ namespace kiln {
 /// Each tensor's largest magnitude, which is 127 steps.
 using CachedRanges = std::map<std::string, double>;
 
-CachedRanges parse_calibration_cache(std::string_view text);
-std::string format_calibration_cache(const CachedRanges& ranges, std::string_view method);
+struct CalibrationCache {
+  CachedRanges ranges;
+  /// A checksum of each weight that the ranges were measured with. Empty in a cache from elsewhere.
+  std::set<std::uint32_t> weights;
+};
+
+CalibrationCache parse_calibration_cache(std::string_view text);
+std::string format_calibration_cache(const CalibrationCache& cache, std::string_view method);
 
 }  // namespace kiln

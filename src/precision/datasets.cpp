@@ -1,6 +1,8 @@
 // The sources of batches: files, folders, streams and calibrator objects.
 #include <algorithm>
+#include <filesystem>
 #include <functional>
+#include <set>
 
 #include "kiln/engine.hpp"
 #include "precision/feeds.hpp"
@@ -13,12 +15,13 @@ namespace {
 
 constexpr std::int64_t kRowsPerRead = 32;
 
-void list_files(const std::string& folder, std::vector<std::string>& files, int depth) {
+/// `entered` ends a cycle of links, and keeps a folder that two links lead to from counting twice.
+void list_files(const std::string& folder, std::vector<std::string>& files, std::set<std::filesystem::path>& entered) {
+  if (std::error_code ignored; !entered.insert(std::filesystem::canonical(folder, ignored)).second) return;
   for (const std::string& name : list_folder(folder)) {
     if (name.starts_with('.')) continue;
     const std::string path = folder + "/" + name;
-    // Data sets often have a folder for each class.
-    if (is_folder(path) && depth > 0) list_files(path, files, depth - 1);
+    if (is_folder(path)) list_files(path, files, entered);
     if (is_file(path)) files.push_back(path);
   }
 }
@@ -46,7 +49,7 @@ TensorSpec image_input(const Graph& graph) {
 
 class FileBatches {
  public:
-  FileBatches(std::vector<std::string> files, const Graph& graph, Preprocess preprocess)
+  FileBatches(std::vector<std::string> files, const Graph& graph, std::optional<Preprocess> preprocess)
       : files_(std::move(files)), graph_(graph), preprocess_(std::move(preprocess)) {}
 
   std::optional<Batch> next() {
@@ -54,7 +57,10 @@ class FileBatches {
       arrays_.clear();
       if (opened_ == files_.size()) return std::nullopt;
       const std::string& path = files_[opened_++];
-      if (is_image(path)) return Batch{{"", load_image(path, preprocess_, image_input(graph_))}};
+      if (is_image(path)) {
+        const TensorSpec input = image_input(graph_);
+        return Batch{{"", load_image(path, required_preprocess(preprocess_, input), input)}};
+      }
       arrays_ = ArrayReader::open(path);
       if (!arrays_.empty()) rows_ = arrays_[0].rows_left();
     }
@@ -85,7 +91,7 @@ class FileBatches {
 
   std::vector<std::string> files_;
   const Graph& graph_;
-  Preprocess preprocess_;
+  std::optional<Preprocess> preprocess_;
   std::vector<ArrayReader> arrays_;
   std::size_t opened_ = 0;
   std::int64_t rows_ = 0;
@@ -115,7 +121,8 @@ DataStream open_dataset(const Dataset& dataset, const Graph& graph, const Config
   }
   std::vector<std::string> files;
   if (is_folder(dataset.path)) {
-    list_files(dataset.path, files, 2);
+    std::set<std::filesystem::path> entered;
+    list_files(dataset.path, files, entered);
   } else {
     files = {dataset.path};
   }
@@ -124,7 +131,7 @@ DataStream open_dataset(const Dataset& dataset, const Graph& graph, const Config
   if (strays > 0)
     reporter.warn(format("{} files in '{}' are neither arrays nor images", strays, printable(dataset.path)));
   if (std::ranges::none_of(files, is_image)) note_no_images();
-  const auto batches = std::make_shared<FileBatches>(files, graph, config.preprocess.value_or(Preprocess{}));
+  const auto batches = std::make_shared<FileBatches>(files, graph, config.preprocess);
   return {[batches] { return batches->next(); }, [batches] { return batches->fraction(); }};
 }
 

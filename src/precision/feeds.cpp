@@ -14,7 +14,6 @@ namespace {
 constexpr std::int64_t kMostFeedRows = 8, kMostFeedElements = 1 << 18;
 /// A batch whose rows affect each other stays whole up to this size.
 constexpr std::int64_t kMostWholeElements = 1 << 21;
-constexpr std::size_t kMostSampleBytes = std::size_t{64} << 20;
 
 Tensor as_input(Tensor tensor, const Port& port) {
   if (!tensor.memory().is_host()) refuse("the input '{}' is not in host memory", printable(port.name));
@@ -34,7 +33,7 @@ Tensor as_input(Tensor tensor, const Port& port) {
   const DType dtype = port.value.dtype();
   if (tensor.dtype() == dtype) return tensor;
   Tensor converted = tensor.cast(dtype);
-  if (!is_float(dtype) && converted.to_doubles() != tensor.to_doubles()) {
+  if (is_float(dtype) ? has_overflowed(tensor, converted) : converted.to_doubles() != tensor.to_doubles()) {
     refuse("the input '{}' holds {} values that the model's {} cannot", printable(port.name), to_string(tensor.dtype()),
            to_string(dtype));
   }
@@ -178,7 +177,7 @@ std::vector<Feed> FeedSample::offer(const Feed& feed) {
   for (const Feed& kept : feeds_) {
     for (const Tensor& tensor : kept) bytes += tensor.bytes();
   }
-  if (feeds_.size() <= capacity_ && (bytes <= kMostSampleBytes || feeds_.size() <= 2)) return {};
+  if (feeds_.size() <= capacity_ && (bytes <= most_bytes_ || feeds_.size() <= 2)) return {};
   std::vector<Feed> dropped;
   for (std::size_t i = 0; const Feed& each : std::exchange(feeds_, {}))
     (i++ % 2 == 0 ? feeds_ : dropped).push_back(each);

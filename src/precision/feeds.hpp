@@ -38,14 +38,17 @@ class Rebatcher {
 /// An evenly spaced part of a stream of feeds, of bounded size.
 class FeedSample {
  public:
-  explicit FeedSample(std::size_t capacity) : capacity_(capacity) {}
+  static constexpr std::size_t kUsualBytes = std::size_t{64} << 20;
+
+  explicit FeedSample(std::size_t capacity, std::size_t most_bytes = kUsualBytes)
+      : capacity_(capacity), most_bytes_(most_bytes) {}
   /// Returns the feeds that it does not keep: this one, or some that it had.
   std::vector<Feed> offer(const Feed& feed);
   const std::vector<Feed>& feeds() const { return feeds_; }
 
  private:
   std::vector<Feed> feeds_;
-  std::size_t capacity_, offered_ = 0, spacing_ = 1;
+  std::size_t capacity_, most_bytes_, offered_ = 0, spacing_ = 1;
 };
 
 }  // namespace kiln

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "passes/match.hpp"
+#include "precision/demands.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {
@@ -12,133 +13,197 @@ namespace {
 /// Below this, float16 loses digits.
 constexpr double kSmallestHalf = 6.1e-5;
 
-struct Term {
+/// What follows from the ops that made a value.
+struct Traits {
   Hazard hazard = Hazard::kNone;
   bool constant = false;
-  double number = 0;  ///< If it is one constant.
+  double number = 0;        ///< If it is one constant.
+  bool bounded = false;     ///< Within [-1, 1].
+  bool reciprocal = false;  ///< Multiplying by it divides by data.
+  bool is_sum = false;      ///< It comes from a product whose results have no bound.
+  bool is_raw = false;      ///< It comes from a float input, with no layer in between.
+
+  bool is_data() const { return !constant && hazard != Hazard::kExact; }
 };
+
+Hazard at_least(Hazard hazard, const Traits& x) { return std::max(hazard, x.hazard); }
+/// Of a root or a reciprocal, which is no longer on the scale of a square.
+Hazard unsquared(const Traits& x) { return x.hazard == Hazard::kSquare ? Hazard::kRange : x.hazard; }
+
+Traits either_of(const Traits& a, const Traits& b) {
+  return {.hazard = std::max(a.hazard, b.hazard), .is_sum = a.is_sum || b.is_sum, .is_raw = a.is_raw || b.is_raw};
+}
+
+Traits reciprocal_of(const Traits& x) { return {.hazard = std::max(unsquared(x), Hazard::kRange), .reciprocal = true}; }
+
+Traits unary_traits(UnaryFn fn, const Traits& x) {
+  using enum UnaryFn;
+  if (fn == kReciprocal) return reciprocal_of(x);
+  if (fn == kExp || fn == kSinh || fn == kCosh) return {.hazard = at_least(Hazard::kRange, x)};
+  if (fn == kAbs || fn == kNeg || fn == kFloor || fn == kCeil || fn == kRound || fn == kRelu) return either_of(x, x);
+  // A norm is not yet scaled back.
+  if (fn == kSqrt)
+    return {.hazard = x.hazard == Hazard::kHuge ? Hazard::kRange : unsquared(x), .reciprocal = x.reciprocal};
+  if (fn == kLog) return {.hazard = x.hazard == Hazard::kExact ? x.hazard : Hazard::kNone};
+  return {.bounded = fn == kSin || fn == kCos || fn == kTanh || fn == kSigmoid || fn == kErf};
+}
+
+/// `exponent` is 0 where it is not known.
+Traits power_traits(const Traits& base, const Traits& power, double exponent) {
+  if (exponent < 0) return reciprocal_of(base);
+  const bool grows = !base.bounded && (exponent == 0 || exponent > 1);
+  return {.hazard =
+              at_least(grows ? at_least(Hazard::kSquare, base) : std::max(Hazard::kRange, unsquared(base)), power)};
+}
+
+Traits product_traits(BinaryFn fn, const Traits& a, const Traits& b) {
+  // Data that is divided by a sum, or scaled by a size, is plain data again.
+  const auto scaled_back = [](const Traits& x) { return Traits{x.hazard == Hazard::kHuge ? x.hazard : Hazard::kNone}; };
+  if (fn == BinaryFn::kDiv && b.is_data())
+    return a.constant && a.hazard == Hazard::kNone ? reciprocal_of(b) : scaled_back(a);
+  if (fn == BinaryFn::kMul && a.is_data() && b.is_data() && a.reciprocal != b.reciprocal) {
+    return scaled_back(a.reciprocal ? b : a);
+  }
+  Traits result = either_of(a, b);
+  if (result.hazard == Hazard::kExact && (a.is_data() || b.is_data()))
+    result.hazard = a.is_data() ? a.hazard : b.hazard;
+  result.reciprocal = a.reciprocal || b.reciprocal;
+  return result;
+}
+
+Traits binary_traits(const Instruction& step, const Traits& a, const Traits& b) {
+  using enum BinaryFn;
+  const BinaryFn fn = step.binary;
+  if (fn == kPow) return power_traits(a, b, b.number);
+  if (fn == kMul && step.a == step.b) return power_traits(a, {}, 2);
+  if (fn == kMul || fn == kDiv) return product_traits(fn, a, b);
+  Traits result = either_of(a, b);
+  const auto is_tiny = [](const Traits& t) { return t.number != 0 && std::abs(t.number) < kSmallestHalf; };
+  if ((fn == kAdd || fn == kMax) && (is_tiny(a) || is_tiny(b))) {
+    result.hazard = at_least(Hazard::kRange, result);
+  } else if (fn == kMin || fn == kMax) {
+    // A bound such as the largest float never shows in the result.
+    const double sign = fn == kMin ? 1 : -1;
+    result.hazard = b.number * sign > 0 ? a.hazard : a.number * sign > 0 ? b.hazard : result.hazard;
+  }
+  return result;
+}
+
+class ForwardRules {
+ public:
+  // The margin lets a mask of the lowest float16 be added to a score, or to a second mask.
+  ForwardRules(const Graph& graph, DType narrow)
+      : values(graph.value_count()), accumulates(graph.nodes().size()), limit_(highest_of(narrow) / 4) {
+    for (const Node* node : graph.nodes()) {
+      for (const Value result : node->outputs()) values[result.id()] = of_value(result);
+    }
+  }
+
+  std::vector<Traits> values;
+  std::vector<bool> accumulates;  ///< By node.
+
+ private:
+  Traits of_value(Value value) {
+    if (const Tensor* data = value.constant()) {
+      const bool huge = is_float(data->dtype()) && largest_magnitude(*data) > limit_;
+      return {huge ? Hazard::kHuge : Hazard::kNone, true, data->size() == 1 ? data->to_doubles()[0] : 0};
+    }
+    if (is_float(value.dtype())) return of_node(value.node());
+    // A product's sums are wide integers too, but no sizes.
+    return {is_wide_integer(value.dtype()) && !is_product(value.node().op) ? Hazard::kExact : Hazard::kNone};
+  }
+
+  Traits of_node(const Node& node) {
+    const Op& op = node.op;
+    if (op.is<op::Input>()) return {.is_raw = true};
+    // One node that reads a value twice squares it.
+    if (is(node.output(), BinaryFn::kMul) && node.inputs[0] == node.inputs[1]) {
+      return power_traits(values[node.inputs[0].id()], {}, 2);
+    }
+    if (is_elementwise(op) || is_product(op)) return of_program(node);
+    if (is_composite(op)) return {};
+    if (is_view(op)) {
+      Traits moved = values[node.inputs[0].id()];
+      moved.constant = false;
+      return moved;
+    }
+    Traits result;
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      if (shares_result_type(node, i)) result = either_of(result, values[node.inputs[i].id()]);
+    }
+    const auto* reduce = op.as<op::Reduce>();
+    if (op.is<op::Cumulate>() || (reduce && (reduce->fn == ReduceFn::kSum || reduce->fn == ReduceFn::kProd))) {
+      result.hazard = at_least(Hazard::kRange, result);
+    }
+    return result;
+  }
+
+  Traits of_accumulators(const Node& product) {
+    const Traits &a = values[product.inputs[0].id()], &b = values[product.inputs[1].id()];
+    const bool of_squares = a.hazard == Hazard::kSquare || b.hazard == Hazard::kSquare;
+    const bool is_sum = accumulates[product.position] = of_squares || (!a.constant && !b.constant);
+    // An outer product, as of positions and frequencies, is as exact as its operands.
+    const bool outer = product.op.is<op::MatMul>() && product.inputs[0].dim(-1) == 1;
+    return {.hazard = outer ? at_least(a.hazard, b) : of_squares ? Hazard::kRange : Hazard::kNone, .is_sum = is_sum};
+  }
+
+  Traits of_program(const Node& node) {
+    std::vector<Traits> terms;
+    for (const Program program = program_of(node); const Instruction& step : program.code) {
+      Traits term;
+      if (step.code == Opcode::kInput) {
+        const Value operand = program_operand(node, step.a);
+        term = operand ? values[operand.id()] : of_accumulators(node);
+      } else if (step.code == Opcode::kLiteral) {
+        term = {std::isfinite(step.real) && std::abs(step.real) > limit_ ? Hazard::kHuge : Hazard::kNone, true,
+                step.real};
+      } else if (step.code == Opcode::kUnary) {
+        term = unary_traits(step.unary, terms[step.a]);
+      } else if (step.code == Opcode::kBinary) {
+        term = binary_traits(step, terms[step.a], terms[step.b]);
+      } else if (step.code == Opcode::kWhere) {
+        term = either_of(terms[step.b], terms[step.c]);
+      } else if (step.code == Opcode::kCast) {
+        term = terms[step.a];
+      }
+      if (step.type == DType::kBool || is_8bit(step.type)) term.hazard = Hazard::kNone;
+      terms.push_back(term);
+    }
+    terms.back().constant = false;
+    return terms.back();
+  }
+
+  double limit_;
+};
+
+Hazard hazard_from(const Demand& demand, const Traits& value, bool is_input) {
+  // A mask that the caller gives may hold the lowest float.
+  if (demand.scores && value.is_raw && !is_input) return Hazard::kHuge;
+  if (demand.index || demand.magnified > 0) return Hazard::kExact;
+  const bool may_be_large = value.is_sum || value.hazard != Hazard::kNone;
+  if (demand.rescaled != Demand::kNotRescaled && may_be_large && !value.reciprocal) return Hazard::kSquare;
+  return demand.under_log && demand.rescaled == Demand::kDirectly ? Hazard::kRange : Hazard::kNone;
+}
+
+}  // namespace
 
 bool is_wide_integer(DType dtype) { return is_integer(dtype) && size_of(dtype) > 1; }
 
-Hazard unary_hazard(UnaryFn fn, Hazard x) {
-  using enum UnaryFn;
-  if (fn == kExp || fn == kSinh || fn == kCosh || fn == kReciprocal) return std::max(x, Hazard::kRange);
-  if (fn == kAbs || fn == kNeg || fn == kFloor || fn == kCeil || fn == kRound || fn == kRelu) return x;
-  return (fn == kSqrt || fn == kLog) && x == Hazard::kExact ? x : Hazard::kNone;
-}
-
-Hazard binary_hazard(const Instruction& instruction, const Term& a, const Term& b) {
-  using enum BinaryFn;
-  const BinaryFn fn = instruction.binary;
-  const Hazard worst = std::max(a.hazard, b.hazard);
-  const auto is_tiny = [](const Term& t) { return t.number != 0 && std::abs(t.number) < kSmallestHalf; };
-  if (fn == kPow || (fn == kMul && instruction.a == instruction.b)) return std::max(worst, Hazard::kRange);
-  if ((fn == kAdd || fn == kMax) && (is_tiny(a) || is_tiny(b))) return std::max(worst, Hazard::kRange);
-  if (fn == kMin || fn == kMax) {
-    // A bound such as the largest float never shows in the result.
-    const double sign = fn == kMin ? 1 : -1;
-    return b.number * sign > 0 ? a.hazard : a.number * sign > 0 ? b.hazard : worst;
-  }
-  if (fn != kMul && fn != kDiv) return worst;
-  // Data that is scaled by a size, or divided by a sum, is plain data again.
-  const auto is_data = [](const Term& t) { return !t.constant && t.hazard != Hazard::kExact; };
-  if (fn == kDiv && is_data(b)) return a.hazard == Hazard::kHuge ? a.hazard : Hazard::kNone;
-  if (worst == Hazard::kExact && (is_data(a) || is_data(b))) return is_data(a) ? a.hazard : b.hazard;
-  return worst;
-}
-
-Hazard program_hazard(const Program& program, const std::vector<Term>& inputs, double limit) {
-  std::vector<Term> terms;
-  for (const Instruction& instruction : program.code) {
-    Term term;
-    switch (instruction.code) {
-      case Opcode::kInput:
-        term = inputs[instruction.a];
-        break;
-      case Opcode::kLiteral:
-        term = {Hazard::kNone, true, instruction.real};
-        if (std::isfinite(term.number) && std::abs(term.number) > limit) term.hazard = Hazard::kHuge;
-        break;
-      case Opcode::kUnary:
-        term.hazard = unary_hazard(instruction.unary, terms[instruction.a].hazard);
-        break;
-      case Opcode::kBinary:
-        term.hazard = binary_hazard(instruction, terms[instruction.a], terms[instruction.b]);
-        break;
-      case Opcode::kWhere:
-        term.hazard = std::max(terms[instruction.b].hazard, terms[instruction.c].hazard);
-        break;
-      case Opcode::kCast:
-        term = terms[instruction.a];
-        break;
-      case Opcode::kSaturate:
-        break;
-    }
-    if (instruction.type == DType::kBool || is_8bit(instruction.type)) term.hazard = Hazard::kNone;
-    terms.push_back(term);
-  }
-  return terms.back().hazard;
-}
-
 Program program_of(const Node& node) {
-  if (is_product(node.op)) return *epilogue_of(node.op);
+  if (is_product(node.op)) {
+    Program epilogue = *epilogue_of(node.op);
+    if (epilogue.empty()) epilogue.input(0, accumulator_type(node.inputs[0].dtype()));
+    return epilogue;
+  }
   std::vector<DType> types;
   for (const Value input : node.inputs) types.push_back(input.dtype());
   return to_program(node.op, types);
 }
 
-Hazard forward_hazard(const Node& node, const std::vector<Hazard>& hazards, double limit) {
-  const Op& op = node.op;
-  if (const Tensor* data = node.output().constant()) {
-    return is_float(data->dtype()) && largest_magnitude(*data) > limit ? Hazard::kHuge : Hazard::kNone;
-  }
-  if (is_elementwise(op) || is_product(op)) {
-    std::vector<Term> terms;
-    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-      const Value input = node.inputs[i];
-      const Tensor* data = input.constant();
-      // Zero points are integers too, and so are a product's sums, but no sizes.
-      const bool sizes = is_wide_integer(input.dtype()) && !data && !is_product(input.node().op);
-      terms.push_back({sizes ? Hazard::kExact : hazards[input.id()], data != nullptr,
-                       data && data->size() == 1 ? data->to_doubles()[0] : 0});
-      // One node that reads a value twice may square it.
-      if (i == 1 && input == node.inputs[0] && is(node.output(), BinaryFn::kMul)) {
-        return std::max(terms[0].hazard, Hazard::kRange);
-      }
-    }
-    if (is_product(op)) {
-      // An outer product, as of positions and frequencies, is as exact as its operands.
-      const bool outer = op.is<op::MatMul>() && node.inputs[0].dim(-1) == 1;
-      terms[1] = {outer ? std::max(terms[0].hazard, terms[1].hazard) : Hazard::kNone};
-      terms.erase(terms.begin());
-      if (is_bare_product(op)) return terms[0].hazard;
-    }
-    return program_hazard(program_of(node), terms, limit);
-  }
-  if (is_composite(op)) return Hazard::kNone;
-  Hazard worst = Hazard::kNone;
-  const auto* reduce = op.as<op::Reduce>();
-  if (op.is<op::Cumulate>() || (reduce && (reduce->fn == ReduceFn::kSum || reduce->fn == ReduceFn::kProd))) {
-    worst = Hazard::kRange;
-  }
-  for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-    if (shares_result_type(node, i)) worst = std::max(worst, hazards[node.inputs[i].id()]);
-  }
-  return worst;
+Value program_operand(const Node& node, int index) {
+  if (!is_product(node.op)) return node.inputs[index];
+  return index == 0 ? Value() : node.inputs[index + 1];
 }
-
-/// Whether operand `index` holds coordinates.
-bool reads_coordinates(const Node& node, std::size_t index) {
-  if (node.op.is<op::GridSample>() || node.op.is<op::RoiAlign>()) return index == 1;
-  if (node.op.is<op::NonMaxSuppression>() || node.op.is<op::SelectBoxes>()) return true;
-  if (!is_elementwise(node.op)) return false;
-  const Program program = program_of(node);
-  return std::any_of(program.code.begin(), program.code.end(), [&](const Instruction& i) {
-    return i.code == Opcode::kCast && is_wide_integer(i.type) && is_float(program.code[i.a].type);
-  });
-}
-
-}  // namespace
 
 bool shares_result_type(const Node& node, std::size_t index) {
   switch (node.op.kind()) {
@@ -172,24 +237,14 @@ bool shares_result_type(const Node& node, std::size_t index) {
 }
 
 std::vector<Hazard> find_hazards(const Graph& graph, DType narrow) {
-  // The margin lets a mask of the lowest float16 be added to a score, or to a second mask.
-  const double limit = highest_of(narrow) / 4;
+  const ForwardRules rules(graph, narrow);
+  const std::vector<Demand> demands = find_demands(graph, rules.accumulates);
   std::vector<Hazard> hazards(graph.value_count());
   for (const Node* node : graph.nodes()) {
-    if (node->results.empty() || !is_float(node->output().dtype())) continue;
-    hazards[node->output().id()] = forward_hazard(*node, hazards, limit);
-  }
-  std::vector<bool> coordinates(graph.value_count());
-  for (auto it = graph.nodes().rbegin(); it != graph.nodes().rend(); ++it) {
-    const Node& node = **it;
-    const bool passes_on = !node.results.empty() && coordinates[node.output().id()];
-    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-      const Value input = node.inputs[i];
-      if (!is_float(input.dtype())) continue;
-      if (reads_coordinates(node, i) || (passes_on && (is_elementwise(node.op) || shares_result_type(node, i)))) {
-        coordinates[input.id()] = true;
-        hazards[input.id()] = std::max(hazards[input.id()], Hazard::kExact);
-      }
+    for (const Value value : node->outputs()) {
+      if (!is_float(value.dtype())) continue;
+      const Traits& traits = rules.values[value.id()];
+      hazards[value.id()] = at_least(hazard_from(demands[value.id()], traits, node->op.is<op::Input>()), traits);
     }
   }
   return hazards;

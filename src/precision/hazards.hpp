@@ -7,11 +7,13 @@
 
 namespace kiln {
 
+/// Each is stored in float32. From kSquare on, products read it so too.
 enum class Hazard {
   kNone,
-  kRange,  ///< A square, an exponential, a sum or a tiny bound: stored wide, but a product may round it.
-  kExact,  ///< A size, a position or what becomes an index.
-  kHuge,   ///< Holds a constant near or beyond the narrow type's range, such as a mask.
+  kRange,   ///< An exponential, a sum, a norm, a tiny bound or what a Log reads.
+  kSquare,  ///< A square, or a sum that a later Log or Div scales back.
+  kExact,   ///< A size, a position, or what becomes an index or an angle.
+  kHuge,    ///< May hold a number near or beyond the narrow type's range, as a mask does.
 };
 
 /// One entry for each value.
@@ -19,5 +21,12 @@ std::vector<Hazard> find_hazards(const Graph& graph, DType narrow);
 
 /// Whether operand `index` of a node has its first result's float type, whichever that is.
 bool shares_result_type(const Node& node, std::size_t index);
+
+/// An element-wise node's Program, or a product's epilogue, which then is never empty.
+Program program_of(const Node& node);
+/// The node's operand that input `index` of that Program reads; none for a product's accumulators.
+Value program_operand(const Node& node, int index);
+
+bool is_wide_integer(DType dtype);
 
 }  // namespace kiln

@@ -7,6 +7,7 @@
 #include "precision/hazards.hpp"
 #include "precision/integer_ops.hpp"
 #include "precision/layer_rules.hpp"
+#include "precision/selections.hpp"
 
 namespace kiln {
 namespace {
@@ -74,9 +75,11 @@ class IntegerForms {
 std::vector<const Node*> int8_candidates(const Graph& graph, const Config& config) {
   const IntegerForms forms(graph);
   const std::vector<bool> after_product = nodes_after(graph, is_product);
+  const std::vector<bool> unmeasurable = follows_selection(graph);
   std::vector<const Node*> layers, stems;
   for (const Node* node : graph.nodes()) {
     if (!is_product(node->op) || !is_wanted_in_int8(*node, config) || !forms.has(*node)) continue;
+    if (unmeasurable[node->position] && !assigned_precision(*node, config)) continue;
     const bool stem = !assigned_precision(*node, config) && node->op.is<op::Conv>() && !after_product[node->position] &&
                       node->inputs[0].dim(-1).max() <= kMostStemChannels;
     (stem ? stems : layers).push_back(node);

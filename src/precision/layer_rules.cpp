@@ -59,4 +59,11 @@ std::string layer_name(const Node& node) {
   return node.sources.empty() || node.sources[0].name.empty() ? node.results[0].name : node.sources[0].name;
 }
 
+std::string listed(std::vector<std::string> names) {
+  constexpr std::size_t kShown = 8;
+  const std::size_t count = names.size();
+  names.resize(std::min(count, kShown));
+  return printable(join(names)) + (count > kShown ? format(" and {} more", count - kShown) : "");
+}
+
 }  // namespace kiln

@@ -17,5 +17,7 @@ void check_layer_precisions(const Graph& graph, const Config& config);
 
 /// The source's name for the layer that `node` is.
 std::string layer_name(const Node& node);
+/// The first few names, for a message.
+std::string listed(std::vector<std::string> names);
 
 }  // namespace kiln

@@ -83,9 +83,10 @@ class Narrowing {
   /// The type in which a product or an Attention takes its operands.
   DType operand_type(const Node& node) const {
     const std::size_t count = is_product(node.op) ? 2 : 3;
-    const bool risky = std::any_of(node.inputs.begin(), node.inputs.begin() + count,
-                                   [&](Value v) { return hazards_[v.id()] >= Hazard::kExact; });
     const std::optional<DType> type = layer_type_[node.position];
+    const Hazard least = type == DType::kBFloat16 ? Hazard::kExact : Hazard::kSquare;
+    const bool risky = std::any_of(node.inputs.begin(), node.inputs.begin() + count,
+                                   [&](Value v) { return hazards_[v.id()] >= least; });
     return !type ? node.inputs[0].dtype() : risky ? kWide : *type;
   }
 
@@ -213,6 +214,11 @@ std::optional<DType> default_float_type(const Config& config) {
   return config.precision ? std::optional(float_type_of(*config.precision)) : std::nullopt;
 }
 
+bool narrows_to_fp16(const Config& config) {
+  const auto asks_for_it = [](const auto& entry) { return entry.second == Precision::kFp16; };
+  return default_float_type(config) == DType::kFloat16 || std::ranges::any_of(config.layer_precisions, asks_for_it);
+}
+
 Graph narrow_floats(const Graph& graph, const Config& config, const PassContext& context, const KeptWide& kept) {
   return transform_with_subgraphs(graph, context.evaluator, [&](const Graph& part) {
     const std::optional<DType> type = default_float_type(config);
@@ -221,10 +227,6 @@ Graph narrow_floats(const Graph& graph, const Config& config, const PassContext&
     }
     return Narrowing(part, config, kept).run(context.evaluator);
   });
-}
-
-Graph narrow_floats(const Graph& graph, const Config& config, const PassContext& context) {
-  return narrow_floats(graph, config, context, {});
 }
 
 }  // namespace kiln

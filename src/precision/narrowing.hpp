@@ -16,6 +16,10 @@ struct KeptWide {
 /// The float type of the layers that `layer_precisions` does not name; nothing leaves the model's own.
 std::optional<DType> default_float_type(const Config& config);
 
-Graph narrow_floats(const Graph& graph, const Config& config, const PassContext& context, const KeptWide& kept);
+bool narrows_to_fp16(const Config& config);
+
+/// Stores the activations and product weights of an optimised graph in the float type that `config` asks for, narrower
+/// or wider than the model's, but for those that must stay float32. Inputs and outputs keep their types.
+Graph narrow_floats(const Graph& graph, const Config& config, const PassContext& context, const KeptWide& kept = {});
 
 }  // namespace kiln

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "precision/headroom.hpp"
 #include "precision/precision.hpp"
 #include "precision/statistics.hpp"
 
@@ -20,12 +21,14 @@ class Observer {
   struct Record {
     Value value;
     Statistics statistics = {};
+    Headroom headroom = {};
     double peak = 0;
   };
   const std::vector<Record>& records() const { return records_; }
 
  private:
   std::vector<Record> records_;
+  bool has_batch_axis_;
   Runner run_;
 };
 

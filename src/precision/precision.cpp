@@ -4,7 +4,9 @@
 
 #include "precision/calibration.hpp"
 #include "precision/explicit_quantization.hpp"
+#include "precision/half_range.hpp"
 #include "precision/layer_rules.hpp"
+#include "precision/probe.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -59,7 +61,11 @@ DecidedGraph optimize_for_precision(const Graph& model, const Config& config, co
         "the model's own scales make no layer INT8, which takes those of both operands; give `calibration` data for a "
         "float model");
   }
-  return {narrow_floats(fuse(graph, context), config, context), {}};
+  graph = fuse(graph, context);
+  if (!narrows_to_fp16(config)) return {narrow_floats(graph, config, context), {}};
+  graph = with_every_value_named(graph, context.evaluator);
+  const KeptWide kept = beyond_half_range(graph, probe_peaks(graph, config, context, host), context.reporter);
+  return {narrow_floats(graph, config, context, kept), {}};
 }
 
 }  // namespace kiln

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "ir/graph.hpp"
@@ -18,6 +19,10 @@ using Runner = std::function<std::vector<Tensor>(const Feed&)>;
 struct PrecisionHost {
   /// Makes a graph runnable as it is, on the CPU, with every tensor rounded to its type.
   std::function<Runner(Graph)> compile;
+  /// The same, but 16-bit floats are held in float32.
+  std::function<Runner(Graph)> compile_unrounded;
+  /// Small sizes at which a graph can run, for every symbol; nothing if none are found.
+  std::function<std::optional<Bindings>(const Graph&)> small_sizes;
   /// Copies a view of GPU memory to the host.
   std::function<Tensor(const TensorView&)> download;
 };
@@ -33,9 +38,5 @@ void check_precision_settings(const Graph& model, const Config& config);
 /// Optimises a model and gives it the precision that `config` asks for. Reads the data, if there is any.
 DecidedGraph optimize_for_precision(const Graph& model, const Config& config, const PassContext& context,
                                     const PrecisionHost& host);
-
-/// Stores the activations and product weights of an optimised graph in the float type that `config` asks for, narrower
-/// or wider than the model's, but for those that rule says must stay float32. Inputs and outputs keep their types.
-Graph narrow_floats(const Graph& graph, const Config& config, const PassContext& context);
 
 }  // namespace kiln

@@ -5,17 +5,16 @@
 #include <numeric>
 
 #include "precision/explicit_quantization.hpp"
-#include "precision/hazards.hpp"
+#include "precision/half_range.hpp"
 #include "precision/int8_candidates.hpp"
 #include "precision/layer_rules.hpp"
+#include "precision/probe.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
 
-/// Later data may be larger than the samples.
-constexpr double kOverflowMargin = 2;
 /// Tighter ranges cost most on the rare inputs that a small sample lacks, so they must lower the error to this share.
 constexpr double kClippingGain = 0.95;
 /// Ranking layers takes a build for each, and needs few feeds.
@@ -36,13 +35,6 @@ RunResults expected_results(const Runner& run, std::vector<Feed>& feeds) {
   return all;
 }
 
-std::string listed(std::vector<std::string> names) {
-  constexpr std::size_t kShown = 8;
-  const std::size_t count = names.size();
-  names.resize(std::min(count, kShown));
-  return printable(join(names)) + (count > kShown ? format(" and {} more", count - kShown) : "");
-}
-
 }  // namespace
 
 PrecisionSearch::PrecisionSearch(Calibration& calibration)
@@ -53,7 +45,8 @@ PrecisionSearch::PrecisionSearch(Calibration& calibration)
       seen_(!known_.deferred_.feeds().empty() ? known_.deferred_.feeds()
             : !known_.earliest_.empty()       ? known_.earliest_
                                               : known_.held_out_.feeds()),
-      judged_(known_.held_out_.feeds().empty() ? seen_ : known_.held_out_.feeds()) {
+      judged_(known_.held_out_.feeds().empty() ? seen_ : known_.held_out_.feeds()),
+      calibrated_(known_.calibrated_.feeds()) {
   best_ = {
       config_.calibrator.empty() ? "minmax" : config_.calibrator, {Equalization::kNone, true}, known_.candidates_, {}};
 }
@@ -83,23 +76,26 @@ double PrecisionSearch::seen_error(const Choice& choice, bool narrow, std::size_
                                 results(build(choice, narrow, known_.quiet_), {seen_.begin(), seen_.begin() + end}));
 }
 
-std::vector<double> PrecisionSearch::judged_errors(const Choice& choice) {
-  return known_.meter_.errors(judged_expected_, results(build(choice, true, known_.quiet_), judged_));
+bool PrecisionSearch::meets_limits(const Choice& choice) {
+  const Runner run = known_.host_.compile(build(choice, true, known_.quiet_));
+  RunResults all;
+  for (const Feed& feed : judged_) all.push_back(run(feed));
+  if (!known_.meter_.tolerates(judged_expected_, all)) return false;
+  for (const Feed& feed : calibrated_) all.push_back(run(feed));
+  return calibrated_.empty() || known_.meter_.tolerates(pooled_expected_, all);
 }
 
-void PrecisionSearch::keep_overflowing_wide() {
-  if (default_float_type(config_) == DType::kBFloat16) return;
-  if (default_float_type(config_) != DType::kFloat16 && config_.layer_precisions.empty()) return;
-  const std::vector<Hazard> hazards = find_hazards(known_.graph_, DType::kFloat16);
-  std::vector<std::string> names;
-  for (const auto& [value, peak] : known_.peaks()) {
-    if (peak * kOverflowMargin <= highest_of(DType::kFloat16)) continue;
-    const std::string name = source_name(value);
-    if (best_.kept.tensors.insert(name).second && hazards[value.id()] == Hazard::kNone) {
-      names.push_back(format("'{}' ({:.3g})", is_made_up_name(name) ? layer_name(value.node()) : name, peak));
-    }
+void PrecisionSearch::keep_beyond_half_range_wide() {
+  if (!narrows_to_fp16(config_)) return;
+  const Graph fused = fuse(known_.graph_, known_.quiet_);
+  Peaks peaks = seen_.empty() ? probe_peaks(fused, config_, known_.context_, known_.host_) : Peaks();
+  // The observer sees only the outermost graph.
+  if (std::ranges::any_of(fused.nodes(), [](const Node* node) { return !subgraphs_of(node->op).empty(); })) {
+    const PeakMeter meter(fused, known_.quiet_.evaluator, known_.host_);
+    for (const Feed& feed : judged_) meter.measure(feed, peaks);
   }
-  if (!names.empty()) reporter_.warn(format("these tensors would overflow FP16, and stay FP32: {}", listed(names)));
+  for (const auto& [name, peak] : known_.peaks()) peaks[name] = std::max(peaks[name], peak);
+  best_.kept = beyond_half_range(fused, peaks, reporter_);
 }
 
 void PrecisionSearch::drop_layers_without_range() {
@@ -119,8 +115,8 @@ void PrecisionSearch::drop_layers_without_range() {
     return reporter_.warn("the model's own scales cover every INT8 layer, so none comes from the calibration data");
   }
   reporter_.warn("no layer of this model has an INT8 form, which takes a Conv or MatMul; all its tensors stay wide");
-  for (const auto& [value, peak] : known_.peaks()) {
-    if (peak == 0 && !is_made_up_name(value.name())) names.push_back(source_name(value));
+  for (const auto& [name, peak] : known_.peaks()) {
+    if (peak == 0 && !is_made_up_name(name)) names.push_back(name);
   }
   if (!names.empty()) reporter_.warn(format("calibration saw only zeros or NaN in these tensors: {}", listed(names)));
 }
@@ -206,8 +202,8 @@ PrecisionSearch::Layers PrecisionSearch::half_layers() {
 bool PrecisionSearch::widen_fewest(const Layers& layers) {
   const std::size_t count = layers.names.size();
   const auto passes = [&](const std::vector<bool>& wide) {
-    reporter_.progress("Meeting the tolerance", 0.5);
-    return known_.meter_.tolerates(judged_errors(layers.with_wide(wide)));
+    reporter_.progress("Limiting the error", 0.5);
+    return meets_limits(layers.with_wide(wide));
   };
   if (const std::vector<bool> all(count, true); !passes(all)) {
     best_ = layers.with_wide(all);
@@ -254,13 +250,14 @@ bool PrecisionSearch::widen_fewest(const Layers& layers) {
     if (wide[i]) widened.push_back(layers.names[i]);
   }
   if (!widened.empty()) {
-    reporter_.warn(format("to meet the tolerance, {} of {} layers are {} instead of {}: {}", widened.size(), count,
-                          layers.wide, layers.narrow, listed(widened)));
+    reporter_.warn(format("to meet {}, {} of {} layers are {} instead of {}: {}",
+                          config_.tolerance.empty() ? "the usual limit on the error" : "the tolerance", widened.size(),
+                          count, layers.wide, layers.narrow, listed(widened)));
   }
   return true;
 }
 
-void PrecisionSearch::meet_tolerance() {
+void PrecisionSearch::widen_layers() {
   const Layers int8 = int8_layers();
   const std::vector<const Node*> all_int8 = best_.int8_layers;
   bool met = !int8.names.empty() && widen_fewest(int8);
@@ -269,41 +266,70 @@ void PrecisionSearch::meet_tolerance() {
     best_.int8_layers = all_int8;
     widen_fewest(int8_layers());
   }
-  reporter_.progress("Meeting the tolerance", 1);
+  reporter_.progress("Limiting the error", 1);
   if (!met) {
-    refuse(
-        "the tolerance cannot be met: with every layer that layer_precisions leaves free in FP32, the {} error is {}",
-        report_.metric, known_.meter_.describe(judged_errors(best_)));
+    const RunResults widest = results(build(best_, true, known_.quiet_), judged_);
+    refuse("{} cannot be met: with every layer that layer_precisions leaves free in FP32, the error is {}",
+           config_.tolerance.empty() ? "the usual limit on the error, which a `tolerance` would replace,"
+                                     : "the tolerance",
+           known_.meter_.describe(judged_expected_, widest));
   }
-  if (!int8.names.empty() && best_.int8_layers.empty()) reporter_.warn("the tolerance leaves no layer in INT8");
+  if (!int8.names.empty() && best_.int8_layers.empty()) reporter_.warn("no layer is left in INT8");
 }
 
-DecidedGraph PrecisionSearch::run() {
+void PrecisionSearch::meet_limits() {
+  const auto judge = [&] { return results(build(best_, true, known_.quiet_), judged_); };
+  // A tolerance also asks for each layer's effect.
+  RunResults actual = config_.tolerance.empty() ? judge() : RunResults();
+  if (actual.empty() || !known_.meter_.tolerates(judged_expected_, actual)) {
+    widen_layers();
+    actual = judge();
+  }
+  const std::vector<double> errors = known_.meter_.errors(judged_expected_, actual);
+  for (std::size_t i = 0; i < known_.own_outputs_; ++i) {
+    double& reported = report_.errors[known_.graph_.outputs()[i].name];
+    reported = std::max(reported, errors[i]);
+  }
+}
+
+void PrecisionSearch::compute_expected_results() {
   if (!judged_.empty()) {
-    const Runner run = known_.host_.compile(known_.fp32_graph());
+    const auto compile = [&] { return known_.host_.compile(fuse(known_.graph_, known_.quiet_)); };
+    Runner run = compile();
     seen_expected_ = expected_results(run, seen_);
     const bool same = known_.held_out_.feeds().empty() || known_.earliest_.empty();
     if (same) judged_ = seen_;
-    judged_expected_ = same ? seen_expected_ : expected_results(run, judged_);
+    if (!same) run = compile();  // As each candidate will, it then draws the first random numbers for these feeds.
+    pooled_expected_ = judged_expected_ = same ? seen_expected_ : expected_results(run, judged_);
+    std::ranges::move(expected_results(run, calibrated_), std::back_inserter(pooled_expected_));
+    report_.metric = config_.metric_function ? "custom" : config_.metric;
+    report_.held_out = !known_.held_out_.feeds().empty() || !known_.deferred_.feeds().empty();
+    for (const Feed& feed : judged_) report_.samples += has_batch_axis(known_.graph_) ? feed[0].shape()[0] : 1;
   }
-  if (known_.batches_ > 0 && !seen_.empty() && !best_.int8_layers.empty()) choose_method();
+  if (config_.tolerance.empty()) return;
+  known_.meter_.require_enough_samples(known_.held_out_.feeds().empty() ? 0 : report_.samples, pooled_expected_);
+}
+
+DecidedGraph PrecisionSearch::run() {
+  compute_expected_results();
+  const bool chooses_ranges = known_.batches_ > 0 && !seen_.empty() && !best_.int8_layers.empty();
+  if (chooses_ranges) choose_method();
+  known_.observe_deferred();
+  keep_beyond_half_range_wide();
   if (!known_.deferred_.feeds().empty()) {
-    known_.observe_deferred();
+    // With no other samples held out, the deferred ones judge the ranges before these take them in, and again after.
+    if (chooses_ranges && known_.held_out_.feeds().empty()) meet_limits();
     ranges_.clear();
     quantizer_.forget();
   }
-  keep_overflowing_wide();
   drop_layers_without_range();
   warn_of_wide_layers();
   if (!judged_.empty()) {
-    report_.metric = config_.metric_function ? "custom" : config_.metric;
-    report_.held_out = !known_.held_out_.feeds().empty();
-    for (const Feed& feed : judged_) report_.samples += has_batch_axis(known_.graph_) ? feed[0].shape()[0] : 1;
-    if (!config_.tolerance.empty()) meet_tolerance();
-    const std::vector<double> errors = judged_errors(best_);
-    for (std::size_t i = 0; i < errors.size(); ++i) report_.errors[known_.graph_.outputs()[i].name] = errors[i];
+    meet_limits();
+    std::vector<std::string> errors;
+    for (const auto& [name, error] : report_.errors) errors.push_back(format("'{}' {:.3g}", printable(name), error));
     reporter_.info(format("{} error against FP32 on {} {} samples: {}", report_.metric, report_.samples,
-                          report_.held_out ? "held-out" : "calibration", known_.meter_.describe(errors)));
+                          report_.held_out ? "held-out" : "calibration", join(errors)));
   }
   if (!best_.int8_layers.empty()) {
     report_.method = known_.batches_ == 0 ? "cache" : best_.method;

@@ -36,14 +36,17 @@ class PrecisionSearch {
   RunResults results(Graph graph, const std::vector<Feed>& feeds) const;
   /// On data that calibration saw, or on the first `count` feeds of it.
   double seen_error(const Choice& choice, bool narrow, std::size_t count);
-  std::vector<double> judged_errors(const Choice& choice);
+  bool meets_limits(const Choice& choice);
 
-  void keep_overflowing_wide();
+  void compute_expected_results();
+  void keep_beyond_half_range_wide();
   void drop_layers_without_range();
   void warn_of_wide_layers() const;
   void choose_method();
-  void meet_tolerance();
-  /// Makes the fewest layers wide that meet the tolerance. Returns false, with all of them wide, if none do.
+  /// Widens layers until the error is within the tolerance, or else the usual limit, and notes it in the report.
+  void meet_limits();
+  void widen_layers();
+  /// Makes the fewest layers wide that meet the limits. Returns false, with all of them wide, if none do.
   bool widen_fewest(const Layers& layers);
   Layers int8_layers();
   Layers half_layers();
@@ -53,8 +56,9 @@ class PrecisionSearch {
   const Reporter& reporter_;
   Quantizer quantizer_;
   std::map<std::string, TensorRanges> ranges_;
-  std::vector<Feed> seen_, judged_;
+  std::vector<Feed> seen_, judged_, calibrated_;
   RunResults seen_expected_, judged_expected_;
+  RunResults pooled_expected_;  ///< Of `judged_` and then `calibrated_`.
   Choice best_;
   PrecisionReport report_;
 };

@@ -17,6 +17,7 @@ struct Interval {
 
   double peak() const { return high > -low ? high : -low; }
   void include(const Interval& other);
+  void scale(double factor) { *this = {low * factor, high * factor}; }
 };
 
 struct ChannelStatistics {

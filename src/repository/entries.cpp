@@ -91,7 +91,8 @@ Entries read_json_entries(std::string_view json) {
   Entries entries;
   const Json object = parse_object(json);
   for (auto item = object.begin(); item != object.end(); ++item) {
-    const std::string text = item->is_string() ? item->get<std::string>() : item->is_null() ? "" : item->dump();
+    std::string text = item->is_string() ? item->get<std::string>() : item->is_null() ? "" : item->dump();
+    if (lowercase(item.key()) == "preprocess" && item->is_object()) text = parse_in_order(json)[item.key()].dump();
     entries[lowercase(item.key())] = {printable(item.key()), text, !item->is_string()};
   }
   return entries;

@@ -5,6 +5,7 @@
 
 #include "runtime/executor.hpp"
 #include "runtime/profiler_ranges.hpp"
+#include "runtime/reported_faults.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -98,13 +99,17 @@ void BoundSegment::place(std::byte* arena) {
 }
 
 void BoundSegment::run(Queue& queue) {
-  if (!sequence_) sequence_ = queue.record(calls_);
+  if (!sequence_) {
+    listen_for_faults(calls_, queue);
+    sequence_ = queue.record(calls_);
+  }
   sequence_->run();
 }
 
 void BoundSegment::profile(Queue& queue, std::vector<double>& times, OutputSink& sink) {
   const std::size_t first = times.size();
   times.resize(first + segment_->steps.size());
+  listen_for_faults(calls_, queue);
   for (Call& call : calls_) {
     const std::unique_ptr<Sequence> alone = queue.record({&call, 1});
     times[first + (call.step - segment_->steps.data())] = queue.time([&] { alone->run(); });

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "runtime/engine_impl.hpp"
 #include "runtime/feed.hpp"
+#include "runtime/reported_faults.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -86,8 +88,15 @@ class Context::Impl final : public OutputSink {
       Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
     } discard;
     // A shape is sure to be kept, and on a GPU gets its graph, the second time that it runs.
-    for (int i = 0; i < 2; ++i) run_once(session, discard);
-    session.queue().synchronize();
+    session.symbols();
+    session.synchronize();
+    for (int i = 0; i < 2; ++i) {
+      try {
+        run_once(session, discard);
+        session.synchronize();
+      } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): the zeros are at fault, as when they divide.
+      }
+    }
   }
 
   Ints output_shape(std::string_view name) {
@@ -130,20 +139,24 @@ class Context::Impl final : public OutputSink {
 
   /// A new one once the engine has changed.
   Session& session() {
-    if (!session_ || !engine_->is_current(session_->compiled()))
-      session_ = std::make_unique<Session>(engine_->compiled());
+    if (!session_ || !engine_->is_current(session_->compiled())) {
+      const std::unique_ptr<Session> old = std::exchange(session_, std::make_unique<Session>(engine_->compiled()));
+      if (old) raise_reported_fault(old->queue(), kEarlierRun);
+    }
     session_->queue().use_stream(stream_);
     return *session_;
   }
 
   void synchronize() {
     session_->queue().use_stream(stream_);
-    session_->queue().synchronize();
+    session_->synchronize();
   }
 
   double timed_run() {
     Session& session = feed();
-    return session.queue().time([&] { run_once(session, *this); });
+    const double milliseconds = session.queue().time([&] { run_once(session, *this); });
+    session.synchronize();
+    return milliseconds;
   }
 
  private:

@@ -22,7 +22,7 @@ std::optional<int> cuda_ordinal(std::string_view name) {
 
 std::unique_ptr<Backend> backend_named(const std::string& name, const BackendOptions& options) {
   if (name == "cpu") return cpu::make_backend(options);
-  if (name == "reference") return reference::make_backend();
+  if (name == "reference") return reference::make_backend(options.config);
   return with_context([&] { return format("cannot use the device {}", name); },
                       [&] { return cuda::make_backend(cuda_ordinal(name).value_or(-1), options); });
 }

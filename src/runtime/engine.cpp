@@ -138,17 +138,19 @@ void Engine::run_into(std::span<const TensorView> inputs, const OutputAllocator&
   auto weights = impl_->hold_weights();
   run_session(*session, ordered, stream, buffers);
   weights.unlock();
-  session->queue().synchronize();
+  session->synchronize();
   if (impl_->calibrating()) impl_->observe(ordered, session->queue());
 }
 
 StreamMark Engine::mark(void* stream) const { return impl_->compiled()->backend().mark(stream); }
 
-void Engine::refit(const std::string& weights) { impl_->refit(read_weights(weights, settled(*impl_, "refit")->model)); }
+void Engine::refit(const std::string& weights, const Dataset& calibration) {
+  impl_->refit(read_weights(weights, settled(*impl_, "refit")->model), calibration);
+}
 
-void Engine::refit(const std::map<std::string, Tensor>& weights) {
+void Engine::refit(const std::map<std::string, Tensor>& weights, const Dataset& calibration) {
   settled(*impl_, "refit");
-  impl_->refit({weights});
+  impl_->refit({weights}, calibration);
 }
 
 std::vector<TensorSpec> Engine::weights() const { return refittable_weights(*impl_->compiled()->model.graph); }
@@ -219,7 +221,9 @@ Tensor Engine::to_host(const Tensor& tensor) const {
   const Loan session(*impl_);
   // The default stream, in which a run without one leaves its results.
   session->queue().use_stream(nullptr);
-  return host_copy(tensor.view(), session->queue());
+  Tensor copy = host_copy(tensor.view(), session->queue());
+  session->synchronize();
+  return copy;
 }
 
 Engine load(const std::string& path, const Config& config) {

@@ -110,9 +110,15 @@ std::vector<DeviceWeights> Engine::Impl::captured_weights() const {
   return all;
 }
 
-void Engine::Impl::refit(const NamedWeights& weights) {
+void Engine::Impl::refit(const NamedWeights& weights, const Dataset& calibration) {
   const std::lock_guard turn(threads().change);
   const std::shared_ptr<const Compiled> old = compiled();
+  if (!calibration.empty()) {
+    if (!captured_weights().empty()) {
+      refuse("new ranges cannot reach a CUDA graph that you captured; destroy that graph first");
+    }
+    return replace(recalibrated(*old, weights, calibration));
+  }
   const std::shared_ptr<const Compiled> fresh = refitted(*old, weights);
   const auto in_use = DeviceWeights::of(*old), source = DeviceWeights::of(*fresh);
   if (!in_use || !source) return replace(fresh);

@@ -31,7 +31,7 @@ class Engine::Impl {
   /// After a run that the caller captured: gives its graph a share in the weights, and has refits update them.
   void share_weights_if_captured(const Session& session);
   /// Runs go on while the new weights are prepared.
-  void refit(const NamedWeights& weights);
+  void refit(const NamedWeights& weights, const Dataset& calibration);
 
   std::unique_ptr<Session> borrow_session();
   void return_session(std::unique_ptr<Session> session);

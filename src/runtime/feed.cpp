@@ -102,7 +102,12 @@ Tensor host_copy(const TensorView& view, Queue& queue) {
 Tensor converted(const Tensor& tensor, DType dtype, const std::string& name) {
   if (tensor.dtype() == dtype) return tensor;
   Tensor result = tensor.cast(dtype);
-  if ((is_float(tensor.dtype()) && is_float(dtype)) || survives(tensor, result)) return result;
+  const bool floats = is_float(tensor.dtype()) && is_float(dtype);
+  if (floats && has_overflowed(tensor, result)) {
+    refuse("'{}' holds a value that overflows as it is converted from {} to the model's {}", printable(name),
+           to_string(tensor.dtype()), to_string(dtype));
+  }
+  if (floats || survives(tensor, result)) return result;
   refuse("'{}' is {}, but must be {}, and converting it would change its values", printable(name),
          to_string(tensor.dtype()), to_string(dtype));
 }

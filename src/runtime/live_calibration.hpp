@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <unordered_set>
 
 #include "precision/calibration.hpp"
 #include "runtime/compiled.hpp"
@@ -13,7 +14,8 @@ class LiveCalibration {
   explicit LiveCalibration(const Model& model);
 
   std::shared_ptr<const Graph> fp32_graph() const { return std::make_shared<const Graph>(calibration_->fp32_graph()); }
-  void observe(const Batch& batch) { calibration_->observe(batch); }
+  /// Passes over a warm-up call: a batch whose samples are all constant, or were seen before.
+  void observe(const Batch& batch);
   bool has_enough() const { return iterations_ && calibration_->batches() >= *iterations_; }
   /// The INT8 engine that takes the place of `wide`.
   std::shared_ptr<const Compiled> finish(const Compiled& wide);
@@ -22,6 +24,7 @@ class LiveCalibration {
   std::optional<std::int64_t> iterations_;
   Model source_;
   std::unique_ptr<Calibration> calibration_;
+  std::unordered_set<std::uint64_t> seen_samples_;  ///< Their checksums.
 };
 
 }  // namespace kiln

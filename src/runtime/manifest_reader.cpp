@@ -4,6 +4,7 @@
 #include "ir/limits.hpp"
 #include "ir/reflection.hpp"
 #include "runtime/manifest.hpp"
+#include "runtime/settings.hpp"
 #include "support/format.hpp"
 #include "support/json.hpp"
 
@@ -19,13 +20,15 @@ class ManifestReader {
     for (const Json& entry : list(root.at("recipes"))) recipes_.push_back(recipe(entry));
     EngineContents contents;
     Model& model = contents.model;
-    model.config.update_from_json(as<std::string>(root.at("settings")));
+    model.config = saved_settings(as<std::string>(root.at("settings")));
     get(root.at("graph"), model.graph);
     get(root.at("inputs_by_name_only"), model.inputs_by_name_only);
     get(root.at("stored_weights"), model.stored_weights);
     if (root.contains("metadata")) get(root.at("metadata"), model.metadata);
     get(root.at("fixed_weights"), model.fixed_weights);
     get(root.at("unused_weights"), model.unused_weights);
+    if (root.contains("source_signature")) get(root.at("source_signature"), model.source_signature);
+    if (root.contains("source")) get(root.at("source"), model.source);
     get(root.at("preferred_shapes"), model.preferred_shapes);
     get(root.at("report"), model.report);
     get(root.at("device"), contents.kernels.device);

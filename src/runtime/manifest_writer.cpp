@@ -23,6 +23,8 @@ class ManifestWriter {
     if (!model.metadata.empty()) root["metadata"] = model.metadata;
     root["fixed_weights"] = model.fixed_weights;
     root["unused_weights"] = put(model.unused_weights);
+    root["source_signature"] = model.source_signature;
+    if (model.source) root["source"] = put(model.source);
     root["preferred_shapes"] = put(model.preferred_shapes);
     for (const auto& [name, flags] : model.absent_axes) root["absent_axes"][name] = put(flags);
     root["report"] = put(model.report);

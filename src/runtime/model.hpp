@@ -27,6 +27,10 @@ struct Model {
   /// The weights that a refit cannot change, each with a checksum, and those that have no effect, sorted.
   std::map<std::string, std::uint64_t> fixed_weights = {};
   std::vector<std::string> unused_weights = {};
+  /// What `signature_of` gave for the graph as it was read. Empty in an engine of release 0.1.
+  std::vector<std::uint64_t> source_signature = {};
+  /// That graph without its weights, if a refit may have to calibrate it again.
+  std::shared_ptr<const Graph> source = {};
   PrecisionReport report = {};
   std::vector<CustomOp> custom_ops = {};          ///< Those of `config`, with those of its plugins.
   std::shared_ptr<LoadedFile> file = {};          ///< Where the constants lie, if the model was loaded from a file.

@@ -6,9 +6,23 @@
 #include "runtime/feed.hpp"
 #include "runtime/refit.hpp"
 #include "runtime/session.hpp"
+#include "runtime/tuning_shapes.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
+namespace {
+
+Runner runner_of(Model model) {
+  return [session = std::make_shared<Session>(std::make_shared<Compiled>(std::move(model)))](const Feed& feed) {
+    std::vector<TensorView> views;
+    std::vector<const TensorView*> inputs;
+    views.reserve(feed.size());
+    for (const Tensor& tensor : feed) inputs.push_back(&views.emplace_back(tensor.view()));
+    return run_session(*session, inputs, {});
+  };
+}
+
+}  // namespace
 
 PassContext pass_context_for(const Model& model) {
   const Config& config = model.config;
@@ -27,22 +41,20 @@ PassContext pass_context_for(const Model& model) {
 PrecisionHost precision_host_for(const Model& model) {
   Config config;
   config.device = "cpu";
-  config.strict_types = true;
   config.optimization_level = 0;
   config.timing_cache = "";
   config.seed = 0;  // So that graphs which are compared draw the same numbers.
   config.threads = model.config.threads;
   config.check_interrupt = model.config.check_interrupt;
-  const auto compile = [config, custom_ops = model.custom_ops](Graph graph) -> Runner {
-    Model plain{.graph = std::make_shared<const Graph>(std::move(graph)), .config = config, .custom_ops = custom_ops};
-    const auto session = std::make_shared<Session>(std::make_shared<Compiled>(std::move(plain)));
-    return [session](const Feed& feed) {
-      std::vector<TensorView> views;
-      std::vector<const TensorView*> inputs;
-      views.reserve(feed.size());
-      for (const Tensor& tensor : feed) inputs.push_back(&views.emplace_back(tensor.view()));
-      return run_session(*session, inputs, {});
+  const auto compile = [&](bool rounds) {
+    config.strict_types = rounds;
+    return [config, custom_ops = model.custom_ops](Graph graph) {
+      return runner_of(
+          {.graph = std::make_shared<const Graph>(std::move(graph)), .config = config, .custom_ops = custom_ops});
     };
+  };
+  const auto small_sizes = [preferred = model.preferred_shapes](const Graph& graph) {
+    return choose_small_sizes(graph, preferred);
   };
   const auto download = [](const TensorView& view) {
     const Devices devices(view.memory.is_host() ? "reference" : format("cuda:{}", view.memory.cuda_device),
@@ -51,7 +63,7 @@ PrecisionHost precision_host_for(const Model& model) {
     queue->use_stream(nullptr);
     return host_copy(view, *queue);
   };
-  return {compile, download};
+  return {compile(true), compile(false), small_sizes, download};
 }
 
 Model optimize_model(Model model) {
@@ -63,7 +75,7 @@ Model optimize_model(Model model) {
 Model decided_model(Model model, DecidedGraph decided) {
   const auto source = std::exchange(model.graph, std::make_shared<const Graph>(std::move(decided.graph)));
   model.report = std::move(decided.report);
-  note_source_weights(*source, model);
+  note_source(*source, model);
   return model;
 }
 

@@ -9,11 +9,14 @@
 
 namespace kiln {
 
-/// Notes which weights of `source`, the graph as it was read, a refit of `model` must refuse or may ignore.
-void note_source_weights(const Graph& source, Model& model);
+/// Notes what a refit of `model` must know of `source`, the graph as it was read.
+void note_source(const Graph& source, Model& model);
 
 /// Replays the recipes that depend on `weights`, and packs them for the same kernels.
 std::shared_ptr<const Compiled> refitted(const Compiled& compiled, const NamedWeights& weights);
+/// Decides the precisions again on `data`, with the new weights, and so may need other kernels.
+std::shared_ptr<const Compiled> recalibrated(const Compiled& compiled, const NamedWeights& weights,
+                                             const Dataset& data);
 std::vector<TensorSpec> refittable_weights(const Graph& graph);
 
 }  // namespace kiln

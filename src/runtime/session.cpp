@@ -6,6 +6,7 @@
 #include "backends/reference/random.hpp"
 #include "kiln/error.hpp"
 #include "runtime/feed.hpp"
+#include "runtime/reported_faults.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -153,7 +154,20 @@ void Session::run(OutputSink& sink, std::vector<double>* times) {
   if (queue().is_captured()) captured.emplace(*compiled_->plan, queues_, Seeds(), &executor_).set_symbols(symbols_);
   Executor& executor = captured ? *captured : executor_;
   RankedSink ranked(sink, compiled_->model, executor.symbols());
-  executor.run(addresses_, compiled_->model.absent_axes.empty() ? sink : ranked, times);
+  raise_reported_fault(queue(), kEarlierRun);
+  try {
+    executor.run(addresses_, compiled_->model.absent_axes.empty() ? sink : ranked, times);
+  } catch (const ValueError&) {
+    // A kernel's fault may be the cause, and must not be left for the next run.
+    if (!queue().is_captured()) synchronize();
+    throw;
+  }
+  raise_reported_fault(queue());
+}
+
+void Session::synchronize() {
+  queue().synchronize();
+  raise_reported_fault(queue());
 }
 
 void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink) {

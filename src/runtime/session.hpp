@@ -28,7 +28,10 @@ class Session {
   void convert_input(std::size_t index, const TensorView& view, std::vector<Tensor>& copies);
   /// The sizes that the inputs decide. Refuses shapes that the model does not take.
   const Bindings& symbols();
+  /// Throws for a fault that a GPU kernel has reported so far, in this run or an earlier one.
   void run(OutputSink& sink, std::vector<double>* times = nullptr);
+  /// Waits for the device, and throws for any such fault.
+  void synchronize();
 
  private:
   /// A null address if the device cannot convert it, or if a value may not survive.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "data/preprocess_text.hpp"
 #include "support/format.hpp"
 #include "support/text.hpp"
 
@@ -151,8 +152,8 @@ void read(const Json& json, Dataset& value) {
 }
 
 void read(const Json& json, Preprocess& value) {
-  value =
-      Preprocess::parse(json.is_string() ? text_of(json) : json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  value = json.is_string() ? Preprocess::parse(text_of(json))
+                           : preprocess_in_any_order(json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
 void read(const Json& json, DimRange& value) {

@@ -147,6 +147,11 @@ void set_from_json(Config& config, std::string_view name, const Json& value) {
   found->copy(changed, config);
 }
 
+Config with_settings(Config config, const Json& object) {
+  for (const auto& [name, value] : object.items()) set_from_json(config, name, value);
+  return config;
+}
+
 }  // namespace
 
 std::string_view to_string(Precision precision) { return kPrecisionNames.at(static_cast<std::size_t>(precision)); }
@@ -171,11 +176,12 @@ std::vector<Setting> Config::settings() {
 void Config::set(std::string_view name, std::string_view text) { set_from_json(*this, name, text); }
 
 void Config::update_from_json(std::string_view json) {
-  const Json object = parse_json(json, "the settings' JSON");
+  Json object = parse_json(json, "the settings' JSON");
   if (!object.is_object()) refuse("the settings must be a JSON object");
-  Config changed = *this;
-  for (const auto& [name, value] : object.items()) set_from_json(changed, name, value);
-  *this = std::move(changed);
+  if (object.contains("preprocess") && object["preprocess"].is_object()) {
+    object["preprocess"] = parse_in_order(json)["preprocess"].dump();  // The order of its steps is checked.
+  }
+  *this = with_settings(*this, object);
 }
 
 std::string Config::to_json() const {
@@ -187,8 +193,12 @@ std::string Config::to_json() const {
     const bool is_one_number = row.setting.name == "tolerance" && value.size() == 1 && value.contains("");
     object[std::string(row.setting.name)] = is_one_number ? value[""] : value;
   }
-  return object.dump(-1, ' ', false, Json::error_handler_t::replace);
+  nlohmann::ordered_json ordered = object;
+  if (preprocess) ordered["preprocess"] = parse_in_order(preprocess->to_json());
+  return ordered.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
+
+Config saved_settings(std::string_view json) { return with_settings({}, parse_json(json, "the settings' JSON")); }
 
 bool Config::operator==(const Config& other) const {
   const auto same_param = [](const auto& a, const auto& b) {

@@ -11,6 +11,8 @@ void validate(const Config& config);
 Config without_data(Config config);
 /// Also without what belongs to the machine of the build. This is what an engine file keeps.
 Config portable_settings(const Config& config);
+/// Reads them back. In an engine file the steps of `preprocess` may stand in any order.
+Config saved_settings(std::string_view json);
 
 /// Refuses a setting that a load cannot honour.
 void check_load_settings(const Config& given);

@@ -8,6 +8,7 @@
 
 #include "kiln/error.hpp"
 #include "runtime/symbols.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -95,6 +96,8 @@ class Constraints {
   /// Kernels are chosen even for sizes that break a guard, but cannot be for a negative size.
   void make_natural(Bindings& sizes) const { satisfy(sizes_at_least(0), sizes); }
 
+  const std::vector<Shape>& dynamic_shapes() const { return dynamic_shapes_; }
+
  private:
   void add(const Graph& graph) {
     for (const Guard& guard : graph.guards()) add_symbols(Shape{guard.a, guard.b}, symbols);
@@ -179,10 +182,10 @@ std::int64_t usual_size(const Port& port, int axis) {
                                                                                                            : 128);
 }
 
-Bindings optimal_sizes(const Model& model, const Constraints& constraints) {
-  const Bindings given = model.preferred_shapes.empty() ? Bindings() : model.preferred_shapes[0];
+Bindings optimal_sizes(const Graph& graph, const std::vector<Bindings>& preferred, const Constraints& constraints) {
+  const Bindings given = preferred.empty() ? Bindings() : preferred[0];
   Bindings sizes = given;
-  for (const Port& port : model.graph->inputs()) {
+  for (const Port& port : graph.inputs()) {
     for (int axis = 0; axis < port.value.rank(); ++axis) {
       const std::string_view name = port.value.dim(axis).symbol_name();
       if (!name.empty() && !sizes.find(name)) sizes.set(name, usual_size(port, axis));
@@ -209,7 +212,7 @@ std::int64_t point_in_range(const Dim& symbol, int point) {
 
 TuningShapes choose_tuning_shapes(const Model& model) {
   const Constraints constraints(*model.graph);
-  Bindings optimal = optimal_sizes(model, constraints);
+  Bindings optimal = optimal_sizes(*model.graph, model.preferred_shapes, constraints);
   if (!constraints.repair(optimal)) {
     constraints.make_natural(optimal);
     return {{optimal}, false, false};
@@ -244,6 +247,31 @@ std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vect
   }
   if (shapes.empty()) constraints.make_natural(shapes.emplace_back(outer.at(0)));
   return shapes;
+}
+
+std::optional<Bindings> choose_small_sizes(const Graph& graph, const std::vector<Bindings>& preferred) {
+  const Constraints constraints(graph);
+  Bindings optimal = optimal_sizes(graph, preferred, constraints);
+  const bool is_runnable = constraints.repair(optimal);
+  const auto is_emptied = [&](const Shape& shape, const Bindings& sizes) {
+    return product(shape).evaluate(sizes) == 0 && (!is_runnable || product(shape).evaluate(optimal) > 0);
+  };
+  // A batch is on the first axis, and may be 1. Sound needs thousands of samples before it gives one frame.
+  for (std::int64_t most = 32; most <= 1 << 16; most *= 2) {
+    Bindings sizes = optimal;
+    for (const Port& port : graph.inputs()) {
+      for (int axis = 0; axis < port.value.rank(); ++axis) {
+        const Dim& symbol = port.value.dim(axis);
+        if (symbol.is_constant()) continue;
+        std::int64_t size = axis == 0 && port.value.rank() > 1 ? ceil_div(most, 512) : most;
+        if (is_runnable) size = std::min(size, symbol.evaluate(sizes));
+        sizes.set(symbol.symbol_name(), std::clamp(size, symbol.min(), symbol.max()));
+      }
+    }
+    const auto empties = [&](const Shape& shape) { return is_emptied(shape, sizes); };
+    if (constraints.repair(sizes) && std::ranges::none_of(constraints.dynamic_shapes(), empties)) return sizes;
+  }
+  return is_runnable ? std::optional(optimal) : std::nullopt;
 }
 
 }  // namespace kiln

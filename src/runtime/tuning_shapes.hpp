@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "runtime/model.hpp"
@@ -18,5 +19,8 @@ struct TuningShapes {
 TuningShapes choose_tuning_shapes(const Model& model);
 /// Those of the `outer` shapes that suit a subgraph, moved to nearby sizes where need be.
 std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vector<Bindings>& outer);
+
+/// Sizes at which a graph runs quickly, and no tensor is empty that need not be; nothing if it takes none that we try.
+std::optional<Bindings> choose_small_sizes(const Graph& graph, const std::vector<Bindings>& preferred);
 
 }  // namespace kiln

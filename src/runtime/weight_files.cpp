@@ -1,9 +1,10 @@
 #include "runtime/weight_files.hpp"
 
+#include <algorithm>
 #include <cstring>
-#include <set>
 
-#include "ir/size_arithmetic.hpp"
+#include "ir/named_constants.hpp"
+#include "runtime/feed.hpp"
 #include "runtime/read_model.hpp"
 #include "support/format.hpp"
 #include "support/json.hpp"
@@ -63,6 +64,22 @@ std::optional<NamedWeights> read_arrays_alone(const ModelSource& source, const M
   return std::nullopt;
 }
 
+/// An engine keeps no samples, but their shapes may have opened a batch that the model fixes.
+void restore_sample_shapes(const Model& model, Config& config) {
+  const std::vector<Port>& ports = model.graph->inputs();
+  for (std::size_t i = 0; i < config.inputs.size(); ++i) {
+    Input& input = config.inputs[i];
+    const std::size_t index = input.name.empty() ? i : find_port(ports, input.name).value_or(ports.size());
+    if (index >= ports.size() || input.shape || input.min || input.opt || input.max) continue;
+    const Value value = ports[index].value;
+    for (const Bindings& sizes : model.preferred_shapes) {
+      if (!std::ranges::all_of(value.shape(), [&](const Dim& dim) { return dim.try_evaluate(sizes).has_value(); }))
+        continue;
+      input.samples.emplace_back(value.dtype(), evaluate(value.shape(), sizes), nullptr);
+    }
+  }
+}
+
 }  // namespace
 
 NamedWeights read_weights(const std::string& path, const Model& model) {
@@ -71,29 +88,9 @@ NamedWeights read_weights(const std::string& path, const Model& model) {
   if (alone) return std::move(*alone);
   Config config = model.config;
   config.params.clear();
-  return {named_constants(*read_model(source, config).graph, ConstantKinds::kAll), true};
-}
-
-std::map<std::string, Tensor> named_constants(const Graph& graph, ConstantKinds kinds) {
-  std::map<std::string, Tensor> arrays;
-  std::set<std::string> unused;
-  for (const Node* node : graph.nodes()) {
-    for (const auto& subgraph : subgraphs_of(node->op)) arrays.merge(named_constants(*subgraph, kinds));
-    const auto* constant = node->op.as<op::Constant>();
-    if (!constant) continue;
-    const Tensor& data = constant->data;
-    const bool holds_sizes =
-        !is_float(data.dtype()) && size_of(data.dtype()) >= 4 && data.size() <= kMostTrackedElements;
-    if (constant->recipe && !constant->recipe->param.empty()) {
-      // A reader may have made a Param of a literal, and left that unused.
-      if (unused.contains(constant->recipe->param)) arrays.erase(constant->recipe->param);
-      if (kinds == ConstantKinds::kAll) arrays.emplace(constant->recipe->param, data);
-    } else if (!constant->recipe && !holds_sizes && !node->output().name().empty()) {
-      arrays.emplace(node->output().name(), data);
-      if (graph.users(node->output()).empty()) unused.insert(node->output().name());
-    }
-  }
-  return arrays;
+  restore_sample_shapes(model, config);
+  const std::shared_ptr<const Graph> graph = read_model(source, config).graph;
+  return {named_constants(*graph, ConstantKinds::kAll), true, graph};
 }
 
 }  // namespace kiln

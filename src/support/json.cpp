@@ -58,6 +58,10 @@ Json parse_json(std::string_view text, std::string_view what, const OnKey& on_ke
   }
 }
 
+nlohmann::ordered_json parse_in_order(std::string_view text) {
+  return nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+}
+
 Json parse_cbor(std::string_view bytes, std::string_view what) {
   try {
     return parse_bounded(bytes, Json::input_format_t::cbor, what, {});

@@ -19,6 +19,11 @@ void convert_elements(const void* from, DType from_type, void* to, DType to_type
 /// The nearest value that the float type `dtype` holds.
 double round_to(DType dtype, double value);
 
+/// Infinities and NaN are left out.
+float largest_finite_magnitude(std::span<const float> elements);
+/// Whether a finite element of `from` is not finite in `to`, which holds the same elements in another float type.
+bool has_overflowed(const Tensor& from, const Tensor& to);
+
 bool is_signed(DType dtype);
 /// float16 or bfloat16.
 inline bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }

@@ -127,6 +127,7 @@ static void check_refits(kiln_engine* engine, kiln_context* context, const char*
   expect_answer(context, 1);
   WORKS(kiln_engine_refit(engine, &name, &weight, 1));
   expect_answer(context, 3);
+  REFUSED(kiln_engine_refit_and_calibrate(engine, doubled, doubled), "this is neither");
   WORKS(kiln_engine_refit_from_file(engine, doubled));
   expect_answer(context, 2);
 }

@@ -137,7 +137,7 @@ def test_run_names_the_classes_of_images(kiln, lenet, lenet_engine, lenet_logits
     names = (lenet / "classes.txt").read_text().splitlines()
     (tmp_path / "labels").write_bytes((newline.join(names) + newline * 2).encode(encoding))
     image = ["-i", lenet / "boot.png"]
-    rows = kiln.json("run", lenet_engine, *image, *image, "--labels", tmp_path / "labels", "--top-k", 99)["top_k"]
+    rows = kiln.json("run", lenet_engine, *image, *image, "--preprocess", "scale=1", "--labels", tmp_path / "labels", "--top-k", 99)["top_k"]
     assert [[entry["label"] for entry in row] for row in rows] == [[names[i] for i in np.argsort(-lenet_logits[0])]] * 2
 
 
@@ -181,7 +181,7 @@ def test_check_finds_the_first_layer_that_strays_and_a_refit_mends_it(kiln, lene
     engine, other = tmp_path / "e.kiln", tmp_path / "other.onnx"
     node = changed_lenet(lenet, other)
     kiln("build", lenet / "lenet5.onnx", "-o", engine, "--device", device, "--optimization-level", 0)
-    image = ["-i", lenet / "boot.png"]
+    image = ["-i", lenet / "boot.png", "--preprocess", "scale=1"]
     passed = kiln.json("check", engine, "--against", lenet / "lenet5.onnx", "--layers", *image)
     products = [layer["relative_l2"] for layer in passed["layers"] if layer["op"] in ("Conv", "MatMul")]
     assert len(products) == 5
@@ -242,7 +242,7 @@ def test_nvtx_ranges_name_the_layers(kiln, lenet, lenet_engine, tmp_path):
         pytest.skip("no CUDA toolkit")
     source = Path(__file__).with_name("nvtx_recorder.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-I", headers, source, "-o", recorder], check=True)
-    result = kiln("run", lenet_engine, "-i", lenet / "boot.png", env={**os.environ, "NVTX_INJECTION64_PATH": recorder})
+    result = kiln("run", lenet_engine, "-i", lenet / "test_images.npz", env={**os.environ, "NVTX_INJECTION64_PATH": recorder})
     layers = tensorkiln.load(lenet_engine).layers
     assert result.stderr.splitlines() == [line for layer in layers for line in (f"push {layer.name}", "pop")]
 

@@ -35,7 +35,7 @@ def test_truncated_files_are_refused(kiln, lenet_engine, tmp_path, suffix):
     path = tmp_path / f"x.{suffix}"
     {"npy": np.save, "npz": np.savez}.get(suffix, lambda *_: PHOTO.save(path))(path, np.ones((1, 1, 28, 28)))
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    assert path.name in kiln("run", lenet_engine, "-i", path, status=1).stderr
+    assert path.name in kiln("run", lenet_engine, "-i", path, "--preprocess", "scale=1", status=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -100,3 +100,51 @@ def test_a_letterbox_is_centred_on_grey(echo, tmp_path):
     PHOTO.save(tmp_path / "x.png")
     boxed = echo("uint8[1, H, W, 3]", tmp_path / "x.png", "--preprocess", "letterbox=60x75")[0]
     np.testing.assert_array_equal(boxed, np.pad(PHOTO, [(5, 5), (0, 0), (0, 0)], constant_values=114))
+
+
+def test_an_image_for_a_float_input_needs_preprocess(kiln, lenet, lenet_engine, tmp_path):
+    model, image = lenet / "lenet5.onnx", lenet / "boot.png"
+    (photos := tmp_path / "photos").mkdir()
+    (photos / "boot.png").write_bytes(image.read_bytes())
+    for command in (
+        ["run", lenet_engine, "-i", image],
+        ["check", lenet_engine, "--against", model, "-i", image],
+        ["build", model, "-o", tmp_path / "x.kiln", "--precision", "int8", "--calibration", photos],
+    ):
+        assert "scale=1/255" in kiln(*command, status=1).stderr
+        kiln(*command, "--preprocess", "scale=1")
+    kiln("run", tmp_path / "x.kiln", "-i", image)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "mean=127.5,scale=1/127.5",
+        "std=2,mean=1",
+        "crop=224,resize=256",
+        '{"mean": 0.5, "scale": 2}',
+        {"mean": 127.5, "scale": 1 / 127.5},
+        {"letterbox": 64, "scale": 2, "crop": 32},
+    ],
+)
+def test_steps_out_of_order_are_refused(steps):
+    with pytest.raises(ValueError, match="is applied first"):
+        tensorkiln.Config(preprocess=steps)
+
+
+def test_steps_keep_their_order_in_an_engine(lenet):
+    steps = {"resize": [32], "crop": [28], "scale": 0.5, "mean": [1], "std": [2]}
+    engine = tensorkiln.load(tensorkiln.build(lenet / "lenet5.onnx", device="cpu", preprocess=steps).serialize())
+    assert list(engine.config.replace(threads=1).preprocess.items()) == list(steps.items())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "steps", "divisor"),
+    [("float", "scale=1/255", 65535), ("float", "scale=1", 257), ("float", "scale=1/4095", 4095), ("uint16", "scale=1", 1)],
+)
+def test_a_16_bit_png_keeps_its_levels(echo, tmp_path, dtype, steps, divisor):
+    levels, exif = np.arange(0, 3920, 5, dtype=np.uint16).reshape(28, 28), Image.Exif()
+    exif[0x0112] = 3  # Upside down.
+    Image.fromarray(levels[::-1, ::-1]).save(tmp_path / "x.png", exif=exif)
+    actual = echo(f"{dtype}[1, 1, H, W]", tmp_path / "x.png", "--preprocess", steps)[0, 0]
+    np.testing.assert_allclose(actual, levels / divisor, rtol=1e-6)

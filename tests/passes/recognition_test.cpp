@@ -28,6 +28,12 @@ TEST(Recognition, NoLayerNormAcrossOtherAxes) {
   });
 }
 
+TEST(Recognition, LogOfASoftmax) {
+  expect_ops("Softmax", [](Model& m) {
+    m.output(unary(m, UnaryFn::kLog, m.add(op::Softmax{.axis = 1}, {m.input(kF32, {5, 5})})));
+  });
+}
+
 TEST(Recognition, Softmax) {
   const auto spelled = [](std::int64_t peak_axis) {
     return [=](Model& m) {

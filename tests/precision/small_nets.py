@@ -84,6 +84,10 @@ def build(model, device="cpu", **settings):
     return tensorkiln.build(model, device=device, optimization_level=0, threads=1, **settings)
 
 
+def half(model, device="cpu", precision="fp16", **settings):
+    return build(model, device, precision=precision, strict_types=True, **settings)
+
+
 def answer(engine, *inputs):
     return next(iter(engine.run(inputs).values()))
 
@@ -103,4 +107,6 @@ def int8_nodes(engine):
 
 
 def precision_of(engine, node):
-    return next(layer.precision for layer in engine.layers if layer.op == "MatMul" and node in layer.source_nodes)
+    """A CPU's "fp32 (fp16 weights)" counts as "fp16"."""
+    label = next(layer.precision for layer in engine.layers if layer.op == "MatMul" and node in layer.source_nodes)
+    return label.removeprefix("fp32 (").removesuffix(" weights)")

@@ -55,7 +55,7 @@ def test_the_default_method_is_chosen_by_measured_error():
     net = Net()
     model = net.model(net.Tanh(net.dense(net.input("x", ["n", 32]), 32, 32)))
     data, unseen = normal(1024, 32), normal(64, 32, seed=2)
-    data[0] = 80
+    data[::64, 0] = 80  # Too many rows to be taken for corrupt.
     chosen, minmax = (error(int8(model, calibration=[data], calibrator=way), model, unseen) for way in (None, "minmax"))
     assert chosen < minmax / 4
 
@@ -270,7 +270,7 @@ def test_a_tensor_seen_only_as_zero_or_nan_stays_wide(seen, caplog):
     net = Net()
     x, y = net.input("x", ["n", 8]), net.input("y", ["n", 8])
     model = net.model(net.dense(x, 8, 8, "silent"), net.dense(y, 8, 8, "heard"))
-    engine = int8(model, calibration=[(np.full((8, 8), seen, np.float32), normal(8, 8))])
+    engine = int8(model, calibration=[(np.full((64, 8), seen, np.float32), normal(64, 8))])
     assert "heard" in int8_nodes(engine)
     assert "only zeros or NaN" in caplog.text
     assert error(engine, model, normal(4, 8), normal(4, 8)) < 2e-3
@@ -292,8 +292,8 @@ def test_an_engine_whose_live_calibration_fails_goes_on_in_fp32(lenet, images, l
     impossible = {"tolerance": 1e-4, "layer_precisions": {"Conv": "int8"}}
     live = {"precision": "int8", "calibration": "live", "calibration_iters": 4}
     engine = tensorkiln.build(lenet / "lenet5.onnx", device="cpu", **live, **impossible)
-    for _ in range(7):
-        np.testing.assert_allclose(engine.run([images[:4]])["logits"], lenet_logits[:4], atol=1e-4)
+    for rows in np.arange(56).reshape(7, 8):
+        np.testing.assert_allclose(engine.run([images[rows]])["logits"], lenet_logits[rows], atol=1e-4)
     assert caplog.text.count("stays in FP32") == 1
     with pytest.raises(tensorkiln.Error, match="tolerance"):
         engine.finish_calibration()

@@ -4,13 +4,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 from onnx_models import normal
-from small_nets import Net, answer, build, error, images, precision_of, residual_cnn, right_answer
+from small_nets import Net, answer, build, error, half, images, precision_of, residual_cnn, right_answer
 
 import tensorkiln
-
-
-def half(model, device="cpu", precision="fp16", **settings):
-    return build(model, device, precision=precision, strict_types=True, **settings)
 
 
 @pytest.mark.parametrize(("precision", "low", "high"), [("fp16", 1e-5, 2e-3), ("bf16", 3e-4, 2e-2)])
@@ -69,18 +65,66 @@ def test_arithmetic_on_indices_stays_exact(device):
     np.testing.assert_array_equal(answer(half(model, device), indices), right_answer(model, indices))
 
 
+@pytest.mark.parametrize(("precision", "limit"), [("fp16", 3e-3), ("bf16", 2e-2)])
+@pytest.mark.parametrize("spelling", ["Mul", "MatMul", "scaled"])
+def test_what_becomes_an_angle_stays_wide(device, precision, limit, spelling):
+    net, frequencies = Net(), 10000 ** -(np.arange(32) / 32)
+    step = net.input("t", ["n", 1])
+    if spelling == "scaled":
+        step = net.Concat(net.Relu(step), net.Neg(step), axis=0)
+    angles = net.MatMul(step, frequencies[None]) if spelling == "MatMul" else net.Mul(step, frequencies)
+    model = net.model(net.dense(net.Concat(net.Cos(angles), net.Sin(angles), axis=1), 64, 16, name="embed"))
+    engine = half(model, device, precision)
+    assert error(engine, model, np.float32([[998.39], [741.27], [612.8]])) < limit
+    assert precision_of(engine, "embed") == precision
+
+
+NORMS = {
+    "one op": lambda net, x: net.LpNormalization(x),
+    "clamped": lambda net, x: net.Div(x, net.Clip(net.ReduceL2(x, axes=[-1]), 1e-12)),
+    "expanded": lambda net, x: net.Div(x, net.Expand(net.Max(net.ReduceL2(x, axes=[-1]), 1e-12), net.Shape(x))),
+    "reciprocal": lambda net, x: net.Mul(x, net.Reciprocal(net.Sqrt(net.Add(net.ReduceSumSquare(x, axes=[-1]), 1e-12)))),
+    "read twice": lambda net, x: net.Add(net.Div(x, norm := net.ReduceL2(x, axes=[-1])), net.Div(net.Abs(x), norm)),
+}
+
+
+@pytest.mark.parametrize("spelling", NORMS)
+def test_a_norm_stays_wide_until_it_is_scaled_back(device, spelling):
+    net = Net()
+    model = net.model(NORMS[spelling](net, net.MatMul(net.input("x", ["n", 64]), net.normal(64, 256, scale=25))))
+    engine = half(model, device)
+    for scale in (1e-3, 1, 30):  # In the last, every element fits FP16 and the norm does not.
+        assert error(engine, model, scale * normal(3, 64)) < 3e-3
+
+
+def test_a_log_mel_spectrum_stays_wide(device):
+    net, time, bins = Net(), np.arange(128), np.arange(65)[:, None]
+    x = net.input("x", [1, 1, "samples"])
+    bases = [(np.hanning(128) * wave(2 * np.pi * bins * time / 128))[:, None] for wave in (np.cos, np.sin)]
+    power = net.Add(*[net.Pow(net.Conv(x, basis, strides=[64]), 2.0) for basis in bases])
+    bank = np.maximum(0, 1 - abs(bins.T - np.linspace(3, 61, 16)[:, None]) / 4)
+    model = net.model(net.Log(net.Clip(net.MatMul(bank, power), 1e-10)))
+    engine = half(model, device)
+    for scale in (1e-4, 0.1, 10000):
+        assert error(engine, model, scale * normal(1, 1, 1024)) < 5e-3
+
+
+def test_linear_attention_stays_wide_until_it_is_divided(device):
+    net = Net()
+    x = net.input("x", [1, "tokens", 16])
+    q, k, v = (net.Add(net.Relu(net.dense(x, 16, 16, name=name)), 1.0) for name in "qkv")
+    keys = net.Transpose(k, perm=[0, 2, 1])
+    total = net.MatMul(q, net.ReduceSum(keys, np.array([-1])))
+    model = net.model(net.dense(net.Div(net.MatMul(q, net.MatMul(keys, v)), total), 16, 16, name="out"))
+    engine = half(model, device)
+    assert error(engine, model, 8 * normal(1, 4096, 16)) < 5e-3
+    assert precision_of(engine, "out") == "fp16"
+
+
 def overflowing():
     net = Net()
     large = net.MatMul(net.input("x", ["n", 32]), net.normal(32, 32, scale=1000), name="grow")
     return net.model(net.MatMul(net.Relu(large, name="hot"), net.normal(32, 8, scale=1e-3), name="shrink"))
-
-
-def test_data_keeps_an_overflowing_tensor_wide(device, caplog):
-    model, x = overflowing(), 30 * normal(8, 32)
-    assert not np.isfinite(answer(half(model, device), x)).all()
-    assert error(half(model, device, validation=[x]), model, x) < 2e-3
-    assert "'hot:out'" in caplog.text
-    assert "overflow" in caplog.text
 
 
 @pytest.mark.parametrize("names", [["grow", "shrink"], ["MatMul"], ["gr*", "shrin?"]])

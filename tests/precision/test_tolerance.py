@@ -82,3 +82,9 @@ def test_a_tolerance_needs_data_and_a_known_output():
         build(model, precision="fp16", tolerance=0.1)
     with pytest.raises(tensorkiln.InvalidError, match="no output 'nope'"):
         build(model, precision="fp16", tolerance={"nope": 0.1}, validation=[normal(4, 32)])
+
+
+@pytest.mark.parametrize(("rows", "settings"), [(6, {"tolerance": 0.05}), (64, {"tolerance": 0.01, "metric": "top1"})])
+def test_too_few_samples_are_refused(rows, settings):
+    with pytest.raises(ValueError, match="too few to tell"):
+        build(residual_cnn()[1], precision="int8", calibration=[images(rows)], **settings)

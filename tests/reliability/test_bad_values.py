@@ -26,15 +26,13 @@ def index_type(op, dtype):
     return f"{dtype}[n{f', {COLUMNS}' if 'Elements' in op else ', 1' if 'ND' in op else ''}]"
 
 
-def assert_stated_outcome(engine, inputs_with, on_gpu, dtype):
-    """A wild index is an error on the host, and gives `on_gpu` there."""
+def assert_refuses_wild_indices(engine, inputs_with, dtype):
     limits = np.iinfo(dtype)
     for wild in (index for index in WILD if limits.min <= index <= limits.max):
-        if engine.device.startswith("cuda"):
-            np.testing.assert_allclose(engine.run(inputs_with(wild))["y"], on_gpu, atol=1e-5, err_msg=str(wild))
-        else:
-            with pytest.raises(ValueError, match=f"index {wild} is out of range for axis 0, of size {ROWS}"):
-                engine.run(inputs_with(wild))
+        on_host = f"index {wild} is out of range for axis 0, of size {ROWS}"
+        message = "(Gather|Scatter).*out of range" if engine.device.startswith("cuda") else on_host
+        with pytest.raises(ValueError, match=message):
+            engine.run(inputs_with(wild))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +53,7 @@ def test_a_gather_outside_its_data(device, op, dtype):
     def inputs_with(index):
         return [x, indices_for(op, [1, index, -1], dtype)]
 
-    assert_stated_outcome(engine, inputs_with, [x[1], np.zeros(COLUMNS), x[-1]], dtype)
+    assert_refuses_wild_indices(engine, inputs_with, dtype)
     np.testing.assert_array_equal(engine.run(inputs_with(-ROWS))["y"], x[[1, 0, -1]])
 
 
@@ -66,9 +64,7 @@ def test_a_token_outside_an_embedding_table(device):
         f"g (int64[1, n] ids) => (float[1, n, ?] y) {{ {body} }}", device, table=table, scale=scale
     )
     (right,) = expected.run(None, {"ids": np.array([[2, 3]])})
-    of_zeros = (scale - scale.mean()) / np.sqrt(scale.var() + 1e-5) * scale
-
-    assert_stated_outcome(engine, lambda token: [np.array([[2, token]])], [[right[0, 0], of_zeros]], "int64")
+    assert_refuses_wild_indices(engine, lambda token: [np.array([[2, token]])], "int64")
     np.testing.assert_allclose(engine.run([np.array([[2, 3]])])["y"], right, atol=1e-5)
 
 
@@ -85,7 +81,7 @@ def test_a_scatter_outside_its_data(device, op, dtype, reduction):
     def feed(rows):
         return {"x": x, "i": indices_for(op, rows, dtype), "u": updates[: len(rows)]}
 
-    assert_stated_outcome(engine, lambda index: feed([1, 4, index]), expected.run(None, feed([1, 4]))[0], dtype)
+    assert_refuses_wild_indices(engine, lambda index: feed([1, 4, index]), dtype)
     np.testing.assert_array_equal(engine.run(feed([1, 4, -ROWS]))["y"], expected.run(None, feed([1, 4, 0]))[0])
 
 
@@ -96,20 +92,16 @@ def test_a_wild_index_in_the_model_itself(device, op, data):
     x = normal(ROWS, COLUMNS)
     text = f"g (float[{ROWS}, {COLUMNS}] x) => (float[?, ?] y) {{ y = {op}({data}, i) }}"
     model = parse(text, w=x, i=indices_for(op, [ROWS + 2**32], "int64"))
-    try:
-        y = tensorkiln.build(model, device=device, optimization_level=0).run([x])["y"]
-    except ValueError as error:
-        assert "out of range" in str(error) or "must end inside its tensor" in str(error)
-    else:
-        assert device == "cuda" and not y.any()
+    with pytest.raises(ValueError, match=r"out of range|must end inside its tensor"):
+        tensorkiln.build(model, device=device, optimization_level=0).run([x])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"])
 @pytest.mark.parametrize("divisor", ["input", "weight"])
 def test_integer_division_never_traps(device, dtype, divisor):
-    """By zero, all three give 0. The lowest integer divided by -1 wraps around to itself, and leaves nothing."""
+    """The lowest integer divided by -1 wraps around to itself, and leaves nothing."""
     lowest = int(np.iinfo(dtype).min)
-    cases = [(7, 0, 0, 0, 0), (0, 0, 0, 0, 0), (lowest, 0, 0, 0, 0), (7, 2, 3, 1, 1)]
+    cases = [(0, 1, 0, 0, 0), (7, 2, 3, 1, 1)]
     if lowest < 0:
         cases += [(lowest, -1, lowest, 0, 0), (-7, 2, -3, 1, -1)]
     a, b, *expected = np.array(cases * 11, dtype).T.copy()
@@ -121,12 +113,48 @@ def test_integer_division_never_traps(device, dtype, divisor):
     np.testing.assert_array_equal(list(engine.run(inputs).values()), expected)
 
 
-def test_a_size_divided_by_an_empty_one(device):
-    """Among sizes a remainder is `m - m / n * n`, so all of `m` is left."""
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "int64"])
+@pytest.mark.parametrize("op", ["Div", "Mod", "Mod<fmod = 1>"])
+def test_an_integer_divided_by_zero_is_an_error(device, dtype, op):
+    engine, _ = build(f"g ({dtype}[n] a, {dtype}[n] b) => ({dtype}[n] y) {{ y = {op}(a, b) }}", device)
+    for count in (1, 37, 100_003):
+        a, b = np.full(count, 7, dtype), np.full(count, 4, dtype)
+        assert (engine.run([a, b])["y"] == (1 if op == "Div" else 3)).all()
+        b[-1] = 0
+        with pytest.raises(ValueError, match="divided by zero"):
+            engine.run([a, b])
+
+
+def test_a_size_divided_by_an_empty_one_is_an_error(device):
     body = "m = Shape(a)  n = Shape(b)  q = Div(m, n)  r = Mod(m, n)"
     engine, _ = build(f"g (float[m] a, float[n] b) => (int64[1] q, int64[1] r) {{ {body} }}", device)
-    for n, expected in [(0, [0, 7]), (2, [3, 1])]:
-        assert [y.item() for y in engine.run([normal(7), normal(n)]).values()] == expected
+    assert [y.item() for y in engine.run([normal(7), normal(2)]).values()] == [3, 1]
+    with pytest.raises(ValueError, match="zero"):
+        engine.run([normal(7), normal(0)])
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 1e5), ("float", 1e300), ("int32", 2**31), ("uint8", -1)])
+def test_an_input_that_overflows_as_it_is_converted_is_an_error(device, dtype, value):
+    engine, _ = build(f"g ({dtype}[n] x) => ({dtype}[n] y) {{ y = Abs(x) }}", device)
+    np.testing.assert_array_equal(engine.run([np.array([2, 3], type(value))])["y"], [2, 3])
+    with pytest.raises(ValueError, match="'x'"):
+        engine.run([np.array([2, value])])
+
+
+def test_a_context_reports_a_fault_once(device):
+    engine, _ = build("g (int64[2] i) => (float[2, 8] y) { y = Gather(table, i) }", device, table=normal(ROWS, COLUMNS))
+    context, indices, y = engine.context(), np.array([0, 1]), np.zeros((2, COLUMNS), np.float32)
+    context.bind("i", indices)
+    context.bind("y", y)
+    for _ in range(4):  # A GPU replays a graph from the second run on.
+        indices[1] = ROWS
+        with pytest.raises(ValueError, match="out of range"):
+            context.enqueue()
+            context.synchronize()
+        indices[1] = 2
+        context.enqueue()
+        context.synchronize()
+        np.testing.assert_array_equal(y, normal(ROWS, COLUMNS)[[0, 2]])
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
@@ -174,3 +202,9 @@ def test_an_engine_and_a_context_work_after_each_kind_of_error(device):
             with pytest.raises(tensorkiln.Error, match=message):
                 run(good | change)
             assert run(good) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("between", ["Identity(p)", "Transpose(p)"])
+def test_the_log_of_a_softmax_keeps_its_small_values(device, between):
+    engine, _ = build(f"g (float[1, 3] x) => (float[?, ?] y) {{ p = Softmax(x)  q = {between}  y = Log(q) }}", device)
+    np.testing.assert_allclose(engine.run([np.float32([[0, -95, -200]])])["y"].ravel(), [0, -95, -200], atol=1e-4)

@@ -51,7 +51,7 @@ def test_labels(kiln, lenet, lenet_engine, images, lenet_logits, tmp_path, save)
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
 def test_labels_in_another_encoding_are_refused(kiln, lenet, lenet_engine, tmp_path, encoding):
     (tmp_path / "labels").write_text("é\n" * 10, encoding)
-    done = kiln("run", lenet_engine, "-i", lenet / "boot.png", "--labels", tmp_path / "labels", status=1)
+    done = kiln("run", lenet_engine, "-i", lenet / "test_images.npz", "--labels", tmp_path / "labels", status=1)
     assert "save it as UTF-8" in done.stderr
 
 
@@ -69,7 +69,7 @@ def test_a_calibration_cache(tmp_path, save):
 def test_stray_files_in_a_calibration_folder(lenet, images, tmp_path, caplog):
     for index, image in enumerate(images[:4, 0]):
         Image.fromarray(image.astype(np.uint8)).save(tmp_path / f"photo {index}.PNG")
-    expected = int8(lenet / "lenet5.onnx", calibration=tmp_path).serialize()
+    expected = int8(lenet / "lenet5.onnx", calibration=tmp_path, preprocess="scale=1").serialize()
     for name, contents in {
         "README": b"photos",
         "Thumbs.db": b"\xd0\xcf",
@@ -81,7 +81,7 @@ def test_stray_files_in_a_calibration_folder(lenet, images, tmp_path, caplog):
         archive.writestr("sheet.xml", "")
     (tmp_path / "nothing").mkdir()
     (tmp_path / "gone.png").symlink_to("missing")
-    assert int8(lenet / "lenet5.onnx", calibration=tmp_path).serialize() == expected
+    assert int8(lenet / "lenet5.onnx", calibration=tmp_path, preprocess="scale=1").serialize() == expected
     assert "4 files" in caplog.text
 
 

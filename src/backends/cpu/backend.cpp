@@ -24,7 +24,7 @@ class CpuBackend final : public Backend {
   }
 
   std::optional<Graph> prepare(const Graph& graph) const override {
-    std::optional<Graph> wide = widen_halves(graph, options_.config.strict_types);
+    std::optional<Graph> wide = widen_halves(graph, options_.config);
     std::optional<Graph> simple = simplify_for_kernels(wide ? *wide : graph);
     return simple ? std::move(simple) : std::move(wide);
   }

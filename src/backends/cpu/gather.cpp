@@ -10,7 +10,6 @@ namespace {
 
 class Indices {
  public:
-  /// Checks them all first, since a task may not throw.
   Indices(const TensorView& view, Index count, Index size, int axis) : view_(view), size_(size) {
     for (Index i = 0; i < count; ++i) {
       if (raw(i) < -size || raw(i) >= size)

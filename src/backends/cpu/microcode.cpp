@@ -106,7 +106,7 @@ class Translator {
     if (step.code == Opcode::kCast && step.type == DType::kFloat32 && is_input_of_bytes(code_[step.a])) {
       return translate_instruction({.code = Opcode::kInput, .type = step.type, .a = code_[step.a].a});
     }
-    if (step.code == Opcode::kCast) return cast(line_of(step.a), code_[step.a].type, step.type);
+    if (step.code == Opcode::kCast) return cast(line_of(step.a), code_[step.a].type, step.type, step.reports_overflow);
     if (step.code == Opcode::kSaturate) return saturate(line_of(step.a), step.type);
     if (step.code == Opcode::kWhere) {
       const Operation where = lanes == DType::kInt64 ? scalar_where64() : routines_.operation(Micro::kWhere);
@@ -189,7 +189,7 @@ class Translator {
     return emit(Micro::kIntSub, emit(Micro::kXor, low_bits, sign), sign);
   }
 
-  int cast(int x, DType from, DType to) {
+  int cast(int x, DType from, DType to, bool reports_overflow = false) {
     const DType source = lane_type(from), target = lane_type(to);
     if (from == to) return x;
     if (to == DType::kBool) return is_nonzero(x, source);
@@ -198,7 +198,7 @@ class Translator {
     } else if (source != target) {
       x = emit(conversion(routines_, source, target), target, x);
     }
-    if (is_half(to)) return emit(rounding_to(to), target, x);
+    if (is_half(to)) return emit(rounding_to(to, reports_overflow), target, x);
     if (is_float(to) || size_of(to) >= 4) return x;
     if (!is_float(from)) return from == DType::kBool ? x : wrapped(x, to);
     x = emit(Micro::kIntMax, x, integer(static_cast<Index>(lowest_of(to))));

@@ -4,12 +4,13 @@
 #include <optional>
 
 #include "ir/graph.hpp"
+#include "kiln/config.hpp"
 
 namespace kiln::cpu {
 
 /// Computes and stores every 16-bit float tensor in float32, but for the graph's inputs, outputs and large weights.
-/// With `strict`, each result is still rounded to its own type's values.
-std::optional<Graph> widen_halves(const Graph& graph, bool strict);
+/// Under `strict_types`, each result is still rounded to its own type's values.
+std::optional<Graph> widen_halves(const Graph& graph, const Config& config);
 
 /// Spells out transposed convolutions, and reductions and normalisations over awkward axes, in quicker ops.
 std::optional<Graph> simplify_for_kernels(const Graph& graph);

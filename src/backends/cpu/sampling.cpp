@@ -78,7 +78,7 @@ Runner plan_roi_align(Device& device, const op::RoiAlign& op, const Arguments& s
       const float* from = arguments.inputs[1].as<float>() + 4 * box + (down ? 1 : 0);
       return reference::BoxSide(op, from[0], from[2], down ? op.height : op.width, down ? height : width);
     };
-    // Everything that can be refused is met here first, since a task may not throw.
+    // Everything that can be refused is met here first, so that the error does not depend on the threads.
     for (Index box = 0; box < boxes; ++box) {
       if (image_of(box) < 0 || image_of(box) >= shape[0]) {
         refuse("batch index {} is out of range for {} images", image_of(box), shape[0]);

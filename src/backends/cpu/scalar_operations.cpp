@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backends/faults.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::cpu {
@@ -41,9 +42,19 @@ T with_divisors_sign(T rest, T divisor) {
   return rest != 0 && (rest < 0) != (divisor < 0) ? rest + divisor : rest;
 }
 
+Index nonzero(Index divisor) {
+  if (divisor == 0) refuse_fault(Fault::kDivision);
+  return divisor;
+}
+
 // The processor traps on the lowest integer divided by -1.
-Index quotient(Index a, Index b) { return b == 0 ? 0 : b == -1 ? static_cast<Index>(-std::uint64_t(a)) : a / b; }
-Index remainder(Index a, Index b) { return b == 0 || b == -1 ? 0 : a % b; }
+Index quotient(Index a, Index b) { return b == -1 ? static_cast<Index>(-std::uint64_t(a)) : a / nonzero(b); }
+Index remainder(Index a, Index b) { return b == -1 ? 0 : a % nonzero(b); }
+
+float without_overflow(float exact, float rounded) {
+  if (std::isinf(rounded) && !std::isinf(exact)) refuse_fault(Fault::kOverflow);
+  return rounded;
+}
 
 using Int32 = std::int32_t;
 using UInt64 = std::uint64_t;
@@ -154,9 +165,13 @@ Operation scalar_where64() {
   };
 }
 
-Operation rounding_to(DType half) {
-  if (half == DType::kFloat16) return KILN_SCALAR(float, float, half_to_float(float_to_half(a)));
-  return KILN_SCALAR(float, float, bfloat16_to_float(float_to_bfloat16(a)));
+Operation rounding_to(DType half, bool reports_overflow) {
+  if (half == DType::kFloat16) {
+    return reports_overflow ? KILN_SCALAR(float, float, without_overflow(a, half_to_float(float_to_half(a))))
+                            : KILN_SCALAR(float, float, half_to_float(float_to_half(a)));
+  }
+  return reports_overflow ? KILN_SCALAR(float, float, without_overflow(a, bfloat16_to_float(float_to_bfloat16(a))))
+                          : KILN_SCALAR(float, float, bfloat16_to_float(float_to_bfloat16(a)));
 }
 
 #undef KILN_SCALAR

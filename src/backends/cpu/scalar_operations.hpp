@@ -16,6 +16,6 @@ Operation scalar_where64();
 /// Converts as a Cast does, between lane types, or between a stored type and its lanes.
 Operation conversion(const Routines& routines, DType from, DType to);
 /// Rounds float32 lanes to the values of a 16-bit float.
-Operation rounding_to(DType half);
+Operation rounding_to(DType half, bool reports_overflow);
 
 }  // namespace kiln::cpu

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <exception>
 #include <memory>
 #include <system_error>
 #include <thread>
@@ -200,6 +201,25 @@ bool ThreadPool::try_with_helpers(std::int64_t first, std::int64_t end, const vo
 }
 
 void ThreadPool::dispatch(std::int64_t tasks, const void* work, Invoke invoke) {
+  struct Job {
+    const void* work;
+    Invoke invoke;
+    mutable std::atomic_flag has_failed = {};
+    mutable std::exception_ptr first_error = {};
+  };
+  const Job job{work, invoke};
+  share_out(tasks, &job, [](const void* shared, std::int64_t task, int thread) {
+    const Job& own = *static_cast<const Job*>(shared);
+    try {
+      own.invoke(own.work, task, thread);
+    } catch (...) {
+      if (!own.has_failed.test_and_set()) own.first_error = std::current_exception();
+    }
+  });
+  if (job.first_error) std::rethrow_exception(job.first_error);
+}
+
+void ThreadPool::share_out(std::int64_t tasks, const void* work, Invoke invoke) {
   [[maybe_unused]] const FlushDenormals flush;
   for (std::int64_t task = 0; task < tasks; ++task) {
     if (threads_ > 1 && task + 1 < tasks && try_with_helpers(task, tasks, work, invoke)) return;

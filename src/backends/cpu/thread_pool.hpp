@@ -16,9 +16,10 @@ class ThreadPool {
 
   int threads() const { return threads_; }
 
-  /// Calls `work(task, thread)` for each task, with denormals flushed. `work` must not throw. `thread` is below
-  /// `threads()` and differs between calls that overlap. Each thread starts on its own share of neighbouring tasks,
-  /// which keeps a part of a tensor in one core's cache from layer to layer, and then helps the others.
+  /// Calls `work(task, thread)` for each task, with denormals flushed, and then throws what the first one threw.
+  /// `thread` is below `threads()` and differs between calls that overlap. Each thread starts on its own share of
+  /// neighbouring tasks, which keeps a part of a tensor in one core's cache from layer to layer, and then helps the
+  /// others.
   template <class Work>
   void run(std::int64_t tasks, const Work& work) {
     dispatch(tasks, &work, [](const void* erased, std::int64_t task, int thread) {
@@ -31,6 +32,8 @@ class ThreadPool {
   class Crew;
 
   void dispatch(std::int64_t tasks, const void* work, Invoke invoke);
+  /// `invoke` must not throw.
+  void share_out(std::int64_t tasks, const void* work, Invoke invoke);
 
   /// False if no helpers are free.
   bool try_with_helpers(std::int64_t first, std::int64_t end, const void* work, Invoke invoke);

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cpu/prepare.hpp"
+#include "backends/faults.hpp"
 #include "backends/reference/reference.hpp"
 #include "ir/compose.hpp"
 #include "ir/rewrite.hpp"
@@ -25,7 +26,8 @@ bool only_moves_elements(const Op& op) {
 /// so is dropped unless it is an output.
 class Widener {
  public:
-  Widener(const Graph& graph, bool strict) : twins_(graph.value_count()), strict_(strict) {}
+  Widener(const Graph& graph, const Config& config)
+      : twins_(graph.value_count()), config_(config), strict_(config.strict_types) {}
 
   std::vector<Value> operator()(Rewriter& rewriter, const Node& node) {
     const Op& op = node.op;
@@ -47,7 +49,7 @@ class Widener {
     if (const auto* conversion = op.as<op::Cast>(); conversion != nullptr && !strict_) {
       results = {cast(b, operands[0], is_half(conversion->to) ? DType::kFloat32 : conversion->to)};
     } else if (has_program) {
-      const Program program = widened(epilogue != nullptr ? *epilogue : to_program(op, dtypes));
+      const Program program = widened(node, epilogue != nullptr ? *epilogue : to_program(op, dtypes));
       results = b.add_multi(epilogue != nullptr ? with_epilogue(op, program) : Op(op::Map{program}), operands);
     } else {
       results = b.add_multi(op, operands);
@@ -56,7 +58,7 @@ class Widener {
       const Value old = node.output(i++);
       if (!is_half(old.dtype())) continue;
       if (strict_ && !has_program && !only_moves_elements(op)) {
-        result = b.add(op::Map{widened(Program::cast(DType::kFloat32, old.dtype()))}, {result});
+        result = b.add(op::Map{widened(node, Program::cast(DType::kFloat32, old.dtype()))}, {result});
       }
       twins_[old.id()] = result;
       result = cast(b, result, old.dtype());
@@ -78,7 +80,8 @@ class Widener {
     return wide;
   }
 
-  Program widened(Program program) const {
+  Program widened(const Node& node, Program program) const {
+    if (strict_ && reports_overflow(node, config_)) program = reporting_overflow(std::move(program));
     for (Instruction& step : program.code) {
       if (!strict_ && is_half(step.type)) step.type = DType::kFloat32;
     }
@@ -89,17 +92,18 @@ class Widener {
   }
 
   std::vector<Value> twins_;
+  const Config& config_;
   bool strict_;
 };
 
 }  // namespace
 
-std::optional<Graph> widen_halves(const Graph& graph, bool strict) {
+std::optional<Graph> widen_halves(const Graph& graph, const Config& config) {
   if (std::none_of(graph.nodes().begin(), graph.nodes().end(),
                    [](const Node* node) { return touches_halves(*node); })) {
     return std::nullopt;
   }
-  return rewrite(graph, reference::evaluate, Widener(graph, strict));
+  return rewrite(graph, reference::evaluate, Widener(graph, config));
 }
 
 }  // namespace kiln::cpu

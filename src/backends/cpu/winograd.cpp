@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
+#include <numeric>
 
 namespace kiln::cpu {
 namespace {
@@ -51,6 +53,7 @@ class WinogradConv {
                const Bindings& symbols, Workspace& workspace)
       : device_(&device),
         packed_(packed),
+        weights_(*product.weights),
         tile_(tile),
         integers_(is_8bit(product.left_type())),
         transforms_(transforms_for(device, product, tile)),
@@ -87,12 +90,14 @@ class WinogradConv {
       float* inputs = inputs_.in<float>(arguments.workspace, thread);
       float* products = products_.in<float>(arguments.workspace, thread);
       for (Index i = 0; i < count; ++i) transform_input(address(arguments.inputs[0]), first + i, inputs + i * words_);
+      bool is_spoilt = false;
       for (Index col = first_col; col < end_col; col += kWinogradCols) {
         multiply(inputs, count, col, products);
+        if (col == first_col && !integers_) is_spoilt = !are_finite(products, count);
         for_stretches(first, count, [&](const Stretch& stretch) {
           const float* points = products + (stretch.first - first) * kWinogradCols;
           integers_ ? output_integers(addresses, points, stretch, col, sums_.in<float>(arguments.workspace, thread))
-                    : output_floats(addresses, points, stretch, col);
+                    : output_floats(addresses, points, stretch, col, is_spoilt);
         });
       }
       if (integers_ || epilogue_.is_direct()) return;
@@ -157,6 +162,14 @@ class WinogradConv {
     }
   }
 
+  /// `y` and `x` count from the start of the padding.
+  const std::byte* input_pixel(const std::byte* in, Index image, Index y, Index x) const {
+    y -= slides_[1].pad;
+    x -= slides_[2].pad;
+    const bool is_inside = y >= 0 && y < slides_[1].in && x >= 0 && x < slides_[2].in;
+    return is_inside ? in + image * strides_[0] + y * strides_[1] + x * strides_[2] : padding_.data();
+  }
+
   void transform_input(const std::byte* in, Index tile, float* points) const {
     const Corner at = corner_of(tile);
     WinogradInput input;
@@ -164,13 +177,8 @@ class WinogradConv {
     input.points = points;
     input.point_stride = input_stride_;
     const std::byte** pixel = input.pixels;
-    const Index top = at.y - slides_[1].pad, left = at.x - slides_[2].pad, height = slides_[1].in,
-                width = slides_[2].in;
-    for (Index y = top; y < top + tile_ + 2; ++y) {
-      const std::byte* row = in + at.image * strides_[0] + y * strides_[1];
-      for (Index x = left; x < left + tile_ + 2; ++x) {
-        *pixel++ = y >= 0 && y < height && x >= 0 && x < width ? row + x * strides_[2] : padding_.data();
-      }
+    for (Index y = at.y; y < at.y + tile_ + 2; ++y) {
+      for (Index x = at.x; x < at.x + tile_ + 2; ++x) *pixel++ = input_pixel(in, at.image, y, x);
     }
     transforms_.input(input);
   }
@@ -204,9 +212,52 @@ class WinogradConv {
     }
   }
 
-  void output_floats(const Addresses& addresses, const float* points, const Stretch& stretch, Index col) const {
+  /// A NaN or an infinity in a tile's input reaches every column of some point, so one column tells.
+  bool are_finite(const float* products, Index tiles) const {
+    bool finite = true;
+    for (Index point = 0; point < point_count(tile_); ++point, products += product_stride_) {
+      for (Index tile = 0; tile < tiles; ++tile) finite &= std::isfinite(products[tile * kWinogradCols]);
+    }
+    return finite;
+  }
+
+  /// The transforms would spread a NaN or an infinity over the whole tile, so this takes one window at a time.
+  void output_directly(const Addresses& addresses, Index tile, Index col) const {
+    const Corner at = corner_of(tile);
+    const Index cols = std::min(kWinogradCols, cols_ - col), depth = 9 * channels_;
+    const Tensor filters =
+        Tensor::copy_of({address(weights_) + col * depth * bytes_of(weights_.dtype), weights_.dtype, {cols, depth}})
+            .cast(DType::kFloat32);
+    std::vector<float> window(depth);
+    alignas(64) float sums[kWinogradCols] = {};
+    for (Index y = at.y; y < std::min(at.y + tile_, slides_[1].out); ++y) {
+      for (Index x = at.x; x < std::min(at.x + tile_, slides_[2].out); ++x) {
+        for (Index tap = 0; tap < 9; ++tap) {
+          const std::byte* pixel = input_pixel(address(addresses.inputs[0]), at.image, y + tap / 3, x + tap % 3);
+          std::memcpy(&window[tap * channels_], pixel, 4 * channels_);
+        }
+        const bool has_nan = std::ranges::any_of(window, [](float element) { return std::isnan(element); });
+        for (Index c = 0; c < cols; ++c) {
+          sums[c] = has_nan
+                        ? NAN
+                        : std::transform_reduce(window.begin(), window.end(), filters.as<float>() + c * depth, 0.0F);
+        }
+        const Index pixel = (at.image * slides_[1].out + y) * slides_[2].out + x;
+        device_->routines.finish(epilogue_.head_at(addresses, pixel, col),
+                                 {Sums::kAsTheyAre, sums, kWinogradCols, 1, 0, cols,
+                                  epilogue_.output_at(addresses, pixel, col), epilogue_.output_stride()});
+      }
+    }
+  }
+
+  void output_floats(const Addresses& addresses, const float* points, const Stretch& stretch, Index col,
+                     bool may_be_spoilt) const {
     Head head = epilogue_.head();
     for (Index x = 0; x < stretch.width; x += tile_, points += kWinogradCols) {
+      if (may_be_spoilt && !are_finite(points, 1)) {
+        output_directly(addresses, stretch.first + x / tile_, col);
+        continue;
+      }
       epilogue_.place_head(head, addresses, stretch.pixel + x, col);
       transforms_.output({points, product_stride_, std::min(kWinogradCols, cols_ - col), stretch.height,
                           std::min<Index>(tile_, stretch.width - x), slides_[2].out,
@@ -235,6 +286,7 @@ class WinogradConv {
 
   Device* device_;
   const std::byte* packed_;
+  TensorView weights_;
   int tile_;
   bool integers_;
   WinogradTransforms transforms_;

@@ -10,5 +10,6 @@ if(TARGET kiln_cuda)
     DEPENDS ${kernels} embed.cmake
     COMMENT "Embedding the CUDA kernels, which need no toolkit until an engine is built")
   target_sources(kiln_cuda PRIVATE ${embedded})
-  target_include_directories(kiln_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+  # Kernels name each other from this folder, and the host code includes some of them.
+  target_include_directories(kiln_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
 endif()

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 
+#include "passes/match.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -100,9 +101,9 @@ std::string device_function(std::string_view name, const Program& program, std::
   // A quotient that is exactly an integer or a tie must stay one wherever something rounds or compares it.
   const bool quick_division = narrow && std::none_of(program.code.begin(), program.code.end(), is_discontinuous);
 
-  std::vector<std::string> parameters;
+  std::vector<std::string> parameters = {"Faults& faults"};
   for (const DType input : inputs) {
-    parameters.push_back(format("{} x{}", device_type(compute_type(input)), parameters.size()));
+    parameters.push_back(format("{} x{}", device_type(compute_type(input)), parameters.size() - 1));
   }
   std::string text = format("DEV {} {}({}) {{\n", device_type(compute_type(result)), name, join(parameters));
   for (std::size_t index = 0; index < program.code.size(); ++index) {
@@ -125,6 +126,8 @@ std::string device_function(std::string_view name, const Program& program, std::
         const bool left_to_store = index + 1 == program.code.size() && is_half(step.type) && single;
         value = left_to_store ? a : format("widen(convert<{}>({}))", type, a);
     }
+    if (step.reports_overflow) text += format("  faults.note_rounding<{}>(f32({}));\n", type, a);
+    if (divides_integers(step)) text += format("  faults.note({} == 0, Fault::kDivision);\n", b);
     text += format("  const auto v{} = {}({});\n", index, device_type(compute_type(step.type)), value);
   }
   return text + format("  return v{};\n}}\n", program.code.size() - 1);

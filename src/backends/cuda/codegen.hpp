@@ -1,4 +1,4 @@
-// Programs as CUDA source. The generated text needs kernels/scalar.cuh, and holds no name from a model.
+// Programs as CUDA source. The generated text needs kernels/faults.cuh, and holds no name from a model.
 #pragma once
 
 #include <span>
@@ -16,8 +16,8 @@ bool has_device_types(const Program& program);
 /// Its name in scalar.cuh: "f16", "i32", "bool".
 std::string_view device_type(DType dtype);
 
-/// Defines `Wide<R> name(Wide<T0> x0, Wide<T1> x1, ...)`, where `inputs` are the stored types T and R is the program's
-/// result type. A last rounding to 16 bits is left to `store`, which does two at once.
+/// Defines `Wide<R> name(Faults& faults, Wide<T0> x0, Wide<T1> x1, ...)`, where `inputs` are the stored types T and R
+/// is the program's result type. A last rounding to 16 bits is left to `store`, which does two at once.
 std::string device_function(std::string_view name, const Program& program, std::span<const DType> inputs);
 
 }  // namespace kiln::cuda

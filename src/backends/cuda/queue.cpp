@@ -93,9 +93,12 @@ StreamQueue::StreamQueue(const Gpu& gpu, const DeviceProperties& properties, boo
       progress_(gpu.create_event(false)),
       start_(gpu.create_event(true)),
       stop_(gpu.create_event(true)),
+      fault_word_(gpu.allocate_pinned(sizeof(std::uint64_t))),
       stream_(own_stream_.get()),
       stream_id_(id_of(gpu, stream_)),
-      results_(std::make_shared<ResultPool>()) {}
+      results_(std::make_shared<ResultPool>()) {
+  *fault_word() = 0;
+}
 
 std::unique_ptr<Sequence> StreamQueue::record(std::span<Call> calls) {
   return make_graph_sequence(*this, calls, use_graphs_);
@@ -106,7 +109,10 @@ void StreamQueue::launch(const Function& function, const LaunchShape& shape, con
     listing_->push_back({function, shape, std::string(static_cast<const char*>(parameters), size)});
   } else {
     const Gpu::Scope scope(gpu_);
-    if (captured_) callers_graph_.keep(stream_, function);
+    if (captured_) {
+      callers_graph_.keep(stream_, function);
+      callers_graph_.keep(stream_, fault_word_);
+    }
     launch_on(stream_, *function, shape, parameters, dependent_);
   }
 }

@@ -22,6 +22,7 @@ class StreamQueue final : public Queue {
   void use_stream(std::optional<void*> stream) override;
   bool is_captured() const override { return captured_; }
   void keep_for_capture(const std::shared_ptr<const void>& memory) override;
+  std::uint64_t* fault_word() const override { return static_cast<std::uint64_t*>(fault_word_.get()); }
   void with_stream(const std::function<void(void*)>& work) override;
 
   const Gpu& gpu() const { return gpu_; }
@@ -47,7 +48,7 @@ class StreamQueue final : public Queue {
 
   Gpu gpu_;
   bool dependent_, use_graphs_;
-  Resource own_stream_, progress_, start_, stop_;
+  Resource own_stream_, progress_, start_, stop_, fault_word_;
   Handle stream_;
   /// Of the last stream that really ran work. A handle will not do: `cudaStreamPerThread` is another stream in each
   /// thread, and a new stream may get the handle of one that was destroyed while it was busy.

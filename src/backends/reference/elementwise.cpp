@@ -6,8 +6,10 @@
 #include <numbers>
 #include <optional>
 
+#include "backends/faults.hpp"
 #include "backends/reference/kernels.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln::reference {
 namespace {
@@ -89,12 +91,13 @@ bool is_minus_one(T x) {
 // Division by -1 stands apart because the processor traps on the lowest integer divided by it.
 template <class T>
 T integer_quotient(T a, T b) {
-  return b == 0 ? 0 : is_minus_one(b) ? -a : a / b;
+  if (b == 0) refuse_fault(Fault::kDivision);
+  return is_minus_one(b) ? -a : a / b;
 }
 
 template <class T>
 T integer_remainder(T a, T b) {
-  return b == 0 || is_minus_one(b) ? 0 : a % b;
+  return a - integer_quotient(a, b) * b;
 }
 
 template <class T>
@@ -159,6 +162,7 @@ struct Register {
   void read(T* wide, std::int64_t count) const {
     convert_elements(values, type, wide, kWideType<T>, count);
   }
+  Tensor block(std::int64_t count) const { return Tensor::copy_of({const_cast<void*>(values), type, {count}}); }
   void write(const void* from, DType from_type, std::int64_t count) {
     convert_elements(from, from_type, storage.data(), type, count);
     values = storage.data();
@@ -230,6 +234,9 @@ void run_program(const Program& program, std::span<const TensorView> inputs, con
         target.write(streams[i]->next(count, gathered.data()), inputs[step.a].dtype, count);
       } else if (step.code == Opcode::kCast) {
         target.write(registers[step.a].values, registers[step.a].type, count);
+        if (step.reports_overflow && has_overflowed(registers[step.a].block(count), target.block(count))) {
+          refuse_fault(Fault::kOverflow);
+        }
       } else if (step.code == Opcode::kWhere) {
         run_where(step, registers, target, count);
       } else if (step.code != Opcode::kLiteral) {

@@ -20,8 +20,8 @@ std::vector<Tensor> evaluate(const Op& op, std::span<const Tensor> operands, std
 Tensor run_sized_by_data(const Op& op, std::span<const TensorView> operands);
 
 /// A step that runs `node` here, which any back end on the host may use for an op that it has no kernel for.
-Step make_step(const Node& node);
+Step make_step(const Node& node, bool reports_overflow = false);
 
-std::unique_ptr<Backend> make_backend();
+std::unique_ptr<Backend> make_backend(const Config& config);
 
 }  // namespace kiln::reference

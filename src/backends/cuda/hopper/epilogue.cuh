@@ -3,7 +3,9 @@
 //   kConstants            values for each channel in the table; at least 1
 //   kRowAxes              output axes before the channels, for strided operands
 //   kRelu, kSaturate      last steps that are left to the packing instruction
-//   EPILOGUE              an expression over `sum`, `second_sum`, `residual`, CONSTANT(i), SCALAR(i) and
+//   kReportsOverflow      whether rounding to Out must not overflow
+//   kSpreadsNan           whether the weights are padded with zeros, so that a NaN may reach sums that should not have
+//   it EPILOGUE              an expression over `faults`, `sum`, `second_sum`, `residual`, CONSTANT(i), SCALAR(i) and
 //                         STRIDED(type, i, width)
 #pragma once
 
@@ -100,14 +102,20 @@ DEV Wide<T> load_strided(const ProductParameters& p, const Strided& operand, int
 #define SCALAR(k) p.scalars[k]
 #define STRIDED(type, k, width) load_strided<type, width>(p, p.strided[k], row, channel + 4 * half, i)
 
-// `io` holds the residual on entry and the result on return. `channel` is its first.
+// `io` holds the residual on entry and the result on return. `channel` is its first. Of the elements that overhang the
+// output, from `end_row` on or beyond its channels, no fault counts.
 DEV void finish(const ProductParameters& p, Piece& io, int half, const FourSums& sums, const FourSums& second_sums,
-                const Constants& constants, int row, int channel) {
+                const Constants& constants, int row, int end_row, int channel, Faults& counted) {
   u32* words = io.words + half * kOutBytes;
+  Faults faults = counted;
   const auto element = [&](int i) {
     const Sum sum = sums.at[i], second_sum = second_sums.at[i];
     const auto residual = unpack<Residual>(words, i);
-    return EPILOGUE;
+    const auto y = EPILOGUE;
+    if constexpr (kSpreadsNan) faults.note(sum != sum, Fault::kSpreadNan);
+    if constexpr (kReportsOverflow) kRelu ? faults.note_rectified_rounding<Out>(y) : faults.note_rounding<Out>(y);
+    if ((kRagged || i == 3) && row < end_row && channel + 4 * half + i < p.channels) counted = faults;
+    return y;
   };
   const decltype(element(0)) y[4] = {element(0), element(1), element(2), element(3)};
   pack<Out>(words, y);

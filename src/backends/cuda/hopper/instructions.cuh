@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hopper/parameters.cuh"
-#include "kernels/scalar.cuh"
+#include "kernels/faults.cuh"
 
 using namespace kiln::cuda::hopper;
 

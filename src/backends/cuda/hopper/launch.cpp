@@ -117,6 +117,7 @@ class ProductLaunch final : public Launch {
   std::size_t workspace_bytes() const override { return std::size_t{repack_.chunks} * 16; }
 
   void run(const Arguments& arguments, Queue& queue) override {
+    p_.fault_sink = repack_.fault_sink = {arguments.fault_word, arguments.fault_tag};
     for (std::size_t i = 0; i < plan_.terms.size(); ++i) {
       void* data = repack_.chunks ? arguments.workspace : arguments.inputs[plan_.terms[i].first_input].data;
       inputs_[i].encode(p_.input_maps[i], data);

@@ -1,6 +1,8 @@
 // What the Hopper kernels and their host code agree on. Both compile this file.
 #pragma once
 
+#include "kernels/fault_sink.cuh"
+
 namespace kiln::cuda::hopper {
 
 constexpr int kMaxStages = 24, kMaxOutputBuffers = 4, kBarrierBytes = 512;
@@ -50,6 +52,7 @@ struct ProductParameters {
   unsigned scalars[kMaxScalars];
   unsigned row_sizes[kMaxRowAxes];
   Strided strided[kMaxStrided];
+  FaultSink fault_sink;
 };
 
 constexpr int kRepackThreads = 256;
@@ -66,6 +69,7 @@ struct RepackParameters {
   unsigned chunks;  // Of 16 bytes, in all.
   unsigned packed_height, packed_width, height, width;
   int pad_y, pad_x, pad_value;
+  FaultSink fault_sink;
 };
 
 }  // namespace kiln::cuda::hopper

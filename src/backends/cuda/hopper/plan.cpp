@@ -7,6 +7,7 @@
 #include "backends/cuda/hopper/pixel_groups.hpp"
 #include "backends/cuda/hopper/terms.hpp"
 #include "backends/cuda/layers/layers.hpp"
+#include "backends/faults.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::cuda::hopper {
@@ -68,7 +69,8 @@ bool joins_sums(const Program& outer, int index, Program& inner) {
 // If epilogue input `index` is another product with an epilogue over constants, makes that product a second term, and
 // its constants take the input's place. Floats go on in the same sums; integers have a scale, and so sums, of their
 // own.
-bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lowering& lowering) {
+bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lowering& lowering,
+                   const Config& config) {
   const Value value = operands[index];
   const Node& node = value.node();
   if (node.op.kind() != plan.nodes[0]->op.kind() || value.shape() != plan.output.shape ||
@@ -77,6 +79,7 @@ bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lo
   }
   const bool shares_sums = is_float(plan.input_type);
   Program inner = full_epilogue(node);
+  if (reports_overflow(node, config)) inner = reporting_overflow(std::move(inner));
   if ((shares_sums && (value.dtype() != plan.input_type || !joins_sums(plan.epilogue, index, inner))) ||
       !has_device_types(inner) ||
       !std::all_of(node.inputs.begin() + 2, node.inputs.end(), [](Value input) { return input.constant(); })) {
@@ -210,19 +213,34 @@ int Plan::steps(const Term& term) const {
   return static_cast<int>(term.axes[0].folded_taps() * term.taps_x()) * chunks(term);
 }
 
+bool Plan::spreads_nan() const {
+  const auto reads_too_much = [&](const Term& term) {
+    const bool overhangs_group = term.tap_channels() * element_bytes() % problem.step_bytes != 0;
+    const auto overhangs_filter = [](const Axis& axis) { return axis.taps % axis.fold != 0; };
+    return term.merged_groups > 1 || (term.groups > 1 && overhangs_group) ||
+           std::ranges::any_of(term.axes, overhangs_filter);
+  };
+  return is_float(input_type) && (pixels > 1 || std::ranges::any_of(terms, reads_too_much));
+}
+
 std::optional<Plan> make_plan(const Node& node, const Operand& output, const Lowering& lowering, const Config& config) {
   if (!is_plain_product(node) || !has_tensor_core_types(node, config) || !output.shape.back().is_constant()) return {};
   Plan plan{.output = output, .input_type = node.inputs[0].dtype(), .weight_type = node.inputs[1].dtype()};
   plan.epilogue = full_epilogue(node);
+  plan.reports_overflow = reports_overflow(node, config);
   group_pixels(plan, node, lowering);
   const std::optional<Operand> rows = as_matrix(plan.output);
   if (!rows || !has_device_types(plan.epilogue) || !add_term(plan, node, lowering)) return {};
+  if (Term& term = plan.terms[0];
+      !term.repack.empty() && plan.nodes.size() > 1 && reports_overflow(*plan.nodes[1], config)) {
+    term.repack = reporting_overflow(std::move(term.repack));
+  }
   plan.problem.ragged = !suits_bulk_copies(*rows) || plan.channels() % 8 != 0;
 
   std::vector<Value> operands(node.inputs.begin() + 1, node.inputs.end());   // The first stands for the sums.
   const bool may_fold = !config.strict_types || !is_float(plan.input_type);  // Shared sums skip a rounding.
   for (int i = 1; i < static_cast<int>(operands.size()) && may_fold; ++i) {
-    if (fold_shortcut(plan, operands, i, lowering)) break;
+    if (fold_shortcut(plan, operands, i, lowering, config)) break;
   }
   if (!place_epilogue_inputs(plan, operands) || !fits_workspace(plan, lowering, config)) return {};
   describe_problem(plan, lowering);

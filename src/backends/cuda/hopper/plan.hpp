@@ -70,9 +70,12 @@ struct Plan {
   Problem problem;          ///< With no rows yet.
   std::int64_t pixels = 1;  ///< Of the node's, in one of `output`'s: see pixel_groups.hpp.
   std::shared_ptr<const Tensor> grouped_weights = {};
+  bool reports_overflow = false;  ///< In the epilogue's last rounding.
 
   /// Whether the two terms are the parts of one convolution's input.
   bool reads_concat() const { return terms.back().first_weight > 0; }
+  /// Whether some of the zeros that pad the weights multiply elements of the input.
+  bool spreads_nan() const;
   int element_bytes() const { return static_cast<int>(size_of(input_type)); }
   std::int64_t channels() const { return output.shape.back().value(); }
   /// K steps for one tap, and in all.

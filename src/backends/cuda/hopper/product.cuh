@@ -296,6 +296,7 @@ DEV void finish_staged(const Block& b, const Sums& sums, int round, int warp) {
   const int2 at = b.origin(round);
   using Chunk = Either<kOutBytes == 1, uint2, uint4>;
   constexpr int kChunks = sizeof(Piece) / sizeof(Chunk);
+  Faults faults;
   barrier_wait(b.ready + 8 * buffer, u32(round) / b.p.output_buffers & 1);
   UNROLL
   for (int piece = 0; piece < kPieces; ++piece) {
@@ -318,7 +319,7 @@ DEV void finish_staged(const Block& b, const Sums& sums, int round, int warp) {
       UNROLL
       for (int j = 0; j < 2 * kSlabs; ++j) {
         finish(b.p, io[j], half, gather(sums, unit(j), half), gather(sums, unit(j), half, kSumSets - 1), constants,
-               at.y + unit_row(warp, unit(j)), at.x + channel);
+               at.y + unit_row(warp, unit(j)), b.p.rows, at.x + channel, faults);
       }
     }
     UNROLL
@@ -327,6 +328,7 @@ DEV void finish_staged(const Block& b, const Sums& sums, int round, int warp) {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   // Every lane arrives: racecheck does not see one lane's arrival as covering the reads of the others.
   barrier_arrive(b.done + 8 * buffer);
+  faults.report(b.p.fault_sink);
 }
 
 // Unit `i` of those that a warp stores from registers.
@@ -371,6 +373,7 @@ DEV void finish_direct(const Block& b, const Sums& sums, Piece (&io)[kOwnUnits],
     }
     barrier_wait(b.inbox, 0);
   }
+  Faults faults;
   UNROLL
   for (int i = 0; i < kOwnUnits; ++i) {
     const OwnUnit unit(b, at, warp, i);
@@ -388,10 +391,11 @@ DEV void finish_direct(const Block& b, const Sums& sums, Piece (&io)[kOwnUnits],
       }
       const Constants constants = load_constants(shared + b.table_at, unit.piece, half, lane % 4);
       finish(b.p, io[i], half, total, kSumSets > 1 ? gather(sums, i, half, kSumSets - 1) : total, constants, unit.row,
-             unit.channel);
+             b.end_row(at), unit.channel, faults);
     }
     unit.copy(b.p, b.p.output + unit.row * b.p.output_pitch + unit.channel * kOutBytes, &io[i]);
   }
+  faults.report(b.p.fault_sink);
 }
 
 DEV void compute_tiles(const Block& b, int team, int warp) {

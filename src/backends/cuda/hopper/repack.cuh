@@ -2,11 +2,11 @@
 // are kFoldY x kFoldX blocks of the input's and a multiple of 16 bytes. The host defines:
 //   Out, kChannels, kFoldY, kFoldX, kPackedChannels
 //   kStrideY, kStrideX, kStrideChannel    within a packed pixel
-//   ELEMENT    an expression over INPUT(type, i)
+//   ELEMENT    an expression over `faults` and INPUT(type, i)
 #pragma once
 
 #include "hopper/parameters.cuh"
-#include "kernels/scalar.cuh"
+#include "kernels/faults.cuh"
 
 using namespace kiln::cuda::hopper;
 
@@ -34,12 +34,12 @@ struct Corner {
     x = (pixel - line * p.packed_width) * kFoldX - p.pad_x;
   }
 
-  DEV Wide<Out> read(const RepackParameters& p, u32 dy, u32 dx, u32 channel) const {
+  DEV Wide<Out> read(const RepackParameters& p, u32 dy, u32 dx, u32 channel, Faults& faults) const {
     return y + dy < p.height && x + dx < p.width ? Wide<Out>(ELEMENT) : Wide<Out>(p.pad_value);
   }
 };
 
-DEV void repack_chunk(const RepackParameters& p, u32 index) {
+DEV void repack_chunk(const RepackParameters& p, u32 index, Faults& faults) {
   const Corner corner(p, index / kPixelChunks);
   Wide<Out> values[kVector];
   UNROLL
@@ -47,14 +47,14 @@ DEV void repack_chunk(const RepackParameters& p, u32 index) {
     const u32 at = index % kPixelChunks * kVector + i;
     values[i] = p.pad_value;
     if (at >= kPixelElements) continue;
-    values[i] = corner.read(p, at / kStrideY % kFoldY, at / kStrideX % kFoldX, at / kStrideChannel % kChannels);
+    values[i] = corner.read(p, at / kStrideY % kFoldY, at / kStrideX % kFoldX, at / kStrideChannel % kChannels, faults);
   }
   store<kVector>(static_cast<Out*>(p.output) + u64(index) * kVector, values);
 }
 
 // Neighbouring threads read neighbouring columns of the input, and write neighbouring chunks.
 template <int kPixels>
-DEV void repack_pixels(const RepackParameters& p) {
+DEV void repack_pixels(const RepackParameters& p, Faults& faults) {
   __shared__ uint4 chunks[kPixels * kPixelChunks];
   const u32 slot = threadIdx.x / kFoldX, dx = threadIdx.x % kFoldX, pixel = blockIdx.x * kPixels + slot;
   if (slot < kPixels && pixel < p.chunks / kPixelChunks) {
@@ -63,7 +63,8 @@ DEV void repack_pixels(const RepackParameters& p) {
     UNROLL
     for (u32 i = 0; i < kFoldY * kChannels; ++i) {
       const u32 dy = i / kChannels, channel = i % kChannels;
-      packed[dy * kStrideY + dx * kStrideX + channel * kStrideChannel] = convert<Out>(corner.read(p, dy, dx, channel));
+      packed[dy * kStrideY + dx * kStrideX + channel * kStrideChannel] =
+          convert<Out>(corner.read(p, dy, dx, channel, faults));
     }
     for (u32 i = kPixelElements + dx; i < kPackedChannels; i += kFoldX) packed[i] = Out{};
   }
@@ -77,13 +78,15 @@ DEV void repack_pixels(const RepackParameters& p) {
 }
 
 template <>
-DEV void repack_pixels<0>(const RepackParameters& p) {
+DEV void repack_pixels<0>(const RepackParameters& p, Faults& faults) {
   const u32 index = blockIdx.x * kRepackThreads + threadIdx.x;
-  if (index < p.chunks) repack_chunk(p, index);
+  if (index < p.chunks) repack_chunk(p, index, faults);
 }
 
 extern "C" __global__ void __launch_bounds__(kRepackThreads) hopper_repack(const __grid_constant__ RepackParameters p) {
   wait_for_previous_kernel();
   release_next_kernel();
-  repack_pixels<staged_pixels(kFoldX, 16 * kPixelChunks)>(p);
+  Faults faults;
+  repack_pixels<staged_pixels(kFoldX, 16 * kPixelChunks)>(p, faults);
+  faults.report(p.fault_sink);
 }

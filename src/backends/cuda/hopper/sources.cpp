@@ -86,7 +86,7 @@ std::string plan_source(const Plan& plan) {
   const Problem& problem = plan.problem;
   TrimmedEpilogue epilogue = trim(plan);
   std::vector<DType> types;
-  std::vector<std::string> arguments;
+  std::vector<std::string> arguments = {"faults"};
   DType residual = plan.output.dtype();
   std::size_t row_axes = 1;
   for (const EpilogueInput& input : plan.epilogue_inputs) {
@@ -99,18 +99,19 @@ std::string plan_source(const Plan& plan) {
     if (input.kind == EpilogueInput::kStrided) row_axes = plan.output.shape.size() - 1;
   }
   return format(
-      "#include \"kernels/scalar.cuh\"\n"
+      "#include \"kernels/faults.cuh\"\n"
       "using Sum = {}; using Out = {}; using Residual = {};\n"
       "constexpr int kInBytes = {}, kStepBytes = {}, kGroup = {}, kTerms = {}, kSumSets = {};\n"
       "constexpr int kConstants = {}, kRowAxes = {};\n"
       "constexpr bool kHasResidual = {}, kRagged = {}, kRelu = {}, kSaturate = {};\n"
       "constexpr bool kBatched = {}, kLeftTransposed = {}, kRightTransposed = {};\n"
+      "constexpr bool kReportsOverflow = {}, kSpreadsNan = {};\n"
       "{}#define EPILOGUE epilogue({})\n#define SUM_CONSTRAINT \"+{}\"\n",
       device_type(types[0]), device_type(plan.output.dtype()), device_type(residual), plan.element_bytes(),
       problem.step_bytes, problem.group, plan.terms.size(), problem.sum_sets, problem.constants, row_axes,
       problem.has_residual, problem.ragged, epilogue.relu, epilogue.saturate, problem.batched,
-      plan.terms[0].input_transposed, is_right_transposed(plan), device_function("epilogue", epilogue.program, types),
-      join(arguments), is_float(plan.input_type) ? 'f' : 'r');
+      plan.terms[0].input_transposed, is_right_transposed(plan), plan.reports_overflow, plan.spreads_nan(),
+      device_function("epilogue", epilogue.program, types), join(arguments), is_float(plan.input_type) ? 'f' : 'r');
 }
 
 KernelSource product_source(const Plan& plan, const Tile& tile) {
@@ -126,13 +127,13 @@ KernelSource product_source(const Plan& plan, const Tile& tile) {
 KernelSource repack_source(const Plan& plan) {
   const Term& term = plan.terms[0];
   std::vector<DType> types;
-  std::vector<std::string> arguments;
+  std::vector<std::string> arguments = {"faults"};
   for (std::size_t i = 0; i < term.input_count; ++i) {
     types.push_back(plan.inputs[i].dtype());
     arguments.push_back(format("INPUT({}, {})", device_type(types[i]), i));
   }
   return {"hopper_repack",
-          format("#include \"kernels/scalar.cuh\"\nusing Out = {};\n"
+          format("#include \"kernels/faults.cuh\"\nusing Out = {};\n"
                  "constexpr unsigned kChannels = {}, kFoldY = {}, kFoldX = {}, kPackedChannels = {};\n"
                  "constexpr unsigned kStrideY = {}, kStrideX = {}, kStrideChannel = {};\n"
                  "{}#define ELEMENT element({})\n#include \"hopper/repack.cuh\"\n",

@@ -95,8 +95,8 @@ struct RoiBin {
 /// `sizes` are the images' count, height, width and channels. An image that does not exist reads as zeros, and a box
 /// that is far larger than any image gives NaN.
 template <int kCount, class Coordinate, class Index, class Real, class Read, class ReadBox, class ReadImage>
-DEV void roi_align(const RoiMethod& method, const int (&sizes)[4], u32 i, Real* y, Read read, ReadBox read_box,
-                   ReadImage read_image) {
+DEV void roi_align(Faults& faults, const RoiMethod& method, const int (&sizes)[4], u32 i, Real* y, Read read,
+                   ReadBox read_box, ReadImage read_image) {
   constexpr f64 kMostSamples = 1 << 14;
   const u32 bin = i / sizes[3], roi = bin / method.columns / method.rows;
   Coordinate box[4];
@@ -105,8 +105,9 @@ DEV void roi_align(const RoiMethod& method, const int (&sizes)[4], u32 i, Real* 
   read_image(roi, &image);
   const RoiBin rows(method, box[1], box[3], bin / method.columns % method.rows, method.rows, sizes[1]);
   const RoiBin columns(method, box[0], box[2], bin % method.columns, method.columns, sizes[2]);
-  if (rows.samples > kMostSamples || columns.samples > kMostSamples) return fill<kCount>(y, infinity() * 0);
-  if (!(rows.samples > 0 && columns.samples > 0) || image < 0 || image >= sizes[0]) return fill<kCount>(y, 0);
+  const bool is_wild = rows.samples > kMostSamples || columns.samples > kMostSamples || image < 0 || image >= sizes[0];
+  faults.note(is_wild, Fault::kIndex);
+  if (is_wild || !(rows.samples > 0 && columns.samples > 0)) return fill<kCount>(y, 0);
 
   fill<kCount>(y, method.largest ? lowest<Real>() : 0);
   bool strays = false;

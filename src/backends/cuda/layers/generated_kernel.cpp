@@ -29,7 +29,7 @@ Ints parse_variant(std::string_view name, std::size_t knobs) {
 
 class GeneratedLaunch final : public Launch {
  public:
-  /// `words` are laid out as Params, with the sizes and the weights filled in.
+  /// `words` are laid out as the struct Given, with the sizes and the weights filled in.
   GeneratedLaunch(std::vector<Function> functions, LaunchPlan plan, Ints words)
       : functions_(std::move(functions)), plan_(std::move(plan)), words_(std::move(words)) {}
 
@@ -39,7 +39,10 @@ class GeneratedLaunch final : public Launch {
     std::size_t word = 0;
     for (const TensorView& input : arguments.inputs) words_[word++] = std::bit_cast<std::int64_t>(input.data);
     for (const TensorView& output : arguments.outputs) words_[++word] = std::bit_cast<std::int64_t>(output.data);
-    words_.back() = plan_.workspace_bytes > 0 ? std::bit_cast<std::int64_t>(arguments.workspace) : 0;
+    const std::int64_t last_words[] = {plan_.workspace_bytes > 0 ? std::bit_cast<std::int64_t>(arguments.workspace) : 0,
+                                       std::bit_cast<std::int64_t>(arguments.fault_word),
+                                       std::bit_cast<std::int64_t>(arguments.fault_tag)};
+    std::ranges::copy(last_words, words_.end() - std::size(last_words));
     for (std::size_t phase = 0; phase < functions_.size(); ++phase) {
       if (plan_.phases[phase].grid[0] == 0) continue;
       launch_bytes(queue, functions_[phase], plan_.phases[phase], words_.data(), words_.size() * sizeof(words_[0]));
@@ -108,7 +111,7 @@ class GeneratedKernel final : public TunableKernel {
     }
     Ints words(shapes.inputs.size() + shapes.outputs.size() + 2);
     for (const Dim& size : sizes_) words.push_back(size.evaluate(symbols));
-    words.insert(words.end(), {0, weights_ ? std::bit_cast<std::int64_t>(weights_->memory.get()) : 0, 0});
+    words.insert(words.end(), {0, weights_ ? std::bit_cast<std::int64_t>(weights_->memory.get()) : 0, 0, 0, 0});
     LaunchPlan plan = family_.plan(parse_variant(choice.variant, family_.knobs.size()), symbols);
     return std::make_unique<GeneratedLaunch>(choice.functions, std::move(plan), std::move(words));
   }

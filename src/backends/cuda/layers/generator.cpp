@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "backends/cuda/codegen.hpp"
+#include "backends/faults.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -167,9 +168,18 @@ std::string Generator::reader(DType dtype, std::string_view body) {
 std::string Generator::call_program(const Program& program, const std::vector<DType>& inputs) {
   const std::string name = format("program{}", functions_++);
   text_ += device_function(name, program, inputs);
-  std::vector<std::string> arguments;
+  std::vector<std::string> arguments = {"p.faults"};
   for (std::size_t index = 0; index < inputs.size(); ++index) arguments.push_back(format("x{}[j]", index));
   return format("y[j] = {}({});\n", name, join(arguments));
+}
+
+std::string Generator::round_result(const Node& producer, int width) const {
+  const DType dtype = producer.output().dtype();
+  if (!is_half(dtype)) return "";
+  const std::string arguments = format("<{}, {}>", device_type(dtype), width);
+  const std::string check =
+      reports_overflow(producer, device_->config()) ? format("  note_roundings{}(p.faults, y);\n", arguments) : "";
+  return format("{}  round_to{}(y);\n", check, arguments);
 }
 
 void Generator::follow_with(const Node& node, Follower follower) {
@@ -203,6 +213,7 @@ void Generator::define_write(DType computed, Program program, std::vector<Operan
     return static_cast<int>(program.code.size()) - 1;
   };
   convert_to(result.dtype());
+  if (reports_overflow(node(), device_->config())) program = reporting_overflow(std::move(program));
   const Program own = program;
   if (follower_) {
     const ElementwiseWork& work = follower_->work;
@@ -215,6 +226,7 @@ void Generator::define_write(DType computed, Program program, std::vector<Operan
     const int last = program.call(work.program, arguments);
     if (last + 1 != std::ssize(program.code)) program.code.push_back(Instruction(program.code[last]));
     convert_to(work.output.dtype());
+    if (reports_overflow(*step_.nodes[1], device_->config())) program = reporting_overflow(std::move(program));
   }
 
   std::vector<DType> types = {computed};
@@ -248,12 +260,16 @@ std::string Generator::full_text() const {
   }
   // Each array has a spare entry, as none may be empty.
   return format(R"(#include "layers/prelude.cuh"
-struct Params {{
+struct Given {{
   const void* inputs[{}];
   void* outputs[{}];
   i64 sizes[{}];
   const void* weights;
   void* workspace;
+  FaultSink fault_sink;
+}};
+struct Params : Given {{
+  mutable Faults faults;
 }};
 DEV void begin(const Params& p) {{
 {}  wait_for_previous_kernel();

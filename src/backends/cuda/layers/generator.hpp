@@ -76,6 +76,8 @@ class Generator {
   std::string compute(const Node& node, int width);
   /// A reader that does element-wise work.
   std::string compute(const ElementwiseWork& work, int width);
+  /// Statements for a reader, which round its elements `y` as storing the result of `producer` would.
+  std::string round_result(const Node& producer, int width) const;
   /// Whether `read` would do the work of the window's producer.
   bool would_take_over(const Operand& window, bool repeated) const;
   void take_over(const Node& node);

@@ -125,11 +125,12 @@ Reader roi_align_reader(Generator& g, const Node& node, int limit) {
   const std::vector<std::string> reads = {g.read(strided(x), width, true), g.read(strided(boxes), 4, true),
                                           g.read(strided(images), 1, true)};
   g.append(kIncludeCoordinates);
-  const std::string body =
-      format("  roi_align<{}, {}, {}>({{{}, {}, {}, {}, {}, {}}}, {{{}}}, i, y, READER({}), READER({}), READER({}));\n",
-             width, device_type(compute_type(boxes.dtype())), device_type(images.dtype()), roi.fn == PoolFn::kMax,
-             roi.half_pixel, roi.height, roi.width, roi.sampling_ratio, double_source(roi.spatial_scale), join(sizes),
-             reads[0], reads[1], reads[2]);
+  const std::string body = format(
+      "  roi_align<{}, {}, {}>(p.faults, {{{}, {}, {}, {}, {}, {}}}, {{{}}}, i, y, READER({}), READER({}), "
+      "READER({}));\n",
+      width, device_type(compute_type(boxes.dtype())), device_type(images.dtype()), roi.fn == PoolFn::kMax,
+      roi.half_pixel, roi.height, roi.width, roi.sampling_ratio, double_source(roi.spatial_scale), join(sizes),
+      reads[0], reads[1], reads[2]);
   return {g.reader(x.dtype(), body), width};
 }
 

@@ -41,7 +41,7 @@ Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit) {
     code += format("  {}(p, {} * {} + {}, &index);\n  found &= advance(at, index, {}, {});\n", read, tuple, count, j,
                    size, stride);
   }
-  return {code, width_dividing(inner, limit)};
+  return {code + "  p.faults.note(!found, Fault::kIndex);\n", width_dividing(inner, limit)};
 }
 
 Reader gather_reader(Generator& g, const Node& node, int limit) {

@@ -1,11 +1,18 @@
 // What generated text builds on.
 #pragma once
 
-#include "kernels/scalar.cuh"
+#include "kernels/faults.cuh"
 
 #define INLINED __attribute__((always_inline))
 #define READER(name) [&](u32 at, auto* values) INLINED { name(p, at, values); }
-#define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Params p)
+#define KERNEL(name, ...)                                                             \
+  DEV void run_thread(const Params& p);                                               \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Given given) { \
+    const Params p{given};                                                            \
+    run_thread(p);                                                                    \
+    p.faults.report(given.fault_sink);                                                \
+  }                                                                                   \
+  DEV void run_thread(const Params& p)
 
 /// The further operands of a kernel's last program, for N neighbouring results.
 template <int N>
@@ -41,6 +48,12 @@ DEV void round_to(f32* values) {
   Vec<T, N> rounded;
   store<N>(rounded.at, values);
   load<N>(rounded.at, values);
+}
+
+template <class T, int N>
+DEV void note_roundings(Faults& faults, const f32* values) {
+  UNROLL
+  for (int j = 0; j < N; ++j) faults.note_rounding<T>(values[j]);
 }
 
 #include "layers/sampling.cuh"

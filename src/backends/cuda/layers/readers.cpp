@@ -93,7 +93,7 @@ std::string Generator::read(const Operand& window, int width, bool repeated) {
     const bool outer = std::exchange(repeated_, repeated_ || repeated || repeats_elements(window));
     take_over(window.buffer.node());
     body = format("  {}(p, {} + {}, y);\n", compute(window.buffer.node(), loaded), size(window.offset), at);
-    if (is_half(dtype)) body += format("  round_to<{}, {}>(y);\n", device_type(dtype), loaded);
+    body += round_result(window.buffer.node(), loaded);
     repeated_ = outer;
   } else {
     body = format("  load<{}>({} + {}, y);\n", loaded, input(window), at);

@@ -67,9 +67,8 @@ std::string read_and_keep(Generator& g, const Node& norm, int width) {
   }
   g.take_over(x.node());
   const std::string compute = g.compute(x.node(), width);
-  std::string body = format("  {}(p, i, y);\n  store<{}>({} + i, y);\n", compute, width, g.output(whole(x)));
-  if (is_half(x.dtype())) body += format("  round_to<{}, {}>(y);\n", device_type(x.dtype()), width);
-  return g.reader(x.dtype(), body);
+  const std::string body = format("  {}(p, i, y);\n  store<{}>({} + i, y);\n", compute, width, g.output(whole(x)));
+  return g.reader(x.dtype(), body + g.round_result(x.node(), width));
 }
 
 void define_norm(Generator& g, const Node& node, int width) {

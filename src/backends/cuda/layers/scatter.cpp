@@ -4,6 +4,7 @@
 
 #include "backends/cuda/codegen.hpp"
 #include "backends/cuda/layers/families.hpp"
+#include "backends/faults.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cuda {
@@ -94,6 +95,7 @@ Step lower_scatter(Generator g) {
   g.define("SLICE", scatter.slice);
   g.define("RESULT_COUNT", scatter.result_count);
   g.define("WIDTH", lookup.width);
+  g.define("REPORTS_OVERFLOW", reports_overflow(node, g.device().config()));
   g.define("ADDS", fn == ScatterFn::kAdd);
   g.define("COMBINE(a, b)", fn == ScatterFn::kReplace ? "b" : format("fn_{}(a, b)", lowercase(to_string(fn))));
   return std::move(g).finish(

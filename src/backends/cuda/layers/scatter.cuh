@@ -6,6 +6,12 @@
 #define FIXED_POINT_SUM 2
 #define ANY_ORDER 3
 
+template <class Real>
+DEV Real checked(const Params& p, Real result) {
+  if constexpr (REPORTS_OVERFLOW) p.faults.note_rounding<T>(f32(result));
+  return result;
+}
+
 #if METHOD == IN_ORDER
 
 /// One thread goes along LENGTH.
@@ -21,7 +27,7 @@ KERNEL(scatter, THREADS) {
     READ(p, i, update);
     load<WIDTH>(RESULT + at, value);
     UNROLL
-    for (int j = 0; j < WIDTH; ++j) value[j] = COMBINE(value[j], update[j]);
+    for (int j = 0; j < WIDTH; ++j) value[j] = checked(p, COMBINE(value[j], update[j]));
     store<WIDTH>(RESULT + at, value);
   }
 }
@@ -67,7 +73,7 @@ KERNEL(scatter, THREADS) {
     if (peak >= kInfinity) {
       sum = __uint_as_float(peak > kInfinity || sums[i] == 3 ? kInfinity + 1 : kInfinity | u32(sums[i] == 2) << 31);
     }
-    RESULT[i] = convert<T>(widen(RESULT[i]) + sum);
+    RESULT[i] = convert<T>(checked(p, widen(RESULT[i]) + sum));
   } else if (const int at = locate(p, i); at >= 0) {
     f32 update;
     READ(p, i, &update);

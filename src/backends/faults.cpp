@@ -1,0 +1,103 @@
+#include "backends/faults.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "passes/match.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// A bound on the magnitude of a program's finite results, given those of its inputs.
+double largest_result(const Program& program, const std::vector<double>& inputs) {
+  struct Bounds {
+    double low, high;
+  };
+  const Bounds any{-HUGE_VAL, HUGE_VAL};
+  std::vector<Bounds> known;
+  for (const Instruction& step : program.code) {
+    const auto is_unary = [&](UnaryFn fn) { return step.code == Opcode::kUnary && step.unary == fn; };
+    const auto is_binary = [&](BinaryFn fn) { return step.code == Opcode::kBinary && step.binary == fn; };
+    const Bounds a = step.operand_count() > 0 ? known[step.a] : any, b = step.operand_count() > 1 ? known[step.b] : any;
+    Bounds result = any;
+    if (step.code == Opcode::kInput) result = {-inputs[step.a], inputs[step.a]};
+    if (step.code == Opcode::kLiteral && is_float(step.type)) result = {step.real, step.real};
+    if (step.code == Opcode::kCast && is_float(step.type)) result = a;
+    if (is_unary(UnaryFn::kSigmoid) || is_unary(UnaryFn::kTanh)) result = {-1, 1};
+    if (is_unary(UnaryFn::kRelu)) result = {0, a.high};
+    if (is_binary(BinaryFn::kMin)) result = {std::min(a.low, b.low), std::min(a.high, b.high)};
+    if (is_binary(BinaryFn::kMax)) result = {std::max(a.low, b.low), std::max(a.high, b.high)};
+    known.push_back(result);
+  }
+  return std::max(-known.back().low, known.back().high);
+}
+
+bool may_overflow(const Node& node) {
+  const Op& op = node.op;
+  if (is_elementwise(op) || is_product(op)) {
+    std::vector<double> inputs(is_product(op) ? 1 : 0, HUGE_VAL);
+    std::vector<DType> types;
+    for (const Value input : std::span(node.inputs).subspan(2 * inputs.size())) {
+      inputs.push_back(highest_of(types.emplace_back(input.dtype())));
+    }
+    const Program program = is_product(op) ? *epilogue_of(op) : to_program(op, types);
+    return program.empty() || largest_result(program, inputs) > highest_of(node.output().dtype());
+  }
+  // Every other op picks elements, or takes a mean of them.
+  const auto* reduce = op.as<op::Reduce>();
+  const auto* softmax = op.as<op::Softmax>();
+  const auto* resize = op.as<op::Resize>();
+  const auto* sample = op.as<op::GridSample>();
+  const auto* scatter = op.as<op::ScatterND>();
+  const auto* scatter_elements = op.as<op::ScatterElements>();
+  const auto grows = [](ScatterFn fn) { return fn == ScatterFn::kAdd || fn == ScatterFn::kMul; };
+  return op.is<op::Norm>() || op.is<op::Cumulate>() || (softmax && softmax->log) ||
+         (reduce && (reduce->fn == ReduceFn::kSum || reduce->fn == ReduceFn::kProd)) ||
+         (resize && resize->interpolation == Interpolation::kCubic) ||
+         (sample && sample->interpolation == Interpolation::kCubic) || (scatter && grows(scatter->fn)) ||
+         (scatter_elements && grows(scatter_elements->fn));
+}
+
+/// Whether it takes an input that the caller passes in a wider type than the model's.
+bool converts_input(const Node& node, const Config& config) {
+  const auto is_wide_input = [](Value value) {
+    while (is_view(value.node().op)) value = value.input(0);
+    return value.as<op::Input>() && !is_half(value.dtype());
+  };
+  return std::ranges::any_of(config.inputs, [](const Input& input) { return input.dtype.has_value(); }) &&
+         std::ranges::any_of(node.inputs, is_wide_input);
+}
+
+}  // namespace
+
+void refuse_fault(Fault fault) {
+  switch (fault) {
+    case Fault::kOverflow:
+      refuse(
+          "a value overflows as it is rounded to 16 bits. Build with inputs like this one as `validation`, which keeps "
+          "such tensors in FP32, or with the precision fp32");
+    case Fault::kIndex:
+      refuse("an index is out of range");
+    case Fault::kDivision:
+      refuse("an integer is divided by zero");
+    case Fault::kSpreadNan:
+      refuse(
+          "its input holds a NaN or an infinity, which this layer's kernel would spread further than the model does. "
+          "Build with the precision fp32, or set KILN_CUDA_KERNELS=portable");
+  }
+  fail("a kernel reported an unknown fault");
+}
+
+bool reports_overflow(const Node& node, const Config& config) {
+  if (node.results.empty() || !is_half(node.output().dtype()) || !may_overflow(node)) return false;
+  return config.precision || !config.layer_precisions.empty() || converts_input(node, config);
+}
+
+Program reporting_overflow(Program program) {
+  Instruction& last = program.code.back();
+  last.reports_overflow = last.code == Opcode::kCast && is_half(last.type);
+  return program;
+}
+
+}  // namespace kiln

@@ -1,0 +1,29 @@
+// What can go wrong inside a kernel, given data that no check of shapes could refuse.
+#pragma once
+
+#include <cstdint>
+
+#include "ir/graph.hpp"
+#include "kiln/config.hpp"
+
+namespace kiln {
+
+/// The GPU's kernels know these by their numbers: see cuda/kernels/faults.cuh.
+enum class Fault : std::uint8_t {
+  kOverflow = 1,   ///< A finite value became infinite as it was rounded to 16 bits.
+  kIndex = 2,      ///< An index is out of range.
+  kDivision = 3,   ///< An integer is divided by zero.
+  kSpreadNan = 4,  ///< A NaN or an infinity met the zeros with which a kernel pads its weights.
+};
+
+/// Throws the error that says what happened and what helps. The caller adds where.
+[[noreturn]] void refuse_fault(Fault fault);
+
+/// Whether rounding the node's result to its 16-bit type must report an overflow. That holds for the roundings that a
+/// build adds. Those of a model that is narrow itself give an infinity, as they do in its own framework.
+bool reports_overflow(const Node& node, const Config& config);
+
+/// `program`, whose last rounding to 16 bits, if it ends in one, reports an overflow.
+Program reporting_overflow(Program program);
+
+}  // namespace kiln

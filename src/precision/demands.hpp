@@ -1,0 +1,28 @@
+// What later ops make of each float value, found from the outputs back.
+#pragma once
+
+#include <vector>
+
+#include "ir/graph.hpp"
+
+namespace kiln {
+
+struct Demand {
+  /// It becomes an index or a coordinate.
+  bool index = false;
+  /// It becomes an angle, or is squared under a Log, so that its rounding error is magnified. The number is 1 more than
+  /// the products that the demand may still pass through.
+  int magnified = 0;
+  /// A Log or a Div brings it back into range: directly, or by way of products.
+  enum Rescaling { kNotRescaled, kAfterProduct, kDirectly } rescaled = kNotRescaled;
+  bool under_log = false;
+  /// It is added into the scores of a softmax.
+  bool scores = false;
+
+  void include(const Demand& other);
+};
+
+/// One entry for each value. `accumulates` says, by node, which products have no bound on their results.
+std::vector<Demand> find_demands(const Graph& graph, const std::vector<bool>& accumulates);
+
+}  // namespace kiln

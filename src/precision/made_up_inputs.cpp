@@ -1,0 +1,196 @@
+#include "precision/made_up_inputs.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+#include <unordered_set>
+
+#include "passes/match.hpp"
+#include "precision/hazards.hpp"
+#include "support/format.hpp"
+#include "support/hash.hpp"
+
+namespace kiln {
+namespace {
+
+/// What a graph does with the elements of one input.
+struct Uses {
+  std::int64_t table_rows = 0;
+  bool divides = false;
+
+  void note_table(const Dim& rows) {
+    if (rows.is_constant() && (table_rows == 0 || rows.value() < table_rows)) table_rows = rows.value();
+  }
+};
+
+/// Whether an element-wise node's result is still `value`, but for its type, an offset or a clamp.
+bool carries_ids(const Node& node, Value value, Uses& uses) {
+  const Program program = program_of(node);
+  std::vector<bool> carries;
+  for (const Instruction& step : program.code) {
+    const bool keeps =
+        step.code == Opcode::kBinary && (step.binary == BinaryFn::kAdd || step.binary == BinaryFn::kSub ||
+                                         step.binary == BinaryFn::kMin || step.binary == BinaryFn::kMax);
+    uses.divides = uses.divides || (divides_integers(step) && carries[step.b]);
+    carries.push_back(step.code == Opcode::kInput   ? node.inputs[step.a] == value
+                      : step.code == Opcode::kCast  ? carries[step.a] && step.type != DType::kBool
+                      : step.code == Opcode::kWhere ? carries[step.b] || carries[step.c]
+                                                    : keeps && (carries[step.a] || carries[step.b]));
+  }
+  return carries.back();
+}
+
+void find_uses(const Graph& graph, Value input, Uses& uses) {
+  std::unordered_set<Value> seen;
+  for (std::vector<Value> pending = {input}; !pending.empty();) {
+    const Value value = pending.back();
+    pending.pop_back();
+    if (!seen.insert(value).second) continue;
+    for (const Node* user : graph.users(value)) {
+      const Op& op = user->op;
+      const std::size_t operand = std::ranges::find(user->inputs, value) - user->inputs.begin();
+      if (const auto* gather = op.as<op::Gather>(); gather && operand == 1) {
+        uses.note_table(user->inputs[0].dim(gather->axis));
+      } else if (const auto* elements = op.as<op::GatherElements>(); elements && operand == 1) {
+        uses.note_table(user->inputs[0].dim(elements->axis));
+      } else if (const auto* nd = op.as<op::GatherND>(); nd && operand == 1) {
+        for (int axis = 0; axis < value.dim(-1).value(); ++axis)
+          uses.note_table(user->inputs[0].dim(nd->batch_dims + axis));
+      } else if (is_view(op) || op.is<op::Concat>() || op.is<op::Pad>() || op.is<op::Gather>() ||
+                 (is_elementwise(op) && carries_ids(*user, value, uses))) {
+        pending.push_back(user->output());
+      }
+      // An If's branches do not take its condition.
+      const std::size_t skipped = op.is<op::If>() ? 1 : 0;
+      for (const auto& inner : subgraphs_of(op)) {
+        if (operand >= skipped) find_uses(*inner, inner->inputs()[operand - skipped].value, uses);
+      }
+    }
+  }
+}
+
+const Input* declaration_of(const Graph& graph, std::size_t index, const Config& config) {
+  for (std::size_t i = 0; i < config.inputs.size(); ++i) {
+    const Input& given = config.inputs[i];
+    if (given.name.empty() ? i == index : names_tensor(given.name, graph.inputs()[index].name)) return &given;
+  }
+  return nullptr;
+}
+
+std::optional<ValueRange> range_of_samples(const std::vector<Tensor>& samples) {
+  ValueRange range{HUGE_VAL, -HUGE_VAL};
+  for (const Tensor& sample : samples) {
+    if (!sample.memory().is_host()) continue;
+    for (const double element : sample.to_doubles()) {
+      if (std::isfinite(element)) range = {std::min(range.low, element), std::max(range.high, element)};
+    }
+  }
+  // Constant samples are there for their shape alone.
+  return range.low < range.high ? std::optional(range) : std::nullopt;
+}
+
+ValueRange range_of_pixels(const Preprocess& steps) {
+  const auto prepared = [&](double pixel) {
+    return (pixel * steps.scale - (steps.mean.empty() ? 0 : steps.mean[0])) / (steps.std.empty() ? 1 : steps.std[0]);
+  };
+  return {std::min(prepared(0), prepared(255)), std::max(prepared(0), prepared(255))};
+}
+
+std::optional<ValueRange> known_range(const Graph& graph, std::size_t index, const Config& config, const Uses& uses) {
+  const DType dtype = graph.inputs()[index].value.dtype();
+  const Input* declared = declaration_of(graph, index, config);
+  if (declared && declared->value_range) return ValueRange{declared->value_range->first, declared->value_range->second};
+  if (uses.table_rows > 0) return std::nullopt;
+  if (uses.divides) return ValueRange{1, 8};
+  // Short integers are pixels or sound. Long ones are masks, lengths and the like, for which 0 and 1 are safe.
+  if (dtype == DType::kBool || (!is_float(dtype) && size_of(dtype) > 2)) return ValueRange{0, 1};
+  if (!is_float(dtype)) return ValueRange{lowest_of(dtype), highest_of(dtype)};
+  if (config.preprocess && graph.inputs().size() == 1) return range_of_pixels(*config.preprocess);
+  return declared ? range_of_samples(declared->samples) : std::nullopt;
+}
+
+Tensor made_up_ids(DType dtype, const Ints& shape, std::int64_t rows, const Draw& draw, std::uint64_t seed) {
+  rows = static_cast<std::int64_t>(std::min(static_cast<double>(rows), highest_of(dtype)));
+  if (draw.ids == Draw::Ids::kSmallest) rows = std::min<std::int64_t>(rows, 2);
+  const auto table = static_cast<double>(rows);
+  std::vector<double> ids = Input{.shape = shape}.generate(seed)[0].to_doubles();
+  if (draw.ids == Draw::Ids::kAsInText) {
+    for (double& id : ids) id = std::min(std::floor(std::pow(table + 1, id)), table) - 1;
+  } else {
+    // The golden ratio spreads any stretch of the walk evenly. It starts at the last row, where tokens get added.
+    auto step = static_cast<std::int64_t>(table / std::numbers::phi);
+    while (std::gcd(step, rows) != 1) ++step;
+    std::int64_t at = draw.round * std::ssize(ids);
+    for (double& id : ids) id = static_cast<double>(rows - 1 - at++ % rows * step % rows);
+  }
+  return Tensor::from_doubles(dtype, shape, ids);
+}
+
+double elements_at(std::span<const Dim> shape, const Bindings& sizes) {
+  double count = 1;
+  for (const Dim& size : shape) count *= static_cast<double>(size.try_evaluate(sizes).value_or(1));
+  return count;
+}
+
+}  // namespace
+
+MadeUpInputs::MadeUpInputs(const Graph& graph, const Config& config) {
+  for (const Port& port : graph.inputs()) {
+    Uses uses;
+    find_uses(graph, port.value, uses);
+    inputs_.push_back({port.value.type(), known_range(graph, inputs_.size(), config, uses), uses.table_rows});
+  }
+}
+
+Tensor MadeUpInputs::make(std::size_t input, const Ints& shape, const Draw& draw) const {
+  const Known& known = inputs_[input];
+  const DType dtype = known.type.dtype;
+  const std::uint64_t seed = mix_hash(input, draw.round);
+  if (element_count(shape) == 0) return {dtype, shape};
+  if (!known.range && known.table_rows > 0) return made_up_ids(dtype, shape, known.table_rows, draw, seed);
+  const ValueRange range = known.range.value_or(draw.floats);
+  Tensor made = Input{.shape = shape, .dtype = dtype, .value_range = {{range.low, range.high}}}.generate(seed)[0];
+  if (is_float(dtype) || range.low != 0 || range.high != 1) return made;
+  // A mask must let something through, and in every other round it hides nothing.
+  std::vector<double> mask = made.to_doubles();
+  std::fill_n(mask.begin(), draw.round % 2 == 0 && draw.ids != Draw::Ids::kSmallest ? mask.size() : 1, 1);
+  return Tensor::from_doubles(dtype, shape, mask);
+}
+
+Feed MadeUpInputs::feed(const Bindings& sizes, const Draw& draw) const {
+  Feed feed;
+  for (const Known& known : inputs_) feed.push_back(make(feed.size(), evaluate(known.type.shape, sizes), draw));
+  return feed;
+}
+
+bool MadeUpInputs::has_free_floats() const {
+  return std::ranges::any_of(inputs_, [](const Known& known) { return !known.range && known.table_rows == 0; });
+}
+
+double work_of(const Node& node, const Bindings& sizes) {
+  if (node.results.empty() || node.inputs.empty() || is_view(node.op)) return 0;
+  double inner = 0;
+  for (const auto& subgraph : subgraphs_of(node.op)) inner += work_of(*subgraph, sizes);
+  if (const auto* loop = node.op.as<op::Loop>(); loop && loop->carried < std::ssize(loop->results)) {
+    return inner * elements_at(std::span(loop->results[loop->carried].shape).first(1), sizes);
+  }
+  // An element that goes through memory costs about as much as this many multiplications in a product.
+  double terms = 32;
+  if (node.op.is<op::MatMul>()) {
+    terms += elements_at({&node.inputs[0].dim(-1), 1}, sizes);
+  } else if (is_product(node.op)) {
+    terms += elements_at(std::span(node.inputs[1].shape()).subspan(1), sizes);
+  } else if (node.op.is<op::Attention>()) {
+    terms += 2 * elements_at({&node.inputs[1].dim(1), 1}, sizes);
+  }
+  return inner + terms * elements_at(node.output().shape(), sizes);
+}
+
+double work_of(const Graph& graph, const Bindings& sizes) {
+  double work = 0;
+  for (const Node* node : graph.nodes()) work += work_of(*node, sizes);
+  return work;
+}
+
+}  // namespace kiln

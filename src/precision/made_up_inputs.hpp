@@ -1,0 +1,53 @@
+// Inputs for a model when there is no data. An input that indexes a table gets ids from across that table.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "precision/precision.hpp"
+
+namespace kiln {
+
+struct ValueRange {
+  double low = 0, high = 1;
+};
+
+/// One of many ways to fill a model's inputs.
+struct Draw {
+  enum class Ids {
+    kAsInText,  ///< Low ids, which tokenisers give to frequent and special tokens, come most often.
+    kEachOnce,  ///< Successive rounds go through the whole table.
+    kSmallest,  ///< 0 and 1, for a model that adds to its ids.
+  };
+
+  std::int64_t round = 0;
+  ValueRange floats = {};  ///< Of the float inputs of which the settings say nothing.
+  Ids ids = Ids::kEachOnce;
+};
+
+class MadeUpInputs {
+ public:
+  MadeUpInputs(const Graph& graph, const Config& config);
+
+  Tensor make(std::size_t input, const Ints& shape, const Draw& draw) const;
+  Feed feed(const Bindings& sizes, const Draw& draw) const;
+  /// Whether `Draw::floats` has any effect.
+  bool has_free_floats() const;
+  /// The rows of the smallest table that an input indexes; 0 if it indexes none.
+  std::int64_t table_rows(std::size_t input) const { return inputs_[input].table_rows; }
+
+ private:
+  struct Known {
+    TensorType type;
+    std::optional<ValueRange> range;
+    std::int64_t table_rows = 0;
+  };
+  std::vector<Known> inputs_;
+};
+
+/// About how many multiplications a node takes at these sizes. Those of a subgraph are included.
+double work_of(const Node& node, const Bindings& sizes);
+double work_of(const Graph& graph, const Bindings& sizes);
+
+}  // namespace kiln

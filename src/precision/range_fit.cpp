@@ -1,0 +1,159 @@
+#include "precision/range_fit.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "passes/match.hpp"
+#include "precision/hazards.hpp"
+#include "precision/layer_rules.hpp"
+#include "precision/made_up_inputs.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// The relative L2 error that new weights may add in one layer, and in all together.
+constexpr double kMostAddedError = 0.05;
+/// The many layers of a deep network add up to a loss that any fine-tuning moves by a share of itself.
+constexpr double kMostAddedShare = 0.5;
+/// A small model runs on several draws, up to this many multiplications in all.
+constexpr double kRangeFitWork = 5e7, kMostDraws = 32;
+
+/// Measures, for each rounding to 8 bits, the variance of its error over that of the values.
+class QuantizationLoss {
+ public:
+  QuantizationLoss(const Graph& graph, Evaluator evaluator, const PrecisionHost& host) {
+    run_ = host.compile_unrounded(with_outputs(graph, evaluator, [&](Rewriter& rewriter) {
+      for (const Node* node : graph.nodes()) {
+        if (is_elementwise(node->op) || is_product(node->op)) watch(rewriter, *node);
+      }
+    }));
+  }
+
+  std::vector<double> measure(const std::vector<Feed>& feeds) const {
+    std::vector<double> means(3 * layers.size()), losses;
+    for (const Feed& feed : feeds) {
+      for (std::size_t i = 0; const Tensor& mean : run_(feed)) {
+        const double value = mean.to_doubles()[0];
+        means[i++] += std::isnan(value) ? 0 : value / static_cast<double>(feeds.size());
+      }
+    }
+    for (std::size_t i = 0; i < means.size(); i += 3) {
+      constexpr double kRoundingVariance = 1.0 / 12;
+      losses.push_back((means[i + 2] + kRoundingVariance) /
+                       (std::max(means[i + 1] - means[i] * means[i], 0.0) + 1e-12));
+    }
+    return losses;
+  }
+
+  std::vector<std::string> layers;
+
+ private:
+  /// Gives the means of a rounding's operand, of its square, and of the square of what is clipped.
+  void watch(Rewriter& rewriter, const Node& node) {
+    Builder& b = rewriter.builder();
+    for (const Program program = program_of(node); const Instruction& step : program.code) {
+      if (step.code != Opcode::kSaturate || !is_8bit(step.type)) continue;
+      const Program before{{program.code.begin(), program.code.begin() + step.a + 1}};
+      const Value steps =
+          b.add(is_product(node.op) ? with_epilogue(node.op, before) : op::Map{before}, rewriter.operands(node));
+      const Value excess = sub(b, steps, clip(b, steps, lowest_of(step.type), highest_of(step.type)));
+      for (const Value term : {steps, mul(b, steps, steps), mul(b, excess, excess)}) {
+        b.output(format("(mean {})", outputs_++), reduce(b, ReduceFn::kMean, term, axis_range(0, term.rank()), false));
+      }
+      const auto readers = rewriter.graph().users(node.output());
+      layers.push_back(layer_name(node.sources.empty() && !readers.empty() ? *readers[0] : node));
+    }
+  }
+
+  Runner run_;
+  int outputs_ = 0;
+};
+
+class MagnitudeSearch {
+ public:
+  MagnitudeSearch(const Graph& graph, const Config& config, const QuantizationLoss& loss, Bindings sizes)
+      : loss_(loss),
+        inputs_(graph, config),
+        sizes_(std::move(sizes)),
+        draws_(std::clamp(kRangeFitWork / work_of(graph, sizes_), 1.0, kMostDraws)) {}
+
+  /// The feeds on which the graph loses least.
+  std::vector<Feed> run() && {
+    consider({-1, 1});
+    if (!inputs_.has_free_floats()) return best_feeds_;
+    for (const double factor : {1024.0, 32.0, 6.0, 2.4}) {
+      rescale(factor);
+    }
+    consider({0, 2 * best_.high});
+    for (const double factor : {1.5, 1.2}) rescale(factor);
+    return best_feeds_;
+  }
+
+ private:
+  void rescale(double factor) {
+    const auto [low, high] = best_;
+    if (!consider({low * factor, high * factor})) consider({low / factor, high / factor});
+  }
+
+  bool consider(const ValueRange& range) {
+    std::vector<Feed> feeds;
+    while (static_cast<double>(feeds.size()) < draws_) {
+      feeds.push_back(inputs_.feed(sizes_, {std::ssize(feeds), range, Draw::Ids::kAsInText}));
+    }
+    const std::vector<double> losses = loss_.measure(feeds);
+    const double total =
+        std::transform_reduce(losses.begin(), losses.end(), 0.0, std::plus(), [](double x) { return std::log(x); });
+    if (!best_feeds_.empty() && !(total < least_)) return false;
+    least_ = total;
+    best_ = range;
+    best_feeds_ = std::move(feeds);
+    return true;
+  }
+
+  const QuantizationLoss& loss_;
+  MadeUpInputs inputs_;
+  Bindings sizes_;
+  double draws_, least_ = HUGE_VAL;
+  ValueRange best_;
+  std::vector<Feed> best_feeds_;
+};
+
+}  // namespace
+
+void require_ranges_to_fit(const Graph& calibrated, const Graph& refitted, const Config& config, Evaluator evaluator,
+                           const PrecisionHost& host) {
+  constexpr std::string_view kRemedy = "Give the refit `calibration` data, on which the ranges are measured again";
+  const QuantizationLoss old_loss(calibrated, evaluator, host), new_loss(refitted, evaluator, host);
+  std::vector<double> before, after;
+  try {
+    const std::optional<Bindings> sizes = host.small_sizes(calibrated);
+    if (!sizes) refuse("no usual input shape suits the model");
+    const std::vector<Feed> feeds = MagnitudeSearch(calibrated, config, old_loss, *sizes).run();
+    before = old_loss.measure(feeds);
+    after = new_loss.measure(feeds);
+  } catch (const ValueError& error) {
+    refuse("made-up inputs cannot show whether the INT8 ranges fit the new weights ({}). {}", error.what(), kRemedy);
+  }
+  std::vector<double> added;
+  double old_total = 0;
+  for (std::size_t i = 0; i < before.size(); ++i) {
+    // A tensor cannot lose more than all that it has.
+    added.push_back(std::min(after[i], 1.0) - std::min(before[i], 1.0));
+    old_total += before[i] < 1 ? before[i] : 0;
+  }
+  if (added.empty()) return;
+  const auto worst = std::ranges::max_element(added);
+  const double least_allowed = kMostAddedError * kMostAddedError;
+  const double allowed = std::max(least_allowed, kMostAddedShare * old_total);
+  if (*worst <= least_allowed + before[worst - added.begin()] && std::reduce(added.begin(), added.end()) <= allowed)
+    return;
+  refuse(
+      "the engine's INT8 ranges do not fit the new weights: the error of rounding and clipping at '{}' would grow from "
+      "{:.2g} to {:.2g}. {}",
+      printable(old_loss.layers[worst - added.begin()]), std::sqrt(before[worst - added.begin()]),
+      std::sqrt(std::min(after[worst - added.begin()], 1.0)), kRemedy);
+}
+
+}  // namespace kiln

@@ -1,0 +1,36 @@
+"""An exported file refuses the sizes that its engine refuses."""
+
+import numpy as np
+import pytest
+from onnx_models import normal, oracle, parse
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+
+import tensorkiln
+
+SQUEEZE_IF_ONE = """g (float[n, 3] x) => (float[?, ?] y) {
+    shape = Shape<end = 1>(x)
+    single = Equal(shape, one)
+    squeezed = If(single) <
+        then_branch = a () => (float[3] z) { z = Squeeze(x, zero) },
+        else_branch = b () => (float[n, 3] z) { z = Identity(x) }>
+    y = Softmax<axis = 0>(squeezed)
+}"""
+LAST_ROWS = "g (float[n, 3] x) => (float[?, 3] y) { first = Slice(x, zero, eight)  y = Relu(first) }"
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "rows"), [(SQUEEZE_IF_ONE, {}, 1), (LAST_ROWS, {"max_batch_size": 4}, 12)], ids=["If", "range"]
+)
+def test_a_size_that_the_engine_refuses(tmp_path, text, settings, rows):
+    model = parse(text, zero=[0], one=[1], eight=[8])
+    engine = tensorkiln.build(model, device="cpu", **settings)
+    engine.export_onnx(path := tmp_path / "exported.onnx")
+    exported, again = oracle(path.read_bytes()), tensorkiln.build(path, device="cpu")
+    (expected,) = oracle(model).run(None, {"x": normal(3, 3)})
+    for actual in (exported.run(None, {"x": normal(3, 3)})[0], again.run([normal(3, 3)])["y"]):
+        np.testing.assert_allclose(actual, expected, atol=1e-6)
+    for refuser in (engine, again):
+        with pytest.raises(ValueError):
+            refuser.run([normal(rows, 3)])
+    with pytest.raises((Fail, InvalidArgument), match="guard"):
+        exported.run(None, {"x": normal(rows, 3)})
