@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BASE = {"kiln", "support"}
+GRAPHS = BASE | {"ir", "passes", "precision", "backends"}
 ALLOWED = {
     "include/kiln": {"kiln"},
     "src/support": BASE,
@@ -15,9 +16,15 @@ ALLOWED = {
     "src/precision": BASE | {"ir", "passes"},
     "src/backends": BASE | {"ir", "passes"},
     "src/export": BASE | {"ir", "passes", "readers"},
-    "src/runtime": BASE | {"ir", "data", "readers", "passes", "precision", "backends", "export"},
-    "src/inspection": BASE | {"ir", "passes", "precision", "backends", "runtime"},
-    "src/repository": BASE | {"data", "runtime"},
+    "src/config": BASE | {"ir", "data", "passes"},
+    "src/engine_file": GRAPHS | {"config"},
+    "src/plan": GRAPHS | {"config", "engine_file"},
+    "src/execute": GRAPHS | {"engine_file", "plan"},
+    "src/compile": GRAPHS | {"readers", "config", "engine_file", "plan", "execute"},
+    "src/refit": GRAPHS | {"data", "readers", "engine_file", "plan", "execute", "compile"},
+    "src/api": GRAPHS | {"readers", "export", "config", "engine_file", "plan", "execute", "compile", "refit"},
+    "src/inspection": GRAPHS | {"plan", "execute", "api"},
+    "src/repository": BASE | {"data", "config"},
     "src/c_api": BASE,
     "src/cli": BASE,
     "src/plugins": BASE,

@@ -8,7 +8,7 @@
 
 namespace kiln {
 
-/// The GPU's kernels know these by their numbers: see cuda/kernels/faults.cuh.
+/// The GPU's kernels know these by their numbers: see cuda/device/faults.cuh.
 enum class Fault : std::uint8_t {
   kOverflow = 1,   ///< A finite value became infinite as it was rounded to 16 bits.
   kIndex = 2,      ///< An index is out of range.

@@ -88,6 +88,8 @@ std::vector<DeviceOp> device_ops() {
   KILN_FOR_EACH_OP(KILN_LIST_RUNTIME_OP)
 #undef KILN_LIST_RUNTIME_OP
 
+  ops["RandomState"] = {"RandomState", "runtime", "runtime"};
+
   std::vector<DeviceOp> list;
   for (const auto& [name, op] : ops) list.push_back({name, op.cpu, op.cuda});
   return list;

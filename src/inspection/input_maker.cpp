@@ -1,9 +1,9 @@
 #include <algorithm>
 
+#include "api/engine_impl.hpp"
+#include "execute/feed.hpp"
 #include "kiln/inspection.hpp"
 #include "precision/made_up_inputs.hpp"
-#include "runtime/engine_impl.hpp"
-#include "runtime/feed.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {

@@ -2,15 +2,15 @@
 #include <map>
 #include <unordered_map>
 
+#include "api/engine_impl.hpp"
 #include "backends/reference/reference.hpp"
+#include "execute/feed.hpp"
 #include "inspection/layers.hpp"
 #include "inspection/tensor_error.hpp"
 #include "ir/rewrite.hpp"
 #include "kiln/inspection.hpp"
 #include "passes/match.hpp"
 #include "precision/metrics.hpp"
-#include "runtime/engine_impl.hpp"
-#include "runtime/feed.hpp"
 #include "support/format.hpp"
 
 namespace kiln {

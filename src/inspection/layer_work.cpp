@@ -2,10 +2,10 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "api/engine_impl.hpp"
 #include "inspection/layers.hpp"
 #include "inspection/roofline.hpp"
 #include "kiln/inspection.hpp"
-#include "runtime/engine_impl.hpp"
 #include "support/format.hpp"
 
 namespace kiln {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "runtime/compiled.hpp"
+#include "plan/compiled.hpp"
 
 namespace kiln {
 

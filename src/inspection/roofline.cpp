@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "api/engine_impl.hpp"
 #include "backends/reference/reference.hpp"
 #include "inspection/layers.hpp"
-#include "runtime/engine_impl.hpp"
 
 namespace kiln {
 namespace {

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "config/spellings.hpp"
 #include "repository/publish.hpp"
-#include "repository/spellings.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
 

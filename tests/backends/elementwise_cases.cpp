@@ -39,14 +39,17 @@ void define_float_binary(Model& m, DType type) {
   for (const double exponent : {2.0, 3.0}) m.output(binary(m, kPow, x, exponent));
 }
 
+/// A division by zero is an error, which has tests of its own.
+Value without_zeros(Model& m, Value y) { return where(m, equal_to(m, y, 0.0), scalar(m, y.dtype(), 2), y); }
+
 void define_integer_arithmetic(Model& m, DType type) {
   const Value x = m.input(type, {odd_batch(m), 41}), y = m.input(type, {41}, {-3, 3}),
               count = m.input(type, {41}, {0, 7});
   using enum BinaryFn;
-  for (const BinaryFn fn :
-       {kAdd, kSub, kMul, kDiv, kMin, kMax, kMod, kRem, kEqual, kLess, kLessEqual, kAnd, kOr, kXor}) {
+  for (const BinaryFn fn : {kAdd, kSub, kMul, kMin, kMax, kEqual, kLess, kLessEqual, kAnd, kOr, kXor}) {
     m.output(binary(m, fn, x, y));
   }
+  for (const BinaryFn fn : {kDiv, kMod, kRem}) m.output(binary(m, fn, x, without_zeros(m, y)));
   for (const BinaryFn fn : {kPow, kShiftLeft, kShiftRight}) m.output(binary(m, fn, x, count));
   using enum UnaryFn;
   for (const UnaryFn fn : {kAbs, kNeg, kSign, kRelu, kNot}) m.output(unary(m, fn, x));
@@ -57,7 +60,8 @@ void define_integer_extremes(Model& m, DType type) {
   const Tensor values = Tensor::from_ints(type, {7}, {top, top - 1, -top - 1, -1, 0, 1, top / 3});
   const Value x = m.input(values), y = m.input(values.reshaped({7, 1}));
   using enum BinaryFn;
-  for (const BinaryFn fn : {kAdd, kMul, kDiv, kMod, kRem, kMax, kEqual, kLess}) m.output(binary(m, fn, x, y));
+  for (const BinaryFn fn : {kAdd, kMul, kMax, kEqual, kLess}) m.output(binary(m, fn, x, y));
+  for (const BinaryFn fn : {kDiv, kMod, kRem}) m.output(binary(m, fn, x, without_zeros(m, y)));
 }
 
 void define_logic(Model& m) {

@@ -137,7 +137,9 @@ def test_run_names_the_classes_of_images(kiln, lenet, lenet_engine, lenet_logits
     names = (lenet / "classes.txt").read_text().splitlines()
     (tmp_path / "labels").write_bytes((newline.join(names) + newline * 2).encode(encoding))
     image = ["-i", lenet / "boot.png"]
-    rows = kiln.json("run", lenet_engine, *image, *image, "--preprocess", "scale=1", "--labels", tmp_path / "labels", "--top-k", 99)["top_k"]
+    rows = kiln.json(
+        "run", lenet_engine, *image, *image, "--preprocess", "scale=1", "--labels", tmp_path / "labels", "--top-k", 99
+    )["top_k"]
     assert [[entry["label"] for entry in row] for row in rows] == [[names[i] for i in np.argsort(-lenet_logits[0])]] * 2
 
 
@@ -242,7 +244,9 @@ def test_nvtx_ranges_name_the_layers(kiln, lenet, lenet_engine, tmp_path):
         pytest.skip("no CUDA toolkit")
     source = Path(__file__).with_name("nvtx_recorder.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-I", headers, source, "-o", recorder], check=True)
-    result = kiln("run", lenet_engine, "-i", lenet / "test_images.npz", env={**os.environ, "NVTX_INJECTION64_PATH": recorder})
+    result = kiln(
+        "run", lenet_engine, "-i", lenet / "test_images.npz", env={**os.environ, "NVTX_INJECTION64_PATH": recorder}
+    )
     layers = tensorkiln.load(lenet_engine).layers
     assert result.stderr.splitlines() == [line for layer in layers for line in (f"push {layer.name}", "pop")]
 

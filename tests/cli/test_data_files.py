@@ -140,7 +140,12 @@ def test_steps_keep_their_order_in_an_engine(lenet):
 
 @pytest.mark.parametrize(
     ("dtype", "steps", "divisor"),
-    [("float", "scale=1/255", 65535), ("float", "scale=1", 257), ("float", "scale=1/4095", 4095), ("uint16", "scale=1", 1)],
+    [
+        ("float", "scale=1/255", 65535),
+        ("float", "scale=1", 257),
+        ("float", "scale=1/4095", 4095),
+        ("uint16", "scale=1", 1),
+    ],
 )
 def test_a_16_bit_png_keeps_its_levels(echo, tmp_path, dtype, steps, divisor):
     levels, exif = np.arange(0, 3920, 5, dtype=np.uint16).reshape(28, 28), Image.Exif()

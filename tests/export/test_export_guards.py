@@ -7,22 +7,17 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import tensorkiln
 
-SQUEEZE_IF_ONE = """g (float[n, 3] x) => (float[?, ?] y) {
-    shape = Shape<end = 1>(x)
-    single = Equal(shape, one)
-    squeezed = If(single) <
-        then_branch = a () => (float[3] z) { z = Squeeze(x, zero) },
-        else_branch = b () => (float[n, 3] z) { z = Identity(x) }>
-    y = Softmax<axis = 0>(squeezed)
-}"""
+SPLIT_ROWS = "g (float[n, 3] x) => (float[?, 9] y) { rows = Reshape(x, nines)  y = Relu(rows) }"
 LAST_ROWS = "g (float[n, 3] x) => (float[?, 3] y) { first = Slice(x, zero, eight)  y = Relu(first) }"
 
 
 @pytest.mark.parametrize(
-    ("text", "settings", "rows"), [(SQUEEZE_IF_ONE, {}, 1), (LAST_ROWS, {"max_batch_size": 4}, 12)], ids=["If", "range"]
+    ("text", "settings", "rows"),
+    [(SPLIT_ROWS, {}, 4), (LAST_ROWS, {"max_batch_size": 4}, 12)],
+    ids=["reshape", "range"],
 )
 def test_a_size_that_the_engine_refuses(tmp_path, text, settings, rows):
-    model = parse(text, zero=[0], one=[1], eight=[8])
+    model = parse(text, zero=[0], nines=[-1, 9], eight=[8])
     engine = tensorkiln.build(model, device="cpu", **settings)
     engine.export_onnx(path := tmp_path / "exported.onnx")
     exported, again = oracle(path.read_bytes()), tensorkiln.build(path, device="cpu")

@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "api/build.hpp"
 #include "harness/harness.hpp"
 #include "passes/passes.hpp"
-#include "runtime/build.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 

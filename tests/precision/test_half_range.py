@@ -94,7 +94,9 @@ def test_what_a_relu_removes_or_the_model_is_given_is_no_overflow(device, precis
     model = net.model(net.dense(net.Relu(net.MatMul(net.input("x", ["n", 64]), np.full((64, 64), 0.25))), 64, 8))
     x = normal(4, 64)
     x[0], x[1, 5], x[2, 9] = -5000, np.nan, -np.inf
-    np.testing.assert_allclose(answer(half(model, device, precision), x)[[0, 2]], right_answer(model, x)[[0, 2]], atol=1e-2)
+    np.testing.assert_allclose(
+        answer(half(model, device, precision), x)[[0, 2]], right_answer(model, x)[[0, 2]], atol=1e-2
+    )
 
 
 def test_a_model_in_float16_overflows_as_it_says(device):

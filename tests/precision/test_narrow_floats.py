@@ -83,7 +83,9 @@ NORMS = {
     "one op": lambda net, x: net.LpNormalization(x),
     "clamped": lambda net, x: net.Div(x, net.Clip(net.ReduceL2(x, axes=[-1]), 1e-12)),
     "expanded": lambda net, x: net.Div(x, net.Expand(net.Max(net.ReduceL2(x, axes=[-1]), 1e-12), net.Shape(x))),
-    "reciprocal": lambda net, x: net.Mul(x, net.Reciprocal(net.Sqrt(net.Add(net.ReduceSumSquare(x, axes=[-1]), 1e-12)))),
+    "reciprocal": lambda net, x: net.Mul(
+        x, net.Reciprocal(net.Sqrt(net.Add(net.ReduceSumSquare(x, axes=[-1]), 1e-12)))
+    ),
     "read twice": lambda net, x: net.Add(net.Div(x, norm := net.ReduceL2(x, axes=[-1])), net.Div(net.Abs(x), norm)),
 }
 

@@ -147,4 +147,4 @@ def test_a_command_keeps_every_file_that_it_reads(kiln, lenet, tmp_path):
         (["build", model, *int8, "-o", photo], "also reads it"),
         (["build", model, *int8, "--calibration-cache", tmp_path / "new", "-o", tmp_path / "new"], "two things"),
     ):
-        assert message in kiln(*words, "--device=cpu", status=1).stderr
+        assert message in kiln(*words, "--device=cpu", "--preprocess=scale=1", status=1).stderr

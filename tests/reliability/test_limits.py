@@ -231,7 +231,8 @@ DATA = {
 @pytest.mark.parametrize("name", DATA)
 def test_data_past_a_limit_is_refused_at_once(kiln, lenet_engine, tmp_path, name):
     data, cause = DATA[name]
-    assert cause in kiln("run", lenet_engine, "-i", saved(data, tmp_path), "--threads", 1, status=1, **capped()).stderr
+    words = ["-i", saved(data, tmp_path), "--threads=1", "--preprocess=scale=1"]
+    assert cause in kiln("run", lenet_engine, *words, status=1, **capped()).stderr
 
 
 def test_a_model_of_more_than_two_gigabytes(tmp_path):

@@ -144,7 +144,7 @@ TEST_P(Threads, SeeFp32AndThenInt8WhileLiveCalibrationEnds) {
       m.config.precision = Precision::kInt8;
       m.config.calibration.path = "live";
       m.config.calibrator = "minmax";
-      if (ends_by_itself) m.config.calibration_iters = 40;
+      if (ends_by_itself) m.config.calibration_iters = std::ssize(inputs);  // Repeats do not count.
     });
     const std::vector<Answer> answers = answers_under_load(engine, inputs, [&](const auto& await_runs) {
       await_runs();

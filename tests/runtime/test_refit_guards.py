@@ -72,7 +72,10 @@ def test_another_model_is_refused_by_its_first_difference(saved, settings, old, 
 
 
 def test_inner_names_do_not_matter(saved):
-    engine, renamed = reloaded(parse(TEXT, **weights())), parse(TEXT.replace("large", "big").replace("N", "batch"), **weights(1))
+    engine, renamed = (
+        reloaded(parse(TEXT, **weights())),
+        parse(TEXT.replace("large", "big").replace("N", "batch"), **weights(1)),
+    )
     engine.refit(saved(renamed))
     assert error_of(engine, renamed) < 1e-5
 

@@ -1,4 +1,4 @@
-// The numbers that op::Random draws, on every device. layers/random.cuh is the GPU's form.
+// The numbers that op::Random draws, on every device. ops/untuned/random.cuh is the GPU's form.
 #pragma once
 
 #include <array>

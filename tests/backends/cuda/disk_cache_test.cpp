@@ -1,4 +1,4 @@
-#include "backends/cuda/disk_cache.hpp"
+#include "backends/cuda/jit/disk_cache.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -3,11 +3,11 @@
 #include <map>
 #include <set>
 
-#include "backends/cuda/compiler.hpp"
+#include "backends/cuda/jit/compiler.hpp"
+#include "backends/cuda/jit/nvrtc.hpp"
 #include "backends/cuda/layer_cases.hpp"
-#include "backends/cuda/nvrtc.hpp"
 #include "backends/cuda/offline.hpp"
-#include "backends/cuda/tunable.hpp"
+#include "backends/cuda/tune/tunable.hpp"
 
 namespace kiln::harness {
 namespace {
@@ -137,7 +137,7 @@ TEST(GpuKernels, NoNameFromTheModelReachesTheirSource) {
   const auto named = [](const std::string& name) { return [=](Model& m) { define_named_layers(m, name); }; };
   for (const int capability : {80, 90}) {
     const std::string text = all_source_text(named("marker\"*/\n#error "), capability);
-    EXPECT_NE(text.find(capability == 90 ? "hopper/product.cuh" : "layers/product.cuh"), text.npos);
+    EXPECT_NE(text.find(capability == 90 ? "ops/gemm/sm90/product.cuh" : "ops/gemm/product.cuh"), text.npos);
     EXPECT_EQ(text.find("marker"), text.npos);
     EXPECT_EQ(text.size(), all_source_text(named("x"), capability).size());
   }

@@ -1,4 +1,4 @@
-#include "backends/cuda/hopper/tiles.hpp"
+#include "backends/cuda/ops/gemm/sm90/tiles.hpp"
 
 #include <gtest/gtest.h>
 

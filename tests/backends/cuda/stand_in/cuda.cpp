@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "backends/cuda/driver.hpp"
+#include "backends/cuda/driver/driver.hpp"
 
 using kiln::cuda::Handle;
 

@@ -1,0 +1,245 @@
+#include <algorithm>
+#include <cstring>
+
+#include "api/engine_impl.hpp"
+#include "backends/reference/reference.hpp"
+#include "compile/independent_rows.hpp"
+#include "config/settings.hpp"
+#include "engine_file/engine_file.hpp"
+#include "engine_file/loaded_file.hpp"
+#include "execute/feed.hpp"
+#include "export/onnx_export.hpp"
+#include "kiln/export.hpp"
+#include "plan/custom_ops.hpp"
+#include "plan/describe.hpp"
+#include "refit/refit.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// A session from the engine's pool, for the length of one call.
+class Loan {
+ public:
+  explicit Loan(Engine::Impl& engine) : engine_(engine), session_(engine.borrow_session()) {}
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan() { engine_.return_session(std::move(session_)); }
+
+  Session& operator*() const { return *session_; }
+  Session* operator->() const { return session_.get(); }
+
+ private:
+  Engine::Impl& engine_;
+  std::unique_ptr<Session> session_;
+};
+
+Outputs run_in_order(Engine::Impl& engine, Session& session, std::span<const TensorView* const> inputs, Stream stream) {
+  auto weights = engine.hold_weights();
+  Outputs outputs{{}, run_session(session, inputs, stream)};
+  engine.share_weights_if_captured(session);
+  weights.unlock();
+  outputs.names.reserve(engine.outputs.size());
+  for (const TensorSpec& spec : engine.outputs) outputs.names.push_back(spec.name);
+  if (engine.calibrating()) engine.observe(inputs, session.queue());
+  return outputs;
+}
+
+class CallersBuffers final : public OutputSink {
+ public:
+  CallersBuffers(const Session& session, const OutputAllocator& allocate) : session_(session), allocate_(allocate) {}
+
+  Address reserve(std::size_t index, const Ints& shape, std::size_t /*bytes*/) override {
+    const TensorView buffer = allocate_(index, shape);
+    const Port& port = session_.compiled().model.graph->outputs()[index];
+    check_view({buffer.data, port.value.dtype(), shape, {}, buffer.memory}, port, session_.device_memory());
+    return {buffer.data, buffer.memory};
+  }
+
+ private:
+  const Session& session_;
+  const OutputAllocator& allocate_;
+};
+
+std::string names_in(const std::vector<TensorSpec>& specs) {
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : specs) names.push_back(spec.name);
+  return printable(join(names));
+}
+
+std::vector<const TensorView*> one_for_each(const std::vector<TensorSpec>& specs, std::span<const TensorView> inputs) {
+  if (inputs.size() != specs.size()) {
+    refuse("the engine takes {} input(s), not {}: {}", specs.size(), inputs.size(), names_in(specs));
+  }
+  std::vector<const TensorView*> views;
+  for (const TensorView& view : inputs) views.push_back(&view);
+  return views;
+}
+
+/// With every weight in memory.
+std::shared_ptr<const Compiled> settled(const Engine::Impl& engine, std::string_view action) {
+  if (engine.calibrating())
+    refuse("cannot {} an engine that is still calibrating; call finish_calibration first", action);
+  auto compiled = engine.compiled();
+  if (compiled->model.file) compiled->model.file->restore();
+  return compiled;
+}
+
+Engine open_engine(const Bytes& bytes, const Config& config, std::shared_ptr<LoadedFile> file = {}) {
+  check_load_settings(config);
+  EngineContents contents = read_engine(bytes);
+  contents.model.file = std::move(file);
+  take_load_settings(config, contents.model.config);
+  contents.model.custom_ops = gather_custom_ops(contents.model.config);
+  return Engine(std::make_shared<Engine::Impl>(
+      std::make_shared<Compiled>(std::move(contents.model), std::move(contents.kernels))));
+}
+
+}  // namespace
+
+const Tensor& Outputs::operator[](std::string_view name) const {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) refuse("there is no output '{}'; there are: {}", printable(name), printable(join(names)));
+  return tensors[found - names.begin()];
+}
+
+Engine::Engine(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+Outputs Engine::run(const InputViews& inputs, Stream stream) const {
+  const Loan session(*impl_);
+  const std::vector<Port>& ports = session->compiled().model.graph->inputs();
+  std::vector<const TensorView*> ordered(ports.size());
+  for (const auto& [name, view] : inputs) {
+    const auto index = find_port(ports, name);
+    if (!index) refuse_port(ports, name, "input");
+    if (ordered[*index]) refuse("the input '{}' is given twice", printable(ports[*index].name));
+    ordered[*index] = &view;
+  }
+  if (const auto missing = std::ranges::find(ordered, nullptr); missing != ordered.end()) {
+    refuse("the input '{}' is missing; the engine takes: {}", printable(ports[missing - ordered.begin()].name),
+           names_in(impl_->inputs));
+  }
+  return run_in_order(*impl_, *session, ordered, stream);
+}
+
+Outputs Engine::run(std::span<const TensorView> inputs, Stream stream) const {
+  const Loan session(*impl_);
+  const std::vector<const TensorView*> ordered = one_for_each(impl_->inputs, inputs);
+  if (inputs.size() > 1 && session->compiled().model.inputs_by_name_only) {
+    refuse("this model's inputs have no order, so give them by name: {}", names_in(impl_->inputs));
+  }
+  return run_in_order(*impl_, *session, ordered, stream);
+}
+
+void Engine::run_into(std::span<const TensorView> inputs, const OutputAllocator& output, Stream stream) const {
+  const Loan session(*impl_);
+  const std::vector<const TensorView*> ordered = one_for_each(impl_->inputs, inputs);
+  CallersBuffers buffers(*session, output);
+  auto weights = impl_->hold_weights();
+  run_session(*session, ordered, stream, buffers);
+  weights.unlock();
+  session->synchronize();
+  if (impl_->calibrating()) impl_->observe(ordered, session->queue());
+}
+
+StreamMark Engine::mark(void* stream) const { return impl_->compiled()->backend().mark(stream); }
+
+void Engine::refit(const std::string& weights, const Dataset& calibration) {
+  impl_->refit(read_weights(weights, settled(*impl_, "refit")->model), calibration);
+}
+
+void Engine::refit(const std::map<std::string, Tensor>& weights, const Dataset& calibration) {
+  settled(*impl_, "refit");
+  impl_->refit({weights}, calibration);
+}
+
+std::vector<TensorSpec> Engine::weights() const { return refittable_weights(*impl_->compiled()->model.graph); }
+
+bool Engine::calibrating() const { return impl_->calibrating(); }
+void Engine::finish_calibration() { impl_->finish_calibration(); }
+PrecisionReport Engine::precision_report() const { return impl_->compiled()->model.report; }
+
+void Engine::save(const std::string& path) const {
+  const auto compiled = settled(*impl_, "save");
+  AtomicFile file(path);
+  EngineImage(compiled->model, compiled->kernels).write([&](std::string_view bytes) { file.write(bytes); });
+  file.commit();
+}
+
+void export_onnx(const Engine& engine, const std::string& path) {
+  const auto compiled = settled(engine.impl(), "export");
+  write_file(path, to_onnx(*compiled->model.graph, reference::evaluate, compiled->model.absent_axes));
+}
+
+std::vector<std::byte> Engine::serialize() const {
+  const auto compiled = settled(*impl_, "save");
+  const EngineImage image(compiled->model, compiled->kernels);
+  std::vector<std::byte> bytes;
+  bytes.reserve(image.size());
+  image.write([&](std::string_view more) {
+    const auto* start = reinterpret_cast<const std::byte*>(more.data());
+    bytes.insert(bytes.end(), start, start + more.size());
+  });
+  return bytes;
+}
+
+const std::vector<TensorSpec>& Engine::inputs() const { return impl_->inputs; }
+const std::vector<TensorSpec>& Engine::outputs() const { return impl_->outputs; }
+std::map<std::string, std::string> Engine::metadata() const { return impl_->compiled()->model.metadata; }
+std::vector<Layer> Engine::layers() const { return layers_of(*impl_->compiled()); }
+std::vector<Segment> Engine::segments() const { return segments_of(*impl_->compiled()); }
+MemoryUse Engine::memory_use() const { return memory_use_of(*impl_->compiled()); }
+std::string Engine::device() const { return impl_->compiled()->kernels.device; }
+bool Engine::replanned() const { return impl_->compiled()->replanned; }
+std::optional<std::int64_t> Engine::max_batch_size() const { return impl_->compiled()->model.config.max_batch_size; }
+std::string Engine::batching_problem() const {
+  const auto compiled = impl_->compiled();
+  if (!compiled->model.absent_axes.empty()) return "the rank of an output depends on the sizes of a run";
+  return kiln::batching_problem(*compiled->model.graph);
+}
+std::string Engine::summary() const { return summary_of(*impl_->compiled()); }
+
+Config Engine::config() const {
+  Config config = impl_->compiled()->model.config;
+  config.log = {};
+  config.progress = {};
+  config.check_interrupt = {};
+  return config;
+}
+
+Tensor Engine::to_device(const Tensor& tensor) const {
+  const Loan session(*impl_);
+  Tensor copy(tensor.dtype(), tensor.shape(), session->compiled().backend().allocate(tensor.bytes()),
+              session->device_memory());
+  session->queue().use_stream({});
+  session->queue().copy(copy.data(), copy.memory(), tensor.data(), tensor.memory(), tensor.bytes());
+  session->queue().synchronize();
+  return copy;
+}
+
+Tensor Engine::to_host(const Tensor& tensor) const {
+  const Loan session(*impl_);
+  // The default stream, in which a run without one leaves its results.
+  session->queue().use_stream(nullptr);
+  Tensor copy = host_copy(tensor.view(), session->queue());
+  session->synchronize();
+  return copy;
+}
+
+Engine load(const std::string& path, const Config& config) {
+  const JobFiles job;
+  const auto file = std::make_shared<LoadedFile>(path);
+  Engine engine = with_context([&] { return format("cannot load '{}'", path); },
+                               [&] { return open_engine(file->bytes(), config, file); });
+  file->finish_loading();
+  return engine;
+}
+
+Engine load(std::span<const std::byte> engine, const Config& config) {
+  return with_context([] { return "cannot load the engine"; },
+                      [&] { return open_engine(Bytes::copy(engine), config); });
+}
+
+bool is_engine_file(const std::string& path) { return is_file(path) && starts_as_engine(InputFile(path).head(8)); }
+
+}  // namespace kiln

@@ -1,0 +1,59 @@
+// What generated text builds on.
+#pragma once
+
+#include "device/faults.cuh"
+
+#define INLINED __attribute__((always_inline))
+#define READER(name) [&](u32 at, auto* values) INLINED { name(p, at, values); }
+#define KERNEL(name, ...)                                                             \
+  DEV void run_thread(const Params& p);                                               \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Given given) { \
+    const Params p{given};                                                            \
+    run_thread(p);                                                                    \
+    p.faults.report(given.fault_sink);                                                \
+  }                                                                                   \
+  DEV void run_thread(const Params& p)
+
+/// The further operands of a kernel's last program, for N neighbouring results.
+template <int N>
+struct Extras;
+
+/// One spatial axis of a sliding window. `pitch` is the input's stride in memory.
+struct Axis {
+  int in, out, kernel, stride, dilation, pad, pad_end, pitch;
+};
+
+DEV u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
+DEV constexpr int divide_up(int a, int b) { return (u32(a) + b - 1) / b; }
+DEV constexpr int smaller(int a, int b) { return a < b ? a : b; }
+DEV int floor_mod(int a, int b) { return (a % b + b) % b; }
+
+DEV void prefetch(const void* data, u32 bytes) {
+  if (blockIdx.y != 0) return;
+  NO_UNROLL
+  for (u64 at = thread_index() * 128ull; at < bytes; at += gridDim.x * 128ull * blockDim.x) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(data) + at));
+  }
+}
+
+template <int N, class T, class From>
+DEV void fill(T* values, From value) {
+  UNROLL
+  for (int j = 0; j < N; ++j) values[j] = T(value);
+}
+
+/// Rounds as a trip through memory of the 16-bit type T would.
+template <class T, int N>
+DEV void round_to(f32* values) {
+  Vec<T, N> rounded;
+  store<N>(rounded.at, values);
+  load<N>(rounded.at, values);
+}
+
+template <class T, int N>
+DEV void note_roundings(Faults& faults, const f32* values) {
+  UNROLL
+  for (int j = 0; j < N; ++j) faults.note_rounding<T>(values[j]);
+}
+
+#include "device/sampling.cuh"

@@ -1,0 +1,139 @@
+// The fused Attention.
+#include <algorithm>
+
+#include "backends/cuda/ops/families.hpp"
+#include "support/format.hpp"
+#include "support/numeric.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+struct AttentionSizes {
+  Dim heads, queries, keys;  ///< `heads` counts those of every batch.
+  std::int64_t depth = 0, values = 0, element_bytes = 2;
+
+  /// As attention.cuh lays it out, for {QUERY_WARPS, KEY_WARPS, WARP_KEYS, WARPGROUPS}.
+  std::int64_t shared_bytes(const Ints& variant) const {
+    const std::int64_t key_bytes = round_up(depth * element_bytes, 128);
+    const std::int64_t value_bytes = round_up(values * element_bytes, 128);
+    const std::int64_t rows = variant[0] * 16, tile = variant[1] * variant[2], stages = keys.max() > tile ? 2 : 1;
+    return std::max(rows * key_bytes + stages * tile * (key_bytes + value_bytes),
+                    variant[1] * rows * (round_up(values, 16) + 8) * 4);
+  }
+};
+
+std::vector<Ints> attention_variants(const AttentionSizes& sizes, const DeviceProperties& gpu,
+                                     const Bindings& symbols) {
+  const std::int64_t queries = sizes.queries.evaluate(symbols), keys = sizes.keys.evaluate(symbols);
+  const std::int64_t warps = sizes.heads.evaluate(symbols) * ceil_div(queries, 16);
+  const bool single = sizes.element_bytes == 4;
+  // Registers hold a warp's scores beside its queries and values, and shared memory the keys of several blocks.
+  const std::int64_t many = single || sizes.depth + sizes.values > 256 ? 32 : 64, values = round_up(sizes.values, 16);
+  std::vector<Ints> variants;
+  if (keys > 32 && (warps <= 2 * gpu.sm_count || queries <= 16)) {
+    const std::int64_t part = keys > 128 ? many : 32;
+    variants = {{1, 4, part, 0}, {2, 4, part, 0}, {2, 2, many, 0}};
+  } else if (queries <= 32) {
+    variants = {{queries <= 16 ? 1 : 2, 1, keys <= 32 ? 32 : many, 0}};
+  } else {
+    // Blocks of equal size, so that the last one is not nearly empty.
+    const auto even = [&](std::int64_t most) { return ceil_div(ceil_div(queries, 16), ceil_div(queries, 16 * most)); };
+    // The tuner checks its winner against the first variant, which so is the plainer form.
+    variants = {{even(4), 1, many, 0}};
+    if (gpu.uses_warpgroups() && !single && (values <= 32 || values % 64 == 0)) {
+      variants.insert(variants.end(),
+                      {{4, 1, many, 1}, keys >= 512 && many == 64 ? Ints{4, 1, 128, 1} : Ints{8, 1, many, 1}});
+    } else {
+      variants.push_back({even(8), 1, many, 0});
+    }
+    if (warps <= 8 * gpu.sm_count) variants.push_back({2, 2, many, 0});
+  }
+  std::vector<Ints> fitting;
+  for (Ints& variant : variants) {
+    while (sizes.shared_bytes(variant) > gpu.shared_per_block && variant[2] > 16) variant[2] /= 2;
+    if (sizes.shared_bytes(variant) <= gpu.shared_per_block &&
+        std::count(fitting.begin(), fitting.end(), variant) == 0) {
+      fitting.push_back(variant);
+    }
+  }
+  return fitting.empty() ? std::vector<Ints>{{2, 1, 16, 0}} : fitting;
+}
+
+/// Defines where one head of q, k or v starts, and how far apart its rows are.
+void define_heads(Generator& g, std::string_view name, Value value, const Shape& queries) {
+  Operand heads = strided(value);
+  const int chunk = vector_limit(value.dtype());
+  if (contiguous_width(heads, chunk) != chunk) heads = dense(value);
+  const Dim group = floor_div(queries[2], heads.shape[2]);
+  const std::string data = g.input(heads), batch_stride = g.size(heads.shape[0] == 1 ? Dim(0) : heads.strides[0]);
+  const std::string sharing = g.size(group);
+  g.define(format("{}_DATA(batch, head)", name),
+           format("{} + (batch * {} + head / {} * {})", data, batch_stride, sharing, g.size(heads.strides[2])));
+  g.define(format("{}_STRIDE", name), heads.strides[1]);
+}
+
+void define_bias(Generator& g, Value value, const Shape& scores) {
+  const Operand bias = broadcast_to(strided(value), scores);
+  std::vector<std::string> strides;
+  for (const Dim& stride : bias.strides) strides.push_back(g.size(stride));
+  g.define_type("Bias", bias.dtype());
+  g.define("BIAS_WIDTH", contiguous_width(bias, width_dividing(scores[3], 4)));
+  g.define("BIAS(batch, head, query, key)", format("{} + (batch * {} + head * {} + query * {} + key * {})",
+                                                   g.input(bias), strides[0], strides[1], strides[2], strides[3]));
+}
+
+}  // namespace
+
+bool fits_attention(const Node& node) {
+  const auto fits = [&](Value value) {
+    const Dim& size = value.dim(3);
+    return value.dtype() == node.output().dtype() && size.is_constant() && size.value() > 0 && size.value() % 8 == 0 &&
+           size.value() <= 256;
+  };
+  const DType dtype = node.output().dtype();
+  return (is_half(dtype) || dtype == DType::kFloat32) &&
+         std::all_of(node.inputs.begin(), node.inputs.begin() + 3, fits);
+}
+
+Step lower_attention(Generator g, const Node& node) {
+  const op::Attention& attention = *node.op.as<op::Attention>();
+  const Shape& q = node.inputs[0].shape();
+  const DType dtype = node.output().dtype();
+  const bool single = dtype == DType::kFloat32, tensor_cores = uses_tensor_cores(dtype, g.device().config());
+  const AttentionSizes sizes{q[0] * q[2],   q[1], node.inputs[1].dim(1), q[3].value(), node.inputs[2].dim(3).value(),
+                             single ? 4 : 2};
+  define_heads(g, "Q", node.inputs[0], q);
+  define_heads(g, "K", node.inputs[1], q);
+  define_heads(g, "V", node.inputs[2], q);
+  g.define("HAS_BIAS", node.inputs.size() > 3);
+  if (node.inputs.size() > 3) define_bias(g, node.inputs[3], {q[0], q[2], sizes.queries, sizes.keys});
+  g.define_type("T", dtype);
+  g.define("SINGLE", single);
+  g.define("TENSOR_CORES", tensor_cores);
+  g.define("HEADS", q[2]);
+  g.define("QUERIES", sizes.queries);
+  g.define("KEYS", sizes.keys);
+  g.define("DEPTH", sizes.depth);
+  g.define("VALUES", sizes.values);
+  g.define("SCALE", format("{:.17e}", attention.scale));
+  g.define("CAUSAL", attention.causal);
+  g.define("ZERO_HIDDEN", attention.zero_hidden);
+  g.define_write(DType::kFloat32, whole(node.output()), 8);
+  const auto plan = [sizes](const Ints& variant, const Bindings& symbols) {
+    const std::int64_t threads = variant[0] * variant[1] * 32;
+    const std::int64_t blocks =
+        sizes.heads.evaluate(symbols) * ceil_div(sizes.queries.evaluate(symbols), variant[0] * 16);
+    LaunchShape shape = launch_over(blocks * threads, threads);
+    shape.shared_bytes = static_cast<unsigned>(sizes.shared_bytes(variant));
+    return LaunchPlan{{shape}};
+  };
+  const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {
+    return attention_variants(sizes, gpu, symbols);
+  };
+  Step step = std::move(g).finish(
+      {"attention/attention", {"QUERY_WARPS", "KEY_WARPS", "WARP_KEYS", "WARPGROUPS"}, candidates, plan});
+  if (single && tensor_cores) step.precision = "tf32";
+  return step;
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,79 @@
+// Readers for the Gathers and Pad.
+#include "backends/cuda/jit/codegen.hpp"
+#include "backends/cuda/ops/families.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cuda {
+
+Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit) {
+  const Shape& data = node.inputs[0].shape();
+  const Value indices = node.inputs[1];
+  const Shape data_strides = dense_strides(data);
+  // The indices replace `count` axes of the data from `first` on. `base` has the strides of the data's other axes.
+  std::size_t first = 0, count = 1;
+  Shape base(shape.size());
+  std::string tuple = "i";
+  Dim inner = 1;
+  if (node.op.is<op::GatherElements>() || node.op.is<op::ScatterElements>()) {
+    const auto* gather = node.op.as<op::GatherElements>();
+    first = static_cast<std::size_t>(gather != nullptr ? gather->axis : node.op.as<op::ScatterElements>()->axis);
+    base = data_strides;
+    base[first] = 0;
+  } else {
+    if (const auto* gather = node.op.as<op::Gather>()) {
+      first = static_cast<std::size_t>(gather->axis);
+    } else {
+      if (const auto* nd = node.op.as<op::GatherND>()) first = static_cast<std::size_t>(nd->batch_dims);
+      count = static_cast<std::size_t>(indices.dim(-1).value());
+    }
+    const std::size_t trailing = data.size() - first - count;
+    std::copy_n(data_strides.begin(), first, base.begin());
+    std::copy_n(data_strides.rbegin(), trailing, base.rbegin());
+    inner = product_of(data, first + count);
+    tuple = "i / " + g.size(inner);
+    if (node.op.is<op::Gather>()) tuple += " % " + g.size(product(indices.shape()));
+  }
+  const std::string read = g.read(strided(indices), 1, inner != 1);
+  std::string code = format("  int at = {};\n  bool found = true;\n  {} index;\n", g.offset("i", shape, base),
+                            device_type(indices.dtype()));
+  for (std::size_t j = 0; j < count; ++j) {
+    const std::string size = g.size(data[first + j]), stride = g.size(data_strides[first + j]);
+    code += format("  {}(p, {} * {} + {}, &index);\n  found &= advance(at, index, {}, {});\n", read, tuple, count, j,
+                   size, stride);
+  }
+  return {code + "  p.faults.note(!found, Fault::kIndex);\n", width_dividing(inner, limit)};
+}
+
+Reader gather_reader(Generator& g, const Node& node, int limit) {
+  const Lookup lookup = look_up(g, node, node.output().shape(), limit);
+  const std::string body = format("{}  fill<{}>(y, 0);\n  if (found) {}(p, at, y);\n", lookup.code, lookup.width,
+                                  g.read(strided(node.inputs[0]), lookup.width, true));
+  return {g.reader(node.output().dtype(), body), lookup.width};
+}
+
+Reader pad_reader(Generator& g, const Node& node, int limit) {
+  const op::Pad& pad = *node.op.as<op::Pad>();
+  const Shape &in = node.inputs[0].shape(), &out = node.output().shape();
+  Shape base = dense_strides(in);
+  std::string moves;
+  Dim inner = product(out);
+  for (std::size_t axis = 0; axis < in.size(); ++axis) {
+    if (pad.begin[axis] == 0 && pad.end[axis] == 0) continue;
+    inner = product_of(out, axis + 1);
+    // Cropping comes first, so padding never brings back what was cropped.
+    const Dim first = max(-pad.begin[axis], 0), kept = in[axis] + min(pad.end[axis], 0) - first;
+    const std::vector<std::string> sizes = {g.size(inner), g.size(out[axis]), g.size(pad.begin[axis] + first),
+                                            g.size(kept),  g.size(first),     g.size(base[axis])};
+    moves += format("  at += (pad_source<PadMode::k{}>(int(i / {} % {}) - {}, {}, inside) + {}) * {};\n",
+                    to_string(pad.mode), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]);
+    base[axis] = 0;
+  }
+  const int width = width_dividing(inner, limit);
+  const std::string start = g.offset("i", out, base), data = g.read(strided(node.inputs[0]), width);
+  const std::string body = format(
+      "  int at = {0};\n  bool inside = true;\n{1}  {2}(p, 0, y);\n  fill<{3}>(y, *y);\n  if (inside) {4}(p, at, y);\n",
+      start, moves, g.read(strided(node.inputs[1]), 1, true), width, data);
+  return {g.reader(node.output().dtype(), body), width};
+}
+
+}  // namespace kiln::cuda

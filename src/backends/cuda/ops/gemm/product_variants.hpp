@@ -1,0 +1,21 @@
+#pragma once
+
+#include "backends/cuda/ops/generator.hpp"
+
+namespace kiln::cuda {
+
+/// A product as `batches` of [m, k] by [n, k].
+struct ProductSizes {
+  Dim batches, m, n, k;
+  Dim channels;  ///< Of one group of a convolution's input.
+  Dim count;     ///< Of the result.
+  DType dtype = DType::kFloat32;
+  bool tensor_cores = false;
+  bool b_along_n = false;      ///< Whether b's neighbours in memory are neighbours in n.
+  int width = 1, a_width = 1;  ///< The vectors in which the result is written and a is read.
+};
+
+/// The variants of product.cuh, ranked by a model of their cost.
+KernelFamily product_family(const ProductSizes& sizes, const DeviceProperties& gpu, std::int64_t workspace_limit);
+
+}  // namespace kiln::cuda

@@ -1,0 +1,132 @@
+#include "backends/cuda/ops/gemm/sm90/hopper.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "backends/cuda/ops/gemm/sm90/expected.hpp"
+#include "backends/cuda/ops/gemm/sm90/joining.hpp"
+#include "backends/cuda/ops/gemm/sm90/launch.hpp"
+#include "backends/cuda/ops/gemm/sm90/packing.hpp"
+#include "backends/cuda/ops/gemm/sm90/sources.hpp"
+#include "backends/cuda/ops/lower.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cuda::hopper {
+namespace {
+
+class ProductKernel final : public TunableKernel {
+ public:
+  explicit ProductKernel(std::shared_ptr<const Layer> layer) : layer_(std::move(layer)), plan_(layer_->plan) {}
+
+  std::size_t weight_bytes() const override { return layer_->weights->bytes; }
+
+  std::string family() const override {
+    if (plan_.problem.batched) return "wgmma_batch";
+    return format("{}wgmma{}", plan_.terms[0].repack.empty() ? "" : "repack+",
+                  plan_.reads_concat()     ? "+concat"
+                  : plan_.terms.size() > 1 ? "+shortcut"
+                                           : "");
+  }
+
+  std::string signature() const override {
+    std::string text = format("{} {}", plan_source(plan_), to_string(plan_.weight_type));
+    for (const Term& term : plan_.terms) {
+      for (const Axis& axis : term.axes) text += format(" {}/{}/{}", axis.taps, axis.stride, axis.dilation);
+      text += format(" {}", term.groups);
+    }
+    return plan_.terms[0].repack.empty() ? text : text + repack_source(plan_).text;
+  }
+
+  std::vector<std::string> candidates(const Arguments& shapes) const override {
+    Problem problem = layer_->problem_at(shapes);
+    problem.rows = std::max<std::int64_t>(problem.rows, 1);
+    std::vector<std::string> names;
+    for (const Tile& tile : candidate_tiles(problem, layer_->device)) names.push_back(to_string(tile));
+    return names;
+  }
+
+  double estimate(const std::string& variant, const Arguments& shapes) const override {
+    return estimate_microseconds(parse_tile(variant), layer_->problem_at(shapes), layer_->device);
+  }
+
+  std::vector<KernelSource> sources(const std::string& variant) const override {
+    std::vector<KernelSource> list = {product_source(plan_, parse_tile(variant))};
+    if (!plan_.terms[0].repack.empty()) list.push_back(repack_source(plan_));
+    return list;
+  }
+
+  std::unique_ptr<Launch> bind_choice(const Choice& choice, const Arguments& shapes,
+                                      const Bindings& symbols) const override {
+    return make_launch(layer_, parse_tile(choice.variant), choice.functions, shapes, symbols);
+  }
+
+  std::vector<double> expected(const Arguments& shapes, const Bindings& symbols, const ElementReader& read,
+                               const Ints& indices) const override {
+    return expected_elements(plan_, shapes, symbols, read, indices);
+  }
+
+ private:
+  std::shared_ptr<const Layer> layer_;
+  const Plan& plan_;
+};
+
+}  // namespace
+
+std::vector<Step> Products::lower(const Node& node, const Lowering& lowering) {
+  if (node.op.is<op::Concat>()) return lower_concat(node, lowering);
+  if (!is_product(node.op)) return {};
+  std::optional<Plan> plan = make_plan(node, whole(node.output()), lowering, device_.config());
+  if (!plan) return {};
+  return {make_step(std::move(*plan), lowering)};
+}
+
+// Products that only the Concat reads write straight into its result. That pays unless it breaks one copy into many.
+std::vector<Step> Products::lower_concat(const Node& node, const Lowering& lowering) {
+  const std::vector<ElementwiseWork> copies = elementwise_work(node);
+  if (copies.size() != node.inputs.size()) return {};
+  std::vector<std::optional<Plan>> plans(copies.size());
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    const Value part = node.inputs[i];
+    if (!lowering.graph.only_user(part) || !lowering.owns(part.node()) || !is_product(part.node().op)) continue;
+    plans[i] = make_plan(part.node(), copies[i].output, lowering, device_.config());
+  }
+  const auto copied = static_cast<std::size_t>(std::count(plans.begin(), plans.end(), std::nullopt));
+  if (copied > 1 || copied == plans.size()) return {};
+  std::vector<Step> steps;
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    if (plans[i]) plans[i]->nodes.push_back(&node);
+    steps.push_back(plans[i] ? make_step(std::move(*plans[i]), lowering) : lower_elementwise(node, copies[i], device_));
+  }
+  return steps;
+}
+
+void Products::revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const {
+  // The portable kernels have their strides in their code.
+  const auto is_product_step = [](const Step& step) {
+    return dynamic_cast<const ProductKernel*>(step.kernel.get()) != nullptr;
+  };
+  join_parts(steps, is_read_elsewhere, is_product_step, device_);
+}
+
+Step Products::make_step(Plan plan, const Lowering& lowering) {
+  const auto layer = std::make_shared<Layer>(Layer{plan, device_.properties()});
+  for (const EpilogueInput& input : plan.epilogue_inputs) {
+    if (input.kind == EpilogueInput::kScalar) layer->scalars.push_back(constant_words(*input.values)[0]);
+  }
+  layer->reverse = reverse_ = !reverse_;
+  layer->weights =
+      device_.upload(static_cast<std::size_t>(packed_bytes(plan.problem)), [layer, release = lowering.release] {
+        Tensor packed = pack_weights(layer->plan);
+        for (const Term& term : layer->plan.terms) {
+          if (term.weights) release(*term.weights);
+        }
+        return packed;
+      });
+  return {std::move(plan.nodes),
+          std::move(plan.inputs),
+          {plan.output},
+          std::make_shared<ProductKernel>(layer),
+          plan.input_type == DType::kFloat32 ? "tf32" : ""};
+}
+
+}  // namespace kiln::cuda::hopper

@@ -1,0 +1,138 @@
+// The one Kernel class of every generated kernel.
+#include <algorithm>
+#include <bit>
+#include <charconv>
+
+#include "backends/cuda/ops/generator.hpp"
+#include "backends/cuda/tune/tunable.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+std::string variant_name(const Ints& variant) {
+  std::vector<std::string> parts;
+  for (const std::int64_t value : variant) parts.push_back(format("{}", value));
+  return join(parts, "x");
+}
+
+Ints parse_variant(std::string_view name, std::size_t knobs) {
+  Ints variant(knobs);
+  const char* at = name.data();
+  for (std::int64_t& value : variant) {
+    const auto [end, error] = std::from_chars(at, name.data() + name.size(), value);
+    if (error != std::errc() || value < 0) fail("'{}' is not a variant of this kernel", printable(name));
+    at = std::min(end + 1, name.data() + name.size());
+  }
+  return variant;
+}
+
+class GeneratedLaunch final : public Launch {
+ public:
+  /// `words` are laid out as the struct Given, with the sizes and the weights filled in.
+  GeneratedLaunch(std::vector<Function> functions, LaunchPlan plan, Ints words)
+      : functions_(std::move(functions)), plan_(std::move(plan)), words_(std::move(words)) {}
+
+  std::size_t workspace_bytes() const override { return plan_.workspace_bytes; }
+
+  void run(const Arguments& arguments, Queue& queue) override {
+    std::size_t word = 0;
+    for (const TensorView& input : arguments.inputs) words_[word++] = std::bit_cast<std::int64_t>(input.data);
+    for (const TensorView& output : arguments.outputs) words_[++word] = std::bit_cast<std::int64_t>(output.data);
+    const std::int64_t last_words[] = {plan_.workspace_bytes > 0 ? std::bit_cast<std::int64_t>(arguments.workspace) : 0,
+                                       std::bit_cast<std::int64_t>(arguments.fault_word),
+                                       std::bit_cast<std::int64_t>(arguments.fault_tag)};
+    std::ranges::copy(last_words, words_.end() - std::size(last_words));
+    for (std::size_t phase = 0; phase < functions_.size(); ++phase) {
+      if (plan_.phases[phase].grid[0] == 0) continue;
+      launch_bytes(queue, functions_[phase], plan_.phases[phase], words_.data(), words_.size() * sizeof(words_[0]));
+    }
+  }
+
+ private:
+  std::vector<Function> functions_;
+  LaunchPlan plan_;
+  Ints words_;
+};
+
+}  // namespace
+
+class GeneratedKernel final : public TunableKernel {
+ public:
+  GeneratedKernel(const Generator& g, KernelFamily family)
+      : family_(std::move(family)), text_(g.full_text()), sizes_(g.sizes_), weights_(g.weights_) {
+    for (const Dim& extent : g.extents_) {
+      if (extent.max() > kMaxElements && std::find(extents_.begin(), extents_.end(), extent) == extents_.end()) {
+        extents_.push_back(extent);
+      }
+    }
+    const std::vector<Bindings> no_shapes(1);
+    for (const Bindings& symbols : g.lowering_ != nullptr ? g.lowering_->shapes : no_shapes) {
+      Shortlist& list = shortlists_.emplace_back();
+      if (g.lowering_ != nullptr) list.size = product(g.step_.outputs[0].shape).evaluate(symbols);
+      for (const Ints& variant : family_.candidates(symbols)) list.variants.push_back(variant_name(variant));
+    }
+    if (g.lowering_ != nullptr) some_symbols_ = g.lowering_->shapes.front();
+    family_.candidates = nullptr;
+  }
+
+  std::string family() const override { return family_.name.substr(family_.name.rfind('/') + 1); }
+  std::string signature() const override { return format("{:x}", std::hash<std::string>()(text_)); }
+  std::size_t weight_bytes() const override { return weights_ ? weights_->bytes : 0; }
+
+  std::vector<std::string> candidates(const Arguments& shapes) const override {
+    const auto distance = [size = shapes.outputs[0].size()](const Shortlist& list) {
+      return std::abs(list.size - size);
+    };
+    return std::min_element(shortlists_.begin(), shortlists_.end(),
+                            [&](const Shortlist& a, const Shortlist& b) { return distance(a) < distance(b); })
+        ->variants;
+  }
+
+  std::vector<KernelSource> sources(const std::string& name) const override {
+    const Ints variant = parse_variant(name, family_.knobs.size());
+    std::string knobs;
+    for (std::size_t i = 0; i < variant.size(); ++i) knobs += format("#define {} {}\n", family_.knobs[i], variant[i]);
+    std::vector<KernelSource> result(some_symbols_ ? family_.plan(variant, *some_symbols_).phases.size() : 1);
+    for (std::size_t phase = 0; phase < result.size(); ++phase) {
+      result[phase] = {family(),
+                       format("#define PHASE {}\n{}{}#include \"ops/{}.cuh\"\n", phase, knobs, text_, family_.name)};
+    }
+    return result;
+  }
+
+  std::unique_ptr<Launch> bind_choice(const Choice& choice, const Arguments& shapes,
+                                      const Bindings& symbols) const override {
+    for (const Dim& extent : extents_) {
+      const std::int64_t count = extent.evaluate(symbols);
+      if (count > kMaxElements) {
+        refuse("a tensor has {} elements, and GPU kernels take at most {}; use a smaller batch", count, kMaxElements);
+      }
+    }
+    Ints words(shapes.inputs.size() + shapes.outputs.size() + 2);
+    for (const Dim& size : sizes_) words.push_back(size.evaluate(symbols));
+    words.insert(words.end(), {0, weights_ ? std::bit_cast<std::int64_t>(weights_->memory.get()) : 0, 0, 0, 0});
+    LaunchPlan plan = family_.plan(parse_variant(choice.variant, family_.knobs.size()), symbols);
+    return std::make_unique<GeneratedLaunch>(choice.functions, std::move(plan), std::move(words));
+  }
+
+ private:
+  struct Shortlist {
+    std::int64_t size = 0;
+    std::vector<std::string> variants;
+  };
+
+  KernelFamily family_;
+  std::string text_;
+  Shape sizes_, extents_;
+  PackedWeights weights_;
+  std::vector<Shortlist> shortlists_;  ///< One for each of the profile's shapes.
+  std::optional<Bindings> some_symbols_;
+};
+
+Step Generator::finish(KernelFamily family) && {
+  step_.kernel = std::make_shared<GeneratedKernel>(*this, std::move(family));
+  return std::move(step_);
+}
+
+}  // namespace kiln::cuda

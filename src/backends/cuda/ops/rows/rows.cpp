@@ -1,0 +1,233 @@
+// Ops along axes: Softmax, Norm, the reductions, Cumulate and TopK.
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/jit/codegen.hpp"
+#include "backends/cuda/ops/families.hpp"
+#include "ir/compose.hpp"
+#include "support/format.hpp"
+#include "support/numeric.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+/// A tensor as rows whose elements are reduced together.
+struct RowLayout {
+  Shape kept, kept_strides, reduced, reduced_strides;
+  bool along = true;  ///< Whether neighbours in memory are in one row.
+  Dim run = 1;        ///< How many neighbours are all in one row, or all in different ones.
+
+  RowLayout(const Shape& shape, const Ints& axes) {
+    const Shape strides = dense_strides(shape);
+    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis] == 1) continue;
+      const bool is_reduced = std::count(axes.begin(), axes.end(), static_cast<std::int64_t>(axis)) > 0;
+      (is_reduced ? reduced : kept).push_back(shape[axis]);
+      (is_reduced ? reduced_strides : kept_strides).push_back(strides[axis]);
+      run = is_reduced == along ? run * shape[axis] : shape[axis];
+      along = is_reduced;
+    }
+  }
+};
+
+Ints reduced_axes(const Node& node) {
+  if (const auto* softmax = node.op.as<op::Softmax>()) return {softmax->axis};
+  if (const auto* norm = node.op.as<op::Norm>()) return norm->axes;
+  if (const auto* reduce = node.op.as<op::Reduce>()) return reduce->axes;
+  if (const auto* arg = node.op.as<op::ArgReduce>()) return {arg->axis};
+  return axis_range(1, node.inputs[0].rank() - 1);
+}
+
+/// Defines Total, MERGE and IDENTITY, and returns the first.
+DType define_merge(Generator& g, ReduceFn fn, DType dtype) {
+  const bool extreme = fn == ReduceFn::kMin || fn == ReduceFn::kMax;
+  const DType total = is_float(dtype) || extreme || dtype == DType::kUInt64 ? compute_type(dtype) : DType::kInt64;
+  g.define_type("Total", total);
+  g.define("MERGE(a, b)", format("fn_{}(a, b)", extreme                 ? lowercase(to_string(fn))
+                                                : fn == ReduceFn::kProd ? "mul"
+                                                                        : "add"));
+  g.define("IDENTITY", fn == ReduceFn::kMin    ? "highest<Total>()"
+                       : fn == ReduceFn::kMax  ? "lowest<Total>()"
+                       : fn == ReduceFn::kProd ? "1"
+                                               : "0");
+  g.define("MEAN", fn == ReduceFn::kMean);
+  return total;
+}
+
+/// A reader of a Norm's input that also stores it, if it is a sum or the like that only later nodes read. Else empty.
+std::string read_and_keep(Generator& g, const Node& norm, int width) {
+  const Value x = norm.inputs[0];
+  const Lowering& lowering = g.lowering();
+  if (!is_elementwise(x.node().op) || !lowering.owns(x.node()) || !lowering.is_needed(x)) return {};
+  if (std::count(norm.inputs.begin(), norm.inputs.end(), x) > 1) return {};  // Its scale or bias would be unwritten.
+  // A follower's other operands may come from nodes after the Norm that read x, and the step runs after those.
+  const std::size_t position = g.last_position();
+  for (const Node* user : lowering.graph.users(x)) {
+    if (user != &norm && user->position <= position) return {};
+  }
+  g.take_over(x.node());
+  const std::string compute = g.compute(x.node(), width);
+  const std::string body = format("  {}(p, i, y);\n  store<{}>({} + i, y);\n", compute, width, g.output(whole(x)));
+  return g.reader(x.dtype(), body + g.round_result(x.node(), width));
+}
+
+void define_norm(Generator& g, const Node& node, int width) {
+  const op::Norm& norm = *node.op.as<op::Norm>();
+  const DType real = compute_type(node.inputs[0].dtype());
+  Program affine;
+  std::vector<Operand> operands;
+  int value = affine.input(0, real);
+  for (std::size_t index = 1; index < node.inputs.size(); ++index) {
+    int operand = affine.input(static_cast<int>(index), node.inputs[index].dtype());
+    if (compute_type(node.inputs[index].dtype()) != real) operand = affine.cast(operand, real);
+    value = affine.binary(index == 1 ? BinaryFn::kMul : BinaryFn::kAdd, value, operand);
+    operands.push_back(strided(node.inputs[index]));
+  }
+  g.define_write(real, std::move(affine), std::move(operands), whole(node.output()), width);
+  g.define("RMS", norm.rms);
+  g.define("EPSILON", format("{:.17e}", norm.epsilon));
+}
+
+/// {TEAM, ACROSS, CLUSTER, KEEP} for `teams` rows of `vectors` vectors, `neighbours` of which lie side by side.
+std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams, std::int64_t vectors,
+                                std::int64_t neighbours, bool keeps) {
+  constexpr std::int64_t kMaxKept = 4, kMaxThreads = 512, kMaxCluster = 8;
+  // Neighbouring teams read 128 bytes together, or as few as 32 where that spreads the rows over more of the GPU.
+  std::int64_t across = std::min<std::int64_t>(8, std::bit_ceil<std::uint64_t>(neighbours));
+  while (across > 2 && teams / across < gpu.sm_count / 2) across /= 2;
+  const std::int64_t enough = std::int64_t{gpu.sm_count} * 512;
+  const auto turns = [&](std::int64_t lanes) { return ceil_div(vectors, lanes); };
+  const auto variant = [&](std::int64_t team, std::int64_t cluster) {
+    const std::int64_t count = turns(team * cluster);
+    return Ints{team, across, cluster, count <= kMaxKept ? count : keeps ? kMaxKept : 0};
+  };
+  // Shuffles are cheap, so a team fills a warp if that helps to fill the GPU; beyond that only long rows widen it.
+  std::int64_t team = 1, cluster = 1;
+  while (team * across < 32 && turns(team) > (teams * team < enough ? 1 : kMaxKept)) team *= 2;
+  while (team * across < kMaxThreads && turns(team) > (keeps || teams * team < enough ? kMaxKept : 16)) team *= 2;
+  while (gpu.capability >= 90 && !gpu.portable && cluster < kMaxCluster && turns(team * cluster) > kMaxKept &&
+         ceil_div(teams, across) * cluster * 2 <= gpu.sm_count) {
+    cluster *= 2;
+  }
+  std::vector<Ints> variants = {variant(team, cluster)};
+  if (cluster > 1) variants.push_back(variant(team, 1));
+  for (const std::int64_t narrower : {team / 2, team / 4}) {
+    if (!keeps && narrower * across >= 128) variants.push_back(variant(narrower, cluster));
+  }
+  for (std::int64_t wider = team; wider * across < kMaxThreads && turns(wider) > 1 && variants.size() < 3;) {
+    variants.push_back(variant(wider *= 2, 1));
+  }
+  return variants;
+}
+
+/// Defines the sizes of [..., LENGTH, INNER] and its reader, and returns the number of rows.
+Dim define_scan_axis(Generator& g, int axis_index) {
+  const Value x = g.node().inputs[0];
+  const auto axis = static_cast<std::size_t>(axis_index);
+  const Dim inner = product_of(x.shape(), axis + 1);
+  Dim rows = product_of(x.shape(), 0, axis) * inner;
+  g.define_type("T", x.dtype());
+  g.define("ROWS", rows);
+  g.define("LENGTH", x.shape()[axis]);
+  g.define("INNER", inner);
+  g.define("READ", g.read(strided(x), 1, g.node().op.is<op::TopK>()));
+  return rows;
+}
+
+}  // namespace
+
+Step lower_rows(Generator g, const Node& node) {
+  const Value x = node.inputs[0];
+  const RowLayout layout(x.shape(), reduced_axes(node));
+  const Dim rows = product(layout.kept), length = product(layout.reduced);
+  const int width = width_dividing(layout.run, vector_limit(x.dtype())), together = layout.along ? 1 : width;
+  g.define_type("T", x.dtype());
+  g.define("WIDTH", width);
+  g.define("ALONG", layout.along);
+  g.define("ROWS", rows);
+  g.define("LENGTH", length);
+  g.define("ROW_OFFSET(row)", g.offset("row", layout.kept, layout.kept_strides));
+  g.define("COLUMN_OFFSET(column)", g.offset("column", layout.reduced, layout.reduced_strides));
+
+  const bool keeps = is_composite(node.op);
+  std::string name = "rows/reduce", read;
+  if (node.op.is<op::Norm>()) {
+    name = "rows/normalize";
+    define_norm(g, node, width);
+    read = read_and_keep(g, node, width);
+  } else if (const auto* softmax = node.op.as<op::Softmax>()) {
+    name = "rows/softmax";
+    g.define("LOG", softmax->log);
+    g.define_write(compute_type(x.dtype()), whole(node.output()), width);
+  } else if (const auto* arg = node.op.as<op::ArgReduce>()) {
+    g.define_type("Total", DType::kInt64);
+    g.define("LARGEST", arg->largest);
+    g.define("LAST", arg->last);
+    g.define_write(DType::kInt64, whole(node.output()), together);
+  } else {
+    const auto* pool = node.op.as<op::Pool>();
+    const ReduceFn fn = pool == nullptr            ? node.op.as<op::Reduce>()->fn
+                        : pool->fn == PoolFn::kMax ? ReduceFn::kMax
+                                                   : ReduceFn::kMean;
+    g.define_write(define_merge(g, fn, x.dtype()), whole(node.output()), together);
+  }
+  g.define("READ", read.empty() ? g.read(strided(x), width) : read);
+
+  const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {
+    const std::int64_t neighbours = layout.along ? 1 : std::max<std::int64_t>(layout.run.evaluate(symbols) / width, 1);
+    return team_variants(gpu, rows.evaluate(symbols) / together, length.evaluate(symbols) * together / width,
+                         neighbours, keeps);
+  };
+  const auto plan = [rows, together](const Ints& variant, const Bindings& symbols) {
+    return LaunchPlan{{launch_teams(rows.evaluate(symbols) / together, variant[0], variant[1], variant[2])}};
+  };
+  return std::move(g).finish({name, {"TEAM", "ACROSS", "CLUSTER", "KEEP"}, candidates, plan});
+}
+
+LaunchShape launch_teams(std::int64_t teams, std::int64_t team, std::int64_t across, std::int64_t cluster) {
+  const std::int64_t span = team * across;
+  LaunchShape shape = launch_over(teams * team, span > 32 ? span : 128);
+  shape.cluster = static_cast<unsigned>(cluster);
+  shape.grid[0] *= shape.cluster;
+  return shape;
+}
+
+Step lower_cumulate(Generator g) {
+  const op::Cumulate& scan = *g.node().op.as<op::Cumulate>();
+  const Value result = g.node().output();
+  const Dim rows = define_scan_axis(g, scan.axis),
+            inner = product_of(result.shape(), static_cast<std::size_t>(scan.axis) + 1);
+  g.define("EXCLUSIVE", scan.exclusive);
+  g.define("REVERSE", scan.reverse);
+  g.define_write(define_merge(g, scan.fn, result.dtype()), whole(result), 1);
+  const auto candidates = [&](const Bindings& symbols) {
+    return std::vector<Ints>{{inner.evaluate(symbols) >= 8 && rows.evaluate(symbols) >= 4096 ? 1 : 32}};
+  };
+  return std::move(g).finish(
+      {"rows/cumulate", {"LANES"}, candidates, [rows](const Ints& variant, const Bindings& symbols) {
+         return LaunchPlan{{launch_over(rows.evaluate(symbols) * variant[0], 128)}};
+       }});
+}
+
+Step lower_top_k(Generator g) {
+  const Node& node = g.node();
+  const op::TopK& top = *node.op.as<op::TopK>();
+  const Dim rows = define_scan_axis(g, top.axis), k = node.output().dim(top.axis);
+  g.define("K", k);
+  g.define("LARGEST", top.largest);
+  g.define("VALUES", g.output(whole(node.output(0))));
+  g.define("INDICES", g.output(whole(node.output(1))));
+  const auto candidates = [&](const Bindings& symbols) {
+    const std::int64_t length = node.inputs[0].dim(top.axis).evaluate(symbols);
+    return std::vector<Ints>{{length > 4096 ? 1024 : length > 256 ? 256 : 64}};
+  };
+  const auto plan = [rows, k](const Ints& variant, const Bindings& symbols) {
+    constexpr std::int64_t kEntryBytes = 16;
+    const std::int64_t threads = variant[0], entries = (rows * k).evaluate(symbols);
+    return LaunchPlan{{launch_over(rows.evaluate(symbols) * threads, threads), launch_over(entries, 64)},
+                      static_cast<std::size_t>(entries * kEntryBytes)};
+  };
+  return std::move(g).finish({"rows/top_k", {"THREADS"}, candidates, plan});
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,41 @@
+#include "backends/cuda/tune/tunable.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "support/format.hpp"
+
+namespace kiln::cuda {
+
+std::int64_t offset_of(std::int64_t index, const Ints& shape, const Ints& strides) {
+  std::int64_t offset = 0;
+  for (std::size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) offset += index % shape[axis] * strides[axis];
+  return offset;
+}
+
+std::string TunableKernel::name() const {
+  std::vector<std::string> parts = {family()};
+  for (const Choice& choice : choices) {
+    if (std::find(parts.begin(), parts.end(), choice.variant) == parts.end()) parts.push_back(choice.variant);
+  }
+  return join(parts, " ");
+}
+
+std::unique_ptr<Launch> TunableKernel::bind(const Arguments& shapes, const Bindings& symbols) const {
+  const std::int64_t size = shapes.outputs[0].size();
+  const Choice *below = nullptr, *above = nullptr;
+  for (const Choice& choice : choices) {
+    if (choice.size <= size && (!below || choice.size > below->size)) below = &choice;
+    if (choice.size >= size && (!above || choice.size < above->size)) above = &choice;
+  }
+  if (!below && !above) fail("the kernel {} was bound before it was tuned", family());
+  if (!below || !above || below == above) return bind_choice(below ? *below : *above, shapes, symbols);
+  const auto cost = [&](const Choice* choice) {
+    const double ratio = static_cast<double>(size + 1) / static_cast<double>(choice->size + 1);
+    return std::pair(estimate(choice->variant, shapes), std::abs(std::log(ratio)));
+  };
+  return bind_choice(cost(below) < cost(above) ? *below : *above, shapes, symbols);
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,225 @@
+#include "backends/cuda/tune/tuner.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backends/cuda/jit/compiler.hpp"
+#include "backends/cuda/tune/race.hpp"
+#include "backends/cuda/tune/verifier.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+using Choice = TunableKernel::Choice;
+
+// By optimization level: how many candidates are timed alone, how many of those inside the network, and how many once
+// more, when every neighbour has had its turn.
+constexpr std::size_t kTimedAlone[] = {1, 4, 12, 48, 96, 1000}, kTimedInNetwork[] = {1, 1, 4, 12, 20, 32};
+constexpr std::size_t kTimedAgain[] = {1, 1, 1, 4, 6, 8};
+constexpr int kCheckEveryCandidate = 5;
+
+// Layers that are alike at one of the profile's shapes, and so share a choice.
+struct Contest {
+  std::string key;
+  std::size_t shape = 0;
+  Arguments arguments;
+  std::vector<Step*> steps;
+  std::vector<Choice> candidates;  ///< The best so far is first.
+  Choice baseline;
+  bool open = false;
+
+  const TunableKernel& kernel() const { return static_cast<const TunableKernel&>(*steps[0]->kernel); }
+
+  void rank(const std::vector<double>& times) {
+    std::vector<std::size_t> order(times.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return times[a] < times[b]; });
+    const std::vector<Choice> before = candidates;
+    for (std::size_t i = 0; i < order.size(); ++i) candidates[i] = before[order[i]];
+  }
+};
+
+class Tuner {
+ public:
+  Tuner(Library& library, const std::vector<Bindings>& shapes)
+      : library_(library),
+        options_(library.options()),
+        shapes_(shapes),
+        level_(library.has_gpu() && !options_.loading ? std::clamp(options_.config.optimization_level, 0, 5) : 0) {}
+
+  void enter(Step& step, TunableKernel& kernel) {
+    std::vector<std::size_t>& mine = entries_.emplace_back(&kernel, std::vector<std::size_t>()).second;
+    const std::string signature = kernel.family() + kernel.signature();
+    for (std::size_t shape = 0; shape < shapes_.size(); ++shape) {
+      Arguments arguments = arguments_of(step, shapes_[shape], Memory::cuda());
+      std::string text = signature;
+      for (const auto* views : {&arguments.inputs, &arguments.outputs}) {
+        for (const TensorView& view : *views) {
+          text += format(" {}{}{}", to_string(view.dtype), to_string(view.shape), to_string(view.strides));
+        }
+      }
+      const auto [found, is_new] = by_key_.try_emplace(hash_text(text), contests_.size());
+      if (is_new) contests_.push_back({found->first, shape, std::move(arguments)});
+      Contest& contest = contests_[found->second];
+      if (std::find(mine.begin(), mine.end(), found->second) != mine.end()) continue;
+      mine.push_back(found->second);
+      if (contest.shape == shape) contest.steps.push_back(&step);
+      if (is_new) list_candidates(contest);
+    }
+  }
+
+  void run(const std::function<Trial(const Bindings&)>& trial) {
+    publish();
+    if (std::any_of(contests_.begin(), contests_.end(), [](const Contest& contest) { return contest.open; })) {
+      options_.reporter.progress("timing kernels", 0);
+      const Gpu::Scope scope(library_.gpu());
+      StreamQueue queue(library_.gpu(), library_.properties(), true);
+      for (std::size_t shape = 0; shape < shapes_.size(); ++shape) time_shape(shape, queue, trial);
+      verify(queue);
+      publish();
+    }
+    for (const Contest& contest : contests_) {
+      const std::string& variant = contest.candidates[0].variant;
+      if (contest.open) library_.disk().write(disk_key(contest), variant);
+      if (options_.cache) (*options_.cache)["choice/" + contest.key] = variant;
+    }
+  }
+
+ private:
+  std::string disk_key(const Contest& contest) const {
+    const DeviceProperties& device = library_.properties();
+    return hash_text(format("{} {} {} {} {}", contest.key, device.name, device.sm_count, level_, sources_key_)) +
+           ".choice";
+  }
+
+  Choice request(const TunableKernel& kernel, std::int64_t size, const std::string& variant) {
+    Choice choice{size, variant};
+    for (KernelSource& source : kernel.sources(variant))
+      choice.functions.push_back(library_.request(std::move(source)));
+    return choice;
+  }
+
+  void list_candidates(Contest& contest) {
+    std::vector<std::string> names = contest.kernel().candidates(contest.arguments);
+    std::optional<std::string> known;
+    if (options_.cache && options_.cache->contains("choice/" + contest.key)) {
+      known = options_.cache->at("choice/" + contest.key);
+    } else if (level_ > 0) {
+      known = library_.disk().read(disk_key(contest));
+    }
+    const std::int64_t size = contest.arguments.outputs[0].size();
+    if (known && std::find(names.begin(), names.end(), *known) != names.end()) {
+      names = {*known};
+    } else {
+      contest.open = level_ > 0 && size > 0;
+      names.resize(std::min(names.size(), contest.open ? kTimedAlone[level_] : 1));
+    }
+    for (const std::string& name : names) contest.candidates.push_back(request(contest.kernel(), size, name));
+    contest.baseline = contest.candidates.at(0);
+  }
+
+  // Hands every kernel the best choices so far.
+  void publish() {
+    for (const auto& [kernel, contests] : entries_) {
+      kernel->choices.clear();
+      for (const std::size_t index : contests) {
+        const Choice& best = contests_[index].candidates[0];
+        kernel->choices.push_back(request(*kernel, best.size, best.variant));
+      }
+    }
+    library_.compile_requests();
+  }
+
+  void time_shape(std::size_t shape, StreamQueue& queue, const std::function<Trial(const Bindings&)>& trial) {
+    std::vector<Contest*> open;
+    for (Contest& contest : contests_) {
+      if (contest.open && contest.shape == shape && contest.candidates.size() > 1) open.push_back(&contest);
+    }
+    if (open.empty()) return;
+    Trial bound;
+    try {
+      bound = trial(shapes_[shape]);
+    } catch (const Error& error) {
+      // The caller may never run this shape, as when it does not fit in memory.
+      options_.reporter.info(format("kernels for one of the shapes are chosen without timing: {}", error.what()));
+      for (Contest& contest : contests_) contest.open = contest.open && contest.shape != shape;
+      return;
+    }
+    Race race(queue, std::move(bound), shapes_[shape]);
+    std::vector<std::size_t> finalists;
+    const auto report = [&](const Contest& contest, std::string_view how, const std::vector<double>& times) {
+      std::string line = format("{} {} {}, us {}:", contest.steps[0]->nodes[0]->describe(), contest.kernel().family(),
+                                to_string(contest.arguments.outputs[0].shape), how);
+      for (std::size_t i = 0; i < times.size(); ++i)
+        line += format(" {} {:.2f}", contest.candidates[i].variant, times[i]);
+      options_.reporter.debug(line);
+      options_.reporter.progress("timing kernels",
+                                 static_cast<double>(++timed_) / static_cast<double>(3 * contests_.size()));
+    };
+    for (Contest* contest : open) {
+      const std::vector<double> times = race.time_alone(*contest->steps[0], contest->candidates);
+      report(*contest, "alone", times);
+      contest->rank(times);
+      race.use(contest->steps, contest->candidates[0]);
+      // Neighbours change a layer's time by a microsecond or two, and by a tenth through L2.
+      const double limit = *std::min_element(times.begin(), times.end()) * 1.1 + 1.5;
+      const auto close = std::count_if(times.begin(), times.end(), [&](double time) { return time <= limit; });
+      finalists.push_back(close);
+    }
+    for (const auto& [most, rounds] : {std::pair(kTimedInNetwork[level_], 7), std::pair(kTimedAgain[level_], 21)}) {
+      for (std::size_t i = 0; i < open.size(); ++i) {
+        Contest& contest = *open[i];
+        const auto entrants = std::span(contest.candidates).first(std::min(finalists[i], most));
+        if (entrants.size() < 2) continue;
+        const std::vector<double> times = race.time_in_network(contest.steps, entrants, rounds);
+        report(contest, "among its neighbours", times);
+        contest.rank(times);
+        race.use(contest.steps, contest.candidates[0]);
+      }
+    }
+  }
+
+  void verify(StreamQueue& queue) {
+    Verifier verifier(queue);
+    std::vector<std::string> lines;
+    for (const Contest& contest : contests_) {
+      // Two draws of random numbers never agree.
+      if (!contest.open || contest.steps[0]->nodes[0]->op.is<op::Random>()) continue;
+      options_.reporter.progress(
+          "checking kernels", static_cast<double>(&contest - contests_.data()) / static_cast<double>(contests_.size()));
+      const auto checked =
+          std::span(contest.candidates).first(level_ >= kCheckEveryCandidate ? contest.candidates.size() : 1);
+      for (const std::string& fault :
+           verifier.faults(contest.kernel(), checked, contest.baseline, contest.arguments, shapes_[contest.shape])) {
+        lines.push_back(format("{}, {}", contest.steps[0]->nodes[0]->describe(), fault));
+      }
+    }
+    if (lines.empty()) return;
+    fail("GPU kernels gave wrong answers on test data, which is a fault in Tensorkiln or in the GPU:\n  {}",
+         join(lines, "\n  "));
+  }
+
+  Library& library_;
+  const BackendOptions& options_;
+  const std::vector<Bindings>& shapes_;
+  const int level_;
+  const std::string sources_key_ = embedded_sources_key();
+  std::vector<Contest> contests_;
+  std::map<std::string, std::size_t> by_key_;
+  std::vector<std::pair<TunableKernel*, std::vector<std::size_t>>> entries_;
+  std::size_t timed_ = 0;
+};
+
+}  // namespace
+
+void choose_kernels(Library& library, std::span<Step* const> steps, const std::vector<Bindings>& shapes,
+                    const std::function<Trial(const Bindings&)>& trial) {
+  Tuner tuner(library, shapes);
+  for (Step* step : steps) {
+    if (auto* kernel = dynamic_cast<TunableKernel*>(step->kernel.get())) tuner.enter(*step, *kernel);
+  }
+  tuner.run(trial);
+}
+
+}  // namespace kiln::cuda

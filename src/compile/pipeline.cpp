@@ -1,0 +1,43 @@
+#include "compile/pipeline.hpp"
+
+#include <algorithm>
+
+#include "compile/optimize_model.hpp"
+#include "engine_file/engine_file.hpp"
+#include "plan/describe.hpp"
+#include "plan/partition.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+void report_segments(const Compiled& compiled) {
+  const std::vector<PlanSegment>& segments = compiled.plan->segments;
+  const Reporter reporter = reporter_of(compiled.model.config);
+  const bool uses_framework = std::ranges::any_of(segments, &PlanSegment::in_framework);
+  if (compiled.devices->has_fallback() || uses_framework) {
+    reporter.warn(format("part of the model runs on the fallback:\n{}", segment_table(compiled)));
+  } else if (segments.size() > 1) {
+    reporter.info(format("the model runs in {} segments:\n{}", segments.size(), segment_table(compiled)));
+  }
+}
+
+}  // namespace
+
+Build compile(Model model) {
+  check_device_works(model.config.device);
+  check_exclusions(*model.graph, model.config, reporter_of(model.config));
+  std::unique_ptr<LiveCalibration> live;
+  if (is_live(model.config)) {
+    live = std::make_unique<LiveCalibration>(model);
+    model.graph = live->fp32_graph();
+  } else {
+    model = optimize_model(std::move(model));
+  }
+  model = self_contained(model);
+  auto compiled = std::make_shared<const Compiled>(std::move(model));
+  report_segments(*compiled);
+  return {std::move(compiled), std::move(live)};
+}
+
+}  // namespace kiln

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "execute/executor.hpp"
+#include "kiln/engine.hpp"
+#include "plan/compiled.hpp"
+
+namespace kiln {
+
+/// What one thread needs to run a compiled model: queues, activations, and the shapes that it has seen.
+class Session {
+ public:
+  explicit Session(std::shared_ptr<const Compiled> compiled);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  /// Waits for work in flight, which uses its memory.
+  ~Session();
+
+  const Compiled& compiled() const { return *compiled_; }
+  Queue& queue() const { return queues_[Place::kDevice]; }
+  Memory device_memory() const { return queues_.device_memory(); }
+
+  /// The elements must be row-major, of the input's own type.
+  void set_input(std::size_t index, const Ints& shape, Address address);
+  /// Takes any strides and type. What is converted on the host is held in `copies`.
+  void convert_input(std::size_t index, const TensorView& view, std::vector<Tensor>& copies);
+  /// The sizes that the inputs decide. Refuses shapes that the model does not take.
+  const Bindings& symbols();
+  /// Throws for a fault that a GPU kernel has reported so far, in this run or an earlier one.
+  void run(OutputSink& sink, std::vector<double>* times = nullptr);
+  /// Waits for the device, and throws for any such fault.
+  void synchronize();
+
+ private:
+  /// A null address if the device cannot convert it, or if a value may not survive.
+  Address convert_on_device(const TensorView& view, DType dtype, Block& block);
+
+  std::shared_ptr<const Compiled> compiled_;
+  Queues queues_;
+  Executor executor_;
+  std::vector<Ints> shapes_;
+  std::vector<Address> addresses_;
+  std::vector<Block> converted_;
+  Bindings symbols_;
+  bool matched_ = false;
+};
+
+/// The shape of an output as the caller sees it; nothing if its rank depends on data that no run has seen yet.
+std::optional<Ints> without_absent_axes(const Model& model, std::size_t output, const Ints& shape,
+                                        const Bindings& symbols);
+
+/// Runs on any views of the inputs, in the model's order.
+void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink);
+/// The same, and gives results that the caller owns.
+std::vector<Tensor> run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream);
+
+}  // namespace kiln

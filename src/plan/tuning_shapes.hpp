@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "engine_file/model.hpp"
+
+namespace kiln {
+
+struct TuningShapes {
+  /// `opt` first. Each binds every symbol, those that only a run finds by a guess.
+  std::vector<Bindings> shapes;
+  /// Whether the model accepts them. If not, there is only the first, and nothing may be run at it.
+  bool runnable = true;
+  /// Whether there are also sizes for each branch that they do not take, so that every kernel can be timed.
+  bool timeable = true;
+};
+
+TuningShapes choose_tuning_shapes(const Model& model);
+/// Those of the `outer` shapes that suit a subgraph, moved to nearby sizes where need be.
+std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vector<Bindings>& outer);
+
+/// Sizes at which a graph runs quickly, and no tensor is empty that need not be; nothing if it takes none that we try.
+std::optional<Bindings> choose_small_sizes(const Graph& graph, const std::vector<Bindings>& preferred);
+
+}  // namespace kiln

@@ -1,0 +1,132 @@
+#include "refit/refit.hpp"
+
+#include <algorithm>
+
+#include "backends/reference/reference.hpp"
+#include "compile/optimize_model.hpp"
+#include "engine_file/engine_file.hpp"
+#include "engine_file/same_model.hpp"
+#include "engine_file/source_record.hpp"
+#include "engine_file/weight_replay.hpp"
+#include "execute/feed.hpp"
+#include "ir/named_constants.hpp"
+#include "precision/calibration.hpp"
+#include "precision/range_fit.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+Tensor fitted(const std::string& name, const Tensor& given, const TensorType& type) {
+  if (!given.memory().is_host()) refuse("the weight '{}' must be in host memory", printable(name));
+  if (to_shape(given.shape()) != type.shape) {
+    refuse("the weight '{}' has the shape {}, not {}", printable(name), to_string(type.shape),
+           to_string(given.shape()));
+  }
+  return converted(given, type.dtype, name);
+}
+
+/// Those of `weights` that the graph uses, in its own types.
+std::map<std::string, Tensor> accepted_weights(const NamedWeights& weights, const ParamIndex& params,
+                                               const Model& model) {
+  std::vector<std::string> known;
+  for (const auto& [name, type] : params.types) known.push_back(name);
+  std::map<std::string, Tensor> accepted;
+  for (const auto& [name, given] : weights.arrays) {
+    const auto type = params.types.find(name);
+    const auto kept = model.fixed_weights.find(name);
+    if (kept != model.fixed_weights.end()) {
+      if (kept->second != fingerprint_of(given)) {
+        refuse("the weight '{}' cannot change, because the build relied on its values; build the model again",
+               printable(name));
+      }
+    } else if (type != params.types.end()) {
+      accepted.emplace(name, fitted(name, given, type->second));
+    } else if (!weights.is_whole_model && !std::ranges::binary_search(model.unused_weights, name)) {
+      refuse("the engine has no weight '{}'.{}", printable(name), suggestion(name, known));
+    }
+  }
+  if (weights.is_whole_model) {
+    std::erase_if(known, [&](const std::string& name) { return weights.arrays.contains(name); });
+    if (!known.empty())
+      refuse("it is another model: it lacks {} of the engine's weights, such as '{}'", known.size(),
+             printable(known[0]));
+  }
+  if (weights.arrays.empty()) refuse("there are no weights to refit");
+  if (weights.graph) require_same_model(*weights.graph, model);
+  return accepted;
+}
+
+}  // namespace
+
+std::shared_ptr<const Compiled> refitted(const Compiled& compiled, const NamedWeights& weights) {
+  Model model = compiled.model;
+  model.file = nullptr;  // It is whole again, and other threads may be reading it.
+  const ParamIndex params(*model.graph);
+  const std::map<std::string, Tensor> fresh = accepted_weights(weights, params, model);
+  if (!model.config.tolerance.empty()) {
+    refuse("`tolerance` was met with the old weights. Give the refit `calibration` data, on which it is met again");
+  }
+  model.graph = std::make_shared<const Graph>(replay_weights(*model.graph, fresh, params.held));
+  if (rests_on_data(model)) {
+    require_ranges_to_fit(*compiled.model.graph, *model.graph, model.config, reference::evaluate,
+                          precision_host_for(model));
+    reporter_of(model.config)
+        .warn(
+            "the new weights are quantised with the old activation scales and equalisation, and without bias "
+            "correction. `calibration` data would measure those again");
+  }
+  model.report = {.method = model.report.method};
+  model.config.device = compiled.kernels.device;
+  model.config.replan = true;
+  return std::make_shared<const Compiled>(std::move(model), compiled.kernels);
+}
+
+std::shared_ptr<const Compiled> recalibrated(const Compiled& compiled, const NamedWeights& weights,
+                                             const Dataset& data) {
+  Model model = compiled.model;
+  if (!rests_on_data(model)) {
+    refuse(
+        "`calibration` serves the refit of an engine that was calibrated, or built under a `tolerance`; this is "
+        "neither");
+  }
+  if (data.path == "live") refuse("a refit cannot calibrate live; give it sample inputs");
+  const ParamIndex params(*model.graph);
+  std::map<std::string, Tensor> all = accepted_weights(weights, params, model);
+  all.insert(params.held.begin(), params.held.end());
+  if (!weights.graph && !model.source) {
+    refuse(
+        "this engine is from a release that kept too little to calibrate it from weights alone; give the model's file");
+  }
+  const Graph restored = weights.graph ? Graph() : with_weights(*model.source, all);
+  const Graph& source = weights.graph ? *weights.graph : restored;
+
+  Config config = model.config;
+  config.calibration = config.validation = {};
+  (model.report.method.empty() ? config.validation : config.calibration) = data;
+  config.calibration_iters.reset();
+  config.calibration_cache.clear();
+  Calibration calibration(source, config,
+                          {reference::evaluate, reporter_of(config), resolve_pass_names(config.disable_passes)},
+                          precision_host_for(model));
+  calibration.read_sources();
+  DecidedGraph decided = calibration.finish();
+  model.graph = std::make_shared<const Graph>(std::move(decided.graph));
+  model.report = std::move(decided.report);
+  // The restored graph lacks the nodes and weights that have no effect, so the old notes on it stand.
+  if (weights.graph) note_source(source, model);
+  model.config.device = compiled.kernels.device;
+  return std::make_shared<const Compiled>(self_contained(model));
+}
+
+std::vector<TensorSpec> refittable_weights(const Graph& graph) {
+  std::vector<TensorSpec> specs;
+  for (const auto& [name, type] : ParamIndex(graph).types) {
+    if (std::ranges::binary_search(graph.pinned_params(), name)) continue;
+    const Ints shape = static_sizes(type.shape);
+    specs.push_back({name, type.dtype, shape, std::vector<std::string>(shape.size()), {}, shape, shape, shape});
+  }
+  return specs;
+}
+
+}  // namespace kiln
