@@ -16,7 +16,7 @@ const std::vector<std::vector<std::string_view>> kSynonyms = {
     {"calibration", "calibration_dataset"},
     {"signature", "signature_keys"},
 };
-constexpr std::string_view kPrecisionNames[] = {"precision", "data_type", "precision_mode"};
+constexpr std::string_view kPrecisionKeys[] = {"precision", "data_type", "precision_mode"};
 constexpr std::pair<std::string_view, Precision> kPrecisionFlags[] = {{"enable_int8", Precision::kInt8},
                                                                       {"enable_fp16", Precision::kFp16}};
 
@@ -48,7 +48,7 @@ Precision precision_named(const Entry& entry) {
 std::optional<Precision> take_precision(Entries& entries) {
   std::optional<Precision> precision;
   Entry decided_by;
-  for (const std::string_view key : kPrecisionNames) {
+  for (const std::string_view key : kPrecisionKeys) {
     const auto entry = take_entry(entries, {key});
     if (!entry) continue;
     if (precision && precision != precision_named(*entry)) refuse_contradiction(*entry, decided_by);
@@ -90,7 +90,7 @@ void drop_overridden(Entries& bare, const Entries& ours) {
   drop_group(kModelKeys);
   Entries copy = ours;
   if (!take_precision(copy)) return;
-  for (const std::string_view key : kPrecisionNames) bare.erase(std::string(key));
+  for (const std::string_view key : kPrecisionKeys) bare.erase(std::string(key));
   for (const auto& flag : kPrecisionFlags) bare.erase(std::string(flag.first));
 }
 
