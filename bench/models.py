@@ -7,6 +7,8 @@ import argparse
 import fcntl
 import os
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,10 +81,9 @@ def model_path(name: str, dynamo: bool = False) -> Path:
                 from huggingface_hub import hf_hub_download
 
                 shutil.copyfile(hf_hub_download(model.hub, "onnx/model.onnx"), partial)
-            else:
-                import networks
-
-                networks.export(name, partial, dynamo)
+            else:  # In a process of its own, so that PyTorch's threads and memory do not disturb a timing.
+                command = [sys.executable, str(Path(__file__).with_name("networks.py")), name, str(partial)]
+                subprocess.run(command + ["--dynamo"] * dynamo, check=True, stdout=sys.stderr)
             partial.rename(path)
     return path
 

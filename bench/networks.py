@@ -1,5 +1,6 @@
 """The benchmark networks as PyTorch modules, and their export to ONNX."""
 
+import argparse
 import warnings
 from pathlib import Path
 
@@ -189,3 +190,11 @@ def export(name: str, path: Path, dynamo: bool) -> None:
             dynamic_shapes=[axes] * len(inputs) if dynamo else None,
             dynamic_axes=None if dynamo else dict.fromkeys([*inputs, output], axes),
         )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=MODELS)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--dynamo", action="store_true")
+    export(**vars(parser.parse_args()))

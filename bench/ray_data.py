@@ -1,4 +1,4 @@
-"""What Ray Data adds to a plain loop over the same batches, on one worker with one thread. Prints docs/ray.md's table.
+"""What Ray Data adds to a plain loop over the same batches, on one worker with one thread.
 
 python bench/ray_data.py [--model resnet18] [--batches 40]
 """

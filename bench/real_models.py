@@ -122,21 +122,16 @@ def model_file(name: str, exporter: str, pretrained: bool) -> Path:
     return cache_folder() / "real" / f"{name}{weights}.{exporter}.onnx"
 
 
-def export(name: str, exporter: str, pretrained: bool) -> None:
-    import real_networks
-
-    path = model_file(name, exporter, pretrained)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    real_networks.export(name, path.with_suffix(".partial"), exporter == "dynamo", pretrained)
-    path.with_suffix(".partial").rename(path)
-
-
 def exported(name: str, exporter: str, pretrained: bool) -> Path | None:
     """Exports in a process of its own, so that PyTorch's threads and memory do not disturb the timing."""
     path = model_file(name, exporter, pretrained)
     if not path.exists():
-        code = f"import real_models; real_models.export({name!r}, {exporter!r}, {pretrained})"
-        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, check=False, stdout=sys.stderr)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        command = [sys.executable, str(Path(__file__).with_name("real_networks.py")), name, str(partial)]
+        command += ["--dynamo"] * (exporter == "dynamo") + ["--pretrained"] * pretrained
+        if subprocess.run(command, check=False, stdout=sys.stderr).returncode == 0:
+            partial.rename(path)
     return path if path.exists() else None
 
 

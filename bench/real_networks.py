@@ -1,5 +1,6 @@
 """Models that people bring, as PyTorch modules, and their export with dynamic axes by either of its exporters."""
 
+import argparse
 import warnings
 from pathlib import Path
 from typing import Any
@@ -116,3 +117,12 @@ def export(name: str, path: Path, dynamo: bool, pretrained: bool) -> None:
             dynamic_shapes=(tuple(axes.values()),) if dynamo else None,
             dynamic_axes=None if dynamo else axes,
         )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=MODELS)
+    parser.add_argument("path", type=Path)
+    parser.add_argument("--dynamo", action="store_true")
+    parser.add_argument("--pretrained", action="store_true")
+    export(**vars(parser.parse_args()))

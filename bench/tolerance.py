@@ -1,4 +1,4 @@
-"""How often fresh data exceeds a `tolerance`. Prints docs/performance.md's table.
+"""How often fresh data exceeds a `tolerance`.
 
 python bench/tolerance.py CORPUS         # every model
 python bench/tolerance.py CORPUS lenet   # some of them

@@ -1,4 +1,4 @@
-"""`torch.compile` with Tensorkiln, beside eager PyTorch and Inductor. Prints docs/pytorch.md's table.
+"""`torch.compile` with Tensorkiln, beside eager PyTorch and Inductor. Prints docs/performance.md's table.
 
 python bench/torch_compile.py [--device cuda --half] [resnet50 bert]
 """

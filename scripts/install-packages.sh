@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the system packages that each named job (build, test, lint, sanitize, integrations) needs and this machine lacks.
+# Installs the system packages that each named job (build, python, test, lint, sanitize, integrations) needs and
+# this machine lacks.
 set -euo pipefail
 
 python_is_complete() {
@@ -12,9 +13,10 @@ packages_for() {
       echo g++ cmake ninja-build ccache zlib1g-dev libsnappy-dev libjpeg-dev libpng-dev libexif-dev libminizip-dev \
         libcli11-dev libdlpack-dev libfmt-dev libprotozero-dev libutfcpp-dev libxxhash-dev nlohmann-json3-dev
       ;;
+    python) python_is_complete || echo python3-dev python3-venv ;;
     test)
       echo libgtest-dev locales pkg-config
-      python_is_complete || echo python3-dev python3-venv
+      packages_for python
       ;;
     lint) echo clang-format-19 clang-tidy-19 shellcheck ;;
     sanitize) echo clang-19 libclang-rt-19-dev llvm-19 ;;

@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 
 ROOT = Path(__file__).parents[1]
+SET_UP_COMMANDS = ("git", "cd", "pip", "export", "python3", ".", "scripts/install-packages.sh")
 
 
 def run(words, **options):
@@ -34,7 +35,7 @@ def test_every_code_block_works(kiln, lenet, images, tmp_path):
             words = line.partition("#")[0].split()
             if words[:1] == ["make"]:
                 run(["make", "--dry-run", *words[1:]], cwd=ROOT)
-            elif words and words[0] not in ("git", "cd", "pip", "export"):
+            elif words and words[0] not in SET_UP_COMMANDS:
                 run(line, shell=True, cwd=tmp_path, env=environment)
     run([sys.executable, "-c", "\n".join(block for language, block in blocks if language == "python")], cwd=tmp_path)
 

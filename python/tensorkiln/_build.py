@@ -1,3 +1,4 @@
+import copyreg
 import os
 import sys
 from collections.abc import Callable
@@ -76,3 +77,6 @@ def load(
     """
     config = Config(device=device, replan=replan, **settings)
     return open_engine(_native.load, path_or_bytes(path, "An engine"), config, progress)
+
+
+copyreg.pickle(Engine, lambda engine: (load, (engine.serialize(),)))

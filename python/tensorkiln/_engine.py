@@ -207,11 +207,6 @@ class Engine:
         """The settings of the build, without its data."""
         return Config._of(self._native.config())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ._build import load
-
-        return load, (self.serialize(),)
-
     def __repr__(self) -> str:
         inputs = ", ".join(row[0] for row in self._native.inputs())
         text = f"<tensorkiln.Engine on {self.device}: ({inputs}) -> ({', '.join(self._output_names)})>"
