@@ -61,7 +61,8 @@ def test_a_narrow_cpu_engine_is_judged_as_a_gpu_would_round_it(check, text_model
 
 def test_the_layer_at_fault_is_blamed(check, text_model):
     text = """(int64[1, 8] ids) => (float[1, 8, 16] y) {
-        next = Add(ids, one)  rows = Gather(table, next)  first = MatMul(rows, a)  relu = Relu(first)  y = MatMul(relu, b)
+        next = Add(ids, one)  rows = Gather(table, next)  first = MatMul(rows, a)
+        relu = Relu(first)  y = MatMul(relu, b)
     }"""
     shared = {"one": np.int64(1), "table": normal(50, 16), "a": normal(16, 16)}
     model, other = (text_model(text, b=normal(16, 16, seed=seed), **shared) for seed in (1, 2))

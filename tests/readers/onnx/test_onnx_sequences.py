@@ -75,7 +75,7 @@ def test_bags_whose_bounds_are_sliced_from_the_offsets(device):
             d = Identity(c)  a = Add(i, zeros)  e = Add(a, ones)  f = Add(e, ones)
             from = Slice(offsets, a, e)  to = Slice(offsets, e, f)  empty = Equal(from, to)
             bag = If(empty) <then_branch = p () => (float[] u) { u = Constant<value = float[1,3] {0, 0, 0}>() },
-                             else_branch = q () => (float[] v) { rows = Slice(x, from, to)  v = ReduceSum(rows, zeros) }>
+                             else_branch = q () => (float[] v) { rows = Slice(x, from, to) v = ReduceSum(rows, zeros) }>
             t = SequenceInsert(s, bag)
           }>
           y = ConcatFromSequence<axis=0>(all)
