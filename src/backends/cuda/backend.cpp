@@ -1,9 +1,8 @@
-#include <cstdlib>
-
 #include "backends/cuda/cuda.hpp"
 #include "backends/cuda/driver/queue.hpp"
 #include "backends/cuda/jit/compiler.hpp"
 #include "backends/cuda/jit/nvrtc.hpp"
+#include "backends/cuda/kernel_switch.hpp"
 #include "backends/cuda/offline.hpp"
 #include "backends/cuda/ops/conversion/conversion.hpp"
 #include "backends/cuda/ops/gemm/sm90/hopper.hpp"
@@ -17,17 +16,7 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr int kOldestCapability = 80;
-
-DeviceProperties with_kernel_switch(DeviceProperties properties) {
-  const char* value = std::getenv("KILN_CUDA_KERNELS");
-  const std::string_view name = value && *value ? value : "best";
-  if (name != "best" && name != "portable") {
-    refuse("KILN_CUDA_KERNELS is '{}', and must be 'best' or 'portable'", printable(name));
-  }
-  properties.portable = name == "portable";
-  return properties;
-}
+constexpr int kOldestCapability = 75;
 
 class CudaBackend final : public Backend {
  public:
@@ -66,7 +55,7 @@ class CudaBackend final : public Backend {
   }
 
   std::optional<Graph> prepare(const Graph& graph) const override { return turn_integer_operands(graph); }
-  std::optional<std::string> declines(const Node& node) const override { return declines_layer(node); }
+  std::optional<std::string> declines(const Node& node) const override { return declines_layer(node, library_.properties()); }
 
   std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
     std::vector<Step> steps = hopper_ ? hopper_->lower(node, lowering) : std::vector<Step>();
@@ -108,7 +97,7 @@ Availability probe_device(int device) {
     found.device = format("{} ({}, {} SMs)", properties.name, properties.architecture(), properties.sm_count);
     found.capability = properties.capability;
     if (properties.capability < kOldestCapability)
-      fail("{} is too old: sm_80 (Ampere) or later is needed", found.device);
+      fail("{} is too old: sm_75 (Turing) or later is needed", found.device);
   } catch (const Error& error) {
     found.run_problem = error.what();
   }

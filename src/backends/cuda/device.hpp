@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "backends/backend.hpp"
@@ -17,9 +18,14 @@ struct DeviceProperties {
   int sm_count = 0;
   int shared_per_block = 0, shared_per_sm = 0;  ///< Bytes. Each resident block takes 1 KiB beyond its own.
   bool portable = false;                        ///< Whether to keep to the kernels that every GPU can run.
+  /// Set while a newer GPU imitates the one that `capability` and the sizes of shared memory describe.
+  std::optional<int> real_capability;
 
+  int compile_target() const { return real_capability.value_or(capability); }
+  bool has_async_copies() const { return capability >= 80; }
+  bool has_tf32() const { return capability >= 80; }
   bool uses_warpgroups() const { return capability == 90 && !portable; }
-  /// "sm_80", or "sm_90a"
+  /// The compile target's name: "sm_80", or "sm_90a"
   std::string architecture() const;
 };
 

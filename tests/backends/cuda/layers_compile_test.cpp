@@ -7,6 +7,7 @@
 #include "backends/cuda/jit/nvrtc.hpp"
 #include "backends/cuda/layer_cases.hpp"
 #include "backends/cuda/offline.hpp"
+#include "backends/cuda/ops/conversion/conversion.hpp"
 #include "backends/cuda/tune/tunable.hpp"
 
 namespace kiln::harness {
@@ -17,11 +18,16 @@ struct LoweredLayer {
   std::vector<std::vector<cuda::KernelSource>> variants;
 };
 
+cuda::DeviceProperties imagined_gpu(int capability) {
+  const int shared_bytes = (capability == 75 ? 64 : capability == 120 ? 99 : 163) << 10;
+  return {"imagined", capability, 108, shared_bytes, shared_bytes + 1024};
+}
+
 /// Lowers an unoptimised model at its `opt` shapes, from its last node to its first.
 std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
   Model model;
   define(model);
-  const auto gpu = cuda::make_offline_backend({"imagined", capability, 108, 163 << 10, 164 << 10}, {model.config});
+  const auto gpu = cuda::make_offline_backend(imagined_gpu(capability), {model.config});
   std::vector<Bindings> shapes(1);
   for (const auto& [name, range] : model.config.dims) shapes[0].set(name, range.opt.value());
   Graph graph = std::move(model).finish();
@@ -149,16 +155,20 @@ void expect_to_compile(const std::vector<cuda::KernelSource>& sources, int capab
   }
 }
 
-TEST(GpuKernels, EveryFamilyCompilesForAmpereAndHopper) {
-  if (!cuda::nvrtc_for(0).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(0).problem;
-  for (const int capability : {80, 90}) {
+constexpr std::array kCapabilities{75, 80, 87, 90, 100, 120};
+
+TEST(GpuKernels, EveryFamilyCompilesForEveryArchitecture) {
+  for (const int capability : kCapabilities) {
+    if (!cuda::nvrtc_for(capability).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(capability).problem;
+    // Between them, these two take both sides of every test of the architecture, so they get each element type.
+    const bool every_case = capability == 75 || capability == 90;
     std::set<std::string> families;
     for (const std::string name :
          {"MergedAttention_float16", "AttentionSizes_bfloat16", "FreeSizes_float32", "LongRows_float16",
           "Depthwise_uint8", "Chains_float16", "Cumulate_int64", "Scatter_float16", "GridSample_float16",
           "RoiAlign_float32", "TiledProducts_float16", "TiledProducts_float32", "MergedAttention_tf32", "ExtremeSums",
-          "IntegerBatches_int8", "IntegerBatches_uint8"}) {
-      std::set<std::string> seen;
+          "QuantizedLayers_uint8", "IntegerBatches_int8", "IntegerBatches_uint8"}) {
+      std::set<std::string> seen = every_case ? std::set<std::string>() : families;
       for (const LoweredLayer& layer : lower_model(case_named(name), capability)) {
         if (seen.insert(layer.family).second) expect_to_compile(layer.variants.at(0), capability);
       }
@@ -170,12 +180,15 @@ TEST(GpuKernels, EveryFamilyCompilesForAmpereAndHopper) {
 }
 
 TEST(GpuKernels, TheUntunedKernelsCompile) {
-  if (!cuda::nvrtc_for(0).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(0).problem;
   const Define draws = [](Model& m) {
     m.output(m.add(op::Random{Distribution::kNormal, {kF32, {5}}}, {m.add(op::RandomState{})}));
   };
-  for (const Define& define : {draws, case_named("BitCast"), case_named("SelectBoxes"), case_named("ResizeBySizes")}) {
-    expect_to_compile(lower_model(define, 80).at(0).variants.at(0), 80);
+  for (const int capability : kCapabilities) {
+    if (!cuda::nvrtc_for(capability).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(capability).problem;
+    expect_to_compile({cuda::conversion_source()}, capability);
+    for (const Define& define : {draws, case_named("BitCast"), case_named("SelectBoxes"), case_named("ResizeBySizes")}) {
+      expect_to_compile(lower_model(define, capability).at(0).variants.at(0), capability);
+    }
   }
 }
 
@@ -184,7 +197,7 @@ TEST(GpuKernels, DISABLED_EveryVariantOfEveryCaseCompiles) {
   const OpCases cases = gpu_layer_cases();
   for (const OpCases::Case& each : cases.all()) {
     SCOPED_TRACE(each.name);
-    for (const int capability : {80, 90}) {
+    for (const int capability : {75, 80, 90}) {
       for (const LoweredLayer& layer : lower_model(each.define, capability)) {
         for (const auto& sources : layer.variants) expect_to_compile(sources, capability);
       }

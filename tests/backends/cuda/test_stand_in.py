@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
+from onnx_models import parse
 
 import tensorkiln
 
@@ -45,6 +47,30 @@ def test_code_from_a_newer_nvrtc_than_the_driver_is_compiled_again(kiln, lenet, 
     for built_on, loaded_on, is_replanned in ((newer, older, True), (older, newer, False), (newer, newer, False)):
         kiln("build", lenet / "lenet5.onnx", "--optimization-level=0", "-o", tmp_path / "engine", env=built_on)
         assert ("compiled by NVRTC 13" in kiln("inspect", tmp_path / "engine", env=loaded_on).stderr) == is_replanned
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+def test_a_t4_takes_large_tiles_and_heads_within_its_shared_memory(kiln, toolkit, tmp_path, precision):
+    text = """g (float[4096, 512] a, float[512, 4096] b, float[1, 2, 300, 256] q) => (float[] c, float[] d) {
+        c = MatMul(a, b)
+        d = Attention(q, q, q)
+    }"""
+    onnx.save(parse(text, opset=23), tmp_path / "model.onnx")
+    t4 = machine(STAND_IN_CAPABILITY=75, STAND_IN_SHARED_KIB=64, KILN_NVRTC=toolkit("13.0-75"), XDG_CACHE_HOME=tmp_path)
+    settings = ["--device=cuda", "--fallback=none", "--optimization-level=0", f"--precision={precision}"]
+    kiln("bench", tmp_path / "model.onnx", *settings, "--warmup=0", "--duration=0", "--iterations=2", env=t4)
+
+
+def test_an_older_gpu_is_imitated_only_by_a_newer_one(kiln, lenet, toolkit, tmp_path):
+    def gpu(capability, **variables):
+        nvrtc = toolkit("13.0-75-90")
+        return machine(STAND_IN_CAPABILITY=capability, KILN_NVRTC=nvrtc, XDG_CACHE_HOME=tmp_path, **variables)
+
+    build = ["build", lenet / "lenet5.onnx", "--device=cuda", "--optimization-level=0", "-o", tmp_path / "engine"]
+    kiln(*build, env=gpu(90, KILN_CUDA_KERNELS="sm_75"))
+    assert "as sm_75" in kiln("inspect", tmp_path / "engine", env=gpu(90, KILN_CUDA_KERNELS="portable")).stderr
+    assert "lacks" in kiln(*build, env=gpu(75, KILN_CUDA_KERNELS="sm_86"), status=1).stderr
+    assert "sm_75 (Turing) or later" in kiln(*build, env=gpu(70), status=1).stderr
 
 
 def nvrtc_finding(kiln, environment):

@@ -7,11 +7,16 @@ typedef unsigned long long u64;
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
+// Test this, never __CUDA_ARCH__: the host lowers it to run an older GPU's instructions on a newer one.
+#ifndef KILN_ARCH
+#define KILN_ARCH __CUDA_ARCH__
+#endif
+
 // From sm_90 on, a kernel may start while the one before it still runs. Until it has waited it may read weights, but
 // must neither read nor write any other global memory. Some thread of every kernel must wait, or the kernel after it
 // could overtake the one before.
 DEV void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if KILN_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -19,7 +24,7 @@ DEV void wait_for_previous_kernel() {
 // Lets the next kernel start, once every block has said so or ended. Best right after the wait: at most two kernels
 // are then resident.
 DEV void release_next_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if KILN_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

@@ -1,9 +1,11 @@
-// Asynchronous copies and warp-wide matrix instructions, as every GPU from sm_80 on has them.
+// Asynchronous copies and warp-wide matrix instructions, as sm_80 has them. On sm_75 they are made of its own.
 #pragma once
 
 extern __shared__ __align__(1024) char shared_memory[];
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+#if KILN_ARCH >= 800
 
 /// Copies 4, 8 or 16 bytes to shared memory, or if not `present` zeros, and then never reads `from`.
 template <int kBytes>
@@ -23,6 +25,21 @@ template <int kPending>
 DEV void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+#else
+
+// A plain copy is done by the next barrier, which every caller needs anyway to see other threads' copies.
+template <int kBytes>
+DEV void copy_async(void* to, const void* from, bool present) {
+  Vec<u32, kBytes / 4> words = {};
+  if (present) words = load_raw<kBytes / 4>(static_cast<const u32*>(from));
+  store_raw(static_cast<u32*>(to), words);
+}
+DEV void commit_copies() {}
+template <int kPending>
+DEV void wait_for_copies() {}
+
+#endif
 
 /// Four blocks of 8 rows of 16 bytes. Lane l names row l % 8 of block l / 8.
 template <bool kTransposed = false>
@@ -64,6 +81,10 @@ DEV u32 b_lane_offset(int row) {
   return tile_offset<kRows>(row + threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8, threadIdx.x / 8 % 2);
 }
 
+#if KILN_ARCH < 800
+#include "device/mma_sm75.cuh"
+#else
+
 /// The instruction would truncate, which biases a long sum.
 template <int kCount>
 DEV void round_to_tf32(u32 (&words)[kCount]) {
@@ -95,3 +116,5 @@ DEV void mma(Sum (&d)[4], const u32 (&a)[4], const u32* b) {
     MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r");
 #undef MMA
 }
+
+#endif

@@ -60,7 +60,11 @@ struct PoolTotals<T, N, true, true> {
     UNROLL
     for (int j = 0; j < N / 2; ++j) {
       const u32 pair = __byte_perm(words[j / 2] ^ kSigns, 0, !counts ? 0x4444 : j % 2 ? 0x4341 : 0x4240);
-      asm("max.f16x2 %0, %0, %1;" : "+r"(totals[j / 2][j % 2]) : "r"(pair));
+      u32& total = totals[j / 2][j % 2];
+      if constexpr (KILN_ARCH >= 800)
+        asm("max.f16x2 %0, %0, %1;" : "+r"(total) : "r"(pair));
+      else
+        total = __vmaxu2(total, pair);
     }
   }
   DEV void finish(T* y, int) const {

@@ -80,11 +80,26 @@ DEV Wide<T> widen(T x) {
   }
 }
 
+/// A float rounded to the 16-bit type T, ties to even, with the instructions of sm_75.
+template <class T>
+DEV u16 rounded_bits(f32 x) {
+  if constexpr (kSame<T, f16>) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return bits;
+  } else {
+    const u32 bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+}
+
 /// Two floats rounded to the 16-bit type T, `low` in the low half.
 template <class T>
 DEV u32 pack_pair(f32 low, f32 high) {
   u32 pair;
-  if constexpr (kSame<T, f16>)
+  if constexpr (KILN_ARCH < 800)
+    pair = rounded_bits<T>(low) | u32(rounded_bits<T>(high)) << 16;
+  else if constexpr (kSame<T, f16>)
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -198,7 +213,7 @@ constexpr f32 kLog2E = 1.44269504f;
 
 template <class T>
 DEV T fn_max(T a, T b) {
-  if constexpr (kSame<T, f32>)
+  if constexpr (kSame<T, f32> && KILN_ARCH >= 800)
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   else if (b > a || b != b)
     a = b;
@@ -206,7 +221,7 @@ DEV T fn_max(T a, T b) {
 }
 template <class T>
 DEV T fn_min(T a, T b) {
-  if constexpr (kSame<T, f32>)
+  if constexpr (kSame<T, f32> && KILN_ARCH >= 800)
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   else if (b < a || b != b)
     a = b;

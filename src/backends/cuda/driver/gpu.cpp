@@ -19,7 +19,7 @@ int device_handle(int ordinal) {
 }  // namespace
 
 std::string DeviceProperties::architecture() const {
-  return format("sm_{}{}", capability, capability == 90 ? "a" : "");
+  return format("sm_{}{}", compile_target(), compile_target() == 90 ? "a" : "");
 }
 
 DeviceProperties properties_of(int ordinal) {

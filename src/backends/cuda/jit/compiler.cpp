@@ -35,7 +35,7 @@ void collect_includes(std::string_view text, std::vector<const EmbeddedFile*>& f
 }  // namespace
 
 std::string compile(const KernelSource& source, const DeviceProperties& device) {
-  const Nvrtc& api = nvrtc_for(device.capability);
+  const Nvrtc& api = nvrtc_for(device.compile_target());
   if (!api.problem.empty()) fail("{}", api.problem);
   const std::string architecture = device.architecture();
   std::vector<const EmbeddedFile*> files;

@@ -65,6 +65,7 @@ const Gpu& Library::gpu() const {
 }
 
 Function Library::request(KernelSource source) {
+  if (properties_.real_capability) source.text.insert(0, format("#define KILN_ARCH {}0\n", properties_.capability));
   std::weak_ptr<CompiledFunction>& known = functions_[source_key(source, properties_.architecture())];
   auto function = known.lock();
   if (!function) known = function = std::make_shared<CompiledFunction>(CompiledFunction{std::move(source)});
@@ -121,7 +122,7 @@ void Library::compile_requests() {
   std::atomic<int> compiled = 0;
   const auto obtain = [&](std::size_t i) {
     const auto& [key, function] = missing[i];
-    const std::string name = format("{}-{}.cubin", key, nvrtc_for(properties_.capability).version());
+    const std::string name = format("{}-{}.cubin", key, nvrtc_for(properties_.compile_target()).version());
     if (auto cubin = disk_.read(name)) {
       function->cubin = std::move(*cubin);
       return;
@@ -133,7 +134,7 @@ void Library::compile_requests() {
   compile_in_parallel(missing.size(), obtain, options_.reporter);
   if (options_.cache && !missing.empty()) {
     std::string& newest = (*options_.cache)[kCompilerEntry];
-    newest = std::max(newest, std::to_string(nvrtc_for(properties_.capability).major));
+    newest = std::max(newest, std::to_string(nvrtc_for(properties_.compile_target()).major));
   }
   if (compiled) options_.reporter.debug(format("compiled {} GPU kernels", compiled.load()));
   if (!gpu_) return;

@@ -35,6 +35,7 @@ std::string window_axes(Generator& g, const Window& window, const Shape& kernel,
 bool is_global_pool(const Node& node);
 /// Whether the fused kernel takes this Attention.
 bool fits_attention(const Node& node);
+bool attention_fits_shared_memory(const Node& node, const DeviceProperties& gpu);
 bool is_depthwise(const Node& node);
 
 /// Softmax, Norm, Reduce, ArgReduce or a global Pool.

@@ -167,7 +167,7 @@ std::optional<std::string> unsuitable_tensor(Value value) {
 
 }  // namespace
 
-std::optional<std::string> declines_layer(const Node& node) {
+std::optional<std::string> declines_layer(const Node& node, const DeviceProperties& gpu) {
   const Op& op = node.op;
   for (const std::vector<Value>& values : {node.inputs, node.outputs()}) {
     for (const Value value : values) {
@@ -181,7 +181,10 @@ std::optional<std::string> declines_layer(const Node& node) {
       return "the GPU interpolates only floats";
   }
   if (op.is<op::Attention>()) {
-    if (fits_attention(node)) return std::nullopt;
+    if (fits_attention(node)) {
+      if (attention_fits_shared_memory(node, gpu)) return std::nullopt;
+      return "the fused kernel would need more shared memory than this GPU has";
+    }
     return "the fused kernel takes 16- and 32-bit floats, with fixed head sizes that are multiples of 8 up to 256";
   }
   if (can_compute(node) || works_on_rows(node) || is_product(op) || is_scatter(op) || op.is<op::Concat>() ||

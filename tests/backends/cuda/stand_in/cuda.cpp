@@ -17,7 +17,7 @@ using kiln::cuda::Handle;
 namespace {
 
 constexpr int kInvalidValue = 1, kOutOfMemory = 2, kInvalidImage = 200, kNoContext = 201, kBreaksCapture = 900;
-constexpr std::size_t kMemoryBytes = std::size_t{1} << 30, kSharedBytes = 232448;
+constexpr std::size_t kMemoryBytes = std::size_t{1} << 30;
 
 /// What a captured graph owns, each with its destructor.
 using UserObject = std::pair<void*, void (*)(void*)>;
@@ -53,9 +53,11 @@ std::vector<UserObject>* capture_of(Handle stream) {
   return state.captures.contains(stream) ? state.captures[stream] : nullptr;
 }
 
+int shared_limit() { return setting("STAND_IN_SHARED_KIB", 227) << 10; }
+
 bool fits(const unsigned* grid, const unsigned* block, unsigned shared_bytes) {
   return grid[0] > 0 && grid[1] - 1 < 65535 && grid[2] - 1 < 65535 && block[0] * block[1] * block[2] - 1 < 1024 &&
-         shared_bytes <= kSharedBytes;
+         shared_bytes <= static_cast<unsigned>(shared_limit());
 }
 
 }  // namespace
@@ -89,7 +91,7 @@ int cuDeviceGetName(char* name, int size) { return std::strncpy(name, "Stand-in"
 int cuDeviceGetAttribute(int* value, int which) {
   const int capability = setting("STAND_IN_CAPABILITY", 90);
   const std::map<int, int> values{
-      {16, 132}, {75, capability / 10}, {76, capability % 10}, {81, kSharedBytes + 1024}, {97, kSharedBytes}};
+      {16, 132}, {75, capability / 10}, {76, capability % 10}, {81, shared_limit() + 1024}, {97, shared_limit()}};
   return *value = values.at(which), 0;
 }
 int cuDevicePrimaryCtxRetain(std::uintptr_t* context, int device) { return *context = device + 1, 0; }

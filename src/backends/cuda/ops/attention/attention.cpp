@@ -22,6 +22,14 @@ struct AttentionSizes {
   }
 };
 
+AttentionSizes attention_sizes(const Node& node) {
+  const Shape& q = node.inputs[0].shape();
+  const auto element_bytes = static_cast<std::int64_t>(size_of(node.output().dtype()));
+  return {q[0] * q[2], q[1], node.inputs[1].dim(1), q[3].value(), node.inputs[2].dim(3).value(), element_bytes};
+}
+
+Ints smallest_attention_variant() { return {2, 1, 16, 0}; }
+
 std::vector<Ints> attention_variants(const AttentionSizes& sizes, const DeviceProperties& gpu,
                                      const Bindings& symbols) {
   const std::int64_t queries = sizes.queries.evaluate(symbols), keys = sizes.keys.evaluate(symbols);
@@ -56,7 +64,7 @@ std::vector<Ints> attention_variants(const AttentionSizes& sizes, const DevicePr
       fitting.push_back(variant);
     }
   }
-  return fitting.empty() ? std::vector<Ints>{{2, 1, 16, 0}} : fitting;
+  return fitting.empty() ? std::vector<Ints>{smallest_attention_variant()} : fitting;
 }
 
 /// Defines where one head of q, k or v starts, and how far apart its rows are.
@@ -95,13 +103,16 @@ bool fits_attention(const Node& node) {
          std::all_of(node.inputs.begin(), node.inputs.begin() + 3, fits);
 }
 
+bool attention_fits_shared_memory(const Node& node, const DeviceProperties& gpu) {
+  return attention_sizes(node).shared_bytes(smallest_attention_variant()) <= gpu.shared_per_block;
+}
+
 Step lower_attention(Generator g, const Node& node) {
   const op::Attention& attention = *node.op.as<op::Attention>();
   const Shape& q = node.inputs[0].shape();
   const DType dtype = node.output().dtype();
-  const bool single = dtype == DType::kFloat32, tensor_cores = uses_tensor_cores(dtype, g.device().config());
-  const AttentionSizes sizes{q[0] * q[2],   q[1], node.inputs[1].dim(1), q[3].value(), node.inputs[2].dim(3).value(),
-                             single ? 4 : 2};
+  const bool single = dtype == DType::kFloat32, tensor_cores = uses_tensor_cores(dtype, g.device());
+  const AttentionSizes sizes = attention_sizes(node);
   define_heads(g, "Q", node.inputs[0], q);
   define_heads(g, "K", node.inputs[1], q);
   define_heads(g, "V", node.inputs[2], q);

@@ -58,9 +58,11 @@ std::vector<Ints> rank_products(const ProductSizes& sizes, const DevicePropertie
   const double most_sums = real(sizes.count.max() > kMaxElements ? count * 64 : sizes.count.max());
   for (const ProductTile& tile : sizes.tensor_cores ? kTensorTiles : kPlainTiles) {
     const std::int64_t tiles = batches * ceil_div(m, tile.m) * ceil_div(n, tile.n);
-    std::int64_t stages =
-        !sizes.tensor_cores && tile.m == 128 ? 2 : std::clamp<std::int64_t>(slabs, 2, tile.m == 128 ? 3 : 4);
+    // Without asynchronous copies, more stages would hide no latency and only leave room for fewer blocks.
+    const bool two_stages = !gpu.has_async_copies() || (!sizes.tensor_cores && tile.m == 128);
+    std::int64_t stages = two_stages ? 2 : std::clamp<std::int64_t>(slabs, 2, tile.m == 128 ? 3 : 4);
     while (stages > 2 && tile_shared_bytes(sizes, tile.m, tile.n, stages) > gpu.shared_per_block) --stages;
+    if (tile_shared_bytes(sizes, tile.m, tile.n, stages) > gpu.shared_per_block) continue;
     const double area = real(tile.m * tile.n);
     const double slab_cycles =
         area * real(depth) / products_per_cycle + real((tile.m + tile.n) * depth * bytes) / kBytesPerCycle;

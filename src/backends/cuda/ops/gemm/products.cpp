@@ -138,6 +138,10 @@ bool uses_tensor_cores(DType dtype, const Config& config) {
   return is_half(dtype) || is_8bit(dtype) || (dtype == DType::kFloat32 && config.precision == Precision::kTf32);
 }
 
+bool uses_tensor_cores(DType dtype, const Device& device) {
+  return uses_tensor_cores(dtype, device.config()) && (dtype != DType::kFloat32 || device.properties().has_tf32());
+}
+
 void define_epilogue(Generator& g, int width) {
   const Node& node = g.node();
   const DType sum = accumulator_type(node.inputs[0].dtype());
@@ -154,7 +158,7 @@ Step lower_product(Generator g) {
   ProductSizes sizes;
   const Operand a = node.op.is<op::MatMul>() ? define_matmul(g, sizes) : define_convolution(g, sizes);
   sizes.dtype = dtype;
-  sizes.tensor_cores = uses_tensor_cores(dtype, g.device().config());
+  sizes.tensor_cores = uses_tensor_cores(dtype, g.device());
   sizes.count = product(node.output().shape());
   sizes.width = width_dividing(sizes.n, vector_limit(node.output().dtype()));
   sizes.a_width = node.op.is<op::MatMul>() ? row_width(a) : width_dividing(sizes.channels, row_width(a));
