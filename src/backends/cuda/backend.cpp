@@ -21,7 +21,7 @@ constexpr int kOldestCapability = 75;
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::optional<Gpu> gpu, const DeviceProperties& properties, const BackendOptions& options)
-      : library_(gpu, with_kernel_switch(properties), options), ordinal_(gpu ? gpu->ordinal() : 0) {
+      : library_(gpu, properties, options), ordinal_(gpu ? gpu->ordinal() : 0) {
     if (library_.properties().uses_warpgroups()) hopper_.emplace(library_);
   }
 
@@ -55,7 +55,9 @@ class CudaBackend final : public Backend {
   }
 
   std::optional<Graph> prepare(const Graph& graph) const override { return turn_integer_operands(graph); }
-  std::optional<std::string> declines(const Node& node) const override { return declines_layer(node, library_.properties()); }
+  std::optional<std::string> declines(const Node& node) const override {
+    return declines_layer(node, library_.properties());
+  }
 
   std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
     std::vector<Step> steps = hopper_ ? hopper_->lower(node, lowering) : std::vector<Step>();
@@ -123,7 +125,7 @@ int current_device() {
 std::unique_ptr<Backend> make_backend(int device, const BackendOptions& options) {
   const std::string problem = probe_device(device).run_problem;
   if (!problem.empty()) fail("{}", problem);
-  return std::make_unique<CudaBackend>(Gpu(device), properties_of(device), options);
+  return std::make_unique<CudaBackend>(Gpu(device), with_kernel_switch(properties_of(device)), options);
 }
 
 std::unique_ptr<Backend> make_offline_backend(const DeviceProperties& properties, const BackendOptions& options) {

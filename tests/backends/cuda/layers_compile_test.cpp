@@ -186,7 +186,8 @@ TEST(GpuKernels, TheUntunedKernelsCompile) {
   for (const int capability : kCapabilities) {
     if (!cuda::nvrtc_for(capability).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(capability).problem;
     expect_to_compile({cuda::conversion_source()}, capability);
-    for (const Define& define : {draws, case_named("BitCast"), case_named("SelectBoxes"), case_named("ResizeBySizes")}) {
+    for (const Define& define :
+         {draws, case_named("BitCast"), case_named("SelectBoxes"), case_named("ResizeBySizes")}) {
       expect_to_compile(lower_model(define, capability).at(0).variants.at(0), capability);
     }
   }

@@ -1,4 +1,4 @@
-// The kernels of src/backends/cuda/layers, on a GPU.
+// The kernels of src/backends/cuda/ops, on a GPU.
 #include <algorithm>
 #include <limits>
 
@@ -37,7 +37,7 @@ const bool kGpuLayerTestsRegistered = [] {
   return true;
 }();
 
-TEST(GpuLayers, IndicesOutOfRangeReadZeroAndWriteNothing) {
+TEST(GpuLayers, IndicesOutOfRangeAreAnErrorThatLeavesTheEngineWorking) {
   SKIP_WITHOUT("cuda");
   const Engine engine = build_on("cuda", [](Model& m) {
     const Value data = m.input(kI32, {3}), indices = m.input(kI64, {6}), updates = m.input(kI32, {6});
@@ -52,10 +52,13 @@ TEST(GpuLayers, IndicesOutOfRangeReadZeroAndWriteNothing) {
                updates = Tensor::from_ints(kI32, {6}, {1, 2, 3, 4, 5, 6});
   const Tensor indices =
       Tensor::from_ints(kI64, {6}, {3, -4, std::int64_t{1} << 32, std::numeric_limits<std::int64_t>::min(), -1, 1});
-  const std::vector<Tensor> results = engine.run(std::vector{data.view(), indices.view(), updates.view()}).tensors;
-  for (const std::size_t i : {0, 1, 2}) EXPECT_EQ(results[i].to_ints(), (Ints{0, 0, 0, 0, 9, 8}));
-  EXPECT_EQ(results[3].to_ints(), (Ints{7, 6, 5}));
-  EXPECT_EQ(results[4].to_ints(), (Ints{7, 14, 14}));
+  EXPECT_THROW(engine.run(std::vector{data.view(), indices.view(), updates.view()}), ValueError);
+
+  const Tensor valid = Tensor::from_ints(kI64, {6}, {0, -3, 1, 2, -1, 1});
+  const std::vector<Tensor> results = engine.run(std::vector{data.view(), valid.view(), updates.view()}).tensors;
+  for (const std::size_t i : {0, 1, 2}) EXPECT_EQ(results[i].to_ints(), (Ints{7, 7, 8, 9, 9, 8}));
+  EXPECT_EQ(results[3].to_ints(), (Ints{2, 6, 5}));
+  EXPECT_EQ(results[4].to_ints(), (Ints{10, 17, 18}));
 }
 
 TEST(GpuLayers, IntegerDivisionNeverTraps) {
@@ -64,7 +67,7 @@ TEST(GpuLayers, IntegerDivisionNeverTraps) {
     for (const DType type : {kI32, kI64}) {
       const std::int64_t least = type == kI32 ? -(std::int64_t{1} << 31) : std::numeric_limits<std::int64_t>::min();
       const Value a = m.input(Tensor::from_ints(type, {4}, {5, 0, least, least}));
-      const Value b = m.input(Tensor::from_ints(type, {4}, {0, 0, -1, 0}));
+      const Value b = m.input(Tensor::from_ints(type, {4}, {-3, -1, -1, 1}));
       for (const BinaryFn fn : {BinaryFn::kDiv, BinaryFn::kMod, BinaryFn::kRem}) m.output(binary(m, fn, a, b));
     }
   });

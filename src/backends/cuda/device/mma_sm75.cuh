@@ -14,9 +14,9 @@ DEV void mma_m16n8k8(f32 (&d)[4], u32 upper, u32 lower, u32 b) {
 
 template <class A, class B>
 DEV void mma_m8n8k16(i32* d, u32 a, u32 b) {
-#define MMA(types)                                                                     \
+#define MMA(types)                                                                         \
   asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
-      : "+r"(d[0]), "+r"(d[1])                                                         \
+      : "+r"(d[0]), "+r"(d[1])                                                             \
       : "r"(a), "r"(b))
   if constexpr (kSame<A, i8> && kSame<B, i8>)
     MMA("s8.s8");
