@@ -13,6 +13,7 @@ import onnx
 import pytest
 from onnx_models import normal, oracle, parse
 from PIL import Image
+from tiny_decoders import Oracle, decoder
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -141,3 +142,20 @@ def test_an_embedding_service(follow):
         feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         pooled = oracle(model).run(None, feeds)[0][0].mean(axis=0)
         np.testing.assert_allclose(actual, pooled / np.linalg.norm(pooled), atol=5e-3)
+
+
+@pytest.mark.integration
+def test_text_generation(follow):
+    import tokenizers
+
+    os.makedirs("smollm2/onnx")
+    Path("smollm2/onnx/model.onnx").write_bytes(model := decoder())
+    words = ["?", "The", "capital", "of", "France", "is", *map(str, range(43)), "<|im_end|>"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save("smollm2/tokenizer.json")
+
+    names = {}
+    exec(follow("generation.md"), names)
+
+    assert names["tokens"][:3] == Oracle(model).greedy([1, 2, 3, 4, 5], 3)

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kiln/config.hpp"
+#include "kiln/state.hpp"
 #include "kiln/tensor.hpp"
 
 namespace kiln {
@@ -113,6 +114,18 @@ class Engine {
   /// Runs on inputs in the order of `inputs()`, into buffers that the caller makes on request, and waits for them.
   void run_into(std::span<const TensorView> inputs, const OutputAllocator& output, Stream stream = {}) const;
   Context context(Stream stream = {}) const;
+
+  /// The inputs that a state feeds, each with the output that they come from.
+  std::map<std::string, std::string> state_pairs() const;
+  /// One stream's state, on the engine's device. It starts as zeros, or empty along an axis that grows.
+  State state(std::optional<std::int64_t> max_length = {}) const;
+  /// These take the state's inputs from `state`, and put its outputs there. The caller neither gives nor gets those.
+  Outputs run(const InputViews& inputs, const State& state, Stream stream = {}) const;
+  Outputs run(std::span<const TensorView> inputs, const State& state, Stream stream = {}) const;
+  Context context(const State& state, Stream stream = {}) const;
+  /// Continues each prompt with a decoder's tokens. Nothing runs before the result's `next`.
+  Generation generate(std::vector<Ints> prompts, GenerationOptions options) const;
+
   /// Stands for the work now in `stream`, a `cudaStream_t` on the engine's GPU.
   StreamMark mark(void* stream) const;
 

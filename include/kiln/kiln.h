@@ -1,7 +1,7 @@
 // The C API, in C99. docs/c.md introduces it.
 //
 // A function that can fail returns a status, and kiln_last_error() then has the reason. A null pointer is an error
-// unless the comment allows it. An engine may be used by many threads at once; a config or a context, by one at a time.
+// unless the comment allows it. An engine may be used by many threads at once; any other handle, by one at a time.
 #ifndef KILN_KILN_H_
 #define KILN_KILN_H_
 
@@ -23,6 +23,8 @@ typedef enum kiln_status {
 typedef struct kiln_config kiln_config;
 typedef struct kiln_engine kiln_engine;
 typedef struct kiln_context kiln_context;
+typedef struct kiln_state kiln_state;
+typedef struct kiln_generation kiln_generation;
 
 /// Why this thread's last failed call failed; empty if none has. Valid until its next call fails.
 const char* kiln_last_error(void);
@@ -111,6 +113,46 @@ kiln_status kiln_context_output_shape(kiln_context* context, const char* name, i
 kiln_status kiln_context_enqueue(kiln_context* context);
 kiln_status kiln_context_synchronize(kiln_context* context);
 void kiln_context_destroy(kiln_context* context);
+
+// State, as docs/generation.md describes it.
+
+/// One stream's state. A `max_length` of 0 sets no limit.
+kiln_status kiln_state_create(const kiln_engine* engine, int64_t max_length, kiln_state** state);
+kiln_status kiln_state_copy(const kiln_state* state, kiln_state** copy);
+kiln_status kiln_state_length(const kiln_state* state, int64_t* length);
+kiln_status kiln_state_reset(kiln_state* state);
+/// Contexts and generations that use the state stay usable.
+void kiln_state_destroy(kiln_state* state);
+/// A context whose runs take the state's inputs from `state`, and put its outputs there. `stream` points to a
+/// cudaStream_t, or is null for a stream of the context's own.
+kiln_status kiln_context_create_with_state(const kiln_engine* engine, kiln_state* state, void* const* stream,
+                                           kiln_context** context);
+
+// Generating text.
+
+/// Apart from `max_new_tokens`, zeros give the defaults: the likeliest token, no stop tokens and a new state.
+typedef struct kiln_generation_options {
+  int64_t max_new_tokens;
+  double temperature;
+  int64_t top_k;
+  double top_p;
+  const int64_t* seed;  ///< Null takes one from the operating system.
+  const int64_t* stop;  ///< Each of these tokens ends a text, and is not part of it.
+  size_t stop_count;
+  /// The inputs that generation does not fill itself. They are copied.
+  const char* const* input_names;
+  const DLTensor* inputs;
+  size_t input_count;
+  kiln_state* state;
+} kiln_generation_options;
+
+/// Starts to continue `count` prompts, of which prompt i has `lengths[i]` tokens. Nothing runs yet.
+kiln_status kiln_generate(const kiln_engine* engine, const int64_t* const* prompts, const size_t* lengths, size_t count,
+                          const kiln_generation_options* options, kiln_generation** generation);
+/// Writes the next token of each of the `count` texts, or -1 for one that has stopped. `*has_tokens` becomes 0 once all
+/// have ended, and is 1 until then.
+kiln_status kiln_generation_next(kiln_generation* generation, int64_t* tokens, size_t count, int* has_tokens);
+void kiln_generation_destroy(kiln_generation* generation);
 
 #ifdef __cplusplus
 }

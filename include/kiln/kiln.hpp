@@ -11,5 +11,6 @@
 #include "kiln/inspection.hpp"
 #include "kiln/log.hpp"
 #include "kiln/repository.hpp"
+#include "kiln/state.hpp"
 #include "kiln/survey.hpp"
 #include "kiln/tensor.hpp"

@@ -68,5 +68,6 @@ void bind_custom_ops(nb::class_<Config>& type);
 void bind_engine(nb::module_& module);
 void bind_gpu_batches(nb::module_& module);
 void bind_repository(nb::module_& module);
+void bind_state(nb::module_& module);
 
 }  // namespace kiln::python

@@ -20,7 +20,8 @@ nb::list segments_to_python(const Engine& engine) {
   });
 }
 
-nb::list run(const Engine& engine, nb::handle names, const nb::list& arrays, nb::handle stream_address, int wrapper) {
+nb::list run(const Engine& engine, nb::handle names, const nb::list& arrays, nb::handle stream_address, int wrapper,
+             const State* state) {
   std::vector<ArrayView> owners;
   std::vector<TensorView> ordered;
   InputViews named;
@@ -35,7 +36,8 @@ nb::list run(const Engine& engine, nb::handle names, const nb::list& arrays, nb:
   }
   const Stream stream = stream_of(stream_address);
   const bool by_name = !names.is_none();
-  const Outputs outputs = unlocked([&] { return by_name ? engine.run(named, stream) : engine.run(ordered, stream); });
+  const auto run_on = [&](const auto& inputs) { return state ? engine.run(inputs, *state, stream) : engine.run(inputs, stream); };
+  const Outputs outputs = unlocked([&] { return by_name ? run_on(named) : run_on(ordered); });
   return list_of(outputs.tensors, [&](const Tensor& tensor) { return to_python(tensor, Wrapper{wrapper}); });
 }
 
@@ -105,15 +107,21 @@ void bind_context(nb::module_& module) {
 
 void bind_engine(nb::module_& module) {
   bind_context(module);
+  bind_state(module);
   nb::class_<Engine>(module, "Engine")
-      .def("run", run, nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("run", run, nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none() = nb::none())
       .def(
           "context",
-          [](const Engine& engine, nb::handle address) {
+          [](const Engine& engine, nb::handle address, const State* state) {
             const Stream stream = stream_of(address);
-            return unlocked([&] { return engine.context(stream); });
+            return unlocked([&] { return state ? engine.context(*state, stream) : engine.context(stream); });
           },
-          nb::arg().none())
+          nb::arg().none(), nb::arg().none())
+      .def("state_pairs", [](const Engine& engine) {
+        nb::dict pairs;
+        for (const auto& [input, output] : engine.state_pairs()) pairs[to_python(input)] = to_python(output);
+        return pairs;
+      })
       .def("mark",
            [](const Engine& engine, nb::handle stream) {
              return nb::cpp_function([wait = engine.mark(stream_of(stream).value_or(nullptr))](nb::handle other) {

@@ -15,6 +15,7 @@ from ._errors import Error, InvalidError
 from ._input import Input
 from ._repository import BuildRequest, Published, publish
 from ._specs import TensorSpec
+from ._state import State
 
 __version__: str = _native.version
 
@@ -36,6 +37,7 @@ __all__ = [
     "PrecisionReport",
     "Published",
     "Segment",
+    "State",
     "TensorSpec",
     "build",
     "load",

@@ -162,12 +162,12 @@ class Exchange:
         # DLPack would drop a negation that PyTorch has only noted.
         return dlpack.to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
-    def run_on_gpu(self, engine: _native.Engine, names: list[str] | None, arrays: list[Any]) -> list[Any]:
+    def run_on_gpu(self, engine: _native.Engine, names: list[str] | None, arrays: list[Any], state: _native.State | None) -> list[Any]:
         stream = self.stream or 0
         other = None if self.torch_stream == stream else self.torch_stream
         if other is not None:
             engine.mark(other)(stream)
-        results = engine.run(names, arrays, stream, self.wrapper)
+        results = engine.run(names, arrays, stream, self.wrapper, state)
         if other is None and self.wrapper == Wrapper.CAPSULE:
             return results
         wait_for_run = engine.mark(stream)

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from ._context import Context
 from ._errors import InvalidError
 from ._paths import native_path
 from ._specs import TensorSpec, specs_of
+from ._state import State, generate, native_state, whole_number
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,15 @@ class Engine:
     def __init__(self, native: _native.Engine) -> None:
         self._native = native
         self._output_names = [row[0] for row in native.outputs()]
+        kept = set(native.state_pairs().values())
+        self._outputs_beside_state = [name for name in self._output_names if name not in kept]
 
-    def run(self, inputs: Mapping[str, Any] | Sequence[Any], *, stream: Any = None) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any] | Sequence[Any], *, stream: Any = None, state: State | None = None) -> dict[str, Any]:
         """Runs on arrays given by name or in the model's order. The results, in the model's order, are the caller's.
 
         NumPy in, NumPy out; PyTorch in, PyTorch out. A GPU tensor is used in place, in `stream` or else its
         framework's current one, and the results stay on the GPU. The two streams wait for each other as need be.
+        With `state`, its inputs are not asked for and its outputs are not given.
         """
         if isinstance(inputs, list | tuple):
             names, arrays = None, list(inputs)
@@ -89,16 +93,46 @@ class Engine:
         for index, array in enumerate(arrays):
             if not (type(array) is np.ndarray and array.dtype in PLAIN_TYPES and array.flags.aligned):
                 arrays[index] = exchange.take(array, names[index] if names else f"input {index}")
+        kept = None if state is None else native_state(state)
         if exchange.gpu:
-            results = exchange.run_on_gpu(self._native, names, arrays)
+            results = exchange.run_on_gpu(self._native, names, arrays, kept)
         else:
-            results = self._native.run(names, arrays, exchange.stream, exchange.wrapper)
-        return dict(zip(self._output_names, map(exchange.unwrap, results)))  # noqa: B905 (a keyword slows zip down)
+            results = self._native.run(names, arrays, exchange.stream, exchange.wrapper, kept)
+        outputs = self._output_names if state is None else self._outputs_beside_state
+        return dict(zip(outputs, map(exchange.unwrap, results)))  # noqa: B905 (a keyword slows zip down)
 
-    def context(self, stream: Any = None) -> Context:
+    def context(self, stream: Any = None, *, state: State | None = None) -> Context:
         """For one thread's hot loop on its own buffers. `stream` is an address, or a PyTorch or CuPy stream."""
-        address, inputs = stream_address(stream), [row[0] for row in self._native.inputs()]
-        return Context(self._native, address, inputs, self._output_names)
+        kept = {} if state is None else self.state_pairs
+        inputs = [row[0] for row in self._native.inputs() if row[0] not in kept]
+        return Context(self._native, stream_address(stream), native_state(state), inputs, self._output_names)
+
+    def state(self, max_length: int | None = None) -> State:
+        """One stream's state. It starts as zeros, or empty along an axis that grows, which `max_length` limits."""
+        limit = None if max_length is None else whole_number(max_length, "max_length")
+        return State(_native.new_state(self._native, limit))
+
+    def generate(
+        self,
+        tokens: Any,
+        *,
+        max_new_tokens: int,
+        temperature: float = 0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: Sequence[int] | int | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        state: State | None = None,
+    ) -> Iterator[Any]:
+        """Yields the token ids that follow a prompt, up to one of `stop`, which is left out. Greedy by default.
+
+        For a list of prompts it yields a list a step, with None for those that have stopped. It fills masks and
+        positions itself, and `inputs` gives the rest. `state` holds what came before, and takes in every token but
+        the last that is made.
+        """
+        settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        return generate(self._native, tokens, settings | {"seed": seed, "stop": stop}, inputs or {}, state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Replaces `path` atomically."""
@@ -143,6 +177,11 @@ class Engine:
     def outputs(self) -> list[TensorSpec]:
         """In the model's order."""
         return specs_of(self._native.outputs())
+
+    @property
+    def state_pairs(self) -> dict[str, str]:
+        """The inputs that a state feeds, each with the output that they come from."""
+        return self._native.state_pairs()
 
     @property
     def weights(self) -> list[TensorSpec]:

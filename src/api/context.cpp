@@ -2,7 +2,7 @@
 #include <atomic>
 #include <utility>
 
-#include "api/engine_impl.hpp"
+#include "api/loan.hpp"
 #include "execute/feed.hpp"
 #include "plan/reported_faults.hpp"
 #include "support/format.hpp"
@@ -28,13 +28,14 @@ class Context::Impl final : public OutputSink {
     Impl& context_;
   };
 
-  Impl(std::shared_ptr<Engine::Impl> engine, Stream stream)
+  Impl(std::shared_ptr<Engine::Impl> engine, std::optional<State> state, Stream stream)
       : engine_(std::move(engine)),
+        state_(std::move(state)),
         stream_(stream),
         inputs_(engine_->inputs.size()),
         outputs_(engine_->outputs.size()),
         output_shapes_(outputs_.size()) {
-    session();
+    hold_state(session());
   }
 
   void bind(std::string_view name, const TensorView& view) {
@@ -46,6 +47,9 @@ class Context::Impl final : public OutputSink {
       refuse_port(all, name, "input or output");
     }
     const Port& port = input ? graph().inputs()[*input] : graph().outputs()[*output];
+    if (input ? is_states(*input) : state_ && session_->compiled().state.is_state_output(*output)) {
+      refuse("'{}' is part of this context's state, and cannot be bound", printable(port.name));
+    }
     check_view(view, port, session_->device_memory());
     if (view.dtype != port.value.dtype()) {
       refuse("'{}' is {}, but its buffer is {}", printable(port.name), to_string(port.value.dtype()),
@@ -61,10 +65,11 @@ class Context::Impl final : public OutputSink {
 
   void run(std::vector<double>* times = nullptr) {
     Session& session = feed();
+    const auto turn = hold_state(session);
     has_run_ = false;
     run_once(session, *this, times);
     has_run_ = true;
-    if (!engine_->calibrating()) return;
+    if (!engine_->calibrating() || state_) return;
     std::vector<const TensorView*> views;
     for (const auto& input : inputs_) views.push_back(&*input);
     engine_->observe(views, session.queue());
@@ -82,15 +87,19 @@ class Context::Impl final : public OutputSink {
     for (const TensorSpec& spec : engine_->inputs) {
       const std::size_t i = zeros.size();
       const Ints& shape = ordered[i] ? *ordered[i] : inputs_[i] ? inputs_[i]->shape : spec.opt;
-      session.set_input(i, shape, {zeros.emplace_back(Tensor::zeros(spec.dtype, shape)).data()});
+      const Tensor& input = zeros.emplace_back(is_states(i) ? Tensor() : Tensor::zeros(spec.dtype, shape));
+      if (!is_states(i)) session.set_input(i, shape, {input.data()});
     }
     struct Discard final : OutputSink {
       Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
     } discard;
     // A shape is sure to be kept, and on a GPU gets its graph, the second time that it runs.
-    session.symbols();
-    session.synchronize();
     for (int i = 0; i < 2; ++i) {
+      const std::optional<State> scratch = state_ ? std::optional(state_->copy()) : std::nullopt;
+      std::optional<StateTurn> turn;
+      if (scratch) turn.emplace(*scratch, *engine_, &session);
+      session.symbols();
+      session.synchronize();
       try {
         run_once(session, discard);
         session.synchronize();
@@ -100,10 +109,13 @@ class Context::Impl final : public OutputSink {
   }
 
   Ints output_shape(std::string_view name) {
-    const Bindings& symbols = feed().symbols();
+    Session& session = feed();
     const auto index = find_port(graph().outputs(), name);
     if (!index) refuse_port(graph().outputs(), name, "output");
+    if (state_ && session.compiled().state.is_state_output(*index)) refuse("'{}' is part of this context's state", printable(name));
     if (has_run_) return output_shapes_[*index];
+    const auto turn = hold_state(session);
+    const Bindings& symbols = session.symbols();
     Ints shape;
     for (const Dim& dim : graph().outputs()[*index].value.shape()) {
       const auto size = dim.try_evaluate(symbols);
@@ -154,6 +166,7 @@ class Context::Impl final : public OutputSink {
 
   double timed_run() {
     Session& session = feed();
+    const auto turn = hold_state(session);
     const double milliseconds = session.queue().time([&] { run_once(session, *this); });
     session.synchronize();
     return milliseconds;
@@ -161,6 +174,13 @@ class Context::Impl final : public OutputSink {
 
  private:
   const Graph& graph() const { return *session_->compiled().model.graph; }
+
+  bool is_states(std::size_t input) const { return state_ && session_->compiled().state.is_state_input(input); }
+
+  std::optional<StateTurn> hold_state(Session& session) const {
+    if (!state_) return std::nullopt;
+    return std::optional<StateTurn>(std::in_place, *state_, *engine_, &session);
+  }
 
   void run_once(Session& session, OutputSink& sink, std::vector<double>* times = nullptr) {
     const auto weights = engine_->hold_weights();
@@ -171,6 +191,7 @@ class Context::Impl final : public OutputSink {
   Session& feed() {
     Session& session = this->session();
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
+      if (is_states(i)) continue;
       if (!inputs_[i]) refuse("the input '{}' is not bound", printable(engine_->inputs[i].name));
       session.set_input(i, inputs_[i]->shape, {inputs_[i]->data, inputs_[i]->memory});
     }
@@ -178,6 +199,7 @@ class Context::Impl final : public OutputSink {
   }
 
   std::shared_ptr<Engine::Impl> engine_;
+  std::optional<State> state_;
   Stream stream_;
   std::unique_ptr<Session> session_;
   std::vector<std::optional<TensorView>> inputs_, outputs_;
@@ -186,7 +208,11 @@ class Context::Impl final : public OutputSink {
   bool has_run_ = false;  ///< Whether `output_shapes_` are those of the bound inputs.
 };
 
-Context Engine::context(Stream stream) const { return Context(std::make_unique<Context::Impl>(impl_, stream)); }
+Context Engine::context(Stream stream) const { return Context(std::make_unique<Context::Impl>(impl_, std::nullopt, stream)); }
+
+Context Engine::context(const State& state, Stream stream) const {
+  return Context(std::make_unique<Context::Impl>(impl_, state, stream));
+}
 
 Context::Context(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Context::Context(Context&& other) noexcept = default;

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "api/engine_impl.hpp"
+#include "api/loan.hpp"
 #include "backends/reference/reference.hpp"
 #include "compile/independent_rows.hpp"
 #include "config/settings.hpp"
@@ -18,30 +18,23 @@
 namespace kiln {
 namespace {
 
-/// A session from the engine's pool, for the length of one call.
-class Loan {
- public:
-  explicit Loan(Engine::Impl& engine) : engine_(engine), session_(engine.borrow_session()) {}
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
-  ~Loan() { engine_.return_session(std::move(session_)); }
-
-  Session& operator*() const { return *session_; }
-  Session* operator->() const { return session_.get(); }
-
- private:
-  Engine::Impl& engine_;
-  std::unique_ptr<Session> session_;
-};
-
-Outputs run_in_order(Engine::Impl& engine, Session& session, std::span<const TensorView* const> inputs, Stream stream) {
+/// `inputs` are null for the state's, if there is a state.
+Outputs run_in_order(Engine::Impl& engine, Session& session, std::span<const TensorView* const> inputs,
+                     const State* state, Stream stream) {
+  std::optional<StateTurn> turn;
+  if (state) turn.emplace(*state, engine, &session);
   auto weights = engine.hold_weights();
   Outputs outputs{{}, run_session(session, inputs, stream)};
   engine.share_weights_if_captured(session);
   weights.unlock();
   outputs.names.reserve(engine.outputs.size());
-  for (const TensorSpec& spec : engine.outputs) outputs.names.push_back(spec.name);
-  if (engine.calibrating()) engine.observe(inputs, session.queue());
+  for (std::size_t i = 0; i < engine.outputs.size(); ++i) {
+    if (state && session.compiled().state.is_state_output(i)) continue;
+    std::swap(outputs.tensors[outputs.names.size()], outputs.tensors[i]);
+    outputs.names.push_back(engine.outputs[i].name);
+  }
+  outputs.tensors.resize(outputs.names.size());
+  if (engine.calibrating() && !state) engine.observe(inputs, session.queue());
   return outputs;
 }
 
@@ -61,19 +54,60 @@ class CallersBuffers final : public OutputSink {
   const OutputAllocator& allocate_;
 };
 
-std::string names_in(const std::vector<TensorSpec>& specs) {
+/// The indices of the inputs that the caller gives.
+std::vector<std::size_t> callers_inputs(const Compiled& compiled, const State* state) {
+  std::vector<std::size_t> indices;
+  for (std::size_t i = 0; i < compiled.model.graph->inputs().size(); ++i) {
+    if (!state || !compiled.state.is_state_input(i)) indices.push_back(i);
+  }
+  return indices;
+}
+
+std::string names_of_inputs(const Compiled& compiled, const State* state) {
   std::vector<std::string> names;
-  for (const TensorSpec& spec : specs) names.push_back(spec.name);
+  for (const std::size_t i : callers_inputs(compiled, state)) names.push_back(compiled.model.graph->inputs()[i].name);
   return printable(join(names));
 }
 
-std::vector<const TensorView*> one_for_each(const std::vector<TensorSpec>& specs, std::span<const TensorView> inputs) {
-  if (inputs.size() != specs.size()) {
-    refuse("the engine takes {} input(s), not {}: {}", specs.size(), inputs.size(), names_in(specs));
+std::vector<const TensorView*> one_for_each(const Compiled& compiled, std::span<const TensorView> inputs,
+                                            const State* state) {
+  const std::vector<std::size_t> indices = callers_inputs(compiled, state);
+  if (inputs.size() != indices.size()) {
+    refuse("the engine takes {} input(s), not {}: {}", indices.size(), inputs.size(), names_of_inputs(compiled, state));
   }
-  std::vector<const TensorView*> views;
-  for (const TensorView& view : inputs) views.push_back(&view);
+  std::vector<const TensorView*> views(compiled.model.graph->inputs().size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) views[indices[i]] = &inputs[i];
   return views;
+}
+
+Outputs run_by_name(Engine::Impl& engine, const InputViews& inputs, const State* state, Stream stream) {
+  const Loan session(engine);
+  const Compiled& compiled = session->compiled();
+  const std::vector<Port>& ports = compiled.model.graph->inputs();
+  const auto is_states = [&](std::size_t index) { return state && compiled.state.is_state_input(index); };
+  std::vector<const TensorView*> ordered(ports.size());
+  for (const auto& [name, view] : inputs) {
+    const auto index = find_port(ports, name);
+    if (!index) refuse_port(ports, name, "input");
+    if (ordered[*index]) refuse("the input '{}' is given twice", printable(ports[*index].name));
+    if (is_states(*index)) refuse("the input '{}' comes from the state; leave one of the two out", printable(name));
+    ordered[*index] = &view;
+  }
+  for (std::size_t i = 0; i < ports.size(); ++i) {
+    if (ordered[i] || is_states(i)) continue;
+    refuse("the input '{}' is missing; the engine takes: {}", printable(ports[i].name), names_of_inputs(compiled, state));
+  }
+  return run_in_order(engine, *session, ordered, state, stream);
+}
+
+Outputs run_by_position(Engine::Impl& engine, std::span<const TensorView> inputs, const State* state, Stream stream) {
+  const Loan session(engine);
+  const Compiled& compiled = session->compiled();
+  const std::vector<const TensorView*> ordered = one_for_each(compiled, inputs, state);
+  if (inputs.size() > 1 && compiled.model.inputs_by_name_only) {
+    refuse("this model's inputs have no order, so give them by name: {}", names_of_inputs(compiled, state));
+  }
+  return run_in_order(engine, *session, ordered, state, stream);
 }
 
 /// With every weight in memory.
@@ -105,35 +139,23 @@ const Tensor& Outputs::operator[](std::string_view name) const {
 
 Engine::Engine(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
-Outputs Engine::run(const InputViews& inputs, Stream stream) const {
-  const Loan session(*impl_);
-  const std::vector<Port>& ports = session->compiled().model.graph->inputs();
-  std::vector<const TensorView*> ordered(ports.size());
-  for (const auto& [name, view] : inputs) {
-    const auto index = find_port(ports, name);
-    if (!index) refuse_port(ports, name, "input");
-    if (ordered[*index]) refuse("the input '{}' is given twice", printable(ports[*index].name));
-    ordered[*index] = &view;
-  }
-  if (const auto missing = std::ranges::find(ordered, nullptr); missing != ordered.end()) {
-    refuse("the input '{}' is missing; the engine takes: {}", printable(ports[missing - ordered.begin()].name),
-           names_in(impl_->inputs));
-  }
-  return run_in_order(*impl_, *session, ordered, stream);
+Outputs Engine::run(const InputViews& inputs, Stream stream) const { return run_by_name(*impl_, inputs, nullptr, stream); }
+
+Outputs Engine::run(const InputViews& inputs, const State& state, Stream stream) const {
+  return run_by_name(*impl_, inputs, &state, stream);
 }
 
 Outputs Engine::run(std::span<const TensorView> inputs, Stream stream) const {
-  const Loan session(*impl_);
-  const std::vector<const TensorView*> ordered = one_for_each(impl_->inputs, inputs);
-  if (inputs.size() > 1 && session->compiled().model.inputs_by_name_only) {
-    refuse("this model's inputs have no order, so give them by name: {}", names_in(impl_->inputs));
-  }
-  return run_in_order(*impl_, *session, ordered, stream);
+  return run_by_position(*impl_, inputs, nullptr, stream);
+}
+
+Outputs Engine::run(std::span<const TensorView> inputs, const State& state, Stream stream) const {
+  return run_by_position(*impl_, inputs, &state, stream);
 }
 
 void Engine::run_into(std::span<const TensorView> inputs, const OutputAllocator& output, Stream stream) const {
   const Loan session(*impl_);
-  const std::vector<const TensorView*> ordered = one_for_each(impl_->inputs, inputs);
+  const std::vector<const TensorView*> ordered = one_for_each(session->compiled(), inputs, nullptr);
   CallersBuffers buffers(*session, output);
   auto weights = impl_->hold_weights();
   run_session(*session, ordered, stream, buffers);

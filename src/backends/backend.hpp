@@ -207,7 +207,8 @@ struct ElementwiseWork {
   std::vector<Operand> inputs;
   Operand output;
 };
-/// Empty for any other node, but for a Concat, which gives one copy for each part.
+/// Empty for any other node, but for a Concat or an Append, which give one copy for each part. An Append's outputs are
+/// those for a `spare` of 0.
 std::vector<ElementwiseWork> elementwise_work(const Node& node);
 
 }  // namespace kiln

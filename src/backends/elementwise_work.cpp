@@ -22,6 +22,16 @@ std::vector<ElementwiseWork> elementwise_work(const Node& node) {
     }
     return parts;
   }
+  if (const auto* append = node.op.as<op::Append>()) {
+    std::vector<ElementwiseWork> parts;
+    Dim start = append->capacity;
+    for (std::size_t i = node.inputs.size() - 1; i-- > 0;) {
+      const Dim& size = node.inputs[i].dim(append->axis);
+      start = start - size;
+      parts.push_back({copy, {strided(node.inputs[i])}, output.narrowed(append->axis, start, size)});
+    }
+    return parts;
+  }
   if (node.op.is<op::Reshape>()) return {{copy, {strided(node.inputs[0])}, *output.reshaped(node.inputs[0].shape())}};
   if (node.op.is<op::Expand>()) return {{copy, {strided(node.inputs[0])}, output}};
   if (node.op.is<op::Transpose>() || node.op.is<op::Slice>()) return {{copy, {strided(result)}, output}};

@@ -1,77 +1,15 @@
 // The functions of kiln.h: each checks its arguments, calls the C++ API, and turns an exception into a status.
 #include <algorithm>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <iterator>
 
-#include "c_api/dlpack.hpp"
-#include "kiln/engine.hpp"
+#include "c_api/handles.hpp"
 #include "kiln/info.hpp"
 #include "support/format.hpp"
 
-// Each handle starts with a mark of its own, so that one of the wrong kind is an error rather than a crash.
-struct kiln_config {
-  static constexpr std::uint64_t kMark = 0x6b696c6e2d636667;
-  std::uint64_t mark = kMark;
-  kiln::Config value;
-};
-
-struct kiln_engine {
-  static constexpr std::uint64_t kMark = 0x6b696c6e2d656e67;
-  std::uint64_t mark = kMark;
-  kiln::Engine value;
-  // The caller gets pointers into these.
-  std::vector<kiln::TensorSpec> weights = value.weights();
-  std::map<std::string, std::string> metadata = value.metadata();
-};
-
-struct kiln_context {
-  static constexpr std::uint64_t kMark = 0x6b696c6e2d637478;
-  std::uint64_t mark = kMark;
-  kiln::Context value;
-};
-
 namespace kiln::c_api {
 namespace {
-
-/// A fixed buffer, so that keeping a message cannot fail.
-std::span<char> last_error() {
-  thread_local char text[8192];
-  return text;
-}
-
-template <class Work>
-kiln_status status_of(const Work& work) noexcept {
-  const auto failed = [](kiln_status status, const char* message) {
-    std::snprintf(last_error().data(), last_error().size(), "%s", message);
-    return status;
-  };
-  try {
-    work();
-    return KILN_OK;
-  } catch (const ValueError& error) {
-    return failed(KILN_INVALID, error.what());
-  } catch (const std::exception& error) {
-    return failed(KILN_FAILED, error.what());
-  } catch (...) {
-    return failed(KILN_FAILED, "a callback or a plugin threw an exception of an unknown type");
-  }
-}
-
-template <class T>
-T* required(T* pointer, std::string_view name) {
-  if (!pointer) refuse("the argument `{}` is null", name);
-  if constexpr (requires { T::kMark; }) {
-    if (pointer->mark != T::kMark) refuse("the argument `{}` is a handle of another kind", name);
-  }
-  return pointer;
-}
-
-template <class Handle>
-void destroy(Handle* handle) {
-  if (handle && handle->mark == Handle::kMark) delete handle;
-}
 
 std::span<const std::byte> bytes_at(const void* bytes, std::size_t size, std::string_view name) {
   return {static_cast<const std::byte*>(required(bytes, name)), size};
@@ -120,18 +58,6 @@ kiln_status describe_tensor(const kiln_engine* engine, const auto& list_of, std:
                                spec.shape.data(), spec.min.data(),       spec.opt.data(),
                                spec.max.data()};
   });
-}
-
-TensorView view_named(const char* name, const DLTensor& tensor) {
-  return with_context([&] { return format("the tensor for '{}'", printable(name)); }, [&] { return view_of(tensor); });
-}
-
-Tensor on_host(const TensorView& view, const Engine& engine) {
-  if (view.memory.is_host()) return Tensor::copy_of(view);
-  if (!view.is_dense() || engine.device() != format("cuda:{}", view.memory.cuda_device)) {
-    refuse("a weight must be on the host, or row-major on the engine's GPU");
-  }
-  return engine.to_host({view.dtype, view.shape, {view.data, [](void*) {}}, view.memory});
 }
 
 }  // namespace
@@ -257,13 +183,7 @@ kiln_status kiln_engine_summary(const kiln_engine* engine, char** text) {
 kiln_status kiln_engine_refit(kiln_engine* engine, const char* const* names, const DLTensor* tensors, size_t count) {
   return status_of([&] {
     kiln::Engine& target = required(engine, "engine")->value;
-    std::map<std::string, kiln::Tensor> weights;
-    for (size_t i = 0; i < count; ++i) {
-      const char* name = required(required(names, "names")[i], kiln::format("names[{}]", i));
-      const kiln::Tensor weight = on_host(view_named(name, required(tensors, "tensors")[i]), target);
-      if (!weights.emplace(name, weight).second) kiln::refuse("'{}' is given twice", kiln::printable(name));
-    }
-    target.refit(weights);
+    target.refit(named_tensors(target, names, tensors, count));
   });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cli/bench_generation.hpp"
 #include "cli/command.hpp"
 #include "cli/description.hpp"
 #include "cli/settings.hpp"
@@ -51,7 +52,9 @@ Result bench_engine(const Arguments& arguments) {
   plan.iterations = arguments.count("--iterations", plan.iterations);
   plan.streams = arguments.count("--streams", plan.streams, kMaxStreams);
   if (arguments.has("--trace")) check_writable(arguments.text("--trace"));
+  if (arguments.has("--prompt-length") && !arguments.has("--generate")) refuse("--prompt-length needs --generate");
   const Engine engine = open_engine(arguments);
+  if (arguments.has("--generate")) return bench_generation(engine, arguments, plan);
   const Feeds feeds = read_or_generate_feeds(engine, arguments);
   Result result = bench_report(engine, feeds, plan, time_on_device(engine, feeds, plan));
   if (arguments.on("--profile") || arguments.has("--trace")) {
@@ -111,6 +114,8 @@ Command bench_command() {
            {"--duration", "SECONDS", "Measure for at least this long (default: 2, or 0 with --iterations)"},
            {"--iterations", "N", "Measure at least this many runs in each stream (default: 10)"},
            {"--streams", "N", "How many runs are in flight at once (default: 1)"},
+           {"--generate", "N", "Time a decoder that generates N tokens"},
+           {"--prompt-length", "N", "The tokens of that decoder's prompt (default: 128)"},
            {"--profile", "", "Also time each layer"},
            {"--trace", "FILE", "Write the layers' times as a Chrome trace"}},
           bench_engine};

@@ -17,7 +17,7 @@ void report_segments(const Compiled& compiled) {
   const bool uses_framework = std::ranges::any_of(segments, &PlanSegment::in_framework);
   if (compiled.devices->has_fallback() || uses_framework) {
     reporter.warn(format("part of the model runs on the fallback:\n{}", segment_table(compiled)));
-  } else if (segments.size() > 1) {
+  } else if (segments.size() > (compiled.state.step_symbols.empty() ? 1 : 2)) {
     reporter.info(format("the model runs in {} segments:\n{}", segments.size(), segment_table(compiled)));
   }
 }
@@ -27,6 +27,7 @@ void report_segments(const Compiled& compiled) {
 Build compile(Model model) {
   check_device_works(model.config.device);
   check_exclusions(*model.graph, model.config, reporter_of(model.config));
+  find_state(model);  // Refuses a wrong setting before the long steps.
   std::unique_ptr<LiveCalibration> live;
   if (is_live(model.config)) {
     live = std::make_unique<LiveCalibration>(model);

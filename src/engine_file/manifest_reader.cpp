@@ -129,6 +129,7 @@ class ManifestReader {
 
   Op op_of(const Json& json) {
     const auto name = as<std::string>(json.at("op"));
+    if (name == "Append" || name == "Sample" || json.value("cached", false)) refuse("it holds an op of a plan");
 #define KILN_READ_OP(Name) \
   if (name == #Name) return as<op::Name>(json);
     KILN_FOR_EACH_OP(KILN_READ_OP)

@@ -154,8 +154,9 @@ Address Executor::make_room(Value value, std::size_t bytes, Memory memory) {
   const std::size_t side = side_of(memory);
   slot.bytes = bytes;
   slot.data[1 - side] = nullptr;
-  // Until the last segment runs its steps, an output's shape may still be unknown.
-  Address address = in_last_steps_ && !slot.outputs.empty() ? reserve_output(slot.outputs[0]) : Address{};
+  // Until the last segment runs its steps, an output's shape may still be unknown. A cache's never is.
+  const bool has_shape = in_last_steps_ || value.as<op::Append>() != nullptr;
+  Address address = has_shape && !slot.outputs.empty() ? reserve_output(slot.outputs[0]) : Address{};
   if (address.memory != memory || !is_usable(address)) address = queues_.reserve(slot.storage[side], bytes, memory);
   slot.data[side] = address.data;
   return address;

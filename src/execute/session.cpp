@@ -34,25 +34,8 @@ class NewTensors final : public OutputSink {
 };
 
 bool any_on_gpu(std::span<const TensorView* const> views) {
-  return std::ranges::any_of(views, [](const TensorView* view) { return !view->memory.is_host(); });
+  return std::ranges::any_of(views, [](const TensorView* view) { return view && !view->memory.is_host(); });
 }
-
-/// Passes results on in the shapes that the caller sees.
-class RankedSink final : public OutputSink {
- public:
-  RankedSink(OutputSink& sink, const Model& model, const Bindings& symbols)
-      : sink_(sink), model_(model), symbols_(symbols) {}
-
-  Address reserve(std::size_t index, const Ints& shape, std::size_t bytes) override {
-    return sink_.reserve(index, without_absent_axes(model_, index, shape, symbols_).value_or(shape), bytes);
-  }
-  void after_step(const Call& call, Queue& queue) override { sink_.after_step(call, queue); }
-
- private:
-  OutputSink& sink_;
-  const Model& model_;
-  const Bindings& symbols_;
-};
 
 Seeds next_seeds(const Model& model) {
   const auto seed = static_cast<std::uint64_t>(model.config.seed.value_or(0));
@@ -84,12 +67,37 @@ std::optional<Ints> without_absent_axes(const Model& model, std::size_t output, 
   return kept;
 }
 
+/// Takes the results that are the state's or the plan's own, and passes on the rest in the shapes that the caller sees.
+class Session::Sink final : public OutputSink {
+ public:
+  Sink(Session& session, OutputSink& callers, const Bindings& symbols)
+      : session_(session), callers_(callers), symbols_(symbols) {}
+
+  Address reserve(std::size_t index, const Ints& shape, std::size_t bytes) override {
+    const Compiled& compiled = session_.compiled();
+    const Model& model = compiled.model;
+    if (session_.state_) {
+      if (const auto address = session_.state_->reserve(compiled, session_.queues_, index, shape, bytes)) return *address;
+    }
+    if (compiled.state.decoder && index + 1 == compiled.plan->graph->outputs().size()) return {session_.tokens_.data()};
+    if (index >= model.graph->outputs().size()) return {};
+    if (model.absent_axes.empty()) return callers_.reserve(index, shape, bytes);
+    return callers_.reserve(index, without_absent_axes(model, index, shape, symbols_).value_or(shape), bytes);
+  }
+  void after_step(const Call& call, Queue& queue) override { callers_.after_step(call, queue); }
+
+ private:
+  Session& session_;
+  OutputSink& callers_;
+  const Bindings& symbols_;
+};
+
 Session::Session(std::shared_ptr<const Compiled> compiled)
     : compiled_(std::move(compiled)),
       queues_(*compiled_->devices),
       executor_(*compiled_->plan, queues_, next_seeds(compiled_->model)),
       shapes_(compiled_->model.graph->inputs().size()),
-      addresses_(shapes_.size()),
+      addresses_(compiled_->plan->graph->inputs().size()),
       converted_(shapes_.size()) {}
 
 Session::~Session() {
@@ -138,31 +146,48 @@ Address Session::convert_on_device(const TensorView& view, DType dtype, Block& b
   return doubt == 0 ? to : Address();
 }
 
+void Session::use_state(StateStore* state) {
+  matched_ = matched_ && !state && !state_;
+  state_ = state;
+}
+
+void Session::use_sampling(std::span<const reference::Draw> draws, std::span<std::int64_t> tokens) {
+  tokens_ = tokens;
+  if (compiled_->state.decoder) addresses_.back() = {const_cast<reference::Draw*>(draws.data())};
+}
+
 const Bindings& Session::symbols() {
-  if (!matched_) {
-    match_shapes(compiled_->model.graph->inputs(), shapes_, symbols_);
-    executor_.set_symbols(symbols_);
-    matched_ = true;
-  }
+  if (matched_) return symbols_;
+  if (state_) state_->feed(*compiled_, queues_, shapes_, addresses_);
+  match_shapes(compiled_->model.graph->inputs(), shapes_, symbols_);
+  compiled_->state.bind(symbols_, !state_, !tokens_.empty());
+  if (state_) state_->make_room(*compiled_, queues_, symbols_);
+  executor_.set_symbols(symbols_);
+  matched_ = !state_;
   return symbols_;
 }
 
 void Session::run(OutputSink& sink, std::vector<double>* times) {
   symbols();
+  std::size_t own_input = shapes_.size();
+  for (const StateSlot& slot : compiled_->state.slots) {
+    if (slot.cache) addresses_[own_input++] = addresses_[slot.input];
+  }
   // The caller may replay its graph beside any other run, so the graph gets activations of its own.
   std::optional<Executor> captured;
   if (queue().is_captured()) captured.emplace(*compiled_->plan, queues_, Seeds(), &executor_).set_symbols(symbols_);
   Executor& executor = captured ? *captured : executor_;
-  RankedSink ranked(sink, compiled_->model, executor.symbols());
+  Sink own(*this, sink, executor.symbols());
   raise_reported_fault(queue(), kEarlierRun);
   try {
-    executor.run(addresses_, compiled_->model.absent_axes.empty() ? sink : ranked, times);
+    executor.run(addresses_, own, times);
   } catch (const ValueError&) {
     // A kernel's fault may be the cause, and must not be left for the next run.
     if (!queue().is_captured()) synchronize();
     throw;
   }
   raise_reported_fault(queue());
+  if (state_) state_->commit(*compiled_, queues_, symbols_);
 }
 
 void Session::synchronize() {
@@ -172,12 +197,16 @@ void Session::synchronize() {
 
 void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink) {
   const std::vector<Port>& ports = session.compiled().model.graph->inputs();
-  for (std::size_t i = 0; i < inputs.size(); ++i) check_view(*inputs[i], ports[i], session.device_memory());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i]) check_view(*inputs[i], ports[i], session.device_memory());
+  }
   // Without a stream, GPU tensors are in the order of CUDA's default one.
   session.queue().use_stream(any_on_gpu(inputs) && !stream ? Stream(nullptr) : stream);
 
   std::vector<Tensor> copies;
-  for (std::size_t i = 0; i < inputs.size(); ++i) session.convert_input(i, *inputs[i], copies);
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i]) session.convert_input(i, *inputs[i], copies);
+  }
   session.run(sink);
 }
 

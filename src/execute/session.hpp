@@ -3,7 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "execute/executor.hpp"
+#include "execute/state_store.hpp"
+#include "backends/reference/sample.hpp"
 #include "kiln/engine.hpp"
 #include "plan/compiled.hpp"
 
@@ -20,12 +21,17 @@ class Session {
 
   const Compiled& compiled() const { return *compiled_; }
   Queue& queue() const { return queues_[Place::kDevice]; }
+  const Queues& queues() const { return queues_; }
   Memory device_memory() const { return queues_.device_memory(); }
 
   /// The elements must be row-major, of the input's own type.
   void set_input(std::size_t index, const Ints& shape, Address address);
   /// Takes any strides and type. What is converted on the host is held in `copies`.
   void convert_input(std::size_t index, const TensorView& view, std::vector<Tensor>& copies);
+  /// Later runs take their state's inputs from `state` and put its outputs there; null ends that.
+  void use_state(StateStore* state);
+  /// Has later runs of a decoder pick a token for each of `draws`, into `tokens`; empty spans end that.
+  void use_sampling(std::span<const reference::Draw> draws, std::span<std::int64_t> tokens);
   /// The sizes that the inputs decide. Refuses shapes that the model does not take.
   const Bindings& symbols();
   /// Throws for a fault that a GPU kernel has reported so far, in this run or an earlier one.
@@ -34,6 +40,8 @@ class Session {
   void synchronize();
 
  private:
+  class Sink;
+
   /// A null address if the device cannot convert it, or if a value may not survive.
   Address convert_on_device(const TensorView& view, DType dtype, Block& block);
 
@@ -41,7 +49,9 @@ class Session {
   Queues queues_;
   Executor executor_;
   std::vector<Ints> shapes_;
-  std::vector<Address> addresses_;
+  std::vector<Address> addresses_;  ///< Of the plan's inputs, which start with the model's.
+  StateStore* state_ = nullptr;
+  std::span<std::int64_t> tokens_;
   std::vector<Block> converted_;
   Bindings symbols_;
   bool matched_ = false;
@@ -51,7 +61,7 @@ class Session {
 std::optional<Ints> without_absent_axes(const Model& model, std::size_t output, const Ints& shape,
                                         const Bindings& symbols);
 
-/// Runs on any views of the inputs, in the model's order.
+/// Runs on any views of the inputs, in the model's order. Those of the session's state are null.
 void run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream, OutputSink& sink);
 /// The same, and gives results that the caller owns.
 std::vector<Tensor> run_session(Session& session, std::span<const TensorView* const> inputs, Stream stream);

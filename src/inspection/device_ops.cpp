@@ -53,6 +53,8 @@ Graph one_of_each_op(DType real) {
   add(op::Random{Distribution::kNormal, {DType::kFloat32, shape}}, {add(op::RandomState{})});
   add(op::BitCast{DType::kFloat64}, {indices});
   add(op::Attention{}, {x, x, x});
+  add(op::Append{1, 16}, {x, input(DType::kInt64, {})});
+  add(op::Sample{}, {x, input(DType::kFloat32, {8, 8, 8, 4})});
   return std::move(b).finish();
 }
 

@@ -232,13 +232,30 @@ class TypeRules {
     for (std::size_t i = 0; i < in_.size(); ++i) floating(i), broadcasts_to(i, shape(0));
     return like(shape(0));
   }
-  Types operator()(const op::Attention&) {
-    arity(3, 4), floating(0), same_type(0, 1), same_type(0, 2), has_rank(0, 4), has_rank(1, 4), has_rank(2, 4);
+  Types operator()(const op::Attention& a) {
+    const std::size_t spares = a.cached ? 1 : 0;
+    arity(3 + spares, 4 + spares), floating(0), same_type(0, 1), same_type(0, 2), has_rank(0, 4), has_rank(1, 4), has_rank(2, 4);
     const Shape &q = shape(0), &k = shape(1), &v = shape(2);
     has_shape(1, {q[0], k[1], k[2], q[3]}), has_shape(2, {q[0], k[1], k[2], v[3]});
     b_.require(mod(q[2], k[2]), Relation::kEqual, 0, "query heads must be a multiple of key heads");
-    if (in_.size() == 4) floating(3), broadcasts_to(3, {q[0], q[2], q[1], k[1]});
+    if (in_.size() == 4 + spares) floating(3), broadcasts_to(3, {q[0], q[2], q[1], k[1]});
+    if (a.cached) has_type(in_.size() - 1, DType::kInt64), has_rank(in_.size() - 1, 0);
     return like({q[0], q[1], q[2], v[3]});
+  }
+
+  Types operator()(const op::Append& a) {
+    arity(2, in_.size()), has_type(in_.size() - 1, DType::kInt64), has_rank(in_.size() - 1, 0);
+    const std::vector<Value> parts(in_.begin(), in_.end() - 1);
+    Types types = TypeRules(b_, op_, parts)(op::Concat{a.axis});
+    types[0].shape[a.axis] = a.capacity;
+    return types;
+  }
+  Types operator()(const op::Sample&) {
+    arity(2), floating(0), has_type(1, DType::kFloat32), axis(0);
+    Shape rows = shape(0);
+    rows.pop_back();
+    b_.require(product(shape(1)), Relation::kEqual, product(rows) * 4, "there must be logits for each text");
+    return one(DType::kInt64, rows);
   }
 
   Types operator()(const op::ReadDims& a) {

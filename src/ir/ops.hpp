@@ -362,7 +362,25 @@ struct Norm {
 struct Attention {
   double scale = 1;
   bool causal = false, zero_hidden = false;
-  KILN_ATTRIBUTES(scale, causal, zero_hidden)
+  /// Whether k, v and the bias are Append's results. Its `spare` is then the last operand, and does not count in Sk.
+  bool cached = false;
+  KILN_ATTRIBUTES(scale, causal, zero_hidden, cached)
+};
+
+// ---- Ops that only a plan holds, for the sake of state. No engine file has them. ----
+
+/// (parts..., int64 scalar `spare`) -> a buffer of `capacity` on `axis`. It writes the parts' concatenation so that
+/// `spare` positions follow it, and leaves the rest of the buffer as it is.
+struct Append {
+  int axis = 0;
+  Dim capacity;
+  KILN_ATTRIBUTES(axis, capacity)
+};
+
+/// (logits [..., V], float32 [..., 4]) -> int64 [...]: a token for each row, or -1 if the logits allow none, as when one
+/// is NaN. The four numbers are a reference::Draw.
+struct Sample {
+  KILN_ATTRIBUTES()
 };
 
 // ---- Ops that decide sizes at run time. A symbol that is new in a result's shape takes the size that was found. ----
@@ -424,6 +442,7 @@ struct Opaque {
   X(Gather) X(GatherElements) X(GatherND) X(ScatterElements) X(ScatterND)                              \
   X(Reduce) X(ArgReduce) X(Cumulate) X(TopK) X(Conv) X(ConvTranspose) X(MatMul)                        \
   X(Pool) X(Resize) X(GridSample) X(RoiAlign) X(SelectBoxes) X(Softmax) X(Norm) X(Attention)           \
+  X(Append) X(Sample)                                                                                  \
   X(ReadDims) X(NonZero) X(NonMaxSuppression) X(If) X(Loop) X(Opaque)
 // clang-format on
 

@@ -19,6 +19,7 @@ struct Compiled {
   Compiled& operator=(const Compiled&) = delete;
 
   Model model;
+  StateLayout state;
   SavedKernels kernels;
   bool replanned = false;
   Bindings optimal_sizes;

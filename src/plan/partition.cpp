@@ -59,13 +59,26 @@ std::vector<std::vector<std::size_t>> followers_of(const Graph& graph, const Sym
   return followers;
 }
 
+/// The nodes that depend on a symbol that differs in each step, and those that they wait for.
+std::vector<bool> prelude_of(const Graph& graph, const std::vector<std::vector<std::size_t>>& followers,
+                             const SymbolSet& step_symbols) {
+  std::vector<bool> in_prelude(followers.size());
+  for (std::size_t at = step_symbols.empty() ? 0 : followers.size(); at-- > 0;) {
+    in_prelude[at] = mentions(*graph.nodes()[at], step_symbols) ||
+                     std::ranges::any_of(followers[at], [&](std::size_t next) -> bool { return in_prelude[next]; });
+  }
+  return in_prelude;
+}
+
 /// Stays in one place for as long as any node there is ready.
 std::vector<NodeGroup> schedule(const Graph& graph, const std::vector<std::vector<std::size_t>>& followers,
-                                const std::vector<std::string>& reasons) {
-  enum Lane : std::size_t { kOnDevice, kOnFallback, kSizing };
-  std::array<std::set<std::size_t>, 3> ready;
+                                const std::vector<std::string>& reasons, const std::vector<bool>& in_prelude) {
+  // Work away from the device goes first, so that what waits for it can join the device's next group.
+  enum Lane : std::size_t { kSizing, kOnFallback, kPrelude, kOnDevice, kLanes };
+  std::array<std::set<std::size_t>, kLanes> ready;
   const auto make_ready = [&](std::size_t at) {
-    ready[decides_sizes(graph.nodes()[at]->op) ? kSizing : reasons[at].empty() ? kOnDevice : kOnFallback].insert(at);
+    const Lane on_device = in_prelude[at] ? kPrelude : kOnDevice;
+    ready[decides_sizes(graph.nodes()[at]->op) ? kSizing : reasons[at].empty() ? on_device : kOnFallback].insert(at);
   };
   std::vector<int> waits(followers.size());
   for (const auto& list : followers) std::ranges::for_each(list, [&](std::size_t at) { ++waits[at]; });
@@ -75,9 +88,8 @@ std::vector<NodeGroup> schedule(const Graph& graph, const std::vector<std::vecto
 
   std::vector<NodeGroup> groups;
   for (;;) {
-    // Work away from the device goes first, so that what waits for it can join the device's next group.
-    const Lane lane = !ready[kSizing].empty() ? kSizing : !ready[kOnFallback].empty() ? kOnFallback : kOnDevice;
-    if (ready[lane].empty()) return groups;
+    const std::size_t lane = std::ranges::find_if_not(ready, std::ranges::empty) - ready.begin();
+    if (lane == kLanes) return groups;
     NodeGroup& group = groups.emplace_back();
     group.place = lane == kOnFallback ? Place::kFallback : Place::kDevice;
     do {
@@ -132,7 +144,9 @@ void explain_cuts(std::vector<NodeGroup>& groups, const std::vector<std::string>
     } else if (decides_sizes(first.op)) {
       reason = format("{} depends on data that must be seen first", first.describe());
     } else if (i > 0) {
-      reason = groups[i - 1].place == Place::kFallback ? "back from the fallback" : "its sizes are now known";
+      reason = groups[i - 1].place == Place::kFallback      ? "back from the fallback"
+               : decides_sizes(groups[i - 1].nodes[0]->op) ? "its sizes are now known"
+                                                           : "the rest does not depend on the length of the past";
     }
   }
 }
@@ -154,7 +168,7 @@ std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> gra
   return prepared ? std::make_shared<const Graph>(std::move(*prepared)) : graph;
 }
 
-std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const Devices& devices) {
+std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const SymbolSet& step_symbols, const Devices& devices) {
   const Config& config = devices.options().config;
   std::vector<std::string> reasons;
   for (const Node* node : graph.nodes()) {
@@ -164,10 +178,15 @@ std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, con
     }
   }
   const auto followers = followers_of(graph, known);
-  std::vector<NodeGroup> groups = schedule(graph, followers, reasons);
-  if (give_up_small_groups(groups, config.min_segment_size, reasons)) groups = schedule(graph, followers, reasons);
+  const std::vector<bool> in_prelude = prelude_of(graph, followers, step_symbols);
+  std::vector<NodeGroup> groups = schedule(graph, followers, reasons, in_prelude);
+  if (give_up_small_groups(groups, config.min_segment_size, reasons)) groups = schedule(graph, followers, reasons, in_prelude);
   explain_cuts(groups, reasons);
   return groups;
+}
+
+bool needs_fallback(const Graph& graph, const Devices& devices) {
+  return std::ranges::any_of(graph.nodes(), [&](const Node* node) { return !reason_to_leave(*node, devices).empty(); });
 }
 
 void check_exclusions(const Graph& model, const Config& config, const Reporter& reporter) {

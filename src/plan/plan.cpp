@@ -15,9 +15,9 @@ namespace {
 
 class Planner {
  public:
-  Planner(std::shared_ptr<const Graph> graph, const PlanContext& context, SymbolSet known)
-      : context_(context), plan_(std::make_unique<Plan>()), known_(std::move(known)) {
-    plan_->graph = prepare_for_device(std::move(graph), context.devices);
+  Planner(std::shared_ptr<const Graph> graph, const PlanContext& context, SymbolSet known, SymbolSet step_symbols = {})
+      : context_(context), plan_(std::make_unique<Plan>()), known_(std::move(known)), step_symbols_(std::move(step_symbols)) {
+    plan_->graph = std::move(graph);
     context_.release = [shared = std::make_shared<const SharedConstants>(this->graph()),
                         release = context.release](const Tensor& tensor) {
       if (!shared->contains(tensor)) release(tensor);
@@ -28,7 +28,7 @@ class Planner {
   }
 
   std::unique_ptr<Plan> run() && {
-    const std::vector<NodeGroup> groups = partition(graph(), known_, context_.devices);
+    const std::vector<NodeGroup> groups = partition(graph(), known_, step_symbols_, context_.devices);
     plan_->segments.resize(groups.size());
     for (const Port& port : graph().outputs()) need_across(dense(port.value).buffer);
     for (std::size_t i = groups.size(); i-- > 0;) lower_group(groups[i], plan_->segments[i]);
@@ -215,7 +215,7 @@ class Planner {
     for (auto& subgraph : subgraphs_of(node.op)) {
       const std::vector<Bindings> shapes = shapes_for_subgraph(*subgraph, context_.shapes);
       const PlanContext inner{context_.devices, shapes, context_.custom_ops, context_.release};
-      segment.subplans.push_back(Planner(std::move(subgraph), inner, known_).run());
+      segment.subplans.push_back(Planner(prepare_for_device(std::move(subgraph), context_.devices), inner, known_).run());
     }
     if (node.op.is<op::Opaque>()) {
       const bool on_gpu = !context_.devices[Place::kDevice].memory().is_host();
@@ -254,7 +254,7 @@ class Planner {
 
   PlanContext context_;
   std::unique_ptr<Plan> plan_;
-  SymbolSet known_;
+  SymbolSet known_, step_symbols_;
   /// By value. A buffer is needed later if anything outside its own segment reads it.
   std::vector<bool> needed_, needed_later_, written_;
   std::vector<const Guard*> waiting_guards_;
@@ -262,8 +262,13 @@ class Planner {
 
 }  // namespace
 
-std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const PlanContext& context) {
-  return Planner(std::move(graph), context, {}).run();
+std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const StateLayout& state, const PlanContext& context) {
+  SymbolSet known;
+  add_symbols(Shape{state.is_stateless, state.is_sampling}, known);
+  for (const StateSlot& slot : state.slots) {
+    if (slot.cache) add_symbols({&slot.cache->capacity, 1}, known);
+  }
+  return Planner(std::move(graph), context, std::move(known), state.step_symbols).run();
 }
 
 }  // namespace kiln

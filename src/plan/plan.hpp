@@ -9,7 +9,7 @@
 
 #include "kiln/custom_op.hpp"
 #include "plan/devices.hpp"
-#include "plan/symbols.hpp"
+#include "plan/state_layout.hpp"
 
 namespace kiln {
 
@@ -70,6 +70,7 @@ struct PlanContext {
   std::function<void(const Tensor&)> release;
 };
 
-std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const PlanContext& context);
+/// `graph` must be prepared for the device.
+std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const StateLayout& state, const PlanContext& context);
 
 }  // namespace kiln

@@ -1,5 +1,7 @@
 #include "plan/symbols.hpp"
 
+#include <algorithm>
+
 #include "ir/dim_terms.hpp"
 #include "ir/limits.hpp"
 #include "support/format.hpp"
@@ -30,6 +32,18 @@ SymbolSet input_symbols(const Graph& graph) {
   SymbolSet symbols;
   for (const Port& port : graph.inputs()) add_symbols(port.value.shape(), symbols);
   return symbols;
+}
+
+bool mentions(std::span<const Dim> dims, const SymbolSet& symbols) {
+  SymbolSet own;
+  add_symbols(dims, own);
+  return std::ranges::any_of(own, [&](const auto& entry) { return symbols.contains(entry.first); });
+}
+
+bool mentions(const Node& node, const SymbolSet& symbols) {
+  const auto in_shape = [&](Value value) { return mentions(value.shape(), symbols); };
+  return mentions(dims_in(node.op), symbols) || std::ranges::any_of(node.inputs, in_shape) ||
+         std::ranges::any_of(node.outputs(), in_shape);
 }
 
 void bind_symbol(const Dim& symbol, std::int64_t size, Bindings& symbols) {

@@ -16,6 +16,9 @@ void add_symbols(std::span<const Dim> dims, SymbolSet& symbols);
 /// Those in a node's attributes, subgraphs and results.
 SymbolSet symbols_of(const Node& node);
 SymbolSet input_symbols(const Graph& graph);
+bool mentions(std::span<const Dim> dims, const SymbolSet& symbols);
+/// In its attributes, operands or results.
+bool mentions(const Node& node, const SymbolSet& symbols);
 
 /// Refuses a size outside the symbol's range.
 void bind_symbol(const Dim& symbol, std::int64_t size, Bindings& symbols);

@@ -238,6 +238,18 @@ TuningShapes choose_tuning_shapes(const Model& model) {
   return chosen;
 }
 
+std::optional<Bindings> sizes_of_one_token(const Model& model, const StateLayout& state, const Bindings& optimal) {
+  if (!state.decoder) return std::nullopt;
+  const Dim& tokens = model.graph->inputs()[state.decoder->tokens].value.dim(1);
+  Bindings sizes = optimal, fixed;
+  if (!tokens.is_constant() && tokens.min() <= 1) {
+    for (Bindings* each : {&sizes, &fixed}) each->set(tokens.symbol_name(), 1);
+  }
+  const Constraints constraints(*model.graph);
+  constraints.improve(sizes, fixed);
+  return constraints.repair(sizes) ? std::optional(sizes) : std::nullopt;
+}
+
 std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vector<Bindings>& outer) {
   const Constraints constraints(subgraph);
   std::vector<Bindings> shapes;

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "engine_file/model.hpp"
+#include "plan/state_layout.hpp"
 
 namespace kiln {
 
@@ -17,6 +17,9 @@ struct TuningShapes {
 };
 
 TuningShapes choose_tuning_shapes(const Model& model);
+/// Sizes near `optimal` at which a decoder takes one token; nothing for any other model.
+std::optional<Bindings> sizes_of_one_token(const Model& model, const StateLayout& state, const Bindings& optimal);
+
 /// Those of the `outer` shapes that suit a subgraph, moved to nearby sizes where need be.
 std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vector<Bindings>& outer);
 

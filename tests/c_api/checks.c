@@ -1,18 +1,5 @@
 // Calls each function of kiln.h rightly and wrongly. The model is y = x * [[1, 2], [3, 4], [5, 6]].
-#include <kiln/kiln.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#define EXPECT(condition) expect(condition, __LINE__)
-#define WORKS(call) EXPECT((call) == KILN_OK)
-#define REFUSED(call, words) EXPECT((call) == KILN_INVALID && strstr(kiln_last_error(), words) != NULL)
-
-static void expect(int holds, int line) {
-  if (holds) return;
-  fprintf(stderr, "line %d does not hold; the last error is: %s\n", line, kiln_last_error());
-  exit(1);
-}
+#include "expect.h"
 
 static DLTensor matrix(float* data, int64_t* shape) {
   const DLTensor tensor = {.data = data, .device = {kDLCPU, 0}, .ndim = 2, .dtype = {kDLFloat, 32, 1}, .shape = shape};

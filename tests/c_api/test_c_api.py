@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from tiny_decoders import Oracle, decoder
 
 import tensorkiln
 
@@ -61,6 +62,13 @@ def test_every_function_and_its_wrong_arguments(libraries, text_model, tmp_path)
     assert np.array_equal(
         tensorkiln.load(tmp_path / "saved.kiln").run(x)["y"], onnxruntime.InferenceSession(path).run(None, x)[0]
     )
+
+
+def test_state_and_generation(libraries, tmp_path):
+    (path := tmp_path / "decoder.onnx").write_bytes(decoder())
+    printed = run(compiled(Path(__file__).with_name("generation.c"), libraries, tmp_path), path)
+    expected = [Oracle(path).greedy(prompt, 5) for prompt in ([3, 1, 4], [6])]
+    assert np.loadtxt(printed.splitlines(), int).T.tolist() == expected
 
 
 def test_the_library_exports_the_public_headers_and_nothing_else(libraries):

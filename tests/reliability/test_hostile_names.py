@@ -48,7 +48,7 @@ def hostile_model(path, last_op="Relu"):
 
 @pytest.fixture
 def model(tmp_path):
-    np.save(tmp_path / "x.npy", normal(8, 4))
+    np.save(tmp_path / "x.npy", normal(16, 4))
     np.save(tmp_path / "wrong.npy", normal(8, 5))
     hostile_model(tmp_path / "unknown.onnx", hostile("Op"))
     return hostile_model(tmp_path / "model.onnx")

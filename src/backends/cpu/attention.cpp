@@ -8,6 +8,9 @@
 namespace kiln::cpu {
 namespace {
 
+/// For so few queries, as when a decoder makes one token, packing keys and values costs more than it saves.
+constexpr Index kMostUnpackedQueries = 2;
+
 class AttentionRun {
  public:
   AttentionRun(Device& device, const op::Attention& op, const Arguments& shapes, Workspace& workspace)
@@ -16,24 +19,33 @@ class AttentionRun {
     queries_ = q[1];
     heads_ = q[2];
     sharing_ = heads_ / k[2];
-    keys_ = {.routines = &device.routines, .cols = k[1], .depth = q[3]};
-    values_ = {.routines = &device.routines, .cols = out[3], .depth = k[1]};
+    capacity_ = k[1];
+    depth_ = q[3];
+    value_size_ = out[3];
     for (std::size_t i = 0; i < 3; ++i) {
       Ints shape = shapes.inputs[i].shape;
       shape[0] = out[0];
       strides_[i] = byte_strides(shapes.inputs[i], shape);
     }
-    if (shapes.inputs.size() > 3) strides_[3] = byte_strides(shapes.inputs[3], {out[0], heads_, queries_, k[1]});
+    if (shapes.inputs.size() > (op.cached ? 4 : 3)) {
+      strides_[3] = byte_strides(shapes.inputs[3], {out[0], heads_, queries_, capacity_});
+    }
+    packs_ = queries_ > kMostUnpackedQueries || strides_[1][3] != 4 || strides_[2][3] != 4;
     strips_ = ceil_div(queries_, device.routines.strip_rows);
     total_strips_ = out[0] * heads_ * strips_;
     score_stride_ = round_up(k[1], kMaxLanes);
-    packed_keys_ = workspace.per_thread(keys_.matrix_bytes());
-    packed_values_ = workspace.per_thread(values_.matrix_bytes());
+    packed_keys_ = workspace.per_thread(packs_ ? key_layout(capacity_).matrix_bytes() : 0);
+    packed_values_ = workspace.per_thread(packs_ ? value_layout(capacity_).matrix_bytes() : 0);
     scores_ = workspace.per_thread(4 * (kMaxStripRows + 1) * score_stride_);
   }
 
   void operator()(const Arguments& arguments) const {
-    const Index heads = total_strips_ / strips_, cycles = keys_.cols * (keys_.depth + values_.cols + 32) / 2;
+    const Index heads = total_strips_ / strips_, cycles = key_count(arguments) * (depth_ + value_size_ + 32) / 2;
+    if (!packs_) {
+      return device_->for_ranges(heads, cycles * queries_, [&](Index first, Index end, int thread) {
+        for (Index i = first; i < end; ++i) attend_unpacked(arguments, i / heads_, i % heads_, thread);
+      });
+    }
     // A task packs the keys and values of each head that it touches, so heads are cut only to feed every thread.
     const Index threads = device_->pool.threads();
     const Index tasks = std::min({total_strips_, device_->tasks_for(total_strips_ * cycles),
@@ -51,14 +63,30 @@ class AttentionRun {
   }
 
  private:
+  Index key_count(const Arguments& arguments) const {
+    return capacity_ - (op_.cached ? *arguments.inputs.back().as<std::int64_t>() : 0);
+  }
+  Index visible_keys(Index query, Index keys) const {
+    return op_.causal ? std::clamp<Index>(query + keys - queries_ + 1, 0, keys) : keys;
+  }
+  PanelLayout key_layout(Index keys) const { return {.routines = &device_->routines, .cols = keys, .depth = depth_}; }
+  PanelLayout value_layout(Index keys) const {
+    return {.routines = &device_->routines, .cols = value_size_, .depth = keys};
+  }
+  /// Of q, k or v.
+  const std::byte* head_of(const Arguments& arguments, std::size_t input, Index batch, Index head) const {
+    return address(arguments.inputs[input]) + batch * strides_[input][0] + head * strides_[input][2];
+  }
+  float* result_of(const Arguments& arguments, Index batch, Index head, Index query) const {
+    return arguments.outputs[0].as<float>() + ((batch * queries_ + query) * heads_ + head) * value_size_;
+  }
+
   void pack(const Arguments& arguments, Index batch, Index head, int thread) const {
-    const Ints &k = strides_[1], &v = strides_[2];
-    const MatrixSource keys = {address(arguments.inputs[1]) + batch * k[0] + head * k[2], DType::kFloat32, k[1], k[3]};
-    const MatrixSource values = {address(arguments.inputs[2]) + batch * v[0] + head * v[2], DType::kFloat32, v[3],
-                                 v[1]};
-    for (Index p = 0; p < keys_.panels(); ++p) keys_.pack(keys, p, packed_keys_.in(arguments.workspace, thread));
-    for (Index p = 0; p < values_.panels(); ++p)
-      values_.pack(values, p, packed_values_.in(arguments.workspace, thread));
+    const MatrixSource k = {head_of(arguments, 1, batch, head), DType::kFloat32, strides_[1][1], strides_[1][3]};
+    const MatrixSource v = {head_of(arguments, 2, batch, head), DType::kFloat32, strides_[2][3], strides_[2][1]};
+    const PanelLayout keys = key_layout(key_count(arguments)), values = value_layout(keys.cols);
+    for (Index p = 0; p < keys.panels(); ++p) keys.pack(k, p, packed_keys_.in(arguments.workspace, thread));
+    for (Index p = 0; p < values.panels(); ++p) values.pack(v, p, packed_values_.in(arguments.workspace, thread));
   }
 
   const float* bias_row(const Arguments& arguments, Index batch, Index head, Index query, float* spare) const {
@@ -66,55 +94,75 @@ class AttentionRun {
     if (strides.empty()) return nullptr;
     const std::byte* row = address(arguments.inputs[3]) + batch * strides[0] + head * strides[1] + query * strides[2];
     if (strides[3] == 4) return reinterpret_cast<const float*>(row);
-    for (Index key = 0; key < keys_.cols; ++key) spare[key] = *reinterpret_cast<const float*>(row + key * strides[3]);
+    for (Index key = 0, keys = key_count(arguments); key < keys; ++key) spare[key] = *reinterpret_cast<const float*>(row + key * strides[3]);
     return spare;
+  }
+
+  /// Turns one query's row of scores into weights.
+  void weigh(const Arguments& arguments, Index batch, Index head, Index query, float* row, int thread) const {
+    const Index keys = key_count(arguments), count = visible_keys(query, keys);
+    float* spare = scores_.in<float>(arguments.workspace, thread) + kMaxStripRows * score_stride_;
+    device_->routines.softmax(op_.zero_hidden ? SoftmaxKind::kZeroHidden : SoftmaxKind::kPlain, row,
+                              static_cast<float>(op_.scale), bias_row(arguments, batch, head, query, spare), row, count);
+    std::fill(row + count, row + keys, count > 0 || op_.zero_hidden ? 0 : NAN);
+  }
+
+  void attend_unpacked(const Arguments& arguments, Index batch, Index head, int thread) const {
+    const Index keys = key_count(arguments);
+    const auto* k = reinterpret_cast<const float*>(head_of(arguments, 1, batch, head / sharing_));
+    float* scores = scores_.in<float>(arguments.workspace, thread);
+    for (Index query = 0; query < queries_; ++query) {
+      const auto* q = reinterpret_cast<const float*>(head_of(arguments, 0, batch, head) + query * strides_[0][1]);
+      device_->routines.dot_rows(q, depth_, k, strides_[1][1] / 4, visible_keys(query, keys), scores);
+      weigh(arguments, batch, head, query, scores, thread);
+      device_->routines.fold_rows({.fold = Fold::kSum,
+                                   .in = head_of(arguments, 2, batch, head / sharing_),
+                                   .weights = scores,
+                                   .stride = strides_[2][1] / 4,
+                                   .count = keys,
+                                   .cols = value_size_,
+                                   .scale = 1,
+                                   .out = result_of(arguments, batch, head, query)});
+    }
   }
 
   void attend(const Arguments& arguments, Index batch, Index head, Index first, Index end, int thread) const {
     const Routines& routines = device_->routines;
-    const Index rows = end - first, keys = keys_.cols, run = 0;
-    const auto visible = [&](Index query) {
-      return op_.causal ? std::clamp<Index>(query + keys - queries_ + 1, 0, keys) : keys;
-    };
+    const Index rows = end - first, keys = key_count(arguments), run = 0;
     const Multiply multiply = routines.multiply(Word::kFloat, static_cast<int>(rows));
     float* scores = scores_.in<float>(arguments.workspace, thread);
-    const Ints& q = strides_[0];
     Strip strip = {.runs = &run,
                    .run_count = 1,
-                   .run_words = keys_.depth,
+                   .run_words = depth_,
                    .b = packed_keys_.in(arguments.workspace, thread),
-                   .cols = round_up(visible(end - 1), routines.lanes),
+                   .cols = round_up(visible_keys(end - 1, keys), routines.lanes),
                    .out = scores,
                    .out_stride = score_stride_,
                    .head = {.low = -HUGE_VALF, .high = HUGE_VALF},
                    .ahead = reinterpret_cast<std::byte*>(scores)};
     for (Index r = 0; r < rows; ++r) {
-      strip.a[r] = address(arguments.inputs[0]) + batch * q[0] + (first + r) * q[1] + head * q[2];
+      strip.a[r] = head_of(arguments, 0, batch, head) + (first + r) * strides_[0][1];
     }
     multiply(strip);
 
     for (Index r = 0; r < rows; ++r) {
       float* row = scores + r * score_stride_;
-      const Index count = visible(first + r);
-      routines.softmax(op_.zero_hidden ? SoftmaxKind::kZeroHidden : SoftmaxKind::kPlain, row,
-                       static_cast<float>(op_.scale),
-                       bias_row(arguments, batch, head, first + r, scores + kMaxStripRows * score_stride_), row, count);
-      std::fill(row + count, row + keys, count > 0 || op_.zero_hidden ? 0 : NAN);
+      weigh(arguments, batch, head, first + r, row, thread);
       strip.a[r] = reinterpret_cast<std::byte*>(row);
     }
     strip.run_words = keys;
     strip.b = packed_values_.in(arguments.workspace, thread);
-    strip.cols = values_.cols;
-    strip.out_stride = heads_ * values_.cols;
-    strip.out = arguments.outputs[0].as<float>() + (batch * queries_ + first) * strip.out_stride + head * values_.cols;
+    strip.cols = value_size_;
+    strip.out_stride = heads_ * value_size_;
+    strip.out = result_of(arguments, batch, head, first);
     multiply(strip);
   }
 
   Device* device_;
   op::Attention op_;
-  PanelLayout keys_, values_;
+  bool packs_;
   Ints strides_[4];
-  Index queries_, heads_, sharing_, strips_, total_strips_, score_stride_;
+  Index queries_, capacity_, depth_, value_size_, heads_, sharing_, strips_, total_strips_, score_stride_;
   Workspace::Part packed_keys_, packed_values_, scores_;
 };
 
@@ -123,7 +171,7 @@ class AttentionRun {
 std::optional<Step> attention_step(const Node& node, const DevicePointer& device) {
   std::vector<Operand> inputs;
   for (const Value input : node.inputs) {
-    if (input.dtype() != DType::kFloat32) return std::nullopt;
+    if (is_float(input.dtype()) && input.dtype() != DType::kFloat32) return std::nullopt;
     inputs.push_back(inputs.empty() ? with_dense_rows(input) : strided(input));
   }
   return make_step(node, device, "attention", std::move(inputs), {whole(node.output())},

@@ -155,6 +155,7 @@ std::optional<Step> single_step(const Node& node, const DevicePointer& device, c
 std::vector<Step> lower_node(const Node& node, const DevicePointer& device, const Lowering& lowering) {
   const Lowerer lowerer(device, lowering);
   if (node.op.is<op::Concat>()) return lowerer.concat(node);
+  if (node.op.is<op::Append>()) return append_steps(node, device);
   std::optional<Step> step = single_step(node, device, lowerer);
   return {step ? std::move(*step) : reference::make_step(node)};
 }

@@ -37,6 +37,7 @@ std::optional<Step> grid_sample_step(const Node& node, const DevicePointer& devi
 std::optional<Step> roi_align_step(const Node& node, const DevicePointer& device);
 std::optional<Step> select_boxes_step(const Node& node, const DevicePointer& device);
 std::optional<Step> random_step(const Node& node, const DevicePointer& device);
+std::vector<Step> append_steps(const Node& node, const DevicePointer& device);
 /// Iota and Dims, whose elements follow from the shapes.
 std::optional<Step> sizes_step(const Node& node, const DevicePointer& device);
 

@@ -33,6 +33,8 @@ void compute(const op::Transpose& op, const Invocation& call);
 void compute(const op::Expand& op, const Invocation& call);
 void compute(const op::Slice& op, const Invocation& call);
 void compute(const op::Concat& op, const Invocation& call);
+void compute(const op::Append& op, const Invocation& call);
+void compute(const op::Sample& op, const Invocation& call);
 void compute(const op::Pad& op, const Invocation& call);
 void compute(const op::Gather& op, const Invocation& call);
 void compute(const op::GatherElements& op, const Invocation& call);

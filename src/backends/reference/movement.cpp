@@ -104,6 +104,15 @@ void compute(const op::Concat& op, const Invocation& call) {
   }
 }
 
+void compute(const op::Append& op, const Invocation& call) {
+  const std::span parts = call.in.first(call.in.size() - 1);
+  TensorView window = call.out[0];
+  std::int64_t start = window.shape[op.axis] - *call.in.back().as<std::int64_t>();
+  for (const TensorView& part : parts) start -= part.shape[op.axis];
+  window.data = address_of(window, start * strides_of(window)[op.axis]);
+  compute(op::Concat{op.axis}, {call.symbols, parts, {&window, 1}});
+}
+
 void compute(const op::Pad& op, const Invocation& call) {
   TensorView padded = call.in[0];
   Tensor owner;

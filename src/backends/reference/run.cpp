@@ -41,11 +41,24 @@ void run_composite(const Op& op, std::span<const TensorView> operands, const Ten
   convert_view(values[graph.outputs()[0].value.id()].view(), result);
 }
 
+void run_cached_attention(op::Attention attention, std::span<const TensorView> operands, const TensorView& result) {
+  std::vector<TensorView> used(operands.begin(), operands.end() - 1);
+  const std::int64_t keys = used[1].shape[1] - *operands.back().as<std::int64_t>();
+  for (TensorView& view : used) view.strides = strides_of(view);
+  used[1].shape[1] = used[2].shape[1] = keys;
+  if (used.size() > 3) used[3].shape.back() = keys;
+  attention.cached = false;
+  run_composite(attention, used, result);
+}
+
 }  // namespace
 
 void run(const Op& op, const Bindings& symbols, std::span<const TensorView> operands,
          std::span<const TensorView> results) {
   if (!results.empty() && results[0].size() == 0) return;
+  if (const auto* attention = op.as<op::Attention>(); attention && attention->cached) {
+    return run_cached_attention(*attention, operands, results[0]);
+  }
   if (is_composite(op)) return run_composite(op, operands, results[0]);
   if (is_elementwise(op)) {
     std::vector<DType> types;

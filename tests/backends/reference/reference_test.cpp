@@ -1,4 +1,5 @@
 // The oracle's own answers, worked by hand, for the rules that ONNX's test cases leave open.
+#include "kiln/error.hpp"
 #include "backends/reference/reference.hpp"
 
 #include <cmath>
@@ -21,11 +22,14 @@ void expect_result(const Op& op, const std::vector<Tensor>& operands, const Tens
 }
 
 TEST(Reference, IntegersAreExactAndNeverTrap) {
-  const Tensor a = wholes({INT64_MIN, 7, -7, INT64_MAX, 5}), b = wholes({-1, -2, 2, 1, 0});
-  expect_result(op::Binary{BinaryFn::kDiv}, {a, b}, wholes({INT64_MIN, -3, -3, INT64_MAX, 0}));
-  expect_result(op::Binary{BinaryFn::kMod}, {a, b}, wholes({0, -1, 1, 0, 0}));
-  expect_result(op::Binary{BinaryFn::kRem}, {a, b}, wholes({0, 1, -1, 0, 0}));
-  expect_result(op::Binary{BinaryFn::kAdd}, {a, b}, wholes({INT64_MAX, 5, -5, INT64_MIN, 5}));
+  const Tensor a = wholes({INT64_MIN, 7, -7, INT64_MAX}), b = wholes({-1, -2, 2, 1});
+  expect_result(op::Binary{BinaryFn::kDiv}, {a, b}, wholes({INT64_MIN, -3, -3, INT64_MAX}));
+  expect_result(op::Binary{BinaryFn::kMod}, {a, b}, wholes({0, -1, 1, 0}));
+  expect_result(op::Binary{BinaryFn::kRem}, {a, b}, wholes({0, 1, -1, 0}));
+  expect_result(op::Binary{BinaryFn::kAdd}, {a, b}, wholes({INT64_MAX, 5, -5, INT64_MIN}));
+  for (const BinaryFn fn : {BinaryFn::kDiv, BinaryFn::kMod, BinaryFn::kRem}) {
+    EXPECT_THROW(expect_result(op::Binary{fn}, {wholes({5}), wholes({0})}, wholes({0})), ValueError);
+  }
   expect_result(op::Binary{BinaryFn::kPow}, {wholes({3, -1, 2}), wholes({39, -3, -1})},
                 wholes({4052555153018976267, -1, 0}));
   expect_result(op::Binary{BinaryFn::kShiftRight}, {wholes({-8, -8, 8}), wholes({1, 64, 64})}, wholes({-4, -1, 0}));

@@ -92,6 +92,26 @@ inline float fold_run(Fold fold, const float* in, Index count) {
   return fold == Fold::kMax ? fold_terms<Fold::kMax>(in, count, itself) : fold_terms<Fold::kMin>(in, count, itself);
 }
 
+template <int Rows>
+KILN_INLINE void dot_some_rows(const float* vector, Index length, const float* rows, Index stride, float* out) {
+  Floats sums[Rows] = {};
+  Index i = 0;
+  for (; i + kLanes <= length; i += kLanes) {
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = mul_add(load(vector + i), load(rows + r * stride + i), sums[r]);
+  }
+  KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+    if (i < length)
+      sums[r] = mul_add(load_first(vector + i, length - i), load_first(rows + r * stride + i, length - i), sums[r]);
+    out[r] = total(sums[r]);
+  }
+}
+
+inline void dot_rows(const float* vector, Index length, const float* rows, Index stride, Index count, float* out) {
+  Index r = 0;
+  for (; r + 4 <= count; r += 4) dot_some_rows<4>(vector, length, rows + r * stride, stride, out + r);
+  for (; r < count; ++r) dot_some_rows<1>(vector, length, rows + r * stride, stride, out + r);
+}
+
 /// Stores `function(fetch, lanes)` over a run, where `fetch` reads the same place of any other run.
 template <class Function>
 KILN_INLINE void map_run(float* out, Index count, Function function) {

@@ -236,6 +236,8 @@ struct Routines {
   WinogradTransforms (*winograd)(int tile, Pixels pixels);
   void (*fold_rows)(const FoldRows& rows);
   float (*fold_run)(Fold fold, const float* in, Index count);
+  /// The dot products of `vector` with `count` rows of that `length`, which lie `stride` elements apart.
+  void (*dot_rows)(const float* vector, Index length, const float* rows, Index stride, Index count, float* out);
   /// Of `in * scale + bias`. `bias` may be null, and `out` may be `in`.
   void (*softmax)(SoftmaxKind kind, const float* in, float scale, const float* bias, float* out, Index count);
   /// `scale` and `bias` may be null.

@@ -46,6 +46,9 @@ Step lower_top_k(Generator g);
 /// Applies the updates to a result that already holds the data.
 Step lower_scatter(Generator g);
 Step lower_random(Generator g);
+/// One part of an Append.
+Step lower_append(Generator g, const ElementwiseWork& copy);
+Step lower_sample(Generator g);
 Step lower_bit_cast(Generator g);
 Step lower_select_boxes(Generator g);
 Step lower_product(Generator g);

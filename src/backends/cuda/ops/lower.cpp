@@ -189,7 +189,7 @@ std::optional<std::string> declines_layer(const Node& node, const DeviceProperti
   }
   if (can_compute(node) || works_on_rows(node) || is_product(op) || is_scatter(op) || op.is<op::Concat>() ||
       op.is<op::Cumulate>() || op.is<op::TopK>() || op.is<op::Random>() || op.is<op::BitCast>() ||
-      op.is<op::SelectBoxes>()) {
+      op.is<op::SelectBoxes>() || op.is<op::Append>() || op.is<op::Sample>()) {
     return std::nullopt;
   }
   return format("there is no GPU kernel for {}", op.name());
@@ -208,6 +208,12 @@ std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device
   if (op.is<op::Random>()) return {lower_random(std::move(g))};
   if (op.is<op::BitCast>()) return {lower_bit_cast(std::move(g))};
   if (op.is<op::SelectBoxes>()) return {lower_select_boxes(std::move(g))};
+  if (op.is<op::Sample>()) return {lower_sample(std::move(g))};
+  if (op.is<op::Append>()) {
+    std::vector<Step> steps;
+    for (const ElementwiseWork& copy : elementwise_work(node)) steps.push_back(lower_append(g, copy));
+    return steps;
+  }
   const Value result = node.output();
   if (is_scatter(op)) {
     const ElementwiseWork copy{Program::cast(result.dtype(), result.dtype()), {strided(node.inputs[0])}, whole(result)};

@@ -67,6 +67,14 @@ std::vector<Ints> attention_variants(const AttentionSizes& sizes, const DevicePr
   return fitting.empty() ? std::vector<Ints>{smallest_attention_variant()} : fitting;
 }
 
+/// Over how many blocks to spread each query's keys. Merging their results takes a second kernel, which few keys do not
+/// repay.
+Dim key_splits(const AttentionSizes& sizes, std::int64_t sm_count) {
+  constexpr std::int64_t kKeysOfABlock = 256;
+  const Dim blocks = max(sizes.heads * ceil_div(sizes.queries, Dim(16)), 1);
+  return max(min(floor_div(2 * sm_count, blocks), floor_div(sizes.keys - 1, kKeysOfABlock)), 1);
+}
+
 /// Defines where one head of q, k or v starts, and how far apart its rows are.
 void define_heads(Generator& g, std::string_view name, Value value, const Shape& queries) {
   Operand heads = strided(value);
@@ -116,27 +124,40 @@ Step lower_attention(Generator g, const Node& node) {
   define_heads(g, "Q", node.inputs[0], q);
   define_heads(g, "K", node.inputs[1], q);
   define_heads(g, "V", node.inputs[2], q);
-  g.define("HAS_BIAS", node.inputs.size() > 3);
-  if (node.inputs.size() > 3) define_bias(g, node.inputs[3], {q[0], q[2], sizes.queries, sizes.keys});
+  const bool has_bias = node.inputs.size() > (attention.cached ? 4 : 3);
+  g.define("HAS_BIAS", has_bias);
+  if (has_bias) define_bias(g, node.inputs[3], {q[0], q[2], sizes.queries, sizes.keys});
   g.define_type("T", dtype);
   g.define("SINGLE", single);
   g.define("TENSOR_CORES", tensor_cores);
   g.define("HEADS", q[2]);
   g.define("QUERIES", sizes.queries);
-  g.define("KEYS", sizes.keys);
+  g.define("CACHED", attention.cached);
+  g.define("CAPACITY", sizes.keys);
+  if (attention.cached) g.define("SPARE", g.input(whole(node.inputs.back())));
+  g.define("ROWS", sizes.heads * sizes.queries);
   g.define("DEPTH", sizes.depth);
   g.define("VALUES", sizes.values);
   g.define("SCALE", format("{:.17e}", attention.scale));
   g.define("CAUSAL", attention.causal);
   g.define("ZERO_HIDDEN", attention.zero_hidden);
   g.define_write(DType::kFloat32, whole(node.output()), 8);
-  const auto plan = [sizes](const Ints& variant, const Bindings& symbols) {
+  const bool may_split = attention.cached;
+  g.define("MAY_SPLIT", may_split);
+  const Dim split_count = may_split ? key_splits(sizes, g.gpu().sm_count) : 1;
+  g.define("KEY_SPLITS", split_count);
+  const auto plan = [sizes, may_split, split_count](const Ints& variant, const Bindings& symbols) {
     const std::int64_t threads = variant[0] * variant[1] * 32;
     const std::int64_t blocks =
         sizes.heads.evaluate(symbols) * ceil_div(sizes.queries.evaluate(symbols), variant[0] * 16);
     LaunchShape shape = launch_over(blocks * threads, threads);
     shape.shared_bytes = static_cast<unsigned>(sizes.shared_bytes(variant));
-    return LaunchPlan{{shape}};
+    if (!may_split) return LaunchPlan{{shape}};
+    const std::int64_t splits = split_count.evaluate(symbols);
+    const std::int64_t rows = splits > 1 ? (sizes.heads * sizes.queries).evaluate(symbols) : 0;
+    shape.grid[1] = static_cast<unsigned>(splits);
+    return LaunchPlan{{shape, launch_over(rows * sizes.values / 8, 64)},
+                      static_cast<std::size_t>(splits * rows * (round_up(sizes.values, 16) + 8) * 4)};
   };
   const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {
     return attention_variants(sizes, gpu, symbols);

@@ -1,7 +1,7 @@
 // Attention without the matrix of scores: keys pass through shared memory, and each query keeps a running maximum, sum
 // and weighted values. A warp takes 16 queries and WARP_KEYS keys of each tile; KEY_WARPS above 1 share out the keys,
 // which shortens the kernel when there are too few queries to fill the GPU. With WARPGROUPS, four warps multiply as
-// one.
+// one. With MAY_SPLIT the blocks along y share out the tiles of keys too, and a second phase merges their results.
 #if WARPGROUPS
 #include "device/warpgroup.cuh"
 #else
@@ -116,28 +116,59 @@ struct Softmax {
   }
 };
 
-/// Merges what the key warps found for 8 values of one query, and writes them at `i`.
-DEV void write_values(const Params& p, const f32* row, int column, int i) {
-  constexpr int kPart = kQueries * kResultPitch;
-  Extras<8> extras;
-  fetch(p, i, extras);
-  f32 peak = -infinity(), sum = 0, values[8] = {};
-  UNROLL
-  for (int w = 0; w < KEY_WARPS; ++w) peak = fmaxf(peak, row[w * kPart + kValues]);
-  UNROLL
-  for (int w = 0; w < KEY_WARPS; ++w) {
-    const f32 share = KEY_WARPS == 1 ? 1 : quick_exp2((row[w * kPart + kValues] - finite_or_zero(peak)) * kExponent);
-    f32 part[8];
-    load<8>(row + w * kPart + column, part);
-    sum += share * row[w * kPart + kValues + 1];
-    UNROLL
-    for (int j = 0; j < 8; ++j) values[j] += share * part[j];
-  }
-  const f32 factor = sum == 0 && (ZERO_HIDDEN || KEYS == 0) ? 0 : quick_reciprocal(sum);
-  UNROLL
-  for (f32& value : values) value *= factor;
-  write(p, i, extras, values);
+DEV int key_count(const Params& p) {
+#if CACHED
+  return CAPACITY - int(min(max(*SPARE, 0ll), i64(CAPACITY)));  // The bounds matter only for the tuner's made-up data.
+#else
+  return CAPACITY;
+#endif
 }
+
+/// 8 values of one query, weighted by some of its keys.
+struct Partial {
+  f32 peak = -infinity(), sum = 0, values[8] = {};
+
+  /// Merges `count` rows of results that lie `pitch` apart.
+  DEV Partial(const f32* row, int pitch, int count, int column) {
+    UNROLL
+    for (int w = 0; w < count; ++w) peak = fmaxf(peak, row[w * pitch + kValues]);
+    UNROLL
+    for (int w = 0; w < count; ++w) {
+      const f32 share = count == 1 ? 1 : quick_exp2((row[w * pitch + kValues] - finite_or_zero(peak)) * kExponent);
+      f32 part[8];
+      load<8>(row + w * pitch + column, part);
+      sum += share * row[w * pitch + kValues + 1];
+      UNROLL
+      for (int j = 0; j < 8; ++j) values[j] += share * part[j];
+    }
+  }
+
+  DEV void save(f32* row, int column) const {
+    store<8>(row + column, values);
+    if (column == 0) row[kValues] = peak, row[kValues + 1] = sum;
+  }
+
+  DEV void finish(const Params& p, int i, const Extras<8>& extras, bool has_keys) {
+    const f32 factor = sum == 0 && (ZERO_HIDDEN || !has_keys) ? 0 : quick_reciprocal(sum);
+    UNROLL
+    for (f32& value : values) value *= factor;
+    write(p, i, extras, values);
+  }
+};
+
+#if PHASE == 1
+
+KERNEL(attention, 64) {
+  begin(p);
+  const int row = thread_index() / (VALUES / 8), column = thread_index() % (VALUES / 8) * 8;
+  if (row >= ROWS) return;
+  Extras<8> extras;
+  fetch(p, row * VALUES + column, extras);
+  Partial(static_cast<const f32*>(p.workspace) + row * kResultPitch, ROWS * kResultPitch, KEY_SPLITS, column)
+      .finish(p, row * VALUES + column, extras, key_count(p) > 0);
+}
+
+#else
 
 KERNEL(attention, kThreads) {
   const u32 tiles = divide_up(QUERIES, kQueries);
@@ -148,28 +179,31 @@ KERNEL(attention, kThreads) {
   const int warp_query = warp % QUERY_WARPS * 16, key_warp = warp / QUERY_WARPS;
   const int query = first + warp_query + threadIdx.x / 4 % 8, lane_key = threadIdx.x % 4 * 4;
   const int group_query = first + warp_query / kTogether * kTogether;
-  const auto keys_of = [&](int q) { return CAUSAL ? min(KEYS, q + KEYS - QUERIES + 1) : KEYS; };
+  if (CACHED) begin(p);
+  const int all_keys = key_count(p);
+  const int first_key = MAY_SPLIT ? blockIdx.y * kKeys : 0, stride = MAY_SPLIT ? gridDim.y * kKeys : kKeys;
+  const auto keys_of = [&](int q) { return CAUSAL ? min(all_keys, q + all_keys - QUERIES + 1) : all_keys; };
   const int keys = keys_of(first + kQueries - 1);
   char* stages = shared_memory + kQueries * kKeyBytes;
   const auto copy_tile = [&](int start) INLINED {
-    char* stage = stages + u32(start) / kKeys % 2 * kStageBytes;
+    char* stage = stages + u32(start) / stride % 2 * kStageBytes;
     if (start < keys) {
       copy_rows<kKeys, DEPTH, true>(stage, K_DATA(batch, head), K_STRIDE, start, keys);
       copy_rows<kKeys, VALUES, true>(stage + kKeys * kKeyBytes, V_DATA(batch, head), V_STRIDE, start, keys);
     }
     commit_copies();
   };
-  begin(p);
+  if (!CACHED) begin(p);
   copy_rows<kQueries, DEPTH, false>(shared_memory, Q_DATA(batch, head), Q_STRIDE, first, QUERIES);
-  copy_tile(0);
+  copy_tile(first_key);
   Softmax softmax;
   NO_UNROLL
-  for (int start = 0; start < keys; start += kKeys) {
+  for (int start = first_key; start < keys; start += stride) {
     const int key = start + key_warp * WARP_KEYS, present = keys_of(group_query + kTogether - 1) - key;
 #if HAS_BIAS
     UNROLL
     for (int e = 0; e < WARP_KEYS / 4; e += BIAS_WIDTH) {
-      const int column = min(key + lane_key + Softmax::key_of(e), KEYS - BIAS_WIDTH);
+      const int column = min(key + lane_key + Softmax::key_of(e), all_keys - BIAS_WIDTH);
       UNROLL
       for (int r = 0; r < 2; ++r) {
         softmax.bias[r][e / BIAS_WIDTH] =
@@ -182,18 +216,18 @@ KERNEL(attention, kThreads) {
     publish_to_warpgroups();
 #endif
     __syncthreads();
-    copy_tile(start + kKeys);
+    copy_tile(start + stride);
     // Warpgroups load them anew for each tile: CUDA 13.0 can overwrite a wgmma's operand that a later turn still needs.
-    if (WARPGROUPS || start == 0) softmax.multiplier.load_queries(warp_query);
+    if (WARPGROUPS || start == first_key) softmax.multiplier.load_queries(warp_query);
     if (group_query < QUERIES && present > 0) {
-      const char* rows = stages + u32(start) / kKeys % 2 * kStageBytes + key_warp * WARP_KEYS * kPitch;
+      const char* rows = stages + u32(start) / stride % 2 * kStageBytes + key_warp * WARP_KEYS * kPitch;
       const int visible[2] = {keys_of(query) - key - lane_key, keys_of(query + 8) - key - lane_key};
       const bool has_queries = first + warp_query < QUERIES;
       // With fixed sizes, the compiler drops the forms that never come up.
-      const bool ragged = CAUSAL || KEYS % WARP_KEYS != 0;
+      const bool ragged = CAUSAL || all_keys % WARP_KEYS != 0;
       if (!ragged || key + WARP_KEYS <= keys_of(group_query))
         softmax.add<WARP_KEYS, true>(rows, has_queries, visible);
-      else if (WARP_KEYS > 16 && (CAUSAL ? present : KEYS % WARP_KEYS) <= 16)
+      else if (WARP_KEYS > 16 && (CAUSAL ? present : all_keys % WARP_KEYS) <= 16)
         softmax.add<16, false>(rows, has_queries, visible);
       else
         softmax.add<WARP_KEYS, false>(rows, has_queries, visible);
@@ -208,7 +242,16 @@ KERNEL(attention, kThreads) {
   for (int start = 0; start < kQueries * (VALUES / 8); start += kThreads) {
     const int row = (start + threadIdx.x) / (VALUES / 8), column = (start + threadIdx.x) % (VALUES / 8) * 8;
     if (row >= kQueries || first + row >= QUERIES) break;
-    write_values(p, results + row * kResultPitch, column,
-                 ((batch * QUERIES + first + row) * HEADS + head) * VALUES + column);
+    const int result_row = (batch * QUERIES + first + row) * HEADS + head;
+    const bool is_split = MAY_SPLIT && gridDim.y > 1;
+    Extras<8> extras;
+    if (!is_split) fetch(p, result_row * VALUES + column, extras);
+    Partial partial(results + row * kResultPitch, kQueries * kResultPitch, KEY_WARPS, column);
+    if (is_split)
+      partial.save(static_cast<f32*>(p.workspace) + (blockIdx.y * ROWS + result_row) * kResultPitch, column);
+    else
+      partial.finish(p, result_row * VALUES + column, extras, all_keys > 0);
   }
 }
+
+#endif

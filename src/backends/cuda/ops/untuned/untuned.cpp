@@ -1,4 +1,4 @@
-// Ops whose kernel has one variant: Random, BitCast and SelectBoxes.
+// Ops whose kernel has one variant.
 #include <algorithm>
 #include <utility>
 
@@ -28,6 +28,43 @@ Step lower_random(Generator g) {
   g.define("RESULT", g.output(whole(node.output())));
   return finish_untuned(std::move(g), "untuned/random", 256, [count](std::int64_t threads, const Bindings& symbols) {
     return LaunchPlan{{launch_over((count.evaluate(symbols) + 1) / 2, threads), launch_over(1, 1)}};
+  });
+}
+
+Step lower_append(Generator g, const ElementwiseWork& copy) {
+  const Node& node = g.node();
+  const Operand cache = whole(node.output()), &window = copy.output;
+  const auto axis = static_cast<std::size_t>(node.op.as<op::Append>()->axis);
+  const Dim count = product(window.shape), stride = cache.strides[axis];
+  const int width = width_dividing(stride, vector_limit(cache.dtype()));
+  g.define_type("T", cache.dtype());
+  g.define("COUNT", count);
+  g.define("WIDTH", width);
+  g.define("READ", g.read(copy.inputs[0], width));
+  g.define("SPARE", g.input(whole(node.inputs.back())));
+  g.define("CACHE", g.output(cache));
+  g.define("LAST_START", window.offset);
+  g.define("STRIDE", stride);
+  g.define("OFFSET(i)", g.offset("i", window.shape, window.strides));
+  return finish_untuned(std::move(g), "untuned/append", 128, [=](std::int64_t threads, const Bindings& symbols) {
+    return LaunchPlan{{launch_over(count.evaluate(symbols) / width, threads)}};
+  });
+}
+
+Step lower_sample(Generator g) {
+  const Node& node = g.node();
+  const Value logits = node.inputs[0];
+  const Dim rows = product(node.output().shape()), count = product(logits.shape());
+  const int width = width_dividing(logits.dim(-1), vector_limit(logits.dtype()));
+  g.define_type("T", logits.dtype());
+  g.define("VOCABULARY", logits.dim(-1));
+  g.define("WIDTH", width);
+  g.define("READ", g.read(strided(logits), width, true));
+  g.define("DRAWS", g.input(dense(node.inputs[1])));
+  g.define("TOKENS", g.output(whole(node.output())));
+  return finish_untuned(std::move(g), "untuned/sample", 1024, [=](std::int64_t threads, const Bindings& symbols) {
+    return LaunchPlan{{launch_over(rows.evaluate(symbols) * threads, threads)},
+                      static_cast<std::size_t>(count.evaluate(symbols)) * sizeof(std::uint32_t)};
   });
 }
 

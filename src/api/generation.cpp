@@ -1,0 +1,142 @@
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "api/loan.hpp"
+#include "backends/reference/random.hpp"
+#include "execute/decoder_inputs.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+void check_generation(const std::vector<Ints>& prompts, const GenerationOptions& options) {
+  if (options.max_new_tokens < 0) refuse("max_new_tokens must not be negative, but is {}", options.max_new_tokens);
+  if (!(options.temperature >= 0) || std::isinf(options.temperature)) {
+    refuse("temperature must be a finite number from 0 up, not {}", options.temperature);
+  }
+  if (options.top_k < 0) refuse("top_k must not be negative, but is {}", options.top_k);
+  if (!(options.top_p > 0 && options.top_p <= 1)) refuse("top_p must be above 0 and at most 1, not {}", options.top_p);
+  if (prompts.empty() || std::ranges::any_of(prompts, std::ranges::empty)) refuse("a prompt needs at least one token");
+  for (const Ints& prompt : prompts) {
+    if (std::ranges::min(prompt) < 0) refuse("a prompt holds the token {}, which is negative", std::ranges::min(prompt));
+  }
+}
+
+/// Texts that run as one batch.
+struct TextBatch {
+  DecoderInputs inputs;
+  State state;
+  std::size_t first_text = 0;
+  Ints padding;
+  std::vector<Ints> unread;  ///< For each text, as many tokens that the model has yet to see.
+};
+
+}  // namespace
+
+class Generation::Impl {
+ public:
+  Impl(const Engine& engine, std::shared_ptr<Engine::Impl> impl, std::vector<Ints> prompts, GenerationOptions options)
+      : engine_(std::move(impl)), options_(std::move(options)), has_ended_(prompts.size()) {
+    check_generation(prompts, options_);
+    const DecoderInputs inputs(*engine_->compiled(), options_.inputs);
+    std::random_device entropy;
+    seed_ = options_.seed ? *options_.seed : std::uniform_int_distribution<std::int64_t>()(entropy);
+
+    const std::int64_t texts = std::ssize(prompts), longest = std::ssize(std::ranges::max(prompts, {}, std::ranges::size));
+    Ints padding;
+    for (const Ints& prompt : prompts) padding.push_back(longest - std::ssize(prompt));
+    const bool is_padded = std::ranges::max(padding) > 0, is_one_batch = inputs.can_batch(texts, is_padded);
+    if (options_.state && texts > 1 && (is_padded || !is_one_batch || !options_.stop.empty())) {
+      refuse("a state holds texts of one length, so these prompts cannot share it; give each a call and a state of its own");
+    }
+    if (is_one_batch) {
+      for (std::int64_t i = 0; i < texts; ++i) prompts[i].insert(prompts[i].begin(), padding[i], prompts[i][0]);
+      batches_.push_back({inputs, options_.state ? *options_.state : engine.state(), 0, padding, std::move(prompts)});
+      return;
+    }
+    for (std::size_t i = 0; i < prompts.size(); ++i) {
+      batches_.push_back({inputs.for_text(static_cast<std::int64_t>(i), texts), engine.state(), i, {0}, {prompts[i]}});
+    }
+  }
+
+  Ints next() {
+    if (step_ >= options_.max_new_tokens) return {};
+    // After an error the batches may be out of step with each other, so it ends the generation.
+    const std::int64_t step = std::exchange(step_, options_.max_new_tokens);
+    Ints tokens(has_ended_.size(), kStopped);
+    for (TextBatch& batch : batches_) {
+      const auto first = has_ended_.begin() + static_cast<std::ptrdiff_t>(batch.first_text);
+      if (std::find(first, first + std::ssize(batch.unread), false) == first + std::ssize(batch.unread)) continue;
+      advance(batch, step, std::span(tokens).subspan(batch.first_text, batch.unread.size()));
+    }
+    for (std::size_t text = 0; text < tokens.size(); ++text) {
+      has_ended_[text] = has_ended_[text] || std::ranges::count(options_.stop, tokens[text]) > 0;
+      if (has_ended_[text]) tokens[text] = kStopped;
+    }
+    if (std::ranges::count(has_ended_, false) == 0) return {};
+    step_ = step + 1;
+    return tokens;
+  }
+
+ private:
+  struct NoResults final : OutputSink {
+    Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
+  };
+
+  reference::Draw draw_for(std::size_t text, std::int64_t step) const {
+    const std::uint64_t bits = reference::philox(seed_, {static_cast<std::uint64_t>(step), text})[0];
+    return {static_cast<float>(options_.temperature), static_cast<float>(options_.top_k),
+            static_cast<float>(options_.top_p), static_cast<float>(bits >> 40) * 0x1p-24F};
+  }
+
+  /// Has the model read the batch's unread tokens, and pick the next ones.
+  void advance(TextBatch& batch, std::int64_t step, std::span<std::int64_t> tokens) {
+    draws_.clear();
+    for (std::size_t row = 0; row < tokens.size(); ++row) draws_.push_back(draw_for(batch.first_text + row, step));
+    const Loan session(*engine_);
+    const StateTurn state(batch.state, *engine_, &*session);
+    const std::int64_t unread = std::ssize(batch.unread[0]);
+    if (unread > batch.inputs.longest_step()) state->check_length(state->length() + unread);  // Before any part of it.
+    session->use_sampling(draws_, tokens);
+    run_.padding = batch.padding;
+    for (std::int64_t done = 0; done < unread; done += run_.length) {
+      run_.past = state->length();
+      run_.length = std::min(unread - done, batch.inputs.longest_step());
+      run_.tokens.clear();
+      for (const Ints& text : batch.unread) {
+        run_.tokens.insert(run_.tokens.end(), text.begin() + done, text.begin() + done + run_.length);
+      }
+      NoResults none;
+      const auto weights = engine_->hold_weights();
+      run_session(*session, batch.inputs.fill(run_), {}, none);
+    }
+    for (std::size_t row = 0; row < tokens.size(); ++row) {
+      if (tokens[row] < 0) refuse("the model's logits hold a NaN or an infinity at position {}", state->length() - 1);
+      batch.unread[row] = {tokens[row]};
+    }
+  }
+
+  std::shared_ptr<Engine::Impl> engine_;
+  GenerationOptions options_;
+  std::uint64_t seed_ = 0;
+  std::vector<TextBatch> batches_;
+  std::vector<bool> has_ended_;  ///< By text.
+  std::int64_t step_ = 0;
+  // Kept so that a step reuses their memory.
+  TokenStep run_;
+  std::vector<reference::Draw> draws_;
+};
+
+Generation Engine::generate(std::vector<Ints> prompts, GenerationOptions options) const {
+  return Generation(std::make_unique<Generation::Impl>(*this, impl_, std::move(prompts), std::move(options)));
+}
+
+Generation::Generation(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Generation::Generation(Generation&& other) noexcept = default;
+Generation& Generation::operator=(Generation&& other) noexcept = default;
+Generation::~Generation() = default;
+
+Ints Generation::next() { return impl_->next(); }
+
+}  // namespace kiln

@@ -1,0 +1,89 @@
+// Picks a token from each row of logits, one block a row, as reference/sample.hpp describes.
+#define TEAM THREADS
+#define ACROSS 1
+#define CLUSTER 1
+#include "device/team.cuh"
+
+/// Calls `visit(token, logit)` on the thread's share of its block's row.
+template <class Visit>
+DEV void each_logit(const Params& p, Visit visit) {
+#pragma unroll 4
+  for (int first = threadIdx.x * WIDTH; first < VOCABULARY; first += THREADS * WIDTH) {
+    Wide<T> logits[WIDTH];
+    READ(p, blockIdx.x * VOCABULARY + first, logits);
+    UNROLL
+    for (int j = 0; j < WIDTH; ++j) visit(first + j, f32(logits[j]));
+  }
+}
+
+DEV u64 block_sum(u64 part) {
+  u64 sum[1] = {part};
+  team_merge(sum, 0ull, [](u64 a, u64 b) { return a + b; });
+  return sum[0];
+}
+
+/// The number of the weights from `threshold` up, or their sum, among the tokens before `end`.
+template <bool kCounts>
+DEV u64 measure(const u32* weights, int end, u32 threshold) {
+  u64 part = 0;
+#pragma unroll 8
+  for (int token = threadIdx.x; token < end; token += THREADS) {
+    const u32 weight = weights[token];
+    part += weight < threshold ? 0 : kCounts ? 1 : weight;
+  }
+  return block_sum(part);
+}
+
+template <bool kCounts>
+DEV u32 highest_threshold(const u32* weights, int count, f64 needed) {
+  u32 threshold = 0;
+  NO_UNROLL
+  for (u32 bit = 1u << 31; bit != 0; bit /= 2) {
+    if (f64(measure<kCounts>(weights, count, threshold | bit)) >= needed) threshold |= bit;
+  }
+  return threshold;
+}
+
+struct Best {
+  f32 logit;
+  int token;
+};
+
+KERNEL(sample, THREADS) {
+  begin(p);
+  f32 draw[4];
+  UNROLL
+  for (int j = 0; j < 4; ++j) draw[j] = DRAWS[blockIdx.x * 4 + j];
+  const f32 temperature = draw[0], top_k = draw[1], top_p = draw[2], uniform = draw[3];
+
+  // A NaN counts as infinite, which allows no token either.
+  const auto better = [](Best a, Best b) { return a.logit > b.logit || (a.logit == b.logit && a.token < b.token) ? a : b; };
+  const Best none = {-infinity(), 0};
+  Best best[1] = {none};
+  each_logit(p, [&](int token, f32 logit) INLINED { best[0] = better(best[0], {logit == logit ? logit : infinity(), token}); });
+  team_merge(best, none, better);
+  int token = fabsf(best[0].logit) == infinity() ? -1 : best[0].token;
+
+  if (token >= 0 && temperature > 0) {
+    u32* weights = static_cast<u32*>(p.workspace) + blockIdx.x * VOCABULARY;
+    each_logit(p, [&](int at, f32 logit) INLINED { weights[at] = u32(expf((logit - best[0].logit) / temperature) * 0x1p31f); });
+    __syncthreads();
+    u32 threshold = top_k >= 1 ? highest_threshold<true>(weights, VOCABULARY, top_k) : 0;
+    if (top_p < 1) {
+      const f64 needed = fmax(top_p * f64(measure<false>(weights, VOCABULARY, threshold)), 1.0);
+      threshold = highest_threshold<false>(weights, VOCABULARY, needed);
+    }
+    // The drawn token is the last one before which the weights sum to no more than `left`.
+    u64 left = u64(uniform * f64(measure<false>(weights, VOCABULARY, threshold)));
+    token = 0;
+    NO_UNROLL
+    for (int span = VOCABULARY; span > 1;) {
+      const int half = span / 2;
+      const u64 before = measure<false>(weights + token, half, threshold);
+      const bool is_later = before <= left;
+      if (is_later) token += half, left -= before;
+      span = is_later ? span - half : half;
+    }
+  }
+  if (threadIdx.x == 0) TOKENS[blockIdx.x] = token;
+}

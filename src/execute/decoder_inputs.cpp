@@ -1,0 +1,153 @@
+#include "execute/decoder_inputs.hpp"
+
+#include <algorithm>
+
+#include "execute/feed.hpp"
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+/// Masks grow with the square of a run's length, and longer runs are no quicker for each token.
+constexpr std::int64_t kLongestStep = 1024;
+
+/// The axis that the metadata's "name:axis,..." gives for an input.
+std::optional<std::size_t> first_step_axis(const Model& model, const std::string& name, std::size_t rank) {
+  const auto list = model.metadata.find("kiln.first_step_inputs");
+  if (list == model.metadata.end()) return std::nullopt;
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    if (format(",{},", list->second).find(format(",{}:{},", name, axis)) != std::string::npos) return axis;
+  }
+  return std::nullopt;
+}
+
+/// A model that sums its mask takes that for the length of each text, which holds only for padding on the right.
+bool is_summed(const Graph& graph, Value mask) {
+  return std::ranges::any_of(graph.users(mask), [&](const Node* user) {
+    const bool passes_on = user->inputs.size() == 1 && (is_elementwise(user->op) || user->op.is<op::Reshape>());
+    return user->op.is<op::Reduce>() || (passes_on && is_summed(graph, user->output()));
+  });
+}
+
+}  // namespace
+
+DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::string, Tensor>& given) {
+  const StateLayout& layout = compiled.state;
+  const std::vector<Port>& ports = compiled.model.graph->inputs();
+  if (layout.slots.empty()) {
+    refuse("generate needs a model that keeps state. Export it with its cache, as inputs past_key_values.* and outputs "
+           "present.*, or name the pairs in the setting `state`");
+  }
+  if (!layout.decoder) {
+    refuse("generate needs an input 'input_ids' of integers [batch, length], and an output 'logits' of floats [batch, "
+           "length, vocabulary]");
+  }
+  feeds_.resize(ports.size());
+  const Value tokens = ports[layout.decoder->tokens].value;
+  const std::string prefix = ports[layout.decoder->tokens].name.starts_with("decoder_") ? "decoder_" : "";
+  const bool has_length = std::ranges::any_of(layout.slots, [](const StateSlot& slot) { return slot.growing_axis.has_value(); });
+  const auto assign = [&](const std::string& name, Role role, int rank) {
+    const auto index = find_port(ports, name);
+    if (!index || ports[*index].value.rank() != rank) return;
+    if (!has_length) refuse("generate cannot fill '{}', since no state of this model grows. Export it with a cache that does", name);
+    feeds_[*index].role = role;
+    if (role == Role::kMask) counts_mask_ = is_summed(*compiled.model.graph, ports[*index].value);
+  };
+  assign(prefix + "attention_mask", Role::kMask, 2);
+  assign(prefix + "position_ids", Role::kPositions, 2);
+  assign("cache_position", Role::kCachePositions, 1);
+  assign("use_cache_branch", Role::kHasPast, 1);
+  feeds_[layout.decoder->tokens].role = Role::kTokens;
+  for (const StateSlot& slot : layout.slots) feeds_[slot.input].role = Role::kState;
+
+  std::vector<bool> is_given(ports.size());
+  for (const auto& [name, tensor] : given) {
+    const auto index = find_port(ports, name);
+    if (!index) refuse_port(ports, name, "input");
+    Feed& feed = feeds_[*index];
+    if (feed.role != Role::kGiven) refuse("generate fills the input '{}' itself; leave it out of `inputs`", printable(name));
+    feed.given = tensor;
+    feed.emptied_axis = first_step_axis(compiled.model, ports[*index].name, tensor.shape().size());
+    is_given[*index] = true;
+  }
+  for (std::size_t i = 0; i < ports.size(); ++i) {
+    if (feeds_[i].role != Role::kGiven || is_given[i]) continue;
+    refuse("generate cannot fill the input '{}', which is {}; give it in `inputs`", printable(ports[i].name),
+           printable(to_string(ports[i].value.type())));
+  }
+  if (tokens.dim(1).min() > 1) {
+    refuse("generate feeds one token at a time, but '{}' is {}. Build the model with a length that may be 1",
+           printable(ports[layout.decoder->tokens].name), printable(to_string(tokens.type())));
+  }
+  batch_ = tokens.dim(0);
+  longest_step_ = std::clamp<std::int64_t>(tokens.dim(1).max(), 1, kLongestStep);
+}
+
+bool DecoderInputs::has(Role role) const { return std::ranges::count(feeds_, role, &Feed::role) > 0; }
+
+bool DecoderInputs::can_batch(std::int64_t texts, bool is_padded) const {
+  const bool takes_padding = has(Role::kMask) && has(Role::kPositions) && !counts_mask_;
+  return texts <= batch_.max() && (!is_padded || takes_padding);
+}
+
+DecoderInputs DecoderInputs::for_text(std::int64_t text, std::int64_t texts) const {
+  DecoderInputs own = *this;
+  for (Feed& feed : own.feeds_) {
+    const Tensor all = feed.given;
+    if (feed.role != Role::kGiven || all.shape().empty() || all.shape()[0] != texts) continue;
+    Ints shape = all.shape();
+    shape[0] = 1;
+    feed.given = {all.dtype(), shape, {all.as<std::byte>() + all.bytes() / texts * text, [all](void*) {}}, all.memory()};
+  }
+  return own;
+}
+
+void DecoderInputs::fill(Feed& feed, const TokenStep& step) {
+  if (feed.role == Role::kGiven) {
+    feed.view = feed.given.view();
+    if (feed.emptied_axis && step.past > 0) feed.view.shape[*feed.emptied_axis] = 0;
+    return;
+  }
+  const std::int64_t texts = std::ssize(step.padding), end = step.past + step.length;
+  Ints& numbers = feed.numbers;
+  Ints& shape = feed.view.shape;
+  numbers.clear();
+  switch (feed.role) {
+    case Role::kTokens:
+      shape = {texts, step.length};
+      numbers = step.tokens;
+      break;
+    case Role::kMask:
+      shape = {texts, end};
+      for (const std::int64_t padding : step.padding) {
+        for (std::int64_t at = 0; at < end; ++at) numbers.push_back(at >= padding ? 1 : 0);
+      }
+      break;
+    case Role::kPositions:
+      shape = {texts, step.length};
+      for (const std::int64_t padding : step.padding) {
+        for (std::int64_t at = step.past; at < end; ++at) numbers.push_back(std::max<std::int64_t>(at - padding, 0));
+      }
+      break;
+    case Role::kCachePositions:
+      shape = {step.length};
+      for (std::int64_t at = step.past; at < end; ++at) numbers.push_back(at);
+      break;
+    default:
+      shape = {1};
+      numbers = {step.past > 0 ? 1 : 0};
+  }
+  feed.view.dtype = DType::kInt64;
+  feed.view.data = numbers.data();
+}
+
+std::span<const TensorView* const> DecoderInputs::fill(const TokenStep& step) {
+  views_.clear();
+  for (Feed& feed : feeds_) {
+    if (feed.role != Role::kState) fill(feed, step);
+    views_.push_back(feed.role == Role::kState ? nullptr : &feed.view);
+  }
+  return views_;
+}
+
+}  // namespace kiln

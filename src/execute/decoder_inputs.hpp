@@ -1,0 +1,54 @@
+// What generation feeds to each input of a decoder.
+#pragma once
+
+#include <vector>
+
+#include "kiln/state.hpp"
+#include "plan/compiled.hpp"
+
+namespace kiln {
+
+/// The tokens of one run, for a batch of texts that have been padded on the left to one length.
+struct TokenStep {
+  std::int64_t past = 0;     ///< Positions before this run, padding included.
+  std::int64_t length = 0;   ///< Positions in this run.
+  Ints tokens;               ///< [texts, length]
+  Ints padding;              ///< Of each text.
+};
+
+class DecoderInputs {
+ public:
+  /// Refuses a model that generation cannot drive, and `given` inputs that do not fit it.
+  DecoderInputs(const Compiled& compiled, const std::map<std::string, Tensor>& given);
+
+  /// Whether so many texts can be one batch. If `is_padded`, the model must follow a mask and positions.
+  bool can_batch(std::int64_t texts, bool is_padded) const;
+  /// The most tokens of a prompt that one run takes.
+  std::int64_t longest_step() const { return longest_step_; }
+  /// The same for one of `texts`: the given inputs that have a row for each keep only its own.
+  DecoderInputs for_text(std::int64_t text, std::int64_t texts) const;
+
+  /// Views of the model's inputs, valid until the next call; null for those of the state.
+  std::span<const TensorView* const> fill(const TokenStep& step);
+
+ private:
+  enum class Role { kState, kGiven, kTokens, kMask, kPositions, kCachePositions, kHasPast };
+  struct Feed {
+    Role role = Role::kGiven;
+    TensorView view = {};
+    Tensor given = {};
+    std::optional<std::size_t> emptied_axis = {};  ///< Of an input that only a text's first run takes.
+    Ints numbers = {};
+  };
+
+  bool has(Role role) const;
+  static void fill(Feed& feed, const TokenStep& step);
+
+  std::vector<Feed> feeds_;
+  std::vector<const TensorView*> views_;
+  Dim batch_;
+  std::int64_t longest_step_ = 1;
+  bool counts_mask_ = false;
+};
+
+}  // namespace kiln

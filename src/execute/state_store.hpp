@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "execute/executor.hpp"
+#include "plan/compiled.hpp"
+
+namespace kiln {
+
+/// The tensors of one stream's state, on the device. A cache is appended to in place; any other state has two buffers,
+/// of which a run reads one and writes the other. So nothing has changed until `commit`.
+class StateStore {
+ public:
+  explicit StateStore(std::optional<std::int64_t> max_length) : max_length_(max_length) {}
+
+  std::int64_t length() const { return is_started_ ? length_ : 0; }
+  /// Refuses a length beyond `max_length`.
+  void check_length(std::int64_t length) const;
+  void reset() { is_started_ = false; }
+  StateStore copy(const Queues& queues) const;
+
+  // The steps of a run, in order.
+
+  /// Fills in the state's entries among the inputs. The other entries decide its first shapes.
+  void feed(const Compiled& compiled, const Queues& queues, std::span<Ints> shapes, std::span<Address> addresses);
+  /// Lets the caches hold the run, and binds their capacities. Refuses a run beyond `max_length`.
+  void make_room(const Compiled& compiled, const Queues& queues, Bindings& symbols);
+  /// Where an output of the plan goes, if it is the state's.
+  std::optional<Address> reserve(const Compiled& compiled, const Queues& queues, std::size_t output, const Ints& shape,
+                                 std::size_t bytes);
+  void commit(const Compiled& compiled, const Queues& queues, const Bindings& symbols);
+
+ private:
+  struct Held {
+    DType dtype = DType::kFloat32;
+    Ints shape, next_shape;
+    Block memory, next_memory;
+    std::optional<std::int64_t> capacity;  ///< Of a cache, on its growing axis.
+  };
+
+  void start(const Compiled& compiled, const Queues& queues, std::span<const Ints> shapes);
+  void grow(Held& held, int axis, std::int64_t capacity, const Queues& queues) const;
+  void wait_for_last_run(const Queues& queues) const;
+  void mark_last_run(const Queues& queues);
+
+  std::optional<std::int64_t> max_length_;
+  std::vector<Held> held_;  ///< By slot.
+  std::size_t counted_slot_ = 0;  ///< The first that grows, whose length is the state's.
+  std::int64_t length_ = 0;
+  bool is_started_ = false;
+  std::function<void(void*)> wait_for_last_run_;  ///< The next run may be in another stream.
+};
+
+}  // namespace kiln

@@ -1,0 +1,135 @@
+#include "plan/state_layout.hpp"
+
+#include <algorithm>
+
+#include "support/format.hpp"
+
+namespace kiln {
+namespace {
+
+std::optional<std::size_t> port_named(const std::vector<Port>& ports, std::string_view name) {
+  const auto found = std::ranges::find_if(ports, [&](const Port& port) { return names_tensor(name, port.name); });
+  return found == ports.end() ? std::nullopt : std::optional<std::size_t>(found - ports.begin());
+}
+
+std::size_t required_port(const std::vector<Port>& ports, std::string_view name, std::string_view kind) {
+  if (const auto index = port_named(ports, name)) return *index;
+  std::vector<std::string> names;
+  for (const Port& port : ports) names.push_back(port.name);
+  refuse("state: the model has no {} '{}'; it has: {}.{}", kind, printable(name), printable(join(names)),
+         suggestion(name, names));
+}
+
+/// The output that goes with a cache's input, by the names that exporters give.
+std::optional<std::size_t> present_of(const Graph& graph, std::string_view input) {
+  constexpr std::pair<std::string_view, std::string_view> kPrefixes[] = {{"past_key_values.", "present."},
+                                                                         {"past_", "present_"}};
+  for (const auto& [past, present] : kPrefixes) {
+    if (!input.starts_with(past)) continue;
+    if (const auto index = port_named(graph.outputs(), format("{}{}", present, input.substr(past.size())))) return index;
+  }
+  return std::nullopt;
+}
+
+bool can_feed(const TensorType& output, const TensorType& input) {
+  const auto may_equal = [](const Dim& a, const Dim& b) { return a.min() <= b.max() && b.min() <= a.max(); };
+  return output.dtype == input.dtype && std::ranges::equal(output.shape, input.shape, may_equal);
+}
+
+/// Whether a run makes a dynamic size larger. A size that only the run finds is taken to, except for the batch.
+bool grows(const Dim& before, const Dim& after, int axis, const SymbolSet& of_inputs) {
+  if (before.is_constant() || before == after) return false;
+  Bindings small;
+  for (const auto& [name, symbol] : of_inputs) small.set(name, 8);
+  small.set(before.symbol_name(), 0);
+  const std::optional<std::int64_t> from_empty = after.try_evaluate(small);
+  small.set(before.symbol_name(), 8);
+  return from_empty ? after.evaluate(small) > 8 || (*from_empty > 0 && *from_empty < 8) : axis > 0;
+}
+
+std::optional<int> growing_axis(const Graph& graph, const StateSlot& slot, const SymbolSet& of_inputs) {
+  const Value before = graph.inputs()[slot.input].value, after = graph.outputs()[slot.output].value;
+  for (int axis = before.rank(); axis-- > 0;) {
+    if (grows(before.dim(axis), after.dim(axis), axis, of_inputs)) return axis;
+  }
+  return std::nullopt;
+}
+
+/// The port with the first of these names; or else the only one that `fits`.
+std::optional<std::size_t> port_in_role(const std::vector<Port>& ports, std::initializer_list<std::string_view> names,
+                                        const std::function<bool(std::size_t)>& fits) {
+  for (const std::string_view name : names) {
+    if (const auto index = port_named(ports, name)) return fits(*index) ? index : std::nullopt;
+  }
+  std::vector<std::size_t> fitting;
+  for (std::size_t index = 0; index < ports.size(); ++index) {
+    if (fits(index)) fitting.push_back(index);
+  }
+  return fitting.size() == 1 ? std::optional(fitting[0]) : std::nullopt;
+}
+
+std::optional<Decoder> find_decoder(const Graph& graph, const StateLayout& layout) {
+  const auto tokens = port_in_role(graph.inputs(), {"decoder_input_ids", "input_ids"}, [&](std::size_t index) {
+    const Value value = graph.inputs()[index].value;
+    return !layout.is_state_input(index) && is_integer(value.dtype()) && value.rank() == 2;
+  });
+  const auto logits = port_in_role(graph.outputs(), {"logits"}, [&](std::size_t index) {
+    const Value value = graph.outputs()[index].value;
+    return !layout.is_state_output(index) && is_float(value.dtype()) && (value.rank() == 2 || value.rank() == 3);
+  });
+  return tokens && logits ? std::optional(Decoder{*tokens, *logits}) : std::nullopt;
+}
+
+}  // namespace
+
+bool StateLayout::is_state_input(std::size_t index) const {
+  return std::ranges::count(slots, index, &StateSlot::input) > 0;
+}
+
+bool StateLayout::is_state_output(std::size_t index) const {
+  return std::ranges::count(slots, index, &StateSlot::output) > 0;
+}
+
+void StateLayout::bind(Bindings& symbols, bool stateless, bool sampling) const {
+  if (slots.empty()) return;
+  symbols.set(is_stateless.symbol_name(), stateless ? 1 : 0);
+  symbols.set(is_sampling.symbol_name(), sampling ? 1 : 0);
+  for (const StateSlot& slot : slots) {
+    if (!slot.cache) continue;
+    symbols.set(slot.cache->given.symbol_name(), stateless ? slot.cache->past.evaluate(symbols) : 0);
+    symbols.set(slot.cache->capacity.symbol_name(), slot.cache->length.evaluate(symbols));
+  }
+}
+
+StateLayout find_state(const Model& model) {
+  const Graph& graph = *model.graph;
+  const auto fits = [&](const StateSlot& slot) {
+    return can_feed(graph.outputs()[slot.output].value.type(), graph.inputs()[slot.input].value.type());
+  };
+  StateLayout layout;
+  for (const auto& [input, output] : model.config.state) {
+    const StateSlot slot{required_port(graph.inputs(), input, "input"), required_port(graph.outputs(), output, "output")};
+    if (!fits(slot)) {
+      refuse("state: the output '{}' is {}, and cannot feed the input '{}', which is {}", printable(output),
+             printable(to_string(graph.outputs()[slot.output].value.type())), printable(input),
+             printable(to_string(graph.inputs()[slot.input].value.type())));
+    }
+    if (layout.is_state_input(slot.input) || layout.is_state_output(slot.output)) {
+      refuse("state: '{}' or '{}' is in two pairs", printable(input), printable(output));
+    }
+    layout.slots.push_back(slot);
+  }
+  for (std::size_t input = 0; input < graph.inputs().size(); ++input) {
+    const auto output = present_of(graph, graph.inputs()[input].name);
+    if (!output || layout.is_state_input(input) || layout.is_state_output(*output) || !fits({input, *output})) continue;
+    layout.slots.push_back({input, *output});
+  }
+  if (layout.slots.empty()) return layout;
+  std::ranges::sort(layout.slots, {}, &StateSlot::input);
+  const SymbolSet of_inputs = input_symbols(graph);
+  for (StateSlot& slot : layout.slots) slot.growing_axis = growing_axis(graph, slot, of_inputs);
+  layout.decoder = find_decoder(graph, layout);
+  return layout;
+}
+
+}  // namespace kiln
