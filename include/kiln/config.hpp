@@ -61,6 +61,7 @@ struct Config {
   std::optional<Precision> precision;
   std::map<std::string, Precision> layer_precisions;  ///< By node name, pattern with * and ?, or op type.
   bool strict_types = false;
+  std::string weight_precision;  ///< "int8" or "int4"; empty leaves weights as `precision` has them.
 
   Dataset calibration, validation;
   std::optional<std::int64_t> calibration_iters;

@@ -52,6 +52,8 @@ class Kernel {
   virtual std::string name() const = 0;
   /// The memory that its own copy of the weights takes.
   virtual std::size_t weight_bytes() const { return 0; }
+  /// Whether it does nothing at these sizes, since another step then does its work.
+  virtual bool is_idle(const Bindings& /*symbols*/) const { return false; }
   /// Never times or compiles anything. `symbols` evaluates any Dims among the op's attributes.
   virtual std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const = 0;
 };

@@ -39,6 +39,8 @@ constexpr std::array kSettingRows{
                                    "Precisions by node name, pattern or op type"),
     row<&Config::strict_types>("strict_types", "",
                                "Round to each layer's precision even where the device would compute wider"),
+    row<&Config::weight_precision>("weight_precision", "NAME",
+                                   "int8 or int4: how matrix products' weights and embedding tables are stored"),
     row<&Config::inputs>("inputs", "NAME[:AxB],...",
                          "The inputs and their shapes; an inner tensor cuts the graph there"),
     row<&Config::dims>("dims", "NAME=MIN:OPT:MAX,...", "Ranges of named dimensions"),
@@ -107,6 +109,7 @@ void validate_setting(const Config& config, std::string_view name) {
   if (name == "max_batch_size") require_within(config.max_batch_size.value_or(1), 1);
   if (name == "calibration_iters") require_within(config.calibration_iters.value_or(1), 1);
   if (name == "calibrator") require_one_of(config.calibrator, {"", "entropy", "minmax", "percentile", "mse"});
+  if (name == "weight_precision") require_one_of(lowercase(config.weight_precision), {"", "int8", "int4"});
   if (name == "metric") require_one_of(config.metric, {"l2", "cosine", "top1"});
   if (name == "min_segment_size") require_within(config.min_segment_size, 0);
   if (name == "fallback") require_one_of(config.fallback, {"cpu", "onnxruntime", "paddle", "mxnet", "none"});

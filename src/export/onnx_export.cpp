@@ -169,6 +169,7 @@ Tensors GraphWriter::write_node(const Node& node) {
   if (op.is<op::RandomState>()) return {""};
   if (const auto* a = op.as<op::Random>()) return {write_random(node, *a)};
   if (const auto* a = op.as<op::BitCast>()) return {text_.node("BitCast", in, {{"to", element_type_code(a->to)}})};
+  if (const auto* a = op.as<op::Unpack>()) return {write_unpack(node, *a)};
   if (is_elementwise(op)) {
     std::vector<DType> dtypes;
     bool turned = false;

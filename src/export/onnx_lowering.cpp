@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/compose.hpp"
+#include "ir/packed_weights.hpp"
 #include "ir/rewrite.hpp"
 #include "passes/rules.hpp"
 #include "support/format.hpp"
@@ -130,8 +131,29 @@ std::vector<Value> carry_joined_vectors(Builder& b, const op::Loop& loop, std::v
   return results;
 }
 
+/// DequantizeLinear takes zero points only of its codes' own type, and ONNX cannot make 4-bit codes from bytes in a run.
+bool fits_dequantize_linear(const Node& unpack) {
+  return is_packed_weight(unpack.output()) && (unpack.inputs.size() == 2 || !is_float(unpack.inputs[2].dtype()));
+}
+
+Value unpack_by_shifts(Builder& b, const op::Unpack& unpack, const std::vector<Value>& operands) {
+  Ints shifts;
+  for (std::int64_t shift = 0; shift < 8; shift += unpack.bits) shifts.push_back(shift);
+  const Value amounts = b.literal(Tensor::from_ints(DType::kUInt8, {std::ssize(shifts)}, shifts));
+  const Value shifted = binary(b, BinaryFn::kShiftRight, unsqueeze(b, operands[0], {2}), amounts);
+  const Dim rows = operands[1].dim(0), blocks = operands[1].dim(1);
+  const Value codes = reshape(b, binary(b, BinaryFn::kAnd, shifted, (1 << unpack.bits) - 1), {rows, blocks, unpack.block});
+  const auto by_block = [&](Value x) { return unsqueeze(b, cast(b, x, DType::kFloat32), {2}); };
+  const Value zeros = operands.size() > 2 ? by_block(operands[2]) : scalar(b, DType::kFloat32, 1 << (unpack.bits - 1));
+  const Value real = mul(b, sub(b, cast(b, codes, DType::kFloat32), zeros), by_block(operands[1]));
+  return cast(b, narrow(b, flatten(b, real, 1), 1, 0, unpack.depth), unpack.to);
+}
+
 std::vector<Value> lower_node(Rewriter& rewriter, const Node& node, const std::function<Dim()>& new_size) {
   Builder& b = rewriter.builder();
+  if (const auto* unpack = node.op.as<op::Unpack>(); unpack && !fits_dequantize_linear(node)) {
+    return {unpack_by_shifts(b, *unpack, rewriter.operands(node))};
+  }
   if (const auto* select = node.op.as<op::SelectBoxes>()) {
     return {select_by_suppression(b, *select, rewriter[node.inputs[0]], rewriter[node.inputs[1]], new_size())};
   }

@@ -28,6 +28,9 @@ class GraphWriter {
   Tensors operands(const Node& node) const;
   std::string as_type(Value value, DType dtype) { return text_.cast(names_.at(value), value.dtype(), dtype); }
 
+  // onnx_packed.cpp
+  std::string write_unpack(const Node& node, const op::Unpack& unpack);
+
   // onnx_guards.cpp
   /// Nodes that fail wherever the engine would refuse its sizes. Returns a vector of one zero that depends on them, for
   /// the outputs to depend on; or nothing, if every size is allowed.

@@ -52,6 +52,7 @@ Graph one_of_each_op(DType real) {
   add(op::SelectBoxes{}, {input(DType::kFloat32, {2, 8, 1, 4}), input(DType::kFloat32, {2, 8, 3})});
   add(op::Random{Distribution::kNormal, {DType::kFloat32, shape}}, {add(op::RandomState{})});
   add(op::BitCast{DType::kFloat64}, {indices});
+  add(op::Unpack{4, 32, 32, real}, {b.literal(Tensor::zeros(DType::kUInt8, {8, 16})), b.literal(Tensor::zeros(real, {8, 1}))});
   add(op::Attention{}, {x, x, x});
   add(op::Append{1, 16}, {x, input(DType::kInt64, {})});
   add(op::Sample{}, {x, input(DType::kFloat32, {8, 8, 8, 4})});
@@ -91,6 +92,7 @@ std::vector<DeviceOp> device_ops() {
 #undef KILN_LIST_RUNTIME_OP
 
   ops["RandomState"] = {"RandomState", "runtime", "runtime"};
+  ops["Pack"] = {"Pack", "folded", "folded"};
 
   std::vector<DeviceOp> list;
   for (const auto& [name, op] : ops) list.push_back({name, op.cpu, op.cuda});

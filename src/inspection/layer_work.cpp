@@ -83,7 +83,7 @@ std::vector<LayerWork> layer_work(const Engine& engine, const InputShapes& shape
     if (step) {
       reads = step->inputs;
       writes = step->outputs;
-      add_cost(*step, sizes, segment->place == Place::kDevice ? &roofline : nullptr, work);
+      if (!step->kernel->is_idle(sizes)) add_cost(*step, sizes, segment->place == Place::kDevice ? &roofline : nullptr, work);
     } else {
       for (const Value value : segment->sizing->inputs) reads.push_back(dense(value));
       for (const Value value : segment->sizing->outputs()) writes.push_back(whole(value));

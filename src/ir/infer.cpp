@@ -51,6 +51,24 @@ class TypeRules {
     return one(a.to, shape(0));
   }
 
+  Types operator()(const op::Unpack& a) {
+    arity(2, 3), has_type(0, DType::kUInt8), has_rank(0, 2), floating(1), bounded(size(a.depth));
+    check(is_float(a.to), "its result must be a float");
+    const Dim rows = shape(0)[0], blocks = packed_blocks(a.bits, a.block, a.depth);
+    has_shape(0, {rows, blocks * (a.block * a.bits / 8)});
+    for (std::size_t i = 1; i < in_.size(); ++i) has_shape(i, {rows, blocks});
+    if (in_.size() == 3 && !is_float(in_[2].dtype())) has_type(2, DType::kUInt8);
+    return one(a.to, {rows, a.depth});
+  }
+  Types operator()(const op::Pack& a) {
+    arity(1), floating(0), has_rank(0, 2);
+    check(a.bits == 4 || a.bits == 8, "it makes codes of 4 or 8 bits");
+    const Dim rows = shape(0)[0], blocks = packed_blocks(a.bits, a.block, shape(0)[1]);
+    Types results = {{DType::kUInt8, {rows, blocks * (a.block * a.bits / 8)}}, {DType::kBFloat16, {rows, blocks}}};
+    if (a.bits == 4) results.push_back({DType::kUInt8, {rows, blocks}});
+    return results;
+  }
+
   Types operator()(const op::Reshape& a) {
     arity(1);
     for (const Dim& dim : a.shape) size(dim);
@@ -356,6 +374,13 @@ class TypeRules {
     const Program program = to_program(op_, dtypes);
     program.verify(dtypes);
     return one(program.result_type(), b_.broadcast_shapes(shapes));
+  }
+
+  Dim packed_blocks(int bits, std::int64_t block, const Dim& depth) const {
+    check(bits > 0 && 8 % bits == 0, "a code must have 1, 2, 4 or 8 bits");
+    check(block > 0 && block % 16 == 0, "the block size must be a multiple of 16");
+    bounded(block);
+    return ceil_div(depth, Dim(block));
   }
 
   void element_indices(int along) {

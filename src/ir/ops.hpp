@@ -141,6 +141,31 @@ struct BitCast {
   KILN_ATTRIBUTES(to)
 };
 
+// ---- Packed weights ----
+//
+// Each row of a matrix is cut into blocks of `block` elements, a multiple of 16, and the last block is padded. An
+// element is a code of `bits` bits, the lowest of a byte first, and stands for (code - zero) * scale with its block's
+// zero point and scale.
+
+/// (uint8 codes [rows, bytes], float scales [rows, blocks][, uint8 or float zero points [rows, blocks]]) -> [rows,
+/// depth]. Without zero points they are 2^(bits - 1). A back end decodes the rows inside the MatMul or Gather that
+/// reads them, and with `rounds_activations` such a MatMul may round its left operand to 8 bits, in blocks of 32.
+struct Unpack {
+  int bits = 4;
+  std::int64_t block = 32, depth = 0;
+  DType to = DType::kFloat32;
+  bool rounds_activations = false;
+  KILN_ATTRIBUTES(bits, block, depth, to, rounds_activations)
+};
+
+/// (finite floats [rows, depth]) -> the operands of an Unpack that comes close to them, with bfloat16 scales. `bits` is
+/// 4, with zero points, or 8, without. It is only ever folded, which lets a refit pack new weights.
+struct Pack {
+  int bits = 4;
+  std::int64_t block = 32;
+  KILN_ATTRIBUTES(bits, block)
+};
+
 // ---- Movement ----
 
 struct Reshape {
@@ -438,6 +463,7 @@ struct Opaque {
 #define KILN_FOR_EACH_OP(X)                                                                            \
   X(Input) X(Constant) X(Dims) X(Iota) X(RandomState) X(Random)                                        \
   X(Unary) X(Binary) X(Where) X(Cast) X(Quantize) X(Dequantize) X(Map) X(BitCast)                      \
+  X(Unpack) X(Pack)                                                                                    \
   X(Reshape) X(Transpose) X(Expand) X(Slice) X(Concat) X(Pad)                                          \
   X(Gather) X(GatherElements) X(GatherND) X(ScatterElements) X(ScatterND)                              \
   X(Reduce) X(ArgReduce) X(Cumulate) X(TopK) X(Conv) X(ConvTranspose) X(MatMul)                        \

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ir/packed_weights.hpp"
 #include "ir/steps.hpp"
 #include "passes/match.hpp"
 #include "passes/rules.hpp"
@@ -27,6 +28,7 @@ class FoldingBudget {
       if (!operand.constant()) return false;
       read += operand.constant()->size();
     }
+    if (const auto* unpack = op.as<op::Unpack>()) read *= 8 / unpack->bits;
     std::vector<TensorType> results;
     for (const Node::Result& result : node.results) {
       if (!is_static(results.emplace_back(result.type).shape)) return false;
@@ -60,10 +62,16 @@ bool dequantizes_weights(const Graph& graph, const Node& node) {
   return false;
 }
 
+bool stays_packed(const Graph& graph, const Node& node) {
+  const auto decodes_it = [&](const Node* user) { return matrix_read_by_rows(*user) == node.output(); };
+  return node.op.is<op::Unpack>() && std::ranges::any_of(graph.users(node.output()), decodes_it);
+}
+
 Graph fold_all(const Graph& graph, const PassContext& context, bool keep_quantized) {
   FoldingBudget budget(context.stored_elements.value_or(stored_elements(graph)));
   Graph folded = rewrite(graph, context.evaluator, [&](Rewriter& rewriter, const Node& node) -> Replacement {
     const std::vector<Value> operands = rewriter.operands(node);
+    if (stays_packed(graph, node)) return {};
     if ((keep_quantized && dequantizes_weights(graph, node)) || !budget.admit(node, operands)) return {};
     try {
       return rewriter.builder().fold(node.op, operands);

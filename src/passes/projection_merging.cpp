@@ -1,7 +1,10 @@
 // Dense layers on one input become one wider layer, whose result they slice.
 #include <algorithm>
+#include <functional>
 #include <map>
+#include <tuple>
 
+#include "ir/packed_weights.hpp"
 #include "passes/match.hpp"
 #include "passes/rules.hpp"
 
@@ -20,7 +23,7 @@ struct Siblings {
 
 std::optional<Projection> as_projection(const Graph& graph, const Node& node) {
   if (!node.op.is<op::MatMul>() || !is_bare_product(node.op) || !is_float(node.output().dtype())) return std::nullopt;
-  if (!node.inputs[1].constant() || node.inputs[1].rank() != 2) return std::nullopt;
+  if (!(node.inputs[1].constant() || packed_weight_of(node)) || node.inputs[1].rank() != 2) return std::nullopt;
   Projection projection{&node, {}, node.output()};
   if (const Node* user = graph.only_user(node.output()); user && user->op.is<op::Binary>()) {
     for (const auto& [sums, bias] : either_order(user->output(), BinaryFn::kAdd)) {
@@ -36,33 +39,56 @@ std::optional<Projection> as_projection(const Graph& graph, const Node& node) {
   return projection;
 }
 
+/// Equal for weights that can be joined.
+std::string encoding_name(Value weights) {
+  if (weights.constant()) return {};
+  std::string name = to_string(weights.node().op);
+  for (const Value part : weights.node().inputs) name += to_string(part.dtype());
+  return name;
+}
+
+Value joined_weights(Builder& b, const std::vector<Projection>& members) {
+  const Node& first = *members[0].matmul;
+  const auto join_each = [&](const auto& part_of) {
+    std::vector<Value> parts;
+    for (const Projection& member : members) parts.push_back(copy_constant(b, part_of(member.matmul->inputs[1])));
+    return b.fold(op::Concat{output_axis(first)}, parts)[0];
+  };
+  if (first.inputs[1].constant()) return join_each(std::identity());
+  const Node& unpack = first.inputs[1].node();
+  std::vector<Value> operands;
+  for (std::size_t i = 0; i < unpack.inputs.size(); ++i) {
+    operands.push_back(join_each([i](Value weights) { return weights.input(i); }));
+  }
+  return b.add(unpack.op, operands);
+}
+
 Value merge_siblings(Rewriter& rewriter, const std::vector<Projection>& members) {
   Builder& b = rewriter.builder();
   const Node& first = *members[0].matmul;
-  std::vector<Value> weights, biases;
+  std::vector<Value> biases;
   bool biased = false;
   b.set_sources({});
   for (const Projection& member : members) {
     rewriter.absorb(*member.matmul);
     if (member.bias) rewriter.absorb(member.result.node());
     biased = biased || member.bias;
-    weights.push_back(copy_constant(b, member.matmul->inputs[1]));
     const Value bias = member.bias ? copy_constant(b, member.bias) : scalar(b, member.result.dtype(), 0);
     biases.push_back(b.fold(op::Expand{{member.result.dim(-1)}}, {fold_reshape(b, bias, {product(bias.shape())})})[0]);
   }
-  const Value sums = b.add(first.op, {rewriter[first.inputs[0]], b.fold(op::Concat{output_axis(first)}, weights)[0]});
+  const Value sums = b.add(first.op, {rewriter[first.inputs[0]], joined_weights(b, members)});
   return biased ? add(b, sums, b.fold(op::Concat{0}, biases)[0]) : sums;
 }
 
 }  // namespace
 
 Graph merge_projections(const Graph& graph, const PassContext& context) {
-  std::map<std::pair<std::size_t, int>, Siblings> by_input;
+  std::map<std::tuple<std::size_t, int, std::string>, Siblings> by_input;
   std::vector<Siblings*> siblings_of(graph.nodes().size());
   for (const Node* node : graph.nodes()) {
     const auto projection = as_projection(graph, *node);
     if (!projection) continue;
-    Siblings& siblings = by_input[{node->inputs[0].id(), output_axis(*node)}];
+    Siblings& siblings = by_input[{node->inputs[0].id(), output_axis(*node), encoding_name(node->inputs[1])}];
     // More than Q, K and V are the keys of many layers, which would then all have to stay alive.
     if (siblings.members.size() == 4) continue;
     siblings.members.push_back(*projection);

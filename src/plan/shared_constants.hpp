@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <map>
 #include <unordered_set>
 
 #include "ir/graph.hpp"
@@ -11,12 +13,14 @@ namespace kiln {
 class SharedConstants {
  public:
   explicit SharedConstants(const Graph& graph) { add(graph); }
-  bool contains(const Tensor& tensor) const { return shared_.contains(tensor.data()); }
+  /// Whether `tensor` is one of them, or a part of one.
+  bool contains(const Tensor& tensor) const;
 
  private:
   void add(const Graph& graph);
 
-  std::unordered_set<const void*> seen_, shared_;
+  std::unordered_set<const void*> seen_, decoded_;
+  std::map<const std::byte*, const std::byte*> shared_;  ///< From their starts to their ends.
 };
 
 }  // namespace kiln

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/packed_weights.hpp"
 #include "passes/match.hpp"
 #include "precision/demands.hpp"
 #include "support/numeric.hpp"
@@ -107,6 +108,11 @@ class ForwardRules {
     if (const Tensor* data = value.constant()) {
       const bool huge = is_float(data->dtype()) && largest_magnitude(*data) > limit_;
       return {huge ? Hazard::kHuge : Hazard::kNone, true, data->size() == 1 ? data->to_doubles()[0] : 0};
+    }
+    if (is_packed_weight(value)) {
+      const double peak = std::ldexp(largest_magnitude(*value.input(1).constant()), value.as<op::Unpack>()->bits);
+      const bool vanishes = peak > 0 && peak < 16 * kSmallestHalf;
+      return {peak > limit_ || vanishes ? Hazard::kHuge : Hazard::kNone, true};
     }
     if (is_float(value.dtype())) return of_node(value.node());
     // A product's sums are wide integers too, but no sizes.

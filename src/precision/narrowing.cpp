@@ -139,8 +139,11 @@ class Narrowing {
     const Value value = mapped_[old.id()];
     if (value.dtype() == type) return value;
     Value& converted = casts_[{old.id(), type}];
-    if (!converted) converted = add_or_fold(b, op::Cast{type}, {value});
-    return converted;
+    if (converted) return converted;
+    if (!value.as<op::Unpack>()) return converted = add_or_fold(b, op::Cast{type}, {value});
+    op::Unpack unpack = *value.as<op::Unpack>();
+    unpack.to = type;
+    return converted = b.add(unpack, value.node().inputs);
   }
 
   std::vector<Value> retyped(Builder& b, const Node& node) {
@@ -185,7 +188,7 @@ class Narrowing {
     std::optional<DType> agreed;
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       const Value operand = mapped_[node.inputs[i].id()];
-      if (!shares_result_type(node, i) || operand.constant()) continue;
+      if (!shares_result_type(node, i) || operand.constant() || operand.as<op::Unpack>()) continue;
       if (agreed && agreed != operand.dtype()) return storage_[result.id()];
       agreed = operand.dtype();
     }

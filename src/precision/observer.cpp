@@ -17,7 +17,7 @@ Observer::Observer(const Graph& graph, const std::vector<Value>& wanted, const P
     : has_batch_axis_(has_batch_axis(graph)) {
   std::set<std::string> stored;
   for (const Graph fused = fuse(graph, context); const Node* node : fused.nodes()) {
-    if (node->op.is<op::Constant>() || is_view(node->op)) continue;
+    if (node->op.is<op::Constant>() || node->op.is<op::Unpack>() || is_view(node->op)) continue;
     for (const Value value : node->outputs()) stored.insert(value.name());
   }
   const std::unordered_set<Value> also(wanted.begin(), wanted.end());

@@ -7,6 +7,7 @@
 #include "precision/half_range.hpp"
 #include "precision/layer_rules.hpp"
 #include "precision/probe.hpp"
+#include "precision/weight_packer.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -43,7 +44,8 @@ DecidedGraph optimize_for_precision(const Graph& model, const Config& config, co
   check_precision_settings(model, config);
   const bool has_sources = !config.calibration.empty() || !config.validation.empty() || config.calibrator_object ||
                            !config.calibration_cache.empty();
-  if (!config.calibration.empty() && !config.precision && config.layer_precisions.empty() && config.tolerance.empty()) {
+  if (!config.calibration.empty() && !config.precision && config.layer_precisions.empty() && config.tolerance.empty() &&
+      config.weight_precision.empty()) {
     context.reporter.warn("`calibration` is given but `precision` is not, so nothing is quantised: set it to int8");
   }
   if (config.calibration_iters && config.calibration.empty() && !config.calibrator_object) {
@@ -60,6 +62,11 @@ DecidedGraph optimize_for_precision(const Graph& model, const Config& config, co
     context.reporter.warn(
         "the model's own scales make no layer INT8, which takes those of both operands; give `calibration` data for a "
         "float model");
+  }
+  if (weight_bits(config) != 0) {
+    WeightPacker packer(config, context.evaluator);
+    packer.warn_if_idle(graph, context.reporter);
+    graph = packer.run(graph, context.reporter);
   }
   graph = fuse(graph, context);
   if (!narrows_to_fp16(config)) return {narrow_floats(graph, config, context), {}};

@@ -42,6 +42,7 @@ PrecisionSearch::PrecisionSearch(Calibration& calibration)
       config_(calibration.config_),
       reporter_(calibration.context_.reporter),
       quantizer_(calibration.graph_, calibration.context_.evaluator),
+      packer_(calibration.config_, calibration.context_.evaluator),
       seen_(!known_.deferred_.feeds().empty() ? known_.deferred_.feeds()
             : !known_.earliest_.empty()       ? known_.earliest_
                                               : known_.held_out_.feeds()),
@@ -59,7 +60,9 @@ Int8Plan PrecisionSearch::plan(const Choice& choice) {
 
 Graph PrecisionSearch::build(const Choice& choice, bool narrow, const PassContext& context) {
   const Int8Plan int8 = plan(choice);
-  Graph graph = fuse(quantizer_.run(int8, ranges_[choice.method], choice.options), context);
+  Graph graph = quantizer_.run(int8, ranges_[choice.method], choice.options);
+  if (weight_bits(config_) != 0) graph = packer_.run(graph, context.reporter, choice.wider_weights);
+  graph = fuse(graph, context);
   return narrow ? narrow_floats(graph, config_, context, choice.kept) : std::move(graph);
 }
 
@@ -199,6 +202,22 @@ PrecisionSearch::Layers PrecisionSearch::half_layers() {
   return layers;
 }
 
+PrecisionSearch::Layers PrecisionSearch::packed_layers(int bits) {
+  Layers layers{.narrow = format("int{} weights", bits), .wide = bits == 4 ? "int8 weights" : "float weights"};
+  for (const std::string& name : packer_.layers(known_.graph_)) {
+    const auto wider = best_.wider_weights.find(name);
+    if ((wider == best_.wider_weights.end() ? weight_bits(config_) : wider->second) == bits) layers.names.push_back(name);
+  }
+  layers.with_wide = [keys = layers.names, base = best_, bits](const std::vector<bool>& wide) {
+    Choice choice = base;
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      if (wide[i]) choice.wider_weights[keys[i]] = bits == 4 ? 8 : 0;
+    }
+    return choice;
+  };
+  return layers;
+}
+
 bool PrecisionSearch::widen_fewest(const Layers& layers) {
   const std::size_t count = layers.names.size();
   const auto passes = [&](const std::vector<bool>& wide) {
@@ -258,6 +277,11 @@ bool PrecisionSearch::widen_fewest(const Layers& layers) {
 }
 
 void PrecisionSearch::widen_layers() {
+  for (const int bits : {4, 8}) {
+    const Layers packed = packed_layers(bits);
+    if (!packed.names.empty() && widen_fewest(packed)) return reporter_.progress("Limiting the error", 1);
+  }
+  if (!best_.wider_weights.empty()) reporter_.warn("to limit the error, no weights are left packed");
   const Layers int8 = int8_layers();
   const std::vector<const Node*> all_int8 = best_.int8_layers;
   bool met = !int8.names.empty() && widen_fewest(int8);
@@ -324,6 +348,7 @@ DecidedGraph PrecisionSearch::run() {
   }
   drop_layers_without_range();
   warn_of_wide_layers();
+  packer_.warn_if_idle(known_.graph_, reporter_);
   if (!judged_.empty()) {
     meet_limits();
     std::vector<std::string> errors;

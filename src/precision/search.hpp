@@ -6,6 +6,7 @@
 
 #include "precision/calibration.hpp"
 #include "precision/narrowing.hpp"
+#include "precision/weight_packer.hpp"
 
 namespace kiln {
 
@@ -21,6 +22,7 @@ class PrecisionSearch {
     QuantizerOptions options;
     std::vector<const Node*> int8_layers;
     KeptWide kept;
+    WiderWeights wider_weights = {};
   };
   /// Layers that may be narrow or wide. `with_wide` builds the graph in which the flagged ones are wide.
   struct Layers {
@@ -50,11 +52,14 @@ class PrecisionSearch {
   bool widen_fewest(const Layers& layers);
   Layers int8_layers();
   Layers half_layers();
+  /// Those with weights of `bits` bits, which widen from 4 to 8, and from 8 to floats.
+  Layers packed_layers(int bits);
 
   Calibration& known_;
   const Config& config_;
   const Reporter& reporter_;
   Quantizer quantizer_;
+  WeightPacker packer_;
   std::map<std::string, TensorRanges> ranges_;
   std::vector<Feed> seen_, judged_, calibrated_;
   RunResults seen_expected_, judged_expected_;

@@ -21,6 +21,7 @@ OpCases all_op_cases() {
   add_reduction_cases(cases);
   add_product_cases(cases);
   add_image_cases(cases);
+  add_packed_cases(cases);
   return cases;
 }
 

@@ -14,5 +14,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 foreach(set IN ITEMS portable avx2 avx512)
   set(flags ${kernel_flags} ${${set}_flags})
-  set_source_files_properties(simd/${set}.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${flags}")
+  set_source_files_properties(simd/${set}.cpp simd/packed_${set}.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                              COMPILE_OPTIONS "${flags}")
 endforeach()

@@ -1,6 +1,7 @@
 #include "backends/cpu/cpu.hpp"
 #include "backends/cpu/joining.hpp"
 #include "backends/cpu/lower.hpp"
+#include "backends/cpu/packed_steps.hpp"
 #include "backends/cpu/prepare.hpp"
 #include "backends/cpu/tuner.hpp"
 #include "support/format.hpp"
@@ -35,6 +36,7 @@ class CpuBackend final : public Backend {
   }
 
   std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
+    if (std::optional<Step> step = packed_.lower(node, device_)) return {std::move(*step)};
     return lower_node(node, device_, lowering);
   }
 
@@ -66,6 +68,7 @@ class CpuBackend final : public Backend {
  private:
   BackendOptions options_;
   std::shared_ptr<Device> device_;
+  PackedSteps packed_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "backends/faults.hpp"
 #include "backends/reference/reference.hpp"
 #include "ir/compose.hpp"
+#include "ir/packed_weights.hpp"
 #include "ir/rewrite.hpp"
 #include "support/numeric.hpp"
 
@@ -22,6 +23,14 @@ bool only_moves_elements(const Op& op) {
          op.is<op::Concat>() || op.is<op::Pad>() || op.is<op::Gather>();
 }
 
+/// Whether a Gather's table is also a MatMul's weights, so that it can read that kernel's copy.
+bool is_tied_table(const Graph& graph, const Node& gather) {
+  const Value table = matrix_read_by_rows(gather);
+  return table && std::ranges::any_of(graph.users(table), [&](const Node* user) {
+           return user->op.is<op::MatMul>() && matrix_read_by_rows(*user) == table;
+         });
+}
+
 /// Every 16-bit value gets a float32 twin, which is what later nodes read. The narrow value is a Cast of its twin, and
 /// so is dropped unless it is an output.
 class Widener {
@@ -34,12 +43,14 @@ class Widener {
     if (!touches_halves(node) || node.inputs.empty() || op.is<op::Opaque>() || !subgraphs_of(op).empty()) return {};
     if (op.is<op::BitCast>()) return {};
     // Rows are picked from a narrow table before they are widened.
-    if (op.is<op::Gather>() && node.inputs[0].constant() != nullptr) return {};
+    const bool is_tied = op.is<op::Gather>() && is_tied_table(rewriter.graph(), node);
+    if (op.is<op::Gather>() && node.inputs[0].constant() != nullptr && !is_tied) return {};
     Builder& b = rewriter.builder();
+    if (op.is<op::Unpack>()) return widened_unpack(rewriter, node);
     std::vector<Value> operands;
     std::vector<DType> dtypes;
     for (const Value input : node.inputs) {
-      operands.push_back(twin(rewriter, input, is_product(op) && operands.size() == 1));
+      operands.push_back(twin(rewriter, input, is_tied || (is_product(op) && operands.size() == 1)));
       dtypes.push_back(input.dtype());
     }
 
@@ -67,7 +78,15 @@ class Widener {
   }
 
  private:
-  /// A product's kernel widens its weights itself, as it packs them.
+  std::vector<Value> widened_unpack(Rewriter& rewriter, const Node& node) {
+    op::Unpack unpack = *node.op.as<op::Unpack>();
+    if (!is_half(unpack.to)) return {};
+    unpack.to = DType::kFloat32;
+    const Value wide = twins_[node.output().id()] = rewriter.builder().add(unpack, rewriter.operands(node));
+    return {cast(rewriter.builder(), wide, node.output().dtype())};
+  }
+
+  /// A product's kernel widens its weights itself.
   Value twin(Rewriter& rewriter, Value old, bool is_packed) {
     const Value value = rewriter[old];
     if (!is_half(old.dtype())) return value;

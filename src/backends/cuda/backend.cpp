@@ -5,6 +5,7 @@
 #include "backends/cuda/kernel_switch.hpp"
 #include "backends/cuda/offline.hpp"
 #include "backends/cuda/ops/conversion/conversion.hpp"
+#include "backends/cuda/ops/gemm/few_rows.hpp"
 #include "backends/cuda/ops/gemm/sm90/hopper.hpp"
 #include "backends/cuda/ops/lower.hpp"
 #include "backends/cuda/prepare.hpp"
@@ -60,8 +61,10 @@ class CudaBackend final : public Backend {
   }
 
   std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
-    std::vector<Step> steps = hopper_ ? hopper_->lower(node, lowering) : std::vector<Step>();
-    return steps.empty() ? lower_layer(node, lowering, library_) : std::move(steps);
+    return few_rows_.lower(node, lowering, [&] {
+      std::vector<Step> steps = hopper_ ? hopper_->lower(node, lowering) : std::vector<Step>();
+      return steps.empty() ? lower_layer(node, lowering, library_) : std::move(steps);
+    });
   }
 
   void revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const override {
@@ -80,6 +83,7 @@ class CudaBackend final : public Backend {
   Library library_;
   int ordinal_;
   std::optional<hopper::Products> hopper_;
+  FewRowProducts few_rows_{library_};
   Function conversion_;
 };
 

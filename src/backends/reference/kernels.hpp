@@ -28,6 +28,8 @@ void compute(const op::Dims& op, const Invocation& call);
 void compute(const op::Iota& op, const Invocation& call);
 void compute(const op::Random& op, const Invocation& call);
 void compute(const op::BitCast& op, const Invocation& call);
+void compute(const op::Unpack& op, const Invocation& call);
+void compute(const op::Pack& op, const Invocation& call);
 void compute(const op::Reshape& op, const Invocation& call);
 void compute(const op::Transpose& op, const Invocation& call);
 void compute(const op::Expand& op, const Invocation& call);

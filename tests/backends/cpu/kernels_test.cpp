@@ -80,12 +80,39 @@ TEST_P(CpuKernels, PassTheOpSuite) {
   if (GetParam() == cpu::available_instruction_sets().back().name) return SUCCEED() << "Ops/cpu runs it";
   OpCases cases;
   for (const auto add :
-       {add_elementwise_cases, add_movement_cases, add_reduction_cases, add_product_cases, add_image_cases})
+       {add_elementwise_cases, add_movement_cases, add_reduction_cases, add_product_cases, add_image_cases, add_packed_cases})
     add(cases);
   for (const OpCases::Case& each : cases.all()) {
     SCOPED_TRACE(each.name);
     check("cpu", each.define);
   }
+}
+
+/// Rows whose every 32 elements are whole multiples of one step, 127 at most, so that rounding them loses nothing.
+Value rows_of_whole_steps(Model& m, const Dim& rows, std::int64_t depth) {
+  const std::int64_t groups = (depth + 31) / 32;
+  const Value steps = cast(m, m.input(kI8, {rows, groups, 31}, {-127, 127}), kF32);
+  const Value peaked = concat(m, {full(m, kF32, {rows, groups, 1}, -127), steps}, 2);
+  return narrow(m, reshape(m, mul(m, peaked, m.input(kF32, {rows, groups, 1})), {rows, 32 * groups}), 1, 0, depth);
+}
+
+TEST_P(CpuKernels, MultiplyRoundedRowsByPackedWeights) {
+  const Engine engine = check_cpu([](Model& m) {
+    const Dim rows = m.dynamic("rows", {1, 2, 3, 4, 5, 6, 13, 19, 270});
+    const auto multiply = [&](int bits, std::int64_t block, std::int64_t depth, std::int64_t cols, DType scales,
+                              std::optional<DType> zeros) {
+      const Value weights = packed_weight(m, {bits, block, depth, kF32, true}, cols, scales, zeros);
+      m.output(m.add(op::MatMul{true, activated(Activation::kSilu)},
+                     {rows_of_whole_steps(m, rows, depth), weights, m.weight(kF32, {cols})}));
+    };
+    multiply(4, 32, 96, 300, kBF16, kU8);
+    multiply(4, 128, 3000, 33, kF32, {});
+    multiply(8, 32, 45, 70, kF16, {});
+    multiply(8, 64, 128, 17, kF32, kU8);
+    multiply(2, 32, 64, 40, kF32, {});
+  });
+  const std::vector<Layer> layers = engine.layers();
+  EXPECT_EQ(std::ranges::count_if(layers, [](const Layer& layer) { return layer.precision.starts_with("int8 ("); }), 5);
 }
 
 TEST_P(CpuKernels, MultiplyEveryStripHeightAndRaggedWidth) {

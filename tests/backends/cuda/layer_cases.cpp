@@ -182,6 +182,7 @@ OpCases gpu_layer_cases() {
   cases.add("QuantizedLayers", {kU8, kI8}, define_quantized_layers);
   cases.add("Chains", {kF16, kF32}, define_chains);
   cases.add("FreeSizes", {kF16, kF32}, define_free_sizes);
+  add_packed_cases(cases);
   return cases;
 }
 

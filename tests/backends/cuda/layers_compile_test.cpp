@@ -179,6 +179,26 @@ TEST(GpuKernels, EveryFamilyCompilesForEveryArchitecture) {
   }
 }
 
+TEST(GpuFusion, AProductOfFewRowsNormalisesThemAndDecodesItsWeights) {
+  const Define layer = [](Model& m) {
+    const Value x = m.add(op::Norm{{1}, 1e-5, true}, {m.input(kF16, {2, 256}), m.weight(kF16, {256})});
+    m.output(m.add(op::MatMul{true}, {x, packed_weight(m, {4, 32, 256, kF16}, 96, kF16, kU8)}));
+  };
+  const std::vector<LoweredLayer> layers = lower_model(layer, 90);
+  ASSERT_EQ(layers.size(), 1);
+  EXPECT_EQ(layers[0].family, "matvec");
+}
+
+TEST(GpuKernels, TheKernelsForPackedWeightsAndFewRowsCompile) {
+  if (!cuda::nvrtc_for(0).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(0).problem;
+  for (const auto& [name, capability] : {std::pair("FewRows_float16", 90), std::pair("PackedProducts_float32", 80),
+                                         std::pair("PackedTables_float16", 80)}) {
+    for (const LoweredLayer& layer : lower_model(case_named(name), capability)) {
+      if (layer.family.find("wgmma") == layer.family.npos) expect_to_compile(layer.variants.at(0), capability);
+    }
+  }
+}
+
 TEST(GpuKernels, TheUntunedKernelsCompile) {
   const Define draws = [](Model& m) {
     m.output(m.add(op::Random{Distribution::kNormal, {kF32, {5}}}, {m.add(op::RandomState{})}));

@@ -22,6 +22,7 @@ Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit);
 
 // These give a reader no wider than `limit`.
 Reader gather_reader(Generator& g, const Node& node, int limit);
+Reader unpack_reader(Generator& g, const Node& node, int limit);
 Reader pad_reader(Generator& g, const Node& node, int limit);
 Reader pool_reader(Generator& g, const Node& node, int limit);
 Reader resize_reader(Generator& g, const Node& node, int limit);

@@ -60,7 +60,7 @@ class GeneratedLaunch final : public Launch {
 class GeneratedKernel final : public TunableKernel {
  public:
   GeneratedKernel(const Generator& g, KernelFamily family)
-      : family_(std::move(family)), text_(g.full_text()), sizes_(g.sizes_), weights_(g.weights_) {
+      : family_(std::move(family)), text_(g.full_text()), sizes_(g.sizes_), weights_(g.weights_), shares_weights_(g.shares_weights_) {
     for (const Dim& extent : g.extents_) {
       if (extent.max() > kMaxElements && std::find(extents_.begin(), extents_.end(), extent) == extents_.end()) {
         extents_.push_back(extent);
@@ -78,7 +78,8 @@ class GeneratedKernel final : public TunableKernel {
 
   std::string family() const override { return family_.name.substr(family_.name.rfind('/') + 1); }
   std::string signature() const override { return format("{:x}", std::hash<std::string>()(text_)); }
-  std::size_t weight_bytes() const override { return weights_ ? weights_->bytes : 0; }
+  std::size_t weight_bytes() const override { return weights_ && !shares_weights_ ? weights_->bytes : 0; }
+  std::optional<SharedMatrix> matrix() const override { return SharedMatrix{weights_}; }
 
   std::vector<std::string> candidates(const Arguments& shapes) const override {
     const auto distance = [size = shapes.outputs[0].size()](const Shortlist& list) {
@@ -126,6 +127,7 @@ class GeneratedKernel final : public TunableKernel {
   std::string text_;
   Shape sizes_, extents_;
   PackedWeights weights_;
+  bool shares_weights_;
   std::vector<Shortlist> shortlists_;  ///< One for each of the profile's shapes.
   std::optional<Bindings> some_symbols_;
 };

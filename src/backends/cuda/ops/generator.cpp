@@ -150,6 +150,12 @@ std::string Generator::weights(const Tensor& constant, const TensorView& window,
   return format("static_cast<const {}*>(p.weights)", device_type(dtype));
 }
 
+std::string Generator::shared_weights(PackedWeights weights) {
+  weights_ = std::move(weights);
+  shares_weights_ = true;
+  return "static_cast<const char*>(p.weights)";
+}
+
 void Generator::define(std::string_view macro, std::string_view expression) {
   text_ += format("#define {} ({})\n", macro, expression);
 }

@@ -61,6 +61,8 @@ class Generator {
   std::string output(const Operand& operand);
   /// To a dense copy, as `dtype`, of the `window` on a constant.
   std::string weights(const Tensor& constant, const TensorView& window, DType dtype);
+  /// To the bytes that another kernel has packed.
+  std::string shared_weights(PackedWeights weights);
 
   // ---- Definitions ----
 
@@ -111,7 +113,7 @@ class Generator {
   Shape extents_;  ///< The element counts that an int must hold.
   PackedWeights weights_;
   int functions_ = 0;
-  bool repeated_ = false;
+  bool repeated_ = false, shares_weights_ = false;
 };
 
 /// The most elements that a tensor may have: kernels index with an int.
@@ -130,6 +132,8 @@ Dim product_of(const Shape& shape, std::size_t first, std::size_t last = std::st
 /// One thread an item.
 LaunchShape launch_over(std::int64_t items, std::int64_t threads);
 
+/// Whether kernels have the types of an Unpack's operands.
+bool can_decode(const Node& unpack);
 /// Whether `Generator::compute` takes this node.
 bool can_compute(const Node& node);
 

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/ops/families.hpp"
+#include "ir/packed_weights.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -132,7 +133,7 @@ std::optional<Step> lower_as_follower(const Node& node, const Lowering& lowering
 
 /// Whether the Hopper template may take this product, once it is lowered by itself.
 bool may_have_faster_kernel(const Node& node, const Device& device) {
-  return device.properties().uses_warpgroups() && !node.op.is<op::ConvTranspose>() && !is_depthwise(node) &&
+  return device.properties().uses_warpgroups() && !node.op.is<op::ConvTranspose>() && !is_depthwise(node) && !packed_weight_of(node) &&
          uses_tensor_cores(node.inputs[0].dtype(), device.config());
 }
 

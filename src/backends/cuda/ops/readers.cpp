@@ -4,6 +4,7 @@
 
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/ops/families.hpp"
+#include "ir/packed_weights.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -53,16 +54,21 @@ bool repeats_elements(const Operand& window) {
 
 }  // namespace
 
+bool can_decode(const Node& unpack) {
+  return std::ranges::all_of(unpack.inputs, [](Value part) { return has_device_type(part.dtype()); });
+}
+
 bool can_compute(const Node& node) {
   const Op& op = node.op;
   if (op.is<op::Concat>()) return node.inputs.size() <= kMaxConcatParts;
   return is_elementwise(op) || is_view_op(op) || is_gather_op(op) || op.is<op::Dims>() || op.is<op::Iota>() ||
-         op.is<op::Pad>() || (is_image_op(op) && !is_global_pool(node));
+         op.is<op::Pad>() || op.is<op::Unpack>() || (is_image_op(op) && !is_global_pool(node));
 }
 
 bool Generator::would_take_over(const Operand& window, bool repeated) const {
   const Value buffer = window.buffer;
   const Node& producer = buffer.node();
+  if (is_packed_weight(buffer) && can_decode(producer)) return true;
   if (lowering_ == nullptr || !can_compute(producer) || !lowering_->owns(producer) || lowering_->is_needed(buffer)) {
     return false;
   }
@@ -166,6 +172,7 @@ std::string Generator::compute(const Node& node, int width) {
     narrow.name = reader(dtype, "  *y = i;\n");
   } else {
     const auto make = is_gather_op(op)          ? gather_reader
+                      : op.is<op::Unpack>()     ? unpack_reader
                       : op.is<op::Pad>()        ? pad_reader
                       : op.is<op::Pool>()       ? pool_reader
                       : op.is<op::GridSample>() ? grid_sample_reader

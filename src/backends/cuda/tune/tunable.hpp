@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,14 @@ using ElementReader = std::function<double(std::size_t input, std::int64_t offse
 
 /// Where element `index`, in row-major order, lies in a view.
 std::int64_t offset_of(std::int64_t index, const Ints& shape, const Ints& strides);
+
+/// A MatMul's weights as its kernel holds them, for another kernel to read.
+struct SharedMatrix {
+  PackedWeights memory;  ///< Null if they are read in place.
+  /// Source of `u64 chunk_offset(u32 n, u32 chunk)`, which says where 16 bytes of the weights of result `n` lie. Empty
+  /// for a row-major [N, K].
+  std::string offset_source = {};
+};
 
 /// A kernel with interchangeable variants, among which the tuner chooses for each of the profile's shapes. A variant is
 /// a short name without spaces, such as "128x64k2". Each takes every shape and needs no weights of its own.
@@ -48,12 +57,18 @@ class TunableKernel : public Kernel {
   /// A guess at a variant's time, in any unit; 0 if the kernel has no model of it.
   virtual double estimate(const std::string& /*variant*/, const Arguments& /*shapes*/) const { return 0; }
 
+  /// Of a MatMul by a constant matrix; nothing if no other kernel could read it.
+  virtual std::optional<SharedMatrix> matrix() const { return std::nullopt; }
+
   std::string name() const final;
+  bool is_idle(const Bindings& symbols) const final { return idles_at && idles_at(symbols); }
   /// Between two tuned sizes, binds the choice of the one with the lower estimate, or else of the nearer.
   std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const final;
 
   /// Filled by the tuner; the choice for the `opt` shapes is first.
   std::vector<Choice> choices;
+  /// Set where steps take turns by shape.
+  std::function<bool(const Bindings&)> idles_at;
 };
 
 }  // namespace kiln::cuda

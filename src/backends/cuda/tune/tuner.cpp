@@ -52,8 +52,11 @@ class Tuner {
     std::vector<std::size_t>& mine = entries_.emplace_back(&kernel, std::vector<std::size_t>()).second;
     const std::string signature = kernel.family() + kernel.signature();
     for (std::size_t shape = 0; shape < shapes_.size(); ++shape) {
+      // A kernel that is idle at every shape still needs a choice, which is not timed.
+      const bool is_idle = kernel.is_idle(shapes_[shape]);
+      if (is_idle && (!mine.empty() || shape + 1 < shapes_.size())) continue;
       Arguments arguments = arguments_of(step, shapes_[shape], Memory::cuda());
-      std::string text = signature;
+      std::string text = is_idle ? signature + " idle" : signature;
       for (const auto* views : {&arguments.inputs, &arguments.outputs}) {
         for (const TensorView& view : *views) {
           text += format(" {}{}{}", to_string(view.dtype), to_string(view.shape), to_string(view.strides));
@@ -112,7 +115,7 @@ class Tuner {
     if (known && std::find(names.begin(), names.end(), *known) != names.end()) {
       names = {*known};
     } else {
-      contest.open = level_ > 0 && size > 0;
+      contest.open = level_ > 0 && size > 0 && !contest.kernel().is_idle(shapes_[contest.shape]);
       names.resize(std::min(names.size(), contest.open ? kTimedAlone[level_] : 1));
     }
     for (const std::string& name : names) contest.candidates.push_back(request(contest.kernel(), size, name));

@@ -3,6 +3,7 @@
 
 #include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
+#include "readers/onnx/ops/packed.hpp"
 
 namespace kiln::onnx {
 namespace {
@@ -39,11 +40,23 @@ Value quantize_op(Builder& b, const Call& c) {
   return quantize(b, x, fit(cast(b, c[1], precision)), fit(zero));
 }
 
+Value real_values(Builder& b, const QuantizedTensor& x, DType dtype) {
+  if (const Value packed = as_packed_weights(b, x, dtype)) return packed;
+  const auto fit = [&](Value v) { return spread(b, v, x.values, x.axis, x.block); };
+  const Value scale = dtype == x.scales.dtype() ? x.scales : widen(b, x.scales);
+  return cast(b, dequantize(b, x.values, fit(scale), fit(x.zeros ? x.zeros : scalar(b, x.values.dtype(), 0))), dtype);
+}
+
 Value dequantize_op(Builder& b, const Call& c) {
   const DType dtype = c.dtype("output_dtype", c[1].dtype());
-  const auto fit = [&](Value v) { return spread(b, v, c[0], c.integer("axis", 1), c.integer("block_size", 0)); };
-  const Value scale = dtype == c[1].dtype() ? c[1] : widen(b, c[1]);
-  return cast(b, dequantize(b, c[0], fit(scale), fit(zero_point(b, c, 2, c[0].dtype()))), dtype);
+  return real_values(b, {c[0], c[1], c.optional(2), c.integer("axis", 1), c.integer("block_size", 0)}, dtype);
+}
+
+Value gather_block_quantized_op(Builder& b, const Call& c) {
+  const QuantizedTensor table{c[0], c[2], c.optional(3), c.integer("quantize_axis", 1), c.positive("block_size", 128)};
+  const Value rows = c[0].dtype() == DType::kUInt8 ? unpack_bytes(b, table, c.positive("bits", 4))
+                                                   : real_values(b, table, c[2].dtype());
+  return gather(b, rows, c[1], c.integer("gather_axis", 0));
 }
 
 /// (uint8 values, scale, zero point) for the range that `x` spans.
@@ -181,34 +194,6 @@ Value dynamic_matmul_op(Builder& b, const Call& c) {
   return add_optional(b, dynamically_quantized_matmul(b, c[0], c[1], c[2], c.optional(3)), c.optional(4));
 }
 
-/// The `bits`-bit fields of each byte along the last axis, lowest first, as floats.
-Value unpack_fields(Builder& b, Value bytes, std::int64_t bits) {
-  if (bytes.dtype() != DType::kUInt8) refuse("packed values must be uint8, not {}", to_string(bytes.dtype()));
-  Ints shifts;
-  for (std::int64_t shift = 0; shift < 8; shift += bits) shifts.push_back(shift);
-  const Value amounts = b.literal(Tensor::from_ints(DType::kUInt8, {std::ssize(shifts)}, shifts));
-  const Value shifted = binary(b, BinaryFn::kShiftRight, unsqueeze(b, bytes, {-1}), amounts);
-  Shape shape = bytes.shape();
-  shape.back() = shape.back() * std::ssize(shifts);
-  return cast(b, reshape(b, binary(b, BinaryFn::kAnd, shifted, (1 << bits) - 1), shape), DType::kFloat32);
-}
-
-/// Weights in blocks of a few bits each. They are expanded, so the engine is as large as the float model's.
-Value matmul_n_bits_op(Builder& b, const Call& c) {
-  c.refuse_input(4, "g_idx");
-  const std::int64_t bits = c.positive("bits", 4), block = c.positive("block_size");
-  if (8 % bits != 0) refuse("{} bits are not supported", bits);
-  const Dim depth = c.positive("K"), width = c.positive("N"), blocks = ceil_div(depth, Dim(block));
-  const auto rows = [&](Value x) { return reshape_inferred(b, x, {width, -1}); };
-  const auto by_block = [&](Value x) { return unsqueeze(b, narrow(b, x, 1, 0, blocks), {2}); };
-  const Value zero = !c.optional(3)           ? scalar(b, DType::kFloat32, 1 << (bits - 1))
-                     : is_float(c[3].dtype()) ? by_block(rows(widen(b, c[3])))
-                                              : by_block(unpack_fields(b, rows(c[3]), bits));
-  const Value stored = reshape(b, unpack_fields(b, rows(c[1]), bits), {width, blocks, block});
-  const Value weights = narrow(b, rows(mul(b, sub(b, stored, zero), by_block(rows(widen(b, c[2]))))), 1, 0, depth);
-  return add_optional(b, matmul(b, c[0], transpose(b, cast(b, weights, c[0].dtype()), {1, 0})), c.optional(5));
-}
-
 Items quantized_attention_op(Builder& b, const Call& c) {
   const Value sums = integer_matmul(b, c[0], c[1], c.optional(6), c.optional(7));
   return packed_attention(b, c, scaled_sums(b, sums, c[3], c[4], c[2]), c.optional(5), c.optional(8), {});
@@ -244,7 +229,8 @@ Rules quantized_rules() {
       {"com.microsoft.QLinearGlobalAveragePool", qlinear_unary_op<global_average_of>, "channels_last"},
       {"com.microsoft.QLinearAveragePool", qlinear_unary_op<average_pool>,
        "auto_pad ceil_mode channels_last count_include_pad kernel_shape pads strides"},
-      {"com.microsoft.MatMulNBits", matmul_n_bits_op, "K N bits block_size accuracy_level"},
+      {"com.microsoft.MatMulNBits", matmul_n_bits, "K N bits block_size accuracy_level"},
+      {"com.microsoft.GatherBlockQuantized", gather_block_quantized_op, "bits block_size gather_axis quantize_axis"},
       {"com.microsoft.QAttention", quantized_attention_op, "num_heads unidirectional mask_filter_value scale"},
       {"com.microsoft.MatMulIntegerToFloat", matmul_to_float_op},
       {"com.microsoft.DynamicQuantizeMatMul", dynamic_matmul_op},

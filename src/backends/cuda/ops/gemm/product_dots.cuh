@@ -26,7 +26,11 @@ KERNEL(product, kThreads) {
     UNROLL
     for (int j = 0; j < WIDTH; ++j) {
       Wide<B> b[kDepth];
+#ifdef B_DECODE
+      B_DECODE_NARROW(p, geometry.b_row(n + j) + tap.b, b);
+#else
       load<kDepth>(B_DATA + (geometry.b_row(n + j) + tap.b), b);
+#endif
       UNROLL
       for (int e = 0; e < kDepth; ++e) sums[j] = fn_add(sums[j], fn_mul(Sum(a[e]), Sum(b[e])));
     }

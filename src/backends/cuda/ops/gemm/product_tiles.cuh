@@ -59,6 +59,24 @@ struct Loader {
     }
   }
 
+#ifdef B_DECODE
+  // Reading from a clamped place, rather than in a branch, lets all the loads start together.
+  DEV void load_b(int slab, char* stage) const {
+    Wide<B> values[kRowsB][kChunk];
+    UNROLL
+    for (int j = 0; j < kRowsB; ++j) {
+      UNROLL
+      for (int e = 0; e < kChunk; e += B_WIDTH) {
+        const int k = slab * kSlab + chunk * kChunk + e;
+        B_DECODE(p, geometry.b_row(min(n + row + j * kRowStep, N - 1)) + min(k, K - B_WIDTH), values[j] + e);
+        if (K % kSlab != 0 && k >= K) fill<B_WIDTH>(values[j] + e, 0);
+      }
+    }
+    char* to = stage + TILE_M * kPitch + tile_offset<TILE_N>(row, chunk);
+    UNROLL
+    for (int j = 0; j < kRowsB; ++j) store<kChunk>(reinterpret_cast<B*>(to + j * kRowStep * kPitch), values[j]);
+  }
+#else
   DEV void load_b(int slab, char* stage) const {
     UNROLL
     for (int j = 0; j < kRowsB; ++j) {
@@ -73,6 +91,7 @@ struct Loader {
       });
     }
   }
+#endif
 };
 
 #if TENSOR_CORES

@@ -5,6 +5,7 @@
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/ops/families.hpp"
 #include "backends/cuda/ops/gemm/product_variants.hpp"
+#include "ir/packed_weights.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -69,10 +70,22 @@ Operand define_right_matrix(Generator& g, ProductSizes& sizes) {
   return b;
 }
 
+/// Defines readers in place of B_DATA: for the tiles' loader, and for the narrower vectors of a product without tiles.
+Operand define_packed_matrix(Generator& g, Value weights, int a_width) {
+  const int width = row_width(whole(weights));
+  g.define("B_DECODE", g.read(whole(weights), width));
+  g.define("B_DECODE_NARROW", g.read(whole(weights), std::min(width, a_width)));
+  g.define("B_CONSTANT", true);
+  g.define("B_WIDTH", width);
+  return whole(weights);
+}
+
 Operand define_matmul(Generator& g, ProductSizes& sizes) {
   const Shape& result = g.node().output().shape();
   const Shape batch = leading_axes(result, 2);
-  Operand a = rows_of(g.node().inputs[0]), b = define_right_matrix(g, sizes);
+  Operand a = rows_of(g.node().inputs[0]);
+  const Value packed = packed_weight_of(g.node());
+  Operand b = packed ? define_packed_matrix(g, packed, row_width(a)) : define_right_matrix(g, sizes);
   const Operand all_a = broadcast_to(a, with_matrix(batch, a.shape));
   b = broadcast_to(b, with_matrix(batch, b.shape));
   const Shape b_batch = leading_axes(b.strides, 2);

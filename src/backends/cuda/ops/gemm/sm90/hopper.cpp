@@ -20,6 +20,12 @@ class ProductKernel final : public TunableKernel {
 
   std::size_t weight_bytes() const override { return layer_->weights->bytes; }
 
+  std::optional<SharedMatrix> matrix() const override {
+    const Term& term = plan_.terms[0];
+    if (plan_.terms.size() > 1 || !term.weights || !term.is_matrix || !term.repack.empty()) return std::nullopt;
+    return SharedMatrix{layer_->weights, chunk_offset_source(plan_.problem)};
+  }
+
   std::string family() const override {
     if (plan_.problem.batched) return "wgmma_batch";
     return format("{}wgmma{}", plan_.terms[0].repack.empty() ? "" : "repack+",

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backends/cuda/ops/gemm/sm90/parameters.cuh"
+#include "support/format.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::cuda::hopper {
@@ -102,6 +103,19 @@ std::vector<std::uint32_t> constant_words(const Tensor& values) {
   std::vector<std::uint32_t> words(wide.size());
   std::memcpy(words.data(), wide.data(), wide.bytes());
   return words;
+}
+
+// Its column undoes `channel_of`.
+std::string chunk_offset_source(const Problem& problem) {
+  return format(R"(DEV u64 chunk_offset(u32 n, u32 chunk) {{
+  constexpr u32 kGroup = {}, kColumns = {}, kChunks = {};
+  const u32 quarter = n % kGroup / (kGroup / 4), rest = n % (kGroup / 4);
+  const u32 column = n / kGroup * kGroup + rest / 8 * 32 + rest % 8 / 2 * 8 + quarter * 2 + rest % 2;
+  const u32 swizzle = kChunks == 8 ? column % 8 : column / 2 % 4;
+  return u64((chunk / kChunks * kColumns + column) * kChunks + (chunk % kChunks ^ swizzle)) * 16;
+}}
+)",
+                problem.group, problem.columns, problem.step_bytes / 16);
 }
 
 Tensor pack_weights(const Plan& plan) {

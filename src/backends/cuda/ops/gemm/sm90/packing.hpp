@@ -16,4 +16,7 @@ std::size_t table_offset(const Problem& problem);
 /// A constant's elements as the bits of floats, or of ints.
 std::vector<std::uint32_t> constant_words(const Tensor& values);
 
+/// See SharedMatrix.
+std::string chunk_offset_source(const Problem& problem);
+
 }  // namespace kiln::cuda::hopper

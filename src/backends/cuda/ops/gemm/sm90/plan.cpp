@@ -8,6 +8,7 @@
 #include "backends/cuda/ops/gemm/sm90/terms.hpp"
 #include "backends/cuda/ops/lower.hpp"
 #include "backends/faults.hpp"
+#include "ir/packed_weights.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::cuda::hopper {
@@ -17,7 +18,9 @@ constexpr int kMaxConstants = 6;
 // Outputs from this size on are stored through shared memory, by persistent blocks.
 constexpr std::int64_t kLargeOutput = 1 << 20;
 
-bool is_plain_product(const Node& node) { return node.op.is<op::Conv>() || node.op.is<op::MatMul>(); }
+bool is_plain_product(const Node& node) {
+  return node.op.is<op::Conv>() || (node.op.is<op::MatMul>() && !packed_weight_of(node));
+}
 
 bool has_tensor_core_types(const Node& node, const Config& config) {
   const DType in = node.inputs[0].dtype(), out = node.output().dtype();
@@ -73,7 +76,7 @@ bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lo
                    const Config& config) {
   const Value value = operands[index];
   const Node& node = value.node();
-  if (node.op.kind() != plan.nodes[0]->op.kind() || value.shape() != plan.output.shape ||
+  if (node.op.kind() != plan.nodes[0]->op.kind() || !is_plain_product(node) || value.shape() != plan.output.shape ||
       !lowering.graph.only_user(value) || !lowering.owns(node)) {
     return false;
   }

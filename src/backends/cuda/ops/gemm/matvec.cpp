@@ -1,0 +1,147 @@
+#include "backends/cuda/ops/gemm/matvec.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/ops/families.hpp"
+#include "ir/packed_weights.hpp"
+#include "support/format.hpp"
+#include "support/numeric.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+/// A tensor-core instruction takes 16 results of 8 rows. More rows take further passes, which find the weights in L2.
+constexpr std::int64_t kMatvecTile = 16, kMatvecRows = 8, kMatvecPasses = 2;
+/// Smaller weights take no longer than a launch, whichever kernel reads them.
+constexpr std::int64_t kFewestMatvecWeights = 1 << 14;
+/// The shared memory for the warps' partial sums.
+constexpr std::int64_t kMatvecSumBytes = 10 << 10;
+
+struct MatvecSizes {
+  std::int64_t n = 0, k = 0, bits = 0;
+  std::int64_t steps = 0;  ///< In each, a warp reads 64 bytes of the weights of each result.
+  std::int64_t pitch = 0;  ///< Of the staged rows, in bytes. An odd multiple of 64 keeps two rows in different banks.
+  std::int64_t rows = 0;   ///< Of one pass.
+};
+
+MatvecSizes matvec_sizes(const Node& node, const DeviceProperties& gpu) {
+  const Value packed = packed_weight_of(node);
+  const auto bytes = static_cast<std::int64_t>(size_of(node.inputs[0].dtype()));
+  MatvecSizes sizes{.n = node.output().dim(-1).value(), .bits = packed ? packed.as<op::Unpack>()->bits : 8 * bytes};
+  sizes.k = product(node.inputs[1].shape()).value() / std::max<std::int64_t>(sizes.n, 1);
+  sizes.steps = ceil_div(sizes.k * sizes.bits, 512);
+  sizes.pitch = round_up(sizes.steps * 512 / sizes.bits * bytes, 128) + 64;
+  sizes.rows = std::clamp<std::int64_t>((gpu.shared_per_block - kMatvecSumBytes) / sizes.pitch, 0, kMatvecRows);
+  return sizes;
+}
+
+bool fits_matvec_codes(const Node& node, std::int64_t depth) {
+  const op::Unpack& unpack = *node.op.as<op::Unpack>();
+  const std::int64_t chunk = 128 / unpack.bits;
+  return unpack.bits >= 4 && unpack.block % chunk == 0 && depth % chunk == 0 && can_decode(node) &&
+         (node.inputs.size() == 2 || !is_float(node.inputs[2].dtype()));
+}
+
+/// {tiles of a block, warps that split each tile's K, steps in flight}
+std::vector<Ints> matvec_variants(const MatvecSizes& sizes, const DeviceProperties& gpu) {
+  const auto variant = [&](std::int64_t tiles, std::int64_t warps) -> Ints {
+    // A step takes 8 registers, and 4 more for scales and zero points.
+    return {tiles, warps / tiles, std::min<std::int64_t>(ceil_div(sizes.steps, warps / tiles), sizes.bits < 16 ? 4 : 8)};
+  };
+  // Each block stages the rows again, so they should be few, but enough to share the work evenly.
+  const std::int64_t all_tiles = ceil_div(sizes.n, kMatvecTile);
+  const auto tiles = static_cast<std::int64_t>(
+      std::bit_floor(static_cast<std::uint64_t>(std::clamp<std::int64_t>(all_tiles * 10 / (18 * gpu.sm_count), 1, 8))));
+  const bool needs_more_warps = all_tiles <= gpu.sm_count && sizes.steps >= 64;
+  std::vector<Ints> variants = {variant(tiles, needs_more_warps ? 16 : 8), variant(tiles, needs_more_warps ? 8 : 16)};
+  if (all_tiles > gpu.sm_count) variants.push_back(variant(2 * tiles, 16));
+  if (all_tiles > gpu.sm_count && tiles < 8) variants.push_back(variant(2 * tiles, 8));
+  if (tiles > 1) variants.push_back(variant(tiles / 2, 8));
+  return variants;
+}
+
+void define_matvec_codes(Generator& g, const Node& unpack) {
+  g.take_over(unpack);
+  g.define("WEIGHTS", format("reinterpret_cast<const char*>({})", g.input(whole(unpack.inputs[0]))));
+  g.define("ROW_BYTES", unpack.inputs[0].dim(1));
+  g.define("BLOCK", unpack.op.as<op::Unpack>()->block);
+  g.define("BLOCKS", unpack.inputs[1].dim(1));
+  g.define_type("Scale", unpack.inputs[1].dtype());
+  g.define("SCALES", g.input(whole(unpack.inputs[1])));
+  if (unpack.inputs.size() > 2) g.define("ZEROS", g.input(whole(unpack.inputs[2])));
+}
+
+void define_matvec_floats(Generator& g, const SharedMatrix& matrix, const MatvecSizes& sizes) {
+  const Value weights = g.node().inputs[1];
+  const Tensor& data = *weights.constant();
+  const std::string first = matrix.memory                    ? g.shared_weights(matrix.memory)
+                            : matrix_read_by_rows(g.node()) ? g.input(whole(weights))
+                            : g.weights(data, {data.data(), data.dtype(), {sizes.n, sizes.k}, {1, sizes.n}}, data.dtype());
+  g.define("WEIGHTS", format("reinterpret_cast<const char*>({})", first));
+  if (matrix.offset_source.empty()) g.define("ROW_BYTES", sizes.k * sizes.bits / 8);
+  g.append(matrix.offset_source);
+}
+
+void define_matvec_norm(Generator& g, const Node& node) {
+  const op::Norm& norm = *node.op.as<op::Norm>();
+  g.take_over(node);
+  if (const Value left = dense(g.node().inputs[0]).buffer; left != node.output()) g.take_over(left.node());
+  g.define("EPSILON", double_source(norm.epsilon));
+  g.define("RMS", norm.rms);
+  if (node.inputs.size() > 1) g.define("READ_GAIN", g.read(whole(node.inputs[1]), 8));
+  if (node.inputs.size() > 2) g.define("READ_BIAS", g.read(whole(node.inputs[2]), 8));
+}
+
+}  // namespace
+
+std::int64_t most_matvec_rows(const Node& node, const DeviceProperties& gpu) {
+  if (!node.op.is<op::MatMul>() || compute_type(node.inputs[0].dtype()) != DType::kFloat32) return 0;
+  const Value packed = packed_weight_of(node), weights = node.inputs[1];
+  if (weights.rank() != 2 || (!packed && !weights.constant())) return 0;
+  const MatvecSizes sizes = matvec_sizes(node, gpu);
+  if (sizes.k % 8 != 0 || sizes.n < kMatvecTile || sizes.n * sizes.k < kFewestMatvecWeights) return 0;
+  return packed && !fits_matvec_codes(packed.node(), sizes.k) ? 0 : kMatvecPasses * sizes.rows;
+}
+
+bool fits_matvec_norm(const Node& node) {
+  const auto* norm = node.op.as<op::Norm>();
+  if (norm == nullptr || norm->axes != Ints{node.output().rank() - 1}) return false;
+  const Dim depth = node.output().dim(-1);
+  const auto is_narrow = [](Value operand) { return compute_type(operand.dtype()) == DType::kFloat32; };
+  const auto is_one_row = [&](Value operand) {
+    return operand.constant() && product(operand.shape()) == depth && operand.rank() > 0 && operand.dim(-1) == depth;
+  };
+  return std::ranges::all_of(node.inputs, is_narrow) && std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_one_row);
+}
+
+Step lower_matvec(Generator g, const SharedMatrix& matrix, const Node* norm) {
+  const Node& node = g.node();
+  MatvecSizes sizes = matvec_sizes(node, g.gpu());
+  const Dim rows = product_of(node.output().shape(), 0, node.output().shape().size() - 1);
+  sizes.rows = std::clamp<std::int64_t>(rows.max(), 1, sizes.rows);
+  const Value packed = packed_weight_of(node);
+  packed ? define_matvec_codes(g, packed.node()) : define_matvec_floats(g, matrix, sizes);
+  if (norm != nullptr) define_matvec_norm(g, *norm);
+  g.define("READ_ROWS", g.read(strided((norm != nullptr ? *norm : node).inputs[0]), 8, true));
+  define_epilogue(g, 1);
+  g.define_type("A", node.inputs[0].dtype());
+  // The preprocessor tests BITS.
+  g.append(format("#define BITS {}\n", sizes.bits));
+  g.define("M", rows);
+  g.define("N", sizes.n);
+  g.define("K", sizes.k);
+  g.define("ROWS", sizes.rows);
+  g.define("PITCH", sizes.pitch);
+  const auto plan = [sizes, rows](const Ints& variant, const Bindings& symbols) {
+    const std::int64_t count = rows.evaluate(symbols), threads = 32 * variant[0] * variant[1];
+    const std::int64_t blocks = ceil_div(sizes.n, kMatvecTile * variant[0]) * ceil_div(count, sizes.rows);
+    LaunchShape shape = launch_over(blocks * threads, threads);
+    shape.shared_bytes = static_cast<unsigned>(std::min(count, sizes.rows) * sizes.pitch);
+    return LaunchPlan{{shape}};
+  };
+  const std::vector<Ints> variants = matvec_variants(sizes, g.gpu());
+  return std::move(g).finish({"gemm/matvec", {"TILES", "SPLIT", "DEPTH"}, [variants](const Bindings&) { return variants; }, plan});
+}
+
+}  // namespace kiln::cuda
