@@ -37,6 +37,11 @@ def open_engine(
         return Engine(opener(source, native))
 
 
+def is_language_model(model: Any) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel) and model.can_generate()
+
+
 def build(
     model: Any,
     config: Config | None = None,
@@ -48,11 +53,17 @@ def build(
     """Compiles a model: a file, a folder, a checkpoint prefix, a model's bytes or a protobuf message.
 
     A PyTorch module is exported with `example_inputs`: a tensor, a tuple of them, or a mapping by argument name.
+    A language model from transformers needs none, and gives an engine that can `generate`.
     Keyword settings override `config`. `progress(step, fraction)` is told of each step; raising from it cancels.
     """
     if not isinstance(config, Config | None):
         raise InvalidError(f"config must be a tensorkiln.Config, not a {type(config).__name__}.")
     config = (config or Config()).replace(**settings)
+    if example_inputs is None and is_language_model(model):
+        from ._transformers import exported_language_model, with_known_ranges
+
+        with exported_language_model(model) as path:
+            return open_engine(_native.build, path, with_known_ranges(config, model), progress)
     if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
         from ._torch_export import exported_module
 

@@ -36,18 +36,18 @@ OPS = {
 }
 
 
-def is_asked_by_module(frame: FrameType | None) -> bool:
+def is_asked_by_module(frame: FrameType | None, ignored_files: tuple[str, ...]) -> bool:
     """PyTorch's own questions choose strides and kernels, and do not change what an op means."""
     while frame is not None and frame.f_code.co_filename.startswith(TORCH_FOLDER):
         file = frame.f_code.co_filename.removeprefix(TORCH_FOLDER)
         if file not in MESSENGERS:
             return file.startswith(TRACER)
         frame = frame.f_back
-    return True
+    return frame is None or not frame.f_code.co_filename.endswith(ignored_files)
 
 
 @contextmanager
-def recorded_conditions() -> Iterator[list[Any]]:
+def recorded_conditions(ignored_files: tuple[str, ...] = ()) -> Iterator[list[Any]]:
     """Gathers SymPy formulas that hold for the traced path. PyTorch's guards mix them with those of its own."""
     conditions: list[Any] = []
 
@@ -58,7 +58,7 @@ def recorded_conditions() -> Iterator[list[Any]]:
             # A size that is made a plain number is fixed in the graph, whoever asks.
             if is_number:
                 conditions.append(sympy.Eq(node._expr, answer))
-            elif is_asked_by_module(sys._getframe(1)):
+            elif is_asked_by_module(sys._getframe(1), ignored_files):
                 conditions.append(node._expr if answer else sympy.Not(node._expr))
             return answer
 

@@ -42,17 +42,18 @@ def in_eval_mode(module: Any) -> Iterator[None]:
             part.training = training
 
 
-@contextmanager
-def exported(module: Any, arguments: Arguments, dynamic_shapes: Any) -> Iterator[tuple[str, list[str]]]:
-    """The path of a temporary ONNX file, and the conditions on sizes that it holds as guards.
+def export(
+    module: Any, arguments: Arguments, dynamic_shapes: Any, ignored_files: tuple[str, ...] = (), **options: Any
+) -> tuple[Any, list[Any]]:
+    """The exporter's program, and the conditions on sizes that code outside `ignored_files` asked about.
 
     Its weights keep their names in `state_dict()`, which a refit needs.
     """
     positional, named = ((), arguments) if isinstance(arguments, dict) else (arguments, None)
     try:
-        from ._torch_conditions import ConditionWriter, recorded_conditions
+        from ._torch_conditions import recorded_conditions
 
-        with in_eval_mode(module), warnings.catch_warnings(), recorded_conditions() as conditions:
+        with in_eval_mode(module), warnings.catch_warnings(), recorded_conditions(ignored_files) as conditions:
             warnings.simplefilter("ignore", FutureWarning)
             program = torch.onnx.export(
                 module,
@@ -62,6 +63,7 @@ def exported(module: Any, arguments: Arguments, dynamic_shapes: Any) -> Iterator
                 dynamic_shapes=dynamic_shapes,
                 optimize=False,
                 verbose=False,
+                **options,
             )
     except ImportError as error:
         raise Error(f"PyTorch's exporter needs {error.name}: pip install 'tensorkiln[torch]'") from error
@@ -70,12 +72,32 @@ def exported(module: Any, arguments: Arguments, dynamic_shapes: Any) -> Iterator
     signature = program.exported_program.graph_signature
     if updated := [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]:
         raise InvalidError(f"The module updates {updated[0]!r} as it runs. {KEEPS_NO_STATE}")
+    return program, conditions
+
+
+def add_guards(program: Any, conditions: list[Any]) -> list[str]:
+    """Returns the conditions that became guards, in the user's terms."""
+    from ._torch_conditions import ConditionWriter
+
     writer = ConditionWriter(program)
-    required = [text for condition in dict.fromkeys(conditions) if (text := writer.require(condition))]
+    return [text for condition in dict.fromkeys(conditions) if (text := writer.require(condition))]
+
+
+@contextmanager
+def saved(program: Any) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder) / "model.onnx"
         program.save(path, external_data=True)
-        yield str(path), required
+        yield str(path)
+
+
+@contextmanager
+def exported(module: Any, arguments: Arguments, dynamic_shapes: Any) -> Iterator[tuple[str, list[str]]]:
+    """The path of a temporary ONNX file, and the conditions on sizes that it holds as guards."""
+    program, conditions = export(module, arguments, dynamic_shapes)
+    required = add_guards(program, conditions)
+    with saved(program) as path:
+        yield path, required
 
 
 def refuse_hidden_state(module: Any, arguments: Arguments) -> None:
