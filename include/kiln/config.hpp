@@ -78,7 +78,8 @@ struct Config {
   std::optional<std::int64_t> max_batch_size;
   std::vector<std::string> outputs;
   std::map<std::string, Tensor> constants;
-  /// Inputs, each with the output that feeds it in the next run. `past_key_values.*` and `present.*` pair by themselves.
+  /// Inputs, each with the output that feeds it in the next run. `past_key_values.*` and `present.*` pair by
+  /// themselves.
   std::map<std::string, std::string> state;
   /// The setting `params`: an MXNet or Paddle model's parameter file, or else its parameters by name.
   std::string params;

@@ -36,7 +36,9 @@ nb::list run(const Engine& engine, nb::handle names, const nb::list& arrays, nb:
   }
   const Stream stream = stream_of(stream_address);
   const bool by_name = !names.is_none();
-  const auto run_on = [&](const auto& inputs) { return state ? engine.run(inputs, *state, stream) : engine.run(inputs, stream); };
+  const auto run_on = [&](const auto& inputs) {
+    return state ? engine.run(inputs, *state, stream) : engine.run(inputs, stream);
+  };
   const Outputs outputs = unlocked([&] { return by_name ? run_on(named) : run_on(ordered); });
   return list_of(outputs.tensors, [&](const Tensor& tensor) { return to_python(tensor, Wrapper{wrapper}); });
 }
@@ -117,11 +119,12 @@ void bind_engine(nb::module_& module) {
             return unlocked([&] { return state ? engine.context(*state, stream) : engine.context(stream); });
           },
           nb::arg().none(), nb::arg().none())
-      .def("state_pairs", [](const Engine& engine) {
-        nb::dict pairs;
-        for (const auto& [input, output] : engine.state_pairs()) pairs[to_python(input)] = to_python(output);
-        return pairs;
-      })
+      .def("state_pairs",
+           [](const Engine& engine) {
+             nb::dict pairs;
+             for (const auto& [input, output] : engine.state_pairs()) pairs[to_python(input)] = to_python(output);
+             return pairs;
+           })
       .def("mark",
            [](const Engine& engine, nb::handle stream) {
              return nb::cpp_function([wait = engine.mark(stream_of(stream).value_or(nullptr))](nb::handle other) {

@@ -8,8 +8,8 @@ std::optional<std::int64_t> optional_integer(nb::handle number) {
   return number.is_none() ? std::nullopt : std::optional(nb::cast<std::int64_t>(number));
 }
 
-Generation start_generation(const Engine& engine, const nb::list& prompts, const nb::dict& settings, const nb::dict& inputs,
-                            const State* state) {
+Generation start_generation(const Engine& engine, const nb::list& prompts, const nb::dict& settings,
+                            const nb::dict& inputs, const State* state) {
   std::vector<Ints> texts;
   for (const nb::handle prompt : prompts) texts.push_back(ints_of(prompt));
   GenerationOptions options{nb::cast<std::int64_t>(settings["max_new_tokens"]),
@@ -35,8 +35,9 @@ void bind_state(nb::module_& module) {
     return to_python(unlocked([&] { return generation.next(); }));
   });
   module.def(
-      "new_state", [](const Engine& engine, nb::handle max_length) { return engine.state(optional_integer(max_length)); },
-      nb::arg(), nb::arg().none());
+      "new_state",
+      [](const Engine& engine, nb::handle max_length) { return engine.state(optional_integer(max_length)); }, nb::arg(),
+      nb::arg().none());
   module.def("start_generation", start_generation, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 

@@ -162,7 +162,9 @@ class Exchange:
         # DLPack would drop a negation that PyTorch has only noted.
         return dlpack.to_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
 
-    def run_on_gpu(self, engine: _native.Engine, names: list[str] | None, arrays: list[Any], state: _native.State | None) -> list[Any]:
+    def run_on_gpu(
+        self, engine: _native.Engine, names: list[str] | None, arrays: list[Any], state: _native.State | None
+    ) -> list[Any]:
         stream = self.stream or 0
         other = None if self.torch_stream == stream else self.torch_stream
         if other is not None:

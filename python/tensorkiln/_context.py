@@ -29,7 +29,14 @@ def torch_buffer(tensor: Any, name: str) -> Any:
 class Context:
     """One thread's way to run an engine on buffers that the caller owns. Made by `Engine.context`."""
 
-    def __init__(self, engine: _native.Engine, stream: int | None, state: _native.State | None, inputs: list[str], outputs: list[str]) -> None:
+    def __init__(
+        self,
+        engine: _native.Engine,
+        stream: int | None,
+        state: _native.State | None,
+        inputs: list[str],
+        outputs: list[str],
+    ) -> None:
         self._engine, self._native, self._stream = engine, engine.context(stream, state), stream
         self._inputs, self._names, self._outputs = inputs, {*inputs, *outputs}, set(outputs) - set(inputs)
         self._bound: dict[str, object] = {}

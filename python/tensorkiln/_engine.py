@@ -76,7 +76,9 @@ class Engine:
         kept = set(native.state_pairs().values())
         self._outputs_beside_state = [name for name in self._output_names if name not in kept]
 
-    def run(self, inputs: Mapping[str, Any] | Sequence[Any], *, stream: Any = None, state: State | None = None) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any] | Sequence[Any], *, stream: Any = None, state: State | None = None
+    ) -> dict[str, Any]:
         """Runs on arrays given by name or in the model's order. The results, in the model's order, are the caller's.
 
         NumPy in, NumPy out; PyTorch in, PyTorch out. A GPU tensor is used in place, in `stream` or else its

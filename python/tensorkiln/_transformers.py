@@ -97,16 +97,22 @@ class Step(torch.nn.Module):
         shape = [EXAMPLE_SIZES[axis] if isinstance(axis, str) else axis for axis in axes]
         return torch.ones(shape, dtype=dtype, device=self.model.device)
 
-    def run(self, given: Tensors, past: int) -> tuple[torch.Tensor, Tensors]:
+    def run(self, given: Tensors) -> tuple[torch.Tensor, Tensors]:
         """The logits, and the caches by the names that follow `present.`."""
         raise NotImplementedError
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        given = dict(zip(self.inputs, tensors, strict=True))
-        (batch, sequence), past = given["input_ids"].shape, given[f"past_key_values.{self.caches()[0]}"].shape[2]
-        given["attention_mask"] = given["attention_mask"].reshape(batch, past + sequence)
-        logits, presents = self.run(given, past)
+        given = self.with_tied_sizes(dict(zip(self.inputs, tensors, strict=True)))
+        logits, presents = self.run(given)
         return self.suppress(logits.float(), given), *(presents[name] for name in self.caches())
+
+    def with_tied_sizes(self, given: Tensors) -> Tensors:
+        """Tells the graph that axes of one name are equal. The reshapes that do so are gone once it is read."""
+        sizes: dict[int | str, Any] = {}
+        for name, (axes, _) in self.inputs.items():
+            sizes = dict(zip(axes, given[name].shape, strict=True)) | sizes
+        sizes["total"] = sizes["past"] + sizes["sequence"]
+        return {name: given[name].view([sizes[axis] for axis in axes]) for name, (axes, _) in self.inputs.items()}
 
     def caches(self) -> list[str]:
         return [name.removeprefix("past_key_values.") for name in self.inputs if name.startswith("past_key_values.")]
@@ -120,7 +126,7 @@ class DecoderStep(Step):
         super().__init__(model)
         self.layers = self.declare_cache(self.try_out(input_ids=self.example("input_ids")), "", "past")
 
-    def run(self, given: Tensors, past: int) -> tuple[torch.Tensor, Tensors]:
+    def run(self, given: Tensors) -> tuple[torch.Tensor, Tensors]:
         cache = cache_of(given, self.layers)
         arguments = {name: tensor for name, tensor in given.items() if not name.startswith("past_key_values.")}
         logits = self.model(**arguments, **{self.cache_argument: cache}, use_cache=True).logits
@@ -153,7 +159,7 @@ class TextToTextStep(EncoderDecoderStep):
         self.declare_caches(input_ids=self.example("encoder_input_ids"))
         self.inputs["past_key_values.encoder_attention_mask"] = (("batch", "encoder_past"), torch.int64)
 
-    def run(self, given: Tensors, past: int) -> tuple[torch.Tensor, Tensors]:
+    def run(self, given: Tensors) -> tuple[torch.Tensor, Tensors]:
         tokens, mask = given["encoder_input_ids"], given["encoder_attention_mask"]
         encoded = self.model.get_encoder()(input_ids=tokens, attention_mask=mask)[0]
         mask = torch.cat([given["past_key_values.encoder_attention_mask"], mask], dim=1)
@@ -175,7 +181,7 @@ class WhisperStep(EncoderDecoderStep):
         shape = (EXAMPLE_SIZES["batch"], self.model.config.num_mel_bins, 2 * self.frames)
         return torch.ones(shape, dtype=self.model.dtype, device=self.model.device)
 
-    def run(self, given: Tensors, past: int) -> tuple[torch.Tensor, Tensors]:
+    def run(self, given: Tensors) -> tuple[torch.Tensor, Tensors]:
         # The encoder takes whole clips only, so no frames become a batch of no clips.
         batch, bins, frames = given["input_features"].shape
         count = frames // self.frames

@@ -112,7 +112,8 @@ class Context::Impl final : public OutputSink {
     Session& session = feed();
     const auto index = find_port(graph().outputs(), name);
     if (!index) refuse_port(graph().outputs(), name, "output");
-    if (state_ && session.compiled().state.is_state_output(*index)) refuse("'{}' is part of this context's state", printable(name));
+    if (state_ && session.compiled().state.is_state_output(*index))
+      refuse("'{}' is part of this context's state", printable(name));
     if (has_run_) return output_shapes_[*index];
     const auto turn = hold_state(session);
     const Bindings& symbols = session.symbols();
@@ -208,7 +209,9 @@ class Context::Impl final : public OutputSink {
   bool has_run_ = false;  ///< Whether `output_shapes_` are those of the bound inputs.
 };
 
-Context Engine::context(Stream stream) const { return Context(std::make_unique<Context::Impl>(impl_, std::nullopt, stream)); }
+Context Engine::context(Stream stream) const {
+  return Context(std::make_unique<Context::Impl>(impl_, std::nullopt, stream));
+}
 
 Context Engine::context(const State& state, Stream stream) const {
   return Context(std::make_unique<Context::Impl>(impl_, state, stream));

@@ -95,7 +95,8 @@ Outputs run_by_name(Engine::Impl& engine, const InputViews& inputs, const State*
   }
   for (std::size_t i = 0; i < ports.size(); ++i) {
     if (ordered[i] || is_states(i)) continue;
-    refuse("the input '{}' is missing; the engine takes: {}", printable(ports[i].name), names_of_inputs(compiled, state));
+    refuse("the input '{}' is missing; the engine takes: {}", printable(ports[i].name),
+           names_of_inputs(compiled, state));
   }
   return run_in_order(engine, *session, ordered, state, stream);
 }
@@ -139,7 +140,9 @@ const Tensor& Outputs::operator[](std::string_view name) const {
 
 Engine::Engine(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
-Outputs Engine::run(const InputViews& inputs, Stream stream) const { return run_by_name(*impl_, inputs, nullptr, stream); }
+Outputs Engine::run(const InputViews& inputs, Stream stream) const {
+  return run_by_name(*impl_, inputs, nullptr, stream);
+}
 
 Outputs Engine::run(const InputViews& inputs, const State& state, Stream stream) const {
   return run_by_name(*impl_, inputs, &state, stream);

@@ -19,7 +19,8 @@ void check_generation(const std::vector<Ints>& prompts, const GenerationOptions&
   if (!(options.top_p > 0 && options.top_p <= 1)) refuse("top_p must be above 0 and at most 1, not {}", options.top_p);
   if (prompts.empty() || std::ranges::any_of(prompts, std::ranges::empty)) refuse("a prompt needs at least one token");
   for (const Ints& prompt : prompts) {
-    if (std::ranges::min(prompt) < 0) refuse("a prompt holds the token {}, which is negative", std::ranges::min(prompt));
+    if (std::ranges::min(prompt) < 0)
+      refuse("a prompt holds the token {}, which is negative", std::ranges::min(prompt));
   }
 }
 
@@ -43,12 +44,15 @@ class Generation::Impl {
     std::random_device entropy;
     seed_ = options_.seed ? *options_.seed : std::uniform_int_distribution<std::int64_t>()(entropy);
 
-    const std::int64_t texts = std::ssize(prompts), longest = std::ssize(std::ranges::max(prompts, {}, std::ranges::size));
+    const std::int64_t texts = std::ssize(prompts),
+                       longest = std::ssize(std::ranges::max(prompts, {}, std::ranges::size));
     Ints padding;
     for (const Ints& prompt : prompts) padding.push_back(longest - std::ssize(prompt));
     const bool is_padded = std::ranges::max(padding) > 0, is_one_batch = inputs.can_batch(texts, is_padded);
     if (options_.state && texts > 1 && (is_padded || !is_one_batch || !options_.stop.empty())) {
-      refuse("a state holds texts of one length, so these prompts cannot share it; give each a call and a state of its own");
+      refuse(
+          "a state holds texts of one length, so these prompts cannot share it; give each a call and a state of its "
+          "own");
     }
     if (is_one_batch) {
       for (std::int64_t i = 0; i < texts; ++i) prompts[i].insert(prompts[i].begin(), padding[i], prompts[i][0]);

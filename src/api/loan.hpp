@@ -11,7 +11,8 @@ namespace kiln {
 
 class State::Impl {
  public:
-  Impl(std::shared_ptr<Engine::Impl> owner, StateStore contents) : engine(std::move(owner)), store(std::move(contents)) {}
+  Impl(std::shared_ptr<Engine::Impl> owner, StateStore contents)
+      : engine(std::move(owner)), store(std::move(contents)) {}
 
   const std::shared_ptr<Engine::Impl> engine;
   StateStore store;

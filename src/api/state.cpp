@@ -5,7 +5,8 @@ namespace kiln {
 
 StateTurn::StateTurn(const State& state, const Engine::Impl& engine, Session* session)
     : state_(state.impl()), session_(session) {
-  if (state_.engine.get() != &engine) refuse("this state belongs to another engine; make one with this engine's `state()`");
+  if (state_.engine.get() != &engine)
+    refuse("this state belongs to another engine; make one with this engine's `state()`");
   if (state_.is_in_use.exchange(true, std::memory_order_acquire)) {
     refuse("this state is in use by another thread; give each stream its own, from `state()` or `copy()`");
   }
@@ -29,8 +30,9 @@ std::map<std::string, std::string> Engine::state_pairs() const {
 
 State Engine::state(std::optional<std::int64_t> max_length) const {
   if (impl_->compiled()->state.slots.empty()) {
-    refuse("this engine keeps no state. Build it with the setting `state`, which pairs each such input with the output "
-           "that feeds it in the next run");
+    refuse(
+        "this engine keeps no state. Build it with the setting `state`, which pairs each such input with the output "
+        "that feeds it in the next run");
   }
   if (max_length.value_or(1) < 1) refuse("max_length must be at least 1, not {}", *max_length);
   return State(std::make_shared<State::Impl>(impl_, StateStore(max_length)));

@@ -96,8 +96,8 @@ inline Tensor on_host(const TensorView& view, const Engine& engine) {
 }
 
 /// Copies of `count` tensors, by name.
-inline std::map<std::string, Tensor> named_tensors(const Engine& engine, const char* const* names, const DLTensor* tensors,
-                                                   std::size_t count) {
+inline std::map<std::string, Tensor> named_tensors(const Engine& engine, const char* const* names,
+                                                   const DLTensor* tensors, std::size_t count) {
   std::map<std::string, Tensor> copies;
   for (std::size_t i = 0; i < count; ++i) {
     const char* name = required(required(names, "names")[i], format("names[{}]", i));

@@ -35,7 +35,8 @@ kiln_status kiln_context_create_with_state(const kiln_engine* engine, kiln_state
   return status_of([&] {
     *required(context, "context") = nullptr;
     const kiln::Stream given = stream ? kiln::Stream(*stream) : std::nullopt;
-    *context = new kiln_context{.value = required(engine, "engine")->value.context(required(state, "state")->value, given)};
+    *context =
+        new kiln_context{.value = required(engine, "engine")->value.context(required(state, "state")->value, given)};
   });
 }
 
@@ -50,7 +51,8 @@ kiln_status kiln_generate(const kiln_engine* engine, const int64_t* const* promp
       const int64_t* prompt = required(required(prompts, "prompts")[i], kiln::format("prompts[{}]", i));
       texts.emplace_back(prompt, prompt + required(lengths, "lengths")[i]);
     }
-    kiln::GenerationOptions settings{given.max_new_tokens, given.temperature, given.top_k, given.top_p == 0 ? 1 : given.top_p};
+    kiln::GenerationOptions settings{given.max_new_tokens, given.temperature, given.top_k,
+                                     given.top_p == 0 ? 1 : given.top_p};
     if (given.seed) settings.seed = *given.seed;
     if (given.stop_count > 0) settings.stop.assign(required(given.stop, "stop"), given.stop + given.stop_count);
     settings.inputs = named_tensors(decoder, given.input_names, given.inputs, given.input_count);
@@ -62,7 +64,8 @@ kiln_status kiln_generate(const kiln_engine* engine, const int64_t* const* promp
 kiln_status kiln_generation_next(kiln_generation* generation, int64_t* tokens, size_t count, int* has_tokens) {
   return status_of([&] {
     *required(has_tokens, "has_tokens") = 0;
-    if (count != required(generation, "generation")->texts) kiln::refuse("there are {} texts, not {}", generation->texts, count);
+    if (count != required(generation, "generation")->texts)
+      kiln::refuse("there are {} texts, not {}", generation->texts, count);
     std::fill_n(required(tokens, "tokens"), count, kiln::Generation::kStopped);
     const kiln::Ints next = generation->value.next();
     std::ranges::copy(next, tokens);

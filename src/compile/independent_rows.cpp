@@ -75,6 +75,8 @@ bool keeps_rows_apart(const Node& node, const RowAxes& operands) {
       return all_have(0);
     case kAttention:  // Along the batch or the heads, but not along either sequence.
       return (first == 0 || first == 2) && axis_of(1) != 1 && axis_of(2) != 1;
+    case kRecurrent:
+      return first == 1 && !operands[1] && !operands[2] && axis_of(3) == 1;
     default:
       return is_elementwise(op);
   }

@@ -1,6 +1,7 @@
 #include "compile/read_model.hpp"
 
 #include "backends/reference/reference.hpp"
+#include "compile/cache_sizes.hpp"
 #include "compile/declare_inputs.hpp"
 #include "compile/independent_rows.hpp"
 #include "engine_file/engine_file.hpp"
@@ -70,15 +71,18 @@ Model read_with(const Reader& reader, const ModelSource& source, const Config& c
 Model read_with_ties(const Reader& reader, const ModelSource& source, const Config& config, ModelSurvey& progress) {
   Namesakes split;
   std::map<std::string, std::string> ties;
+  Config fixed = config;
   try {
     Model trial = read_with(reader, source, config, progress, {}, &split);
     if (split.empty()) return trial;
     ties = tie_namesakes(*trial.graph, split);
+    tie_cache_sizes(*trial.graph, split, ties);
+    fixed = with_fixed_cache_sizes(*trial.graph, config);
   } catch (const ValueError&) {
     if (split.empty()) throw;
     ties.insert(split.begin(), split.end());
   }
-  return read_with(reader, source, config, progress, ties);
+  return read_with(reader, source, fixed, progress, ties);
 }
 
 ModelSurvey survey_of(const ModelSource& source, const Config& config) {

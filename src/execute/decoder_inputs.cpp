@@ -35,21 +35,25 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
   const StateLayout& layout = compiled.state;
   const std::vector<Port>& ports = compiled.model.graph->inputs();
   if (layout.slots.empty()) {
-    refuse("generate needs a model that keeps state. Export it with its cache, as inputs past_key_values.* and outputs "
-           "present.*, or name the pairs in the setting `state`");
+    refuse(
+        "generate needs a model that keeps state. Export it with its cache, as inputs past_key_values.* and outputs "
+        "present.*, or name the pairs in the setting `state`");
   }
   if (!layout.decoder) {
-    refuse("generate needs an input 'input_ids' of integers [batch, length], and an output 'logits' of floats [batch, "
-           "length, vocabulary]");
+    refuse(
+        "generate needs an input 'input_ids' of integers [batch, length], and an output 'logits' of floats [batch, "
+        "length, vocabulary]");
   }
   feeds_.resize(ports.size());
   const Value tokens = ports[layout.decoder->tokens].value;
   const std::string prefix = ports[layout.decoder->tokens].name.starts_with("decoder_") ? "decoder_" : "";
-  const bool has_length = std::ranges::any_of(layout.slots, [](const StateSlot& slot) { return slot.growing_axis.has_value(); });
+  const bool has_length =
+      std::ranges::any_of(layout.slots, [](const StateSlot& slot) { return slot.growing_axis.has_value(); });
   const auto assign = [&](const std::string& name, Role role, int rank) {
     const auto index = find_port(ports, name);
     if (!index || ports[*index].value.rank() != rank) return;
-    if (!has_length) refuse("generate cannot fill '{}', since no state of this model grows. Export it with a cache that does", name);
+    if (!has_length)
+      refuse("generate cannot fill '{}', since no state of this model grows. Export it with a cache that does", name);
     feeds_[*index].role = role;
     if (role == Role::kMask) counts_mask_ = is_summed(*compiled.model.graph, ports[*index].value);
   };
@@ -65,7 +69,8 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
     const auto index = find_port(ports, name);
     if (!index) refuse_port(ports, name, "input");
     Feed& feed = feeds_[*index];
-    if (feed.role != Role::kGiven) refuse("generate fills the input '{}' itself; leave it out of `inputs`", printable(name));
+    if (feed.role != Role::kGiven)
+      refuse("generate fills the input '{}' itself; leave it out of `inputs`", printable(name));
     feed.given = tensor;
     feed.emptied_axis = first_step_axis(compiled.model, ports[*index].name, tensor.shape().size());
     is_given[*index] = true;
@@ -97,7 +102,8 @@ DecoderInputs DecoderInputs::for_text(std::int64_t text, std::int64_t texts) con
     if (feed.role != Role::kGiven || all.shape().empty() || all.shape()[0] != texts) continue;
     Ints shape = all.shape();
     shape[0] = 1;
-    feed.given = {all.dtype(), shape, {all.as<std::byte>() + all.bytes() / texts * text, [all](void*) {}}, all.memory()};
+    feed.given = {
+        all.dtype(), shape, {all.as<std::byte>() + all.bytes() / texts * text, [all](void*) {}}, all.memory()};
   }
   return own;
 }

@@ -10,10 +10,10 @@ namespace kiln {
 
 /// The tokens of one run, for a batch of texts that have been padded on the left to one length.
 struct TokenStep {
-  std::int64_t past = 0;     ///< Positions before this run, padding included.
-  std::int64_t length = 0;   ///< Positions in this run.
-  Ints tokens;               ///< [texts, length]
-  Ints padding;              ///< Of each text.
+  std::int64_t past = 0;    ///< Positions before this run, padding included.
+  std::int64_t length = 0;  ///< Positions in this run.
+  Ints tokens;              ///< [texts, length]
+  Ints padding;             ///< Of each text.
 };
 
 class DecoderInputs {

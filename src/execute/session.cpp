@@ -77,7 +77,8 @@ class Session::Sink final : public OutputSink {
     const Compiled& compiled = session_.compiled();
     const Model& model = compiled.model;
     if (session_.state_) {
-      if (const auto address = session_.state_->reserve(compiled, session_.queues_, index, shape, bytes)) return *address;
+      if (const auto address = session_.state_->reserve(compiled, session_.queues_, index, shape, bytes))
+        return *address;
     }
     if (compiled.state.decoder && index + 1 == compiled.plan->graph->outputs().size()) return {session_.tokens_.data()};
     if (index >= model.graph->outputs().size()) return {};

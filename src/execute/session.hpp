@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "execute/state_store.hpp"
 #include "backends/reference/sample.hpp"
+#include "execute/state_store.hpp"
 #include "kiln/engine.hpp"
 #include "plan/compiled.hpp"
 

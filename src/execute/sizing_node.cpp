@@ -48,6 +48,42 @@ struct Stack {
   }
 };
 
+/// A loop's iteration numbers on the device. An upload for each would make the host wait for the device.
+class IterationNumbers {
+ public:
+  IterationNumbers(const Queues& queues, Block& block, std::int64_t limit)
+      : queues_(queues),
+        block_(block),
+        count_(std::clamp<std::int64_t>(limit, 1, kAtOnce)),
+        spacing_(std::max<std::size_t>(queues.backend(Place::kDevice).alignment() / sizeof(std::int64_t), 1)) {}
+
+  /// Call it for each iteration in turn.
+  TensorView at(std::int64_t iteration) {
+    const Memory memory = queues_.device_memory();
+    if (iteration % count_ == 0) {
+      Ints numbers(count_ * spacing_);
+      for (std::int64_t i = 0; i < count_; ++i) numbers[i * spacing_] = iteration + i;
+      const std::size_t bytes = numbers.size() * sizeof(std::int64_t);
+      queues_.copy(queues_.reserve(block_, bytes, memory), {numbers.data()}, bytes);
+    }
+    return {block_.data() + iteration % count_ * spacing_ * sizeof(std::int64_t), DType::kInt64, {}, {}, memory};
+  }
+
+ private:
+  static constexpr std::int64_t kAtOnce = 1024;
+
+  const Queues& queues_;
+  Block& block_;
+  std::int64_t count_;
+  std::size_t spacing_;
+};
+
+/// Whether only a GPU's kernels can read the first input of this subgraph.
+bool stays_on_gpu(const Plan& plan, const Queues& queues) {
+  const auto is_on_device = [](const PlanSegment& part) { return !part.sizing && part.place == Place::kDevice; };
+  return !queues.device_memory().is_host() && std::ranges::all_of(plan.segments, is_on_device);
+}
+
 }  // namespace
 
 SizingNode::SizingNode(Executor& executor, const PlanSegment& segment, Executor::SegmentState& state)
@@ -163,7 +199,9 @@ void SizingNode::run_loop(const op::Loop& loop) {
   for (std::size_t i = 2; i < node_.inputs.size(); ++i) inputs.push_back(operand(i, memory));
 
   // A carried value alternates between two blocks, since an iteration reads one while it writes the other.
-  state_.blocks.resize(2 * results);
+  state_.blocks.resize(2 * results + 1);
+  IterationNumbers numbers(queues_, state_.blocks.back(), limit);
+  const bool counts_on_gpu = stays_on_gpu(*segment_.subplans[0], queues_);
   std::vector<TensorView> next = inputs;
   std::vector<Stack> stacks(results);
   FunctionSink sink([&](std::size_t output, const Ints& shape, std::size_t bytes) {
@@ -180,6 +218,7 @@ void SizingNode::run_loop(const op::Loop& loop) {
   for (; going && iteration < limit; ++iteration, going = goes_on, inputs = next) {
     if (iteration == kMostIterations) refuse("it has not ended after {} iterations", kMostIterations);
     interrupts.poll();
+    if (counts_on_gpu) inputs[0] = numbers.at(iteration);
     run_inner(*state_.inner[0], inputs, sink);
   }
 

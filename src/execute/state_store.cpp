@@ -58,7 +58,8 @@ StateStore StateStore::copy(const Queues& queues) const {
     held.next_memory = {};
     if (shared.capacity() == 0) continue;
     const std::size_t bytes = shared.capacity() - 1;
-    queues.copy(queues.reserve(held.memory, bytes, queues.device_memory()), {shared.data(), queues.device_memory()}, bytes);
+    queues.copy(queues.reserve(held.memory, bytes, queues.device_memory()), {shared.data(), queues.device_memory()},
+                bytes);
   }
   queues[Place::kDevice].synchronize();  // The original's next run may be in any stream.
   return other;
@@ -69,7 +70,8 @@ void StateStore::start(const Compiled& compiled, const Queues& queues, std::span
   const std::vector<StateSlot>& slots = compiled.state.slots;
   const Bindings sizes = first_sizes(graph, compiled.state, shapes);
   held_.resize(slots.size());
-  counted_slot_ = std::ranges::find_if(slots, [](const StateSlot& slot) { return slot.growing_axis.has_value(); }) - slots.begin();
+  counted_slot_ =
+      std::ranges::find_if(slots, [](const StateSlot& slot) { return slot.growing_axis.has_value(); }) - slots.begin();
   for (std::size_t i = 0; i < slots.size(); ++i) {
     Held& held = held_[i];
     held.dtype = stored_type(graph, slots[i]);
@@ -102,8 +104,10 @@ void StateStore::feed(const Compiled& compiled, const Queues& queues, std::span<
 
 void StateStore::check_length(std::int64_t length) const {
   if (length <= max_length_.value_or(length)) return;
-  refuse("this run would bring the state from {} to {} positions, past its max_length of {}. Reset the state, or make a "
-         "larger one", this->length(), length, *max_length_);
+  refuse(
+      "this run would bring the state from {} to {} positions, past its max_length of {}. Reset the state, or make a "
+      "larger one",
+      this->length(), length, *max_length_);
 }
 
 void StateStore::grow(Held& held, int axis, std::int64_t capacity, const Queues& queues) const {
@@ -126,7 +130,8 @@ void StateStore::grow(Held& held, int axis, std::int64_t capacity, const Queues&
 
 void StateStore::make_room(const Compiled& compiled, const Queues& queues, Bindings& symbols) {
   const std::vector<StateSlot>& slots = compiled.state.slots;
-  const Cache* counted = counted_slot_ < slots.size() && slots[counted_slot_].cache ? &*slots[counted_slot_].cache : nullptr;
+  const Cache* counted =
+      counted_slot_ < slots.size() && slots[counted_slot_].cache ? &*slots[counted_slot_].cache : nullptr;
   if (counted) check_length(counted->length.evaluate(symbols));
   // Caches of one length share a capacity, so it is settled before any of them grows.
   for (std::size_t i = 0; i < slots.size(); ++i) {
@@ -154,7 +159,8 @@ std::optional<Address> StateStore::reserve(const Compiled& compiled, const Queue
     if (i == counted_slot_) check_length(shape.at(*slot.growing_axis));
     held_[i].next_shape = shape;
     // With room to spare, so that a state that grows seldom allocates.
-    return queues.reserve(held_[i].next_memory, slot.growing_axis ? std::bit_ceil(bytes) : bytes, queues.device_memory());
+    return queues.reserve(held_[i].next_memory, slot.growing_axis ? std::bit_ceil(bytes) : bytes,
+                          queues.device_memory());
   }
   return std::nullopt;
 }

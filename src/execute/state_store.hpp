@@ -47,7 +47,7 @@ class StateStore {
   void mark_last_run(const Queues& queues);
 
   std::optional<std::int64_t> max_length_;
-  std::vector<Held> held_;  ///< By slot.
+  std::vector<Held> held_;        ///< By slot.
   std::size_t counted_slot_ = 0;  ///< The first that grows, whose length is the state's.
   std::int64_t length_ = 0;
   bool is_started_ = false;

@@ -131,7 +131,8 @@ std::vector<Value> carry_joined_vectors(Builder& b, const op::Loop& loop, std::v
   return results;
 }
 
-/// DequantizeLinear takes zero points only of its codes' own type, and ONNX cannot make 4-bit codes from bytes in a run.
+/// DequantizeLinear takes zero points only of its codes' own type, and ONNX cannot make 4-bit codes from bytes in a
+/// run.
 bool fits_dequantize_linear(const Node& unpack) {
   return is_packed_weight(unpack.output()) && (unpack.inputs.size() == 2 || !is_float(unpack.inputs[2].dtype()));
 }
@@ -142,7 +143,8 @@ Value unpack_by_shifts(Builder& b, const op::Unpack& unpack, const std::vector<V
   const Value amounts = b.literal(Tensor::from_ints(DType::kUInt8, {std::ssize(shifts)}, shifts));
   const Value shifted = binary(b, BinaryFn::kShiftRight, unsqueeze(b, operands[0], {2}), amounts);
   const Dim rows = operands[1].dim(0), blocks = operands[1].dim(1);
-  const Value codes = reshape(b, binary(b, BinaryFn::kAnd, shifted, (1 << unpack.bits) - 1), {rows, blocks, unpack.block});
+  const Value codes =
+      reshape(b, binary(b, BinaryFn::kAnd, shifted, (1 << unpack.bits) - 1), {rows, blocks, unpack.block});
   const auto by_block = [&](Value x) { return unsqueeze(b, cast(b, x, DType::kFloat32), {2}); };
   const Value zeros = operands.size() > 2 ? by_block(operands[2]) : scalar(b, DType::kFloat32, 1 << (unpack.bits - 1));
   const Value real = mul(b, sub(b, cast(b, codes, DType::kFloat32), zeros), by_block(operands[1]));
@@ -160,7 +162,7 @@ std::vector<Value> lower_node(Rewriter& rewriter, const Node& node, const std::f
   if (const auto* loop = node.op.as<op::Loop>(); loop && loop->joined > 0) {
     return carry_joined_vectors(b, *loop, rewriter.operands(node), new_size);
   }
-  if (node.op.is<op::Attention>() || (node.op.is<op::Norm>() && !is_layer_norm(node))) {
+  if (node.op.is<op::Attention>() || node.op.is<op::Recurrent>() || (node.op.is<op::Norm>() && !is_layer_norm(node))) {
     return {decompose(b, node.op, rewriter.operands(node))};
   }
   if (const auto* pool = node.op.as<op::Pool>(); pool && !has_plain_padding(*pool)) {

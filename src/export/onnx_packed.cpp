@@ -27,7 +27,8 @@ std::string GraphWriter::write_unpack(const Node& node, const op::Unpack& unpack
                                               : Tensor::from_ints(stored, scales.shape(), {1 << (unpack.bits - 1)});
   const Tensors inputs = {text_.constant(stored_codes(*node.inputs[0].constant(), unpack, stored), "codes"),
                           text_.constant(scales.cast(real), "scales"), text_.constant(zeros, "zero_points")};
-  return text_.cast(text_.node("DequantizeLinear", inputs, {{"axis", 1}, {"block_size", unpack.block}}), real, unpack.to);
+  return text_.cast(text_.node("DequantizeLinear", inputs, {{"axis", 1}, {"block_size", unpack.block}}), real,
+                    unpack.to);
 }
 
 }  // namespace kiln::onnx

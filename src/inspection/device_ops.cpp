@@ -52,10 +52,13 @@ Graph one_of_each_op(DType real) {
   add(op::SelectBoxes{}, {input(DType::kFloat32, {2, 8, 1, 4}), input(DType::kFloat32, {2, 8, 3})});
   add(op::Random{Distribution::kNormal, {DType::kFloat32, shape}}, {add(op::RandomState{})});
   add(op::BitCast{DType::kFloat64}, {indices});
-  add(op::Unpack{4, 32, 32, real}, {b.literal(Tensor::zeros(DType::kUInt8, {8, 16})), b.literal(Tensor::zeros(real, {8, 1}))});
+  add(op::Unpack{4, 32, 32, real},
+      {b.literal(Tensor::zeros(DType::kUInt8, {8, 16})), b.literal(Tensor::zeros(real, {8, 1}))});
   add(op::Attention{}, {x, x, x});
   add(op::Append{1, 16}, {x, input(DType::kInt64, {})});
   add(op::Sample{}, {x, input(DType::kFloat32, {8, 8, 8, 4})});
+  add(op::Recurrent{},
+      {input(real, {8, 8, 1, 8}), input(real, {1, 8, 8}), input(real, {1, 8}), input(real, {1, 8, 1, 8})});
   return std::move(b).finish();
 }
 
@@ -72,6 +75,10 @@ std::vector<DeviceOp> device_ops() {
                        [](const Tensor&) {}};
   for (const Node* node : wide.nodes()) {
     if (is_leaf(node->op)) continue;
+    if (cpu->declines(*node)) {
+      ops[node->sources.at(0).op].cpu = "spelled out";
+      continue;
+    }
     const bool is_plain = cpu->lower(*node, alone).at(0).kernel->name() == "reference";
     std::string& support = ops[node->sources.at(0).op].cpu;
     if (is_plain || support.empty()) support = is_plain ? "reference kernel" : "kernel";

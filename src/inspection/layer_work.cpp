@@ -25,6 +25,7 @@ double multiply_adds(const Node& node, const Bindings& sizes) {
   if (node.op.is<op::Conv>()) return count(node.output()) * count(in[1]) / size(in[1], 0);
   if (node.op.is<op::ConvTranspose>()) return count(in[0]) * count(in[1]) / size(in[0], -1);
   if (node.op.is<op::MatMul>()) return count(node.output()) * size(in[0], -1);
+  if (node.op.is<op::Recurrent>()) return count(in[0]) * size(in[1], -1);
   return node.op.is<op::Attention>() ? (count(in[0]) + count(node.output())) * size(in[1], 1) : 0;
 }
 
@@ -83,7 +84,8 @@ std::vector<LayerWork> layer_work(const Engine& engine, const InputShapes& shape
     if (step) {
       reads = step->inputs;
       writes = step->outputs;
-      if (!step->kernel->is_idle(sizes)) add_cost(*step, sizes, segment->place == Place::kDevice ? &roofline : nullptr, work);
+      if (!step->kernel->is_idle(sizes))
+        add_cost(*step, sizes, segment->place == Place::kDevice ? &roofline : nullptr, work);
     } else {
       for (const Value value : segment->sizing->inputs) reads.push_back(dense(value));
       for (const Value value : segment->sizing->outputs()) writes.push_back(whole(value));

@@ -79,6 +79,8 @@ Value reduce(Builder& b, ReduceFn fn, Value x, const Ints& axes, bool keep_dims)
 /// numpy.matmul, vectors included.
 Value matmul(Builder& b, Value x, Value y);
 Value softmax(Builder& b, Value x, std::int64_t axis, bool log = false);
+/// Turns pairs of numbers, which lie along the negative `axis` of size 2, by angles that broadcast to `x`.
+Value rotate_pairs(Builder& b, Value x, Value cos, Value sin, int axis);
 /// Inference-time batch normalisation along `axis`, as one Mul and one Add. `gamma` and `beta` may be none.
 Value batch_norm(Builder& b, Value x, std::int64_t axis, Value gamma, Value beta, Value mean, Value variance,
                  double epsilon);

@@ -69,6 +69,13 @@ Value softmax(Builder& b, Value x, std::int64_t axis, bool log) {
   return b.add(op::Softmax{normalize_axis(axis, x.rank()), log}, {x});
 }
 
+Value rotate_pairs(Builder& b, Value x, Value cos, Value sin, int axis) {
+  const Value signs = b.literal(Tensor::from_doubles(sin.dtype(), {2}, {-1, 1}));
+  const Value signed_sin = mul(b, sin, along_axis(b, signs, 0, -axis));
+  const Value straight = mul(b, x, cos);
+  return add(b, straight, mul(b, slice(b, x, axis, {}, {}, -1), signed_sin));
+}
+
 Value batch_norm(Builder& b, Value x, std::int64_t axis, Value gamma, Value beta, Value mean, Value variance,
                  double epsilon) {
   const auto wide = [&](Value v) { return cast(b, v, compute_type(x.dtype())); };

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ir/compose.hpp"
+#include "ir/recurrence.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -39,6 +40,8 @@ Value spell_attention(Builder& b, const op::Attention& attention, const std::vec
   };
   const Value q = by_head(in[0]), k = by_head(in[1]), v = by_head(in[2]);
   Value scores = mul(b, b.add(op::MatMul{true}, {q, k}), attention.scale);
+  if (const double cap = attention.softcap; cap > 0)
+    scores = mul(b, unary(b, UnaryFn::kTanh, divide(b, scores, cap)), cap);
   if (in.size() > 3) scores = add(b, scores, in[3]);
   const Value hidden = scalar(b, scores.dtype(), -INFINITY);
   if (attention.causal) {
@@ -57,6 +60,7 @@ Value spell_attention(Builder& b, const op::Attention& attention, const std::vec
 }  // namespace
 
 Value decompose(Builder& b, const Op& composite, const std::vector<Value>& operands) {
+  if (const auto* recurrent = composite.as<op::Recurrent>()) return spell_recurrence(b, *recurrent, operands);
   const DType dtype = operands.at(0).dtype();
   std::vector<Value> wide;
   for (const Value operand : operands) wide.push_back(cast(b, operand, compute_type(dtype)));

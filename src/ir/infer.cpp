@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ir/limits.hpp"
+#include "ir/recurrence.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -251,14 +252,27 @@ class TypeRules {
     return like(shape(0));
   }
   Types operator()(const op::Attention& a) {
+    check(a.softcap >= 0, "its softcap is negative");
     const std::size_t spares = a.cached ? 1 : 0;
-    arity(3 + spares, 4 + spares), floating(0), same_type(0, 1), same_type(0, 2), has_rank(0, 4), has_rank(1, 4), has_rank(2, 4);
+    arity(3 + spares, 4 + spares), floating(0), same_type(0, 1), same_type(0, 2), has_rank(0, 4), has_rank(1, 4),
+        has_rank(2, 4);
     const Shape &q = shape(0), &k = shape(1), &v = shape(2);
     has_shape(1, {q[0], k[1], k[2], q[3]}), has_shape(2, {q[0], k[1], k[2], v[3]});
     b_.require(mod(q[2], k[2]), Relation::kEqual, 0, "query heads must be a multiple of key heads");
     if (in_.size() == 4 + spares) floating(3), broadcasts_to(3, {q[0], q[2], q[1], k[1]});
     if (a.cached) has_type(in_.size() - 1, DType::kInt64), has_rank(in_.size() - 1, 0);
     return like({q[0], q[1], q[2], v[3]});
+  }
+  Types operator()(const op::Recurrent& a) {
+    arity(4, 5), has_rank(0, 4), has_rank(1, 3);
+    for (std::size_t i = 0; i < 4; ++i) floating(i);
+    const Dim &steps = shape(0)[0], &batch = shape(0)[1], &directions = shape(1)[0], &hidden = shape(1)[2];
+    check(directions == 1 || directions == 2, "it needs one or two directions");
+    const Dim width = hidden * gate_count(a.cell), states = state_count(a.cell);
+    has_shape(0, {steps, batch, directions, width}), has_shape(1, {directions, width, hidden});
+    has_shape(2, {directions, width}), has_shape(3, {states, batch, directions, hidden});
+    if (in_.size() == 5) has_type(4, DType::kInt64), has_shape(4, {batch});
+    return one(in_[3].dtype(), {steps + states, batch, directions, hidden});
   }
 
   Types operator()(const op::Append& a) {

@@ -107,7 +107,9 @@ op::Resize with_known_scales(op::Resize resize, const Bindings& symbols) {
 
 bool is_leaf(const Op& op) { return op.is<op::Input>() || op.is<op::Constant>() || op.is<op::RandomState>(); }
 
-bool is_composite(const Op& op) { return op.is<op::Softmax>() || op.is<op::Norm>() || op.is<op::Attention>(); }
+bool is_composite(const Op& op) {
+  return op.is<op::Softmax>() || op.is<op::Norm>() || op.is<op::Attention>() || op.is<op::Recurrent>();
+}
 
 bool decides_sizes(const Op& op) { return op.kind() >= OpKind::kReadDims; }
 

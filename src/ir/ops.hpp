@@ -50,6 +50,7 @@ KILN_NAMED_ENUM(ResizeCoordinates, kHalfPixel, kHalfPixelSymmetric, kPytorchHalf
 KILN_NAMED_ENUM(NearestRounding, kRoundPreferFloor, kRoundPreferCeil, kFloor, kCeil)
 KILN_NAMED_ENUM(GridPadding, kZeros, kBorder, kReflection)
 KILN_NAMED_ENUM(Distribution, kUniform, kNormal)
+KILN_NAMED_ENUM(RecurrentCell, kTanh, kRelu, kGru, kLstm)
 
 namespace op {
 
@@ -384,12 +385,25 @@ struct Norm {
 /// (q [B, Sq, H, D], k [B, Sk, Hk, D], v [B, Sk, Hk, Dv][, bias]) -> softmax(scale * q k^T + bias) v as [B, Sq, H, Dv].
 /// Head h uses key head h / (H / Hk). The bias has any float type and broadcasts to [B, H, Sq, Sk]. `causal` hides
 /// key j from query i where j > i + Sk - Sq. A row of scores that are all -inf gives NaN, or zeros with `zero_hidden`.
+/// With a `softcap` above 0, each scaled product x becomes softcap * tanh(x / softcap) before the bias is added.
 struct Attention {
   double scale = 1;
   bool causal = false, zero_hidden = false;
+  double softcap = 0;
   /// Whether k, v and the bias are Append's results. Its `spare` is then the last operand, and does not count in Sk.
   bool cached = false;
-  KILN_ATTRIBUTES(scale, causal, zero_hidden, cached)
+  KILN_ATTRIBUTES(scale, causal, zero_hidden, softcap, cached)
+};
+
+/// (the input's share of the gates [T, B, D, G * H], weights [D, G * H, H], bias [D, G * H], first state [S, B, D, H][,
+/// int64 lengths [B]]) -> [T + S, B, D, H]: the hidden state at each time, and then the last state. Each operand has
+/// any float type, and the result has the state's. The gates are ONNX's, with a GRU's `linear_before_reset`; S is 2 for
+/// an LSTM, and else 1. The second of D directions runs backwards, or with `reverse` the first. From its length on, a
+/// sequence keeps its state and gives zeros.
+struct Recurrent {
+  RecurrentCell cell = RecurrentCell::kTanh;
+  bool reverse = false;
+  KILN_ATTRIBUTES(cell, reverse)
 };
 
 // ---- Ops that only a plan holds, for the sake of state. No engine file has them. ----
@@ -402,8 +416,8 @@ struct Append {
   KILN_ATTRIBUTES(axis, capacity)
 };
 
-/// (logits [..., V], float32 [..., 4]) -> int64 [...]: a token for each row, or -1 if the logits allow none, as when one
-/// is NaN. The four numbers are a reference::Draw.
+/// (logits [..., V], float32 [..., 4]) -> int64 [...]: a token for each row, or -1 if the logits allow none, as when
+/// one is NaN. The four numbers are a reference::Draw.
 struct Sample {
   KILN_ATTRIBUTES()
 };
@@ -468,7 +482,7 @@ struct Opaque {
   X(Gather) X(GatherElements) X(GatherND) X(ScatterElements) X(ScatterND)                              \
   X(Reduce) X(ArgReduce) X(Cumulate) X(TopK) X(Conv) X(ConvTranspose) X(MatMul)                        \
   X(Pool) X(Resize) X(GridSample) X(RoiAlign) X(SelectBoxes) X(Softmax) X(Norm) X(Attention)           \
-  X(Append) X(Sample)                                                                                  \
+  X(Recurrent) X(Append) X(Sample)                                                                     \
   X(ReadDims) X(NonZero) X(NonMaxSuppression) X(If) X(Loop) X(Opaque)
 // clang-format on
 

@@ -18,6 +18,7 @@ double terms_of_result(const Op& op, std::span<const Value> operands) {
   if (is_product(op)) return elements_in(std::span(operands[1].shape()).subspan(1));
   if (const auto* pool = op.as<op::Pool>()) return elements_in(to_shape(pool->kernel));
   if (op.is<op::Attention>()) return 2 * static_cast<double>(operands[1].dim(1).value());
+  if (op.is<op::Recurrent>()) return static_cast<double>(operands[1].dim(1).value());
   if (const auto* resize = op.as<op::Resize>(); resize && resize->interpolation != Interpolation::kNearest) return 16;
   if (op.is<op::GridSample>()) return std::pow(4, operands[0].rank() - 2);
   if (op.is<op::SelectBoxes>()) return elements_in(std::span(operands[1].shape()).subspan(1));

@@ -1,4 +1,5 @@
-// Finds MatMul(Softmax(... MatMul(q, k) ...), v), where the scores may be scaled, masked and reshaped on the way.
+// Finds MatMul(Softmax(... MatMul(q, k) ...), v), where the scores may be scaled, capped, masked and reshaped on the
+// way.
 #include <algorithm>
 #include <cmath>
 
@@ -76,7 +77,10 @@ class AttentionMatch {
     if (swapped_) std::swap(q, k);
     std::vector<Value> operands = {in_heads(q, widest_), in_heads(k, widest_), in_heads(v, result_)};
     for (Value& operand : operands) operand = merged_transpose(b_, operand, {0, 2, 1, 3});
-    for (const Step& step : steps_) attention.scale *= step.factor;
+    for (const Step& step : steps_) {
+      attention.scale *= step.factor;
+      attention.softcap = is(step.result, UnaryFn::kTanh) ? 1 : attention.softcap * step.factor;
+    }
     if (const Value bias = build_bias()) operands.push_back(bias);
     facts_.pin(rewriter_);
     for (const Value part : parts_) rewriter_.absorb(part.node());
@@ -87,7 +91,7 @@ class AttentionMatch {
   }
 
  private:
-  /// One thing done to the scores: a factor, or a mask that is added or that selects.
+  /// One thing done to the scores: a factor, a Tanh, or a mask that is added or that selects.
   struct Step {
     Value result, mask = {};
     double factor = 1, fill = 0;
@@ -108,7 +112,8 @@ class AttentionMatch {
     if (depth == 0) return false;
     const auto follows = [&](Value earlier, const Step& step) {
       const std::size_t known_parts = parts_.size();
-      if (!trace(earlier, depth - 1) || (step.mask && !keeps_rows(earlier, value))) {
+      if (!trace(earlier, depth - 1) || (step.mask && !keeps_rows(earlier, value)) ||
+          (is(value, UnaryFn::kTanh) && !is_only_scaled())) {
         steps_.clear();
         parts_.resize(known_parts);
         return false;
@@ -128,7 +133,7 @@ class AttentionMatch {
       parts_.push_back(source);
       return true;
     }
-    if (keeps_matrices(value)) return follows(value.input(0), {value});
+    if (keeps_matrices(value) || is(value, UnaryFn::kTanh)) return follows(value.input(0), {value});
     if (const auto scaled = facts_.scaled(value)) {
       return scaled->second > 0 && follows(scaled->first, {.result = value, .factor = scaled->second});
     }
@@ -142,6 +147,10 @@ class AttentionMatch {
       }
     }
     return false;
+  }
+
+  bool is_only_scaled() const {
+    return std::ranges::none_of(steps_, [](const Step& step) { return step.mask || is(step.result, UnaryFn::kTanh); });
   }
 
   /// Whether a mask left the queries alone. It may widen the leading axes, as one does whose batch has another name.

@@ -25,6 +25,17 @@ bool marks_earlier_keys(Value condition, bool wanted, const Shape& scores) {
   return high->offset - low->offset - (strict ? 1 : 0) == scores[3] - scores[2];
 }
 
+/// The new value for a conjunction, or unless `wanted` a disjunction, less its term that marks earlier keys; or none.
+Value other_terms(Rewriter& rewriter, Value condition, bool wanted, const Shape& scores, int depth) {
+  const BinaryFn join = wanted ? BinaryFn::kAnd : BinaryFn::kOr;
+  for (const auto& [term, rest] : either_order(condition, join)) {
+    if (marks_earlier_keys(term, wanted, scores)) return rewriter[rest];
+    const Value inner = depth > 0 ? other_terms(rewriter, term, wanted, scores, depth - 1) : Value();
+    if (inner) return binary(rewriter.builder(), join, inner, rewriter[rest]);
+  }
+  return {};
+}
+
 Value as_causal(Rewriter& rewriter, const Node& node) {
   const Value q = node.inputs[0], bias = node.inputs[3];
   if (!bias.as<op::Where>()) return {};
@@ -43,10 +54,10 @@ Value as_causal(Rewriter& rewriter, const Node& node) {
       operands[3] = rewriter[kept];
       if (found && plain) operands.pop_back();
     }
-    for (const auto& [order, rest] : either_order(bias.input(0), keeps_where_true ? BinaryFn::kAnd : BinaryFn::kOr)) {
-      if (found || filling != -HUGE_VAL || !marks_earlier_keys(order, keeps_where_true, scores)) continue;
-      operands[3] = where(b, rewriter[rest], rewriter[bias.input(1)], rewriter[bias.input(2)]);
-      found = true;
+    if (!found && filling == -HUGE_VAL) {
+      const Value rest = other_terms(rewriter, bias.input(0), keeps_where_true, scores, 3);
+      if (rest) operands[3] = where(b, rest, rewriter[bias.input(1)], rewriter[bias.input(2)]);
+      found = static_cast<bool>(rest);
     }
     if (!found) continue;
     facts.pin(rewriter);

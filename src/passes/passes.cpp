@@ -23,6 +23,9 @@ constexpr Pass kAttentions{"attention_recognition", "Finds spelled-out attention
                            recognize_attention};
 constexpr Pass kCausalMasks{"causal_mask_recognition", "Makes attention causal where its mask hides later keys",
                             recognize_causal_masks};
+constexpr Pass kKeyHeads{"key_head_sharing", "Lets attention share key heads that the model repeats", share_key_heads};
+constexpr Pass kRotations{"rotary_recognition", "Makes a rotary embedding one element-wise kernel",
+                          recognize_rotary_embeddings};
 constexpr Pass kGathers{"gather_elimination", "Turns gathers of consecutive positions into views", eliminate_gathers};
 constexpr Pass kSlices{"slice_hoisting", "Computes only the rows that are read, such as a class token", hoist_slices};
 constexpr Pass kLayout{"channels_last", "Keeps activations channels-last between convolutions", keep_channels_last};
@@ -51,9 +54,9 @@ Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const
 }  // namespace
 
 std::vector<Pass> all_passes() {
-  return {kDeadCode, kFolding,   kSubexpressions, kAlgebra,    kGathers,     kCancellation, kNorms,
-          kGelus,    kSoftmaxes, kLogarithms,     kAttentions, kCausalMasks, kLayout,       kReshapes,
-          kPads,     kScales,    kProjections,    kSlices,     kEpilogues,   kElementwise};
+  return {kDeadCode,  kFolding,    kSubexpressions, kAlgebra,     kGathers,   kCancellation, kNorms,    kGelus,
+          kSoftmaxes, kLogarithms, kAttentions,     kCausalMasks, kLayout,    kReshapes,     kKeyHeads, kRotations,
+          kPads,      kScales,     kProjections,    kSlices,      kEpilogues, kElementwise};
 }
 
 std::vector<std::string> resolve_pass_names(const std::vector<std::string>& names) {
@@ -73,12 +76,12 @@ std::vector<std::string> resolve_pass_names(const std::vector<std::string>& name
 
 Graph simplify(const Graph& graph, const PassContext& context) {
   // Cancellation goes before folding, so that a weight that is also read transposed is not stored twice.
-  return run_in_order(
-      {kDeadCode,       kCancellation,   kSubexpressions, kEarlyFolding, kGathers,    kAlgebra,      kCancellation,
-       kSubexpressions, kNorms,          kGelus,          kSoftmaxes,    kLogarithms, kAttentions,   kAlgebra,
-       kCausalMasks,    kSubexpressions, kLayout,         kCancellation, kReshapes,   kCancellation, kSubexpressions,
-       kEarlyFolding,   kPads,           kScales,         kProjections,  kSlices},
-      graph, context);
+  return run_in_order({kDeadCode,     kCancellation,   kSubexpressions, kEarlyFolding,   kGathers,      kAlgebra,
+                       kCancellation, kSubexpressions, kNorms,          kGelus,          kSoftmaxes,    kLogarithms,
+                       kAttentions,   kAlgebra,        kCausalMasks,    kSubexpressions, kLayout,       kCancellation,
+                       kReshapes,     kCancellation,   kKeyHeads,       kRotations,      kCancellation, kSubexpressions,
+                       kEarlyFolding, kPads,           kScales,         kProjections,    kSlices},
+                      graph, context);
 }
 
 Graph fuse(const Graph& graph, const PassContext& context) {

@@ -18,6 +18,8 @@ Graph recognize_softmax(const Graph& graph, const PassContext& context);
 Graph fuse_logarithms(const Graph& graph, const PassContext& context);
 Graph recognize_attention(const Graph& graph, const PassContext& context);
 Graph recognize_causal_masks(const Graph& graph, const PassContext& context);
+Graph share_key_heads(const Graph& graph, const PassContext& context);
+Graph recognize_rotary_embeddings(const Graph& graph, const PassContext& context);
 Graph eliminate_gathers(const Graph& graph, const PassContext& context);
 Graph hoist_slices(const Graph& graph, const PassContext& context);
 Graph keep_channels_last(const Graph& graph, const PassContext& context);

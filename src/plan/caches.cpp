@@ -39,7 +39,8 @@ Value extension_of(const Graph& graph, const StateSlot& slot) {
   return present;
 }
 
-/// Adds the types in which Attention takes `value`, through transposes and conversions. Any other reader adds `value`'s.
+/// Adds the types in which Attention takes `value`, through transposes and conversions. Any other reader adds
+/// `value`'s.
 void add_types_read(const Graph& graph, Value value, std::vector<DType>& types) {
   for (const Node* user : graph.users(value)) {
     if (user->op.is<op::Transpose>() || converts_floats(*user)) {
@@ -74,9 +75,14 @@ class CacheRewrite {
       const DType dtype = cache_type(graph, present);
       const bool is_output_itself = graph.outputs()[slot.output].value == present && dtype == present.dtype();
       const Dim& past = present.input(0).dim(*slot.growing_axis);
-      const Dim& capacity = capacities_.try_emplace(length, Dim::symbol(format("state#capacity{}", capacities_.size()))).first->second;
-      slot.cache = {is_output_itself ? slot.output : next_output++, dtype, past, length,
-                    Dim::symbol(format("state#given:{}", past.symbol_name())), capacity};
+      const Dim& capacity =
+          capacities_.try_emplace(length, Dim::symbol(format("state#capacity{}", capacities_.size()))).first->second;
+      slot.cache = {is_output_itself ? slot.output : next_output++,
+                    dtype,
+                    past,
+                    length,
+                    Dim::symbol(format("state#given:{}", past.symbol_name())),
+                    capacity};
       slots_[present] = &slot;
       add_step_symbols(present, *slot.growing_axis);
     }
@@ -108,10 +114,12 @@ class CacheRewrite {
     Builder& b = rewriter.builder();
     if (pasts_.empty()) add_pasts(b);
     if (node.results.size() != 1) return {};
-    if (const auto slot = slots_.find(node.output()); slot != slots_.end()) return {append(rewriter, node, *slot->second)};
+    if (const auto slot = slots_.find(node.output()); slot != slots_.end())
+      return {append(rewriter, node, *slot->second)};
     if (node.op.is<op::Attention>()) return replace_with(cached_attention(rewriter, node));
     // A kernel would look through this view, and then depend on the step. A copy keeps that from it.
-    if (is_view(node.op) && mentions(node, layout_.step_symbols) && !mentions(node.output().shape(), layout_.step_symbols)) {
+    if (is_view(node.op) && mentions(node, layout_.step_symbols) &&
+        !mentions(node.output().shape(), layout_.step_symbols)) {
       const DType dtype = node.output().dtype();
       return {b.add(op::Map{Program::cast(dtype, dtype)}, {b.add(node.op, rewriter.operands(node))})};
     }
@@ -163,7 +171,8 @@ class CacheRewrite {
     std::vector<Value> operands = rewriter.operands(node);
     for (const std::size_t i : {1, 2}) {
       operands[i] = whole_cache(b, node.inputs[i]);
-      if (!operands[i] || operands[i].dim(1) != capacity->second || operands[i].dtype() != operands[0].dtype()) return {};
+      if (!operands[i] || operands[i].dim(1) != capacity->second || operands[i].dtype() != operands[0].dtype())
+        return {};
     }
     const Value spare = spare_of(b, length);
     if (operands.size() > 3) {

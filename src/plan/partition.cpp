@@ -144,7 +144,7 @@ void explain_cuts(std::vector<NodeGroup>& groups, const std::vector<std::string>
     } else if (decides_sizes(first.op)) {
       reason = format("{} depends on data that must be seen first", first.describe());
     } else if (i > 0) {
-      reason = groups[i - 1].place == Place::kFallback      ? "back from the fallback"
+      reason = groups[i - 1].place == Place::kFallback     ? "back from the fallback"
                : decides_sizes(groups[i - 1].nodes[0]->op) ? "its sizes are now known"
                                                            : "the rest does not depend on the length of the past";
     }
@@ -155,7 +155,11 @@ void explain_cuts(std::vector<NodeGroup>& groups, const std::vector<std::string>
 
 std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> graph, const Devices& devices) {
   const Backend& backend = devices[Place::kDevice];
-  const auto is_declined = [&](const Node* node) { return is_composite(node->op) && backend.declines(*node); };
+  const auto is_declined = [&](const Node* node) {
+    // The fallback has no kernel for a recurrence that is excluded.
+    if (node->op.is<op::Recurrent>()) return !reason_to_leave(*node, devices).empty();
+    return is_composite(node->op) && backend.declines(*node);
+  };
   if (std::ranges::any_of(graph->nodes(), is_declined)) {
     const Graph spelled = rewrite(*graph, reference::evaluate, [&](Rewriter& rewriter, const Node& node) {
       if (!is_declined(&node)) return std::vector<Value>();
@@ -168,7 +172,8 @@ std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> gra
   return prepared ? std::make_shared<const Graph>(std::move(*prepared)) : graph;
 }
 
-std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const SymbolSet& step_symbols, const Devices& devices) {
+std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const SymbolSet& step_symbols,
+                                 const Devices& devices) {
   const Config& config = devices.options().config;
   std::vector<std::string> reasons;
   for (const Node* node : graph.nodes()) {
@@ -180,7 +185,8 @@ std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, con
   const auto followers = followers_of(graph, known);
   const std::vector<bool> in_prelude = prelude_of(graph, followers, step_symbols);
   std::vector<NodeGroup> groups = schedule(graph, followers, reasons, in_prelude);
-  if (give_up_small_groups(groups, config.min_segment_size, reasons)) groups = schedule(graph, followers, reasons, in_prelude);
+  if (give_up_small_groups(groups, config.min_segment_size, reasons))
+    groups = schedule(graph, followers, reasons, in_prelude);
   explain_cuts(groups, reasons);
   return groups;
 }

@@ -21,8 +21,10 @@ struct NodeGroup {
 std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> graph, const Devices& devices);
 
 /// As few groups as the dependencies allow, in running order. Inputs and constants are in none. `known` holds the
-/// symbols that are bound before the graph starts. Nodes that depend on `step_symbols` come first, in a group of their own.
-std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const SymbolSet& step_symbols, const Devices& devices);
+/// symbols that are bound before the graph starts. Nodes that depend on `step_symbols` come first, in a group of their
+/// own.
+std::vector<NodeGroup> partition(const Graph& graph, const SymbolSet& known, const SymbolSet& step_symbols,
+                                 const Devices& devices);
 
 bool needs_fallback(const Graph& graph, const Devices& devices);
 

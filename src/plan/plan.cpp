@@ -16,7 +16,10 @@ namespace {
 class Planner {
  public:
   Planner(std::shared_ptr<const Graph> graph, const PlanContext& context, SymbolSet known, SymbolSet step_symbols = {})
-      : context_(context), plan_(std::make_unique<Plan>()), known_(std::move(known)), step_symbols_(std::move(step_symbols)) {
+      : context_(context),
+        plan_(std::make_unique<Plan>()),
+        known_(std::move(known)),
+        step_symbols_(std::move(step_symbols)) {
     plan_->graph = std::move(graph);
     context_.release = [shared = std::make_shared<const SharedConstants>(this->graph()),
                         release = context.release](const Tensor& tensor) {
@@ -215,7 +218,8 @@ class Planner {
     for (auto& subgraph : subgraphs_of(node.op)) {
       const std::vector<Bindings> shapes = shapes_for_subgraph(*subgraph, context_.shapes);
       const PlanContext inner{context_.devices, shapes, context_.custom_ops, context_.release};
-      segment.subplans.push_back(Planner(prepare_for_device(std::move(subgraph), context_.devices), inner, known_).run());
+      segment.subplans.push_back(
+          Planner(prepare_for_device(std::move(subgraph), context_.devices), inner, known_).run());
     }
     if (node.op.is<op::Opaque>()) {
       const bool on_gpu = !context_.devices[Place::kDevice].memory().is_host();
@@ -262,7 +266,8 @@ class Planner {
 
 }  // namespace
 
-std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const StateLayout& state, const PlanContext& context) {
+std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const StateLayout& state,
+                                const PlanContext& context) {
   SymbolSet known;
   add_symbols(Shape{state.is_stateless, state.is_sampling}, known);
   for (const StateSlot& slot : state.slots) {

@@ -71,6 +71,7 @@ struct PlanContext {
 };
 
 /// `graph` must be prepared for the device.
-std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const StateLayout& state, const PlanContext& context);
+std::unique_ptr<Plan> make_plan(std::shared_ptr<const Graph> graph, const StateLayout& state,
+                                const PlanContext& context);
 
 }  // namespace kiln

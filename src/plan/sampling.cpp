@@ -52,12 +52,14 @@ Graph with_sampling(const Graph& graph, const StateLayout& layout) {
       logits = LastPositions(rewriter, old.dim(1), old.dim(1) - samples * (old.dim(1) - 1)).of(old);
     }
     for (const Port& port : graph.outputs()) {
-      b.output(port.name, &port == &graph.outputs()[layout.decoder->logits] ? logits : rewriter[port.value], port.format);
+      b.output(port.name, &port == &graph.outputs()[layout.decoder->logits] ? logits : rewriter[port.value],
+               port.format);
     }
     b.set_sources({});
     if (logits.rank() == 2) logits = unsqueeze(b, logits, {1});
     const Value last = narrow(b, logits, 1, logits.dim(1) - samples, samples);
-    const Value draws = b.input("#draws", {DType::kFloat32, {graph.inputs()[layout.decoder->tokens].value.dim(0), samples, 4}});
+    const Value draws =
+        b.input("#draws", {DType::kFloat32, {graph.inputs()[layout.decoder->tokens].value.dim(0), samples, 4}});
     b.output("#tokens", b.add(op::Sample{}, {last, draws}));
   });
 }

@@ -26,7 +26,8 @@ std::optional<std::size_t> present_of(const Graph& graph, std::string_view input
                                                                          {"past_", "present_"}};
   for (const auto& [past, present] : kPrefixes) {
     if (!input.starts_with(past)) continue;
-    if (const auto index = port_named(graph.outputs(), format("{}{}", present, input.substr(past.size())))) return index;
+    if (const auto index = port_named(graph.outputs(), format("{}{}", present, input.substr(past.size()))))
+      return index;
   }
   return std::nullopt;
 }
@@ -108,7 +109,8 @@ StateLayout find_state(const Model& model) {
   };
   StateLayout layout;
   for (const auto& [input, output] : model.config.state) {
-    const StateSlot slot{required_port(graph.inputs(), input, "input"), required_port(graph.outputs(), output, "output")};
+    const StateSlot slot{required_port(graph.inputs(), input, "input"),
+                         required_port(graph.outputs(), output, "output")};
     if (!fits(slot)) {
       refuse("state: the output '{}' is {}, and cannot feed the input '{}', which is {}", printable(output),
              printable(to_string(graph.outputs()[slot.output].value.type())), printable(input),

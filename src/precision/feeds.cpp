@@ -101,6 +101,7 @@ Shape mixed_sizes(const Node& node) {
   if (const auto* a = op.as<op::TopK>()) axes = {a->axis};
   if (const auto* a = op.as<op::Gather>()) axes = {a->axis};
   if (op.is<op::MatMul>()) axes = {-1};
+  if (op.is<op::Recurrent>()) axes = {0};
   if (op.is<op::Conv>() || op.is<op::ConvTranspose>() || op.is<op::Pool>()) axes = axis_range(1, x.rank());
   Shape sizes;
   for (const std::int64_t axis : axes) sizes.push_back(x.dim(axis));

@@ -181,6 +181,8 @@ double work_of(const Node& node, const Bindings& sizes) {
     terms += elements_at({&node.inputs[0].dim(-1), 1}, sizes);
   } else if (is_product(node.op)) {
     terms += elements_at(std::span(node.inputs[1].shape()).subspan(1), sizes);
+  } else if (node.op.is<op::Recurrent>()) {
+    terms += elements_at({&node.inputs[1].dim(1), 1}, sizes);
   } else if (node.op.is<op::Attention>()) {
     terms += 2 * elements_at({&node.inputs[1].dim(1), 1}, sizes);
   }

@@ -95,6 +95,11 @@ class Narrowing {
     if (is_product(node.op) || node.op.is<op::Attention>()) {
       return index < (is_product(node.op) ? 2U : 3U) ? std::optional(operand_type(node)) : std::nullopt;
     }
+    // Only the product narrows: the state stays as it is. A ReLU cell's state has no bound.
+    if (const auto* recurrent = node.op.as<op::Recurrent>(); recurrent && index == 1) {
+      const bool keeps_type = recurrent->cell == RecurrentCell::kRelu || hazards_[node.inputs[1].id()] != Hazard::kNone;
+      if (!keeps_type && layer_type_[node.position]) return layer_type_[node.position];
+    }
     if (shares_result_type(node, index)) return storage_[node.output().id()];
     if (is_elementwise(node.op) || node.op.is<op::Norm>() || node.op.is<op::ArgReduce>()) return std::nullopt;
     return node.inputs[index].dtype();

@@ -32,7 +32,8 @@ std::vector<bool> needs_custom_op(const Graph& graph) {
 
 bool is_watched(Value value) {
   const Op& op = value.node().op;
-  return compute_type(value.dtype()) == DType::kFloat32 && !op.is<op::Constant>() && !op.is<op::Unpack>() && !is_view(op);
+  return compute_type(value.dtype()) == DType::kFloat32 && !op.is<op::Constant>() && !op.is<op::Unpack>() &&
+         !is_view(op);
 }
 
 /// In the order in which `PeakOutputs` gives their peaks.

@@ -206,7 +206,8 @@ PrecisionSearch::Layers PrecisionSearch::packed_layers(int bits) {
   Layers layers{.narrow = format("int{} weights", bits), .wide = bits == 4 ? "int8 weights" : "float weights"};
   for (const std::string& name : packer_.layers(known_.graph_)) {
     const auto wider = best_.wider_weights.find(name);
-    if ((wider == best_.wider_weights.end() ? weight_bits(config_) : wider->second) == bits) layers.names.push_back(name);
+    if ((wider == best_.wider_weights.end() ? weight_bits(config_) : wider->second) == bits)
+      layers.names.push_back(name);
   }
   layers.with_wide = [keys = layers.names, base = best_, bits](const std::vector<bool>& wide) {
     Choice choice = base;

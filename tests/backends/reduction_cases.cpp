@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "backends/op_suite.hpp"
+#include "ir/recurrence.hpp"
 
 namespace kiln::harness {
 namespace {
@@ -78,6 +79,8 @@ void define_attention(Model& m, DType type) {
     m.output(m.add(op::Attention{0.3, true}, {q, k, v}));
     m.output(m.add(op::Attention{0.3}, {q, k, v, m.input(kF32, {n, 1, 1, keys}, {-5, 5})}));
     m.output(m.add(op::Attention{1}, {q, k, v, m.input(type, {4, queries, keys})}));
+    m.output(m.add(op::Attention{.scale = 2, .causal = true, .softcap = 1.5}, {q, k, v}));
+    m.output(m.add(op::Attention{.scale = 2, .softcap = 1.5}, {q, k, v, m.input(kF32, {n, 1, 1, keys}, {-5, 5})}));
   }
 }
 
@@ -85,6 +88,21 @@ void define_hidden_rows(Model& m, DType type) {
   const Value q = m.input(type, {1, 2, 1, 16}), kv = m.input(type, {1, 3, 1, 16});
   const Value bias = m.input(Tensor::from_doubles(type, {2, 3}, {-INFINITY, -INFINITY, -INFINITY, -INFINITY, 0, 1}));
   for (const bool zero_hidden : {false, true}) m.output(m.add(op::Attention{1, false, zero_hidden}, {q, kv, kv, bias}));
+}
+
+void define_recurrent(Model& m, DType type) {
+  const Dim n = m.dynamic("n", {11, 1, 0, 2}), steps = m.dynamic("steps", {7, 1, 3, 0});
+  using enum RecurrentCell;
+  for (const RecurrentCell cell : {kTanh, kRelu, kGru, kLstm}) {
+    for (const std::int64_t hidden : {5, 72}) {
+      const std::int64_t directions = hidden == 5 ? 1 : 2, width = gate_count(cell) * hidden;
+      std::vector<Value> operands = {
+          m.input(type, {steps, n, directions, width}), m.weight(type, {directions, width, hidden}, {-0.1, 0.1}),
+          m.weight(type, {directions, width}), m.input(type, {state_count(cell), n, directions, hidden})};
+      if (cell != kTanh) operands.push_back(m.input(kI64, {n}, {0, 9}));
+      m.output(m.add(op::Recurrent{cell, cell == kGru}, operands));
+    }
+  }
 }
 
 }  // namespace
@@ -101,6 +119,7 @@ void add_reduction_cases(OpCases& cases) {
   cases.add("Softmax", {kF32, kF16, kBF16, kF64}, define_softmax);
   cases.add("Norm", {kF32, kF16, kBF16, kF64}, define_norm);
   cases.add("Attention", {kF32, kF16, kBF16}, define_attention);
+  cases.add("Recurrent", {kF32, kF16, kBF16}, define_recurrent);
   cases.add("AttentionHiddenRows", {kF32, kF16}, define_hidden_rows);
 }
 

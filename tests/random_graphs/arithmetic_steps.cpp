@@ -98,7 +98,8 @@ void step_large_integers(Generator& g, const Item& x) {
   const Value base = m.literal(Tensor::from_ints(kI64, {}, {(std::int64_t{1} << 60) + g.between(0, 999)}));
   Value large = add(m, cast(m, less_than(m, x.value, g.number()), kI64), base);
   using enum BinaryFn;
-  large = binary(m, g.one_of({kAdd, kMul, kMin, kMax, kMod, kDiv, kXor}), large, g.one_of({-3.0, -2.0, -1.0, 1.0, 2.0, 3.0}));
+  large = binary(m, g.one_of({kAdd, kMul, kMin, kMax, kMod, kDiv, kXor}), large,
+                 g.one_of({-3.0, -2.0, -1.0, 1.0, 2.0, 3.0}));
   const int axis = g.axis_of(large);
   if (g.chance(0.5)) large = reduce(m, g.one_of({ReduceFn::kSum, ReduceFn::kMax}), large, {axis}, true);
   if (g.chance(0.3)) large = m.add(op::Cumulate{ReduceFn::kSum, axis}, {large});

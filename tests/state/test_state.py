@@ -125,7 +125,9 @@ def test_many_states_run_from_many_threads(device):
         return np.concatenate([feed(engine, state, [token]) for token in text], 1)
 
     with ThreadPoolExecutor(6) as pool:
-        np.testing.assert_allclose(np.concatenate(list(pool.map(stream, texts))), Oracle(model).logits(texts), atol=1e-4)
+        np.testing.assert_allclose(
+            np.concatenate(list(pool.map(stream, texts))), Oracle(model).logits(texts), atol=1e-4
+        )
 
 
 def test_a_state_outlives_a_refit(device):

@@ -16,7 +16,8 @@ std::vector<Step> append_steps(const Node& node, const DevicePointer& device) {
         map.run_all(on, {arguments.inputs.data(), address(arguments.outputs[0]) - spare * stride});
       }};
     };
-    steps.push_back(make_step(node, device, "append", {copy.inputs[0], whole(node.inputs.back())}, {copy.output}, plan));
+    steps.push_back(
+        make_step(node, device, "append", {copy.inputs[0], whole(node.inputs.back())}, {copy.output}, plan));
   }
   return steps;
 }

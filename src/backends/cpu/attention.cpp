@@ -94,7 +94,8 @@ class AttentionRun {
     if (strides.empty()) return nullptr;
     const std::byte* row = address(arguments.inputs[3]) + batch * strides[0] + head * strides[1] + query * strides[2];
     if (strides[3] == 4) return reinterpret_cast<const float*>(row);
-    for (Index key = 0, keys = key_count(arguments); key < keys; ++key) spare[key] = *reinterpret_cast<const float*>(row + key * strides[3]);
+    for (Index key = 0, keys = key_count(arguments); key < keys; ++key)
+      spare[key] = *reinterpret_cast<const float*>(row + key * strides[3]);
     return spare;
   }
 
@@ -102,8 +103,10 @@ class AttentionRun {
   void weigh(const Arguments& arguments, Index batch, Index head, Index query, float* row, int thread) const {
     const Index keys = key_count(arguments), count = visible_keys(query, keys);
     float* spare = scores_.in<float>(arguments.workspace, thread) + kMaxStripRows * score_stride_;
+    if (op_.softcap > 0) device_->routines.scaled_tanh(row, static_cast<float>(op_.scale / op_.softcap), count);
     device_->routines.softmax(op_.zero_hidden ? SoftmaxKind::kZeroHidden : SoftmaxKind::kPlain, row,
-                              static_cast<float>(op_.scale), bias_row(arguments, batch, head, query, spare), row, count);
+                              static_cast<float>(op_.softcap > 0 ? op_.softcap : op_.scale),
+                              bias_row(arguments, batch, head, query, spare), row, count);
     std::fill(row + count, row + keys, count > 0 || op_.zero_hidden ? 0 : NAN);
   }
 

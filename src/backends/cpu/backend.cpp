@@ -32,6 +32,7 @@ class CpuBackend final : public Backend {
 
   std::optional<std::string> declines(const Node& node) const override {
     if (const auto* opaque = node.op.as<op::Opaque>()) return format("'{}' is not a core op", printable(opaque->name));
+    if (node.op.is<op::Recurrent>()) return "the CPU runs a recurrence as a Loop";
     return std::nullopt;
   }
 

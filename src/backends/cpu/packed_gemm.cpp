@@ -89,14 +89,26 @@ void PackedGemm::multiply_strip(const Arguments& arguments, const Block& block, 
   const auto count = static_cast<int>(first_row(strip + 1) - first);
   if (widens_ && !rounds_) {
     constexpr Index kOneRun = 0;
-    Strip floats = {.rows = count, .runs = &kOneRun, .run_count = 1, .run_words = layout_.depth, .b = block.panels,
-                    .cols = cols, .out = sums, .out_stride = cols, .head = {.low = -HUGE_VALF, .high = HUGE_VALF},
-                    .ahead = block.next, .ahead_step = ceil_div(4 * ahead_bytes, block.count * layout_.depth)};
+    Strip floats = {.rows = count,
+                    .runs = &kOneRun,
+                    .run_count = 1,
+                    .run_words = layout_.depth,
+                    .b = block.panels,
+                    .cols = cols,
+                    .out = sums,
+                    .out_stride = cols,
+                    .head = {.low = -HUGE_VALF, .high = HUGE_VALF},
+                    .ahead = block.next,
+                    .ahead_step = ceil_div(4 * ahead_bytes, block.count * layout_.depth)};
     for (int r = 0; r < count; ++r) floats.a[r] = reinterpret_cast<const std::byte*>(row_at(arguments, first + r));
     return device_->routines.multiply(Word::kFloat, count)(floats);
   }
-  PackedStrip packed = {.layout = &layout_, .panels = block.panels, .panel_count = block.count, .out = sums,
-                        .out_stride = cols, .ahead = block.next,
+  PackedStrip packed = {.layout = &layout_,
+                        .panels = block.panels,
+                        .panel_count = block.count,
+                        .out = sums,
+                        .out_stride = cols,
+                        .ahead = block.next,
                         .ahead_step = ceil_div(ahead_bytes, block.count * ceil_div(layout_.depth, layout_.block))};
   if (rounds_) {
     packed.groups = rounded_.in<RoundedGroup>(arguments.workspace) + first * groups_;
@@ -112,10 +124,10 @@ void PackedGemm::finish_strip(const Arguments& arguments, const Block& block, In
   const Index col = block.first * matrix_->panel_cols(), stride = block.count * matrix_->panel_cols();
   const Index cols = std::min(stride, matrix_->weights().rows - col);
   const bool direct = epilogue_.is_direct();
-  device_->routines.finish(epilogue_.head_at(addresses, row, col),
-                           {Sums::kAsTheyAre, sums, stride, count, 0, cols,
-                            direct ? epilogue_.output_at(addresses, row, col) : sums,
-                            direct ? epilogue_.output_stride() : stride});
+  device_->routines.finish(
+      epilogue_.head_at(addresses, row, col),
+      {Sums::kAsTheyAre, sums, stride, count, 0, cols, direct ? epilogue_.output_at(addresses, row, col) : sums,
+       direct ? epilogue_.output_stride() : stride});
   if (!direct) epilogue_.finish(addresses, {row, count, col, cols}, sums, stride);
 }
 
@@ -134,7 +146,8 @@ void PackedGemm::run_part(const Arguments& arguments, Index row_part, Index col_
       block.panels = widened;
     }
     // The strips share the fetching.
-    const Index share = (strips_ == 1 ? count : block_panels_) * matrix_->layout().panel_bytes / (end_strip - first_strip);
+    const Index share =
+        (strips_ == 1 ? count : block_panels_) * matrix_->layout().panel_bytes / (end_strip - first_strip);
     for (Index strip = first_strip; strip < end_strip; ++strip, block.next += share) {
       multiply_strip(arguments, block, strip, share, sums);
       finish_strip(arguments, block, strip, sums);
@@ -148,9 +161,8 @@ void PackedGemm::run(const Arguments& arguments) const {
       for (Index strip = first; strip < end; ++strip) round_strip(arguments, strip);
     });
   }
-  device_->pool.run(row_parts_ * col_parts_, [&](Index task, int thread) {
-    run_part(arguments, task / col_parts_, task % col_parts_, thread);
-  });
+  device_->pool.run(row_parts_ * col_parts_,
+                    [&](Index task, int thread) { run_part(arguments, task / col_parts_, task % col_parts_, thread); });
 }
 
 }  // namespace kiln::cpu

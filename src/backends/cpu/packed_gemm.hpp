@@ -30,7 +30,8 @@ class PackedGemm {
   const float* row_at(const Arguments& arguments, Index row) const;
   void round_strip(const Arguments& arguments, Index strip) const;
   void run_part(const Arguments& arguments, Index row_part, Index col_part, int thread) const;
-  void multiply_strip(const Arguments& arguments, const Block& block, Index strip, Index ahead_bytes, float* sums) const;
+  void multiply_strip(const Arguments& arguments, const Block& block, Index strip, Index ahead_bytes,
+                      float* sums) const;
   void finish_strip(const Arguments& arguments, const Block& block, Index strip, float* sums) const;
 
   Device* device_;

@@ -52,7 +52,8 @@ Tensor as_nibbles(const Tensor& codes, int bits) {
   Tensor nibbles(DType::kUInt8, {codes.shape()[0], codes.shape()[1] * 4 / bits});
   const auto* from = codes.as<const std::uint8_t>();
   for (Index i = 0, count = nibbles.size(); i < count; ++i) {
-    nibbles.as<std::uint8_t>()[i] = static_cast<std::uint8_t>(code_at(from, 2 * i, bits) | code_at(from, 2 * i + 1, bits) << 4);
+    nibbles.as<std::uint8_t>()[i] =
+        static_cast<std::uint8_t>(code_at(from, 2 * i, bits) | code_at(from, 2 * i + 1, bits) << 4);
   }
   return nibbles;
 }
@@ -130,9 +131,10 @@ void PackedMatrix::pack_panel(const Routines& routines, Index panel) {
   const Index first = panel * cols_, count = std::min(cols_, weights_.rows - first);
   std::byte* to = memory_.get() + panel * layout_.panel_bytes;
   if (weights_.bits == 16) {
-    const Index along = weights_.transposed ? 2 * weights_.rows : 2, across = weights_.transposed ? 2 : 2 * weights_.depth;
-    return move_elements(routines, 2, {to, 2 * cols_, 2}, {weights_.codes.as<std::byte>() + first * across, along, across},
-                         weights_.depth, count);
+    const Index along = weights_.transposed ? 2 * weights_.rows : 2,
+                across = weights_.transposed ? 2 : 2 * weights_.depth;
+    return move_elements(routines, 2, {to, 2 * cols_, 2},
+                         {weights_.codes.as<std::byte>() + first * across, along, across}, weights_.depth, count);
   }
   pack_numbers(routines, *weights_.scales, layout_.scales, panel, 0);
   if (weights_.zeros) pack_numbers(routines, *weights_.zeros, layout_.zeros, panel, layout_.zeros_offset);

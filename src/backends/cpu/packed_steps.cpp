@@ -13,8 +13,8 @@ class PackedKernel final : public CpuKernel {
   using Plan = std::function<Runner(Device& device, const PackedMatrix& matrix, const Arguments& shapes)>;
 
   /// Of the kernels that share a matrix, the one that `owns` it packs and counts it.
-  PackedKernel(const DevicePointer& device, std::shared_ptr<PackedMatrix> matrix, bool owns, std::string name, Plan plan,
-               Windows windows)
+  PackedKernel(const DevicePointer& device, std::shared_ptr<PackedMatrix> matrix, bool owns, std::string name,
+               Plan plan, Windows windows)
       : CpuKernel(device),
         matrix_(std::move(matrix)),
         owns_(owns),

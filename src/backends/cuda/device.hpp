@@ -57,6 +57,7 @@ struct LaunchShape {
   std::array<unsigned, 3> grid = {1, 1, 1}, block = {1, 1, 1};
   unsigned shared_bytes = 0;  ///< Dynamic shared memory, up to the device's limit.
   unsigned cluster = 1;       ///< Blocks along x.
+  bool cooperative = false;   ///< Whether its blocks wait for each other, and so must all run at once.
 
   bool operator==(const LaunchShape&) const = default;
 };

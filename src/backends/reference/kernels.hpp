@@ -55,6 +55,7 @@ void compute(const op::Resize& op, const Invocation& call);
 void compute(const op::GridSample& op, const Invocation& call);
 void compute(const op::RoiAlign& op, const Invocation& call);
 void compute(const op::SelectBoxes& op, const Invocation& call);
+void compute(const op::Recurrent& op, const Invocation& call);
 
 Tensor find_nonzero(const TensorView& x);
 Tensor suppress_boxes(const op::NonMaxSuppression& op, std::span<const TensorView> operands);

@@ -59,7 +59,7 @@ void run(const Op& op, const Bindings& symbols, std::span<const TensorView> oper
   if (const auto* attention = op.as<op::Attention>(); attention && attention->cached) {
     return run_cached_attention(*attention, operands, results[0]);
   }
-  if (is_composite(op)) return run_composite(op, operands, results[0]);
+  if (is_composite(op) && !op.is<op::Recurrent>()) return run_composite(op, operands, results[0]);
   if (is_elementwise(op)) {
     std::vector<DType> types;
     for (const TensorView& operand : operands) types.push_back(operand.dtype);

@@ -2,12 +2,12 @@
 #include <utility>
 
 #include "readers/dataflow/layers.hpp"
-#include "readers/subgraphs.hpp"
+#include "readers/formulas.hpp"
 
 namespace kiln::dataflow {
 namespace {
 
-/// Up to this fixed length the steps are written out, so that they fuse and replay as one graph. Else they are a Loop.
+/// Up to this fixed length the steps are written out, so that they fuse and replay as one graph.
 constexpr std::int64_t kLongestUnrolled = 64;
 
 Value project(Builder& b, Value x, Value weights, Value bias) {
@@ -45,27 +45,40 @@ Value take_step(Builder& b, Cell cell, Value time, const Values& fixed, Values& 
   return keep_where(b, counts, next[0], 0);
 }
 
-Value loop_over_steps(Builder& b, Cell cell, const Values& fixed, Values& state) {
-  state = build_counted_loop(b, fixed[kGates].dim(0), state, fixed, [&](Builder& body, const Iteration& step) {
-    Values next = step.carried;
-    const Value output = take_step(body, cell, step.index, step.shared, next);
-    next.push_back(output);
-    return next;
-  });
-  const Value outputs = state.back();
-  state.pop_back();
-  return outputs;
+/// As the core's op, whose gates are in another order.
+Value recur(Builder& b, Cell cell, Value x, const CellWeights& weights, Value lengths, bool backward, Values& state) {
+  const Ints order = cell == Cell::kLstm ? Ints{0, 3, 1, 2} : cell == Cell::kGru ? Ints{1, 0, 2} : Ints{0};
+  const auto reordered = [&](Value all) {
+    const Values gates = split_evenly(b, all, 0, std::ssize(order));
+    Values parts;
+    for (const std::int64_t gate : order) parts.push_back(gates[gate]);
+    return concat(b, parts, 0);
+  };
+  Values operands = {unsqueeze(b, project(b, x, reordered(weights.input), reordered(weights.input_bias)), {2}),
+                     unsqueeze(b, reordered(weights.hidden), {0}), unsqueeze(b, reordered(weights.hidden_bias), {0}),
+                     unsqueeze(b, stack(b, state, 0), {2})};
+  if (lengths) operands.push_back(cast(b, lengths, DType::kInt64));
+  const RecurrentCell core = cell == Cell::kLstm   ? RecurrentCell::kLstm
+                             : cell == Cell::kGru  ? RecurrentCell::kGru
+                             : cell == Cell::kRelu ? RecurrentCell::kRelu
+                                                   : RecurrentCell::kTanh;
+  const Value all = squeeze(b, b.add(op::Recurrent{core, backward}, operands), {2});
+  for (int i = 0; i < std::ssize(state); ++i) state[i] = slice_at(b, all, 0, x.dim(0) + i);
+  return narrow(b, all, 0, 0, x.dim(0));
 }
 
-Value run_direction(Builder& b, Cell cell, Value x, const CellWeights& weights, Value counts, bool backward,
+Value run_direction(Builder& b, Cell cell, Value x, const CellWeights& weights, Value lengths, bool backward,
                     Values& state) {
+  const Dim& steps = x.dim(0);
+  if (!steps.is_constant() || steps == 0 || steps.value() > kLongestUnrolled) {
+    return recur(b, cell, x, weights, lengths, backward, state);
+  }
   const Ints reversed = backward ? Ints{0} : Ints{};
   Values fixed = {flip(b, project(b, x, weights.input, weights.input_bias), reversed), weights.hidden,
                   weights.hidden_bias};
-  if (counts) fixed.push_back(flip(b, counts, reversed));
-  const Dim& steps = x.dim(0);
-  if (!steps.is_constant() || steps == 0 || steps.value() > kLongestUnrolled) {
-    return flip(b, loop_over_steps(b, cell, fixed, state), reversed);
+  if (lengths) {
+    const Value limits = unsqueeze(b, cast(b, lengths, DType::kInt64), {1});
+    fixed.push_back(flip(b, less_than(b, counting(b, steps, 0, 3), limits), reversed));
   }
   Values outputs;
   for (std::int64_t time = 0; time < steps.value(); ++time)
@@ -81,18 +94,13 @@ Values recurrent_layers(Builder& b, Cell cell, Value x, std::span<const CellWeig
                         const Values& states, Value lengths) {
   expect_rank(x, 3, 3);
   if (states.size() != (cell == Cell::kLstm ? 2 : 1)) refuse("it has {} initial states", states.size());
-  Value counts;
-  if (lengths) {
-    const Value limits = unsqueeze(b, cast(b, lengths, DType::kInt64), {1});
-    counts = less_than(b, counting(b, x.dim(0), 0, 3), limits);
-  }
   std::vector<Values> final_states(states.size());
   Values outputs;
   for (std::int64_t row = 0; row < std::ssize(weights); ++row) {
     Values state;
     for (const Value all : states)
       state.push_back(b.add(op::Expand{{x.dim(1), weights[row].hidden.dim(1)}}, {slice_at(b, all, 0, row)}));
-    outputs.push_back(run_direction(b, cell, x, weights[row], counts, row % directions == 1, state));
+    outputs.push_back(run_direction(b, cell, x, weights[row], lengths, row % directions == 1, state));
     for (std::size_t i = 0; i < state.size(); ++i) final_states[i].push_back(state[i]);
     if (std::ssize(outputs) == directions) x = concat(b, std::exchange(outputs, {}), 2);
   }

@@ -79,8 +79,8 @@ INSTANTIATE_TEST_SUITE_P(On, CpuKernels,
 TEST_P(CpuKernels, PassTheOpSuite) {
   if (GetParam() == cpu::available_instruction_sets().back().name) return SUCCEED() << "Ops/cpu runs it";
   OpCases cases;
-  for (const auto add :
-       {add_elementwise_cases, add_movement_cases, add_reduction_cases, add_product_cases, add_image_cases, add_packed_cases})
+  for (const auto add : {add_elementwise_cases, add_movement_cases, add_reduction_cases, add_product_cases,
+                         add_image_cases, add_packed_cases})
     add(cases);
   for (const OpCases::Case& each : cases.all()) {
     SCOPED_TRACE(each.name);

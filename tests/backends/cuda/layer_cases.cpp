@@ -163,6 +163,15 @@ Define in_tf32(void (*define)(Model&, DType), double tolerance) {
   };
 }
 
+/// Weights that fill the registers, and more sequences than the GPU takes at once.
+void define_wide_recurrence(Model& m, DType type) {
+  constexpr std::int64_t kHidden = 512, kWidth = 4 * kHidden;
+  const Dim n = m.dynamic("n", {16, 1, 41});
+  m.output(m.add(op::Recurrent{RecurrentCell::kLstm},
+                 {m.input(kF32, {3, n, 2, kWidth}), m.weight(type, {2, kWidth, kHidden}, {-0.05, 0.05}),
+                  m.weight(kF32, {2, kWidth}), m.input(type, {2, n, 2, kHidden})}));
+}
+
 }  // namespace
 
 OpCases gpu_layer_cases() {
@@ -180,6 +189,7 @@ OpCases gpu_layer_cases() {
   cases.add("TiledProducts_tf32", in_tf32(define_tiled_products, 2e-3));
   cases.add("Concats", {kF16, kF32}, define_concats);
   cases.add("QuantizedLayers", {kU8, kI8}, define_quantized_layers);
+  cases.add("WideRecurrence", {kF16, kF32}, define_wide_recurrence);
   cases.add("Chains", {kF16, kF32}, define_chains);
   cases.add("FreeSizes", {kF16, kF32}, define_free_sizes);
   add_packed_cases(cases);

@@ -1,6 +1,6 @@
 // The oracle's own answers, worked by hand, for the rules that ONNX's test cases leave open.
-#include "kiln/error.hpp"
 #include "backends/reference/reference.hpp"
+#include "kiln/error.hpp"
 
 #include <cmath>
 

@@ -97,7 +97,8 @@ KILN_INLINE void dot_some_rows(const float* vector, Index length, const float* r
   Floats sums[Rows] = {};
   Index i = 0;
   for (; i + kLanes <= length; i += kLanes) {
-    KILN_UNROLL for (int r = 0; r < Rows; ++r) sums[r] = mul_add(load(vector + i), load(rows + r * stride + i), sums[r]);
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) sums[r] =
+        mul_add(load(vector + i), load(rows + r * stride + i), sums[r]);
   }
   KILN_UNROLL for (int r = 0; r < Rows; ++r) {
     if (i < length)
@@ -150,6 +151,10 @@ inline void softmax(SoftmaxKind kind, const float* in, float scale, const float*
   const float sum = count > 4096 ? fold_run(Fold::kSum, out, count) : total(sums);
   const float factor = sum == 0 ? 0 : 1 / sum;
   map_run(out, count, [&](auto fetch, Words) { return fetch(out) * factor; });
+}
+
+inline void scaled_tanh(float* row, float scale, Index count) {
+  map_run(row, count, [&](auto fetch, Words) { return hyperbolic_tangent(fetch(row) * scale); });
 }
 
 inline void normalize(const float* in, const float* scale, const float* bias, float* out, Index count, float epsilon,

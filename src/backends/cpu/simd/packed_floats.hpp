@@ -16,7 +16,7 @@ KILN_INLINE void decode_block(const PackedLayout& layout, const std::byte* block
   Floats weights[2];
   if constexpr (Kind == Codes::kHalves || Kind == Codes::kBFloats) {
     for (; k < end; ++k, codes += kVectorBytes) {
-      KILN_EACH_VECTOR weights[v] = load_halves<Kind == Codes::kBFloats>(codes + 2 * kLanes * v);
+      KILN_EACH_VECTOR weights[v] = load_halves < Kind == Codes::kBFloats > (codes + 2 * kLanes * v);
       use(k, weights);
     }
   } else {

@@ -52,7 +52,9 @@ inline void round_row(const RowRounding& rounding, const float* row, RoundedGrou
   }
 }
 
-KILN_INLINE Words four_codes(const RoundedGroup& group, int word) { return Words{} + load<int>(group.codes + 4 * word); }
+KILN_INLINE Words four_codes(const RoundedGroup& group, int word) {
+  return Words{} + load<int>(group.codes + 4 * word);
+}
 KILN_INLINE Words low_nibbles(Words x) { return x & kLowNibbles; }
 KILN_INLINE Words high_nibbles(Words x) { return x >> 4 & kLowNibbles; }
 

@@ -240,6 +240,8 @@ struct Routines {
   void (*dot_rows)(const float* vector, Index length, const float* rows, Index stride, Index count, float* out);
   /// Of `in * scale + bias`. `bias` may be null, and `out` may be `in`.
   void (*softmax)(SoftmaxKind kind, const float* in, float scale, const float* bias, float* out, Index count);
+  /// Replaces each x by tanh(x * scale).
+  void (*scaled_tanh)(float* row, float scale, Index count);
   /// `scale` and `bias` may be null.
   void (*normalize)(const float* in, const float* scale, const float* bias, float* out, Index count, float epsilon,
                     bool rms);

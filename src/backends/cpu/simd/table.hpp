@@ -10,9 +10,10 @@ namespace kiln::cpu {
 namespace {
 
 constexpr Routines routines_named(const char* name) {
-  return {name,          kLanes,           kStripRows,  kPairing,     kTileRoutines, find_operation,
-          find_multiply, find_large_pairs, finish_sums, word_factors, balance_panel, balance_rows,
-          depthwise_row, find_winograd,    fold_rows,   fold_run, dot_rows, softmax,       normalize};
+  return {name,           kLanes,        kStripRows,       kPairing,      kTileRoutines,
+          find_operation, find_multiply, find_large_pairs, finish_sums,   word_factors,
+          balance_panel,  balance_rows,  depthwise_row,    find_winograd, fold_rows,
+          fold_run,       dot_rows,      softmax,          scaled_tanh,   normalize};
 }
 
 }  // namespace

@@ -22,5 +22,6 @@ DEV void unpack(const u8* row, u32 k, Real scale, Real zero, Real* y) {
     words[0] = kBytes == 2 ? *reinterpret_cast<const u16*>(from) : *from >> k * kBits % 8;
   }
   UNROLL
-  for (int j = 0; j < kCount; ++j) y[j] = (Real(biased_code<kBits>(words[j / kInWord], j % kInWord) - kCodeBias) - zero) * scale;
+  for (int j = 0; j < kCount; ++j)
+    y[j] = (Real(biased_code<kBits>(words[j / kInWord], j % kInWord) - kCodeBias) - zero) * scale;
 }

@@ -14,7 +14,7 @@ using Status = int;
 using Handle = void*;
 
 struct LaunchAttribute {
-  static constexpr std::uint64_t kClusterSize = 4, kDependentLaunch = 6;
+  static constexpr std::uint64_t kCooperative = 2, kClusterSize = 4, kDependentLaunch = 6;
   std::uint64_t id;
   unsigned value[16];
 };

@@ -8,7 +8,7 @@ namespace {
 
 /// `parameters` must outlive the result.
 KernelNodeParameters node_of(const KernelCall& call, void*& parameters) {
-  const auto& [grid, block, shared_bytes, cluster] = call.shape;
+  const auto& [grid, block, shared_bytes, cluster, cooperative] = call.shape;
   parameters = const_cast<char*>(call.parameters.data());
   return {
       call.function->handle, {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared_bytes, &parameters};
@@ -18,10 +18,11 @@ KernelNodeParameters node_of(const KernelCall& call, void*& parameters) {
 
 void launch_on(Handle stream, const CompiledFunction& function, const LaunchShape& shape, const void* parameters,
                bool dependent) {
-  const auto& [grid, block, shared_bytes, cluster] = shape;
+  const auto& [grid, block, shared_bytes, cluster, cooperative] = shape;
   LaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (dependent) attributes[count++] = {LaunchAttribute::kDependentLaunch, {1}};
+  if (cooperative) attributes[count++] = {LaunchAttribute::kCooperative, {1}};
+  if (dependent && !cooperative) attributes[count++] = {LaunchAttribute::kDependentLaunch, {1}};
   if (cluster > 1) attributes[count++] = {LaunchAttribute::kClusterSize, {cluster, 1, 1}};
   const LaunchConfig config{
       {grid[0], grid[1], grid[2]}, {block[0], block[1], block[2]}, shared_bytes, stream, attributes, count};
@@ -48,8 +49,14 @@ KernelGraph::KernelGraph(const Gpu& gpu, std::span<const KernelCall> calls, bool
       const LaunchAttribute cluster{LaunchAttribute::kClusterSize, {call.shape.cluster, 1, 1}};
       check(api.set_node_attribute(node, LaunchAttribute::kClusterSize, cluster.value), "set the size of a cluster");
     }
+    if (call.shape.cooperative) {
+      const LaunchAttribute cooperative{LaunchAttribute::kCooperative, {1}};
+      check(api.set_node_attribute(node, LaunchAttribute::kCooperative, cooperative.value),
+            "make a kernel cooperative");
+    }
     if (!nodes_.empty()) {
-      check(api.add_edges(graph, &nodes_.back(), &node, dependent ? &kProgrammatic : nullptr, 1), "order two kernels");
+      const bool overlaps = dependent && !call.shape.cooperative && !calls[nodes_.size() - 1].shape.cooperative;
+      check(api.add_edges(graph, &nodes_.back(), &node, overlaps ? &kProgrammatic : nullptr, 1), "order two kernels");
     }
     nodes_.push_back(node);
   }

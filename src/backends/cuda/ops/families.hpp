@@ -37,11 +37,14 @@ bool is_global_pool(const Node& node);
 /// Whether the fused kernel takes this Attention.
 bool fits_attention(const Node& node);
 bool attention_fits_shared_memory(const Node& node, const DeviceProperties& gpu);
+/// Whether the weights of this Recurrent fit in the registers of the GPU.
+bool fits_recurrent(const Node& node, const DeviceProperties& gpu);
 bool is_depthwise(const Node& node);
 
 /// Softmax, Norm, Reduce, ArgReduce or a global Pool.
 Step lower_rows(Generator g, const Node& node);
 Step lower_attention(Generator g, const Node& node);
+Step lower_recurrent(Generator g);
 Step lower_cumulate(Generator g);
 Step lower_top_k(Generator g);
 /// Applies the updates to a result that already holds the data.

@@ -60,7 +60,11 @@ class GeneratedLaunch final : public Launch {
 class GeneratedKernel final : public TunableKernel {
  public:
   GeneratedKernel(const Generator& g, KernelFamily family)
-      : family_(std::move(family)), text_(g.full_text()), sizes_(g.sizes_), weights_(g.weights_), shares_weights_(g.shares_weights_) {
+      : family_(std::move(family)),
+        text_(g.full_text()),
+        sizes_(g.sizes_),
+        weights_(g.weights_),
+        shares_weights_(g.shares_weights_) {
     for (const Dim& extent : g.extents_) {
       if (extent.max() > kMaxElements && std::find(extents_.begin(), extents_.end(), extent) == extents_.end()) {
         extents_.push_back(extent);

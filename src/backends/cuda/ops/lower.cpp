@@ -133,8 +133,8 @@ std::optional<Step> lower_as_follower(const Node& node, const Lowering& lowering
 
 /// Whether the Hopper template may take this product, once it is lowered by itself.
 bool may_have_faster_kernel(const Node& node, const Device& device) {
-  return device.properties().uses_warpgroups() && !node.op.is<op::ConvTranspose>() && !is_depthwise(node) && !packed_weight_of(node) &&
-         uses_tensor_cores(node.inputs[0].dtype(), device.config());
+  return device.properties().uses_warpgroups() && !node.op.is<op::ConvTranspose>() && !is_depthwise(node) &&
+         !packed_weight_of(node) && uses_tensor_cores(node.inputs[0].dtype(), device.config());
 }
 
 /// Kernels whose results only a Concat reads write straight into its result. That pays unless it breaks one copy into
@@ -188,6 +188,10 @@ std::optional<std::string> declines_layer(const Node& node, const DeviceProperti
     }
     return "the fused kernel takes 16- and 32-bit floats, with fixed head sizes that are multiples of 8 up to 256";
   }
+  if (op.is<op::Recurrent>()) {
+    if (fits_recurrent(node, gpu)) return std::nullopt;
+    return "the kernel takes 16- and 32-bit floats, with weights that fit in the GPU's registers";
+  }
   if (can_compute(node) || works_on_rows(node) || is_product(op) || is_scatter(op) || op.is<op::Concat>() ||
       op.is<op::Cumulate>() || op.is<op::TopK>() || op.is<op::Random>() || op.is<op::BitCast>() ||
       op.is<op::SelectBoxes>() || op.is<op::Append>() || op.is<op::Sample>()) {
@@ -204,6 +208,7 @@ std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device
   const Op& op = node.op;
   Generator g(node, &lowering, device);
   if (is_product(op) || takes_follower(node)) return {lower_heavy(std::move(g), node)};
+  if (op.is<op::Recurrent>()) return {lower_recurrent(std::move(g))};
   if (op.is<op::Cumulate>()) return {lower_cumulate(std::move(g))};
   if (op.is<op::TopK>()) return {lower_top_k(std::move(g))};
   if (op.is<op::Random>()) return {lower_random(std::move(g))};

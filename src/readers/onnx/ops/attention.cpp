@@ -1,4 +1,5 @@
 // The standard's transformer ops.
+#include <algorithm>
 #include <cmath>
 
 #include "readers/onnx/ops/common.hpp"
@@ -42,7 +43,7 @@ Value for_each_head(Builder& b, Value x, const Dim& heads) {
   return reshape(b, repeated, {x.dim(0), heads, x.dim(1), x.dim(3)});
 }
 
-/// For a cap on the scores, or for a caller who wants to see them: (result, scores).
+/// For a caller who wants to see the scores: (result, scores).
 std::pair<Value, Value> attention_in_steps(Builder& b, const Call& c, Value q, Value k, Value v, Value bias,
                                            double scale) {
   const Dim& heads = q.dim(2);
@@ -74,7 +75,7 @@ Items attention_op(Builder& b, const Call& c) {
     v = swap_heads(b, concat(b, {c[5], swap_heads(b, v)}, 2));
   }
   const double scale = c.has("scale") ? c.real("scale") : 1 / std::sqrt(static_cast<double>(q.dim(3).value()));
-  const bool in_steps = c.wants(3) || c.real("softcap", 0) > 0, causal = c.flag("is_causal");
+  const bool in_steps = c.wants(3), causal = c.flag("is_causal");
   const bool core_causal = causal && !in_steps && !c.optional(6) && past + q.dim(1) == k.dim(1);
   const Value offset = c.optional(6) ? sub(b, along_axis(b, c[6], 0, 4), dim_scalar(b, q.dim(1))) : dim_scalar(b, past);
   const Value bias = attention_bias(b, c, q.dim(1), k.dim(1), offset, causal && !core_causal);
@@ -85,7 +86,8 @@ Items attention_op(Builder& b, const Call& c) {
   } else {
     std::vector<Value> operands{q, k, cast(b, v, q.dtype())};
     if (bias) operands.push_back(bias);
-    y = b.add(op::Attention{scale, core_causal, static_cast<bool>(bias)}, operands);
+    y = b.add(op::Attention{scale, core_causal, static_cast<bool>(bias), std::max(c.real("softcap", 0), 0.0)},
+              operands);
   }
   return {packed ? merge_heads(b, y) : swap_heads(b, y), swap_heads(b, k), swap_heads(b, v), scores};
 }
@@ -99,21 +101,10 @@ Value rotate(Builder& b, const Call& c, Value input, Value cos, Value sin) {
   const Dim heads = !packed                          ? input.dim(1)
                     : c.integer("num_heads", 0) != 0 ? Dim(c.positive("num_heads"))
                                                      : floor_div(input.dim(2), cos.dim(2) * 2);
-  const Value x = widen(b, packed ? split_heads(b, input, heads) : input);
-  const Dim width = stated == 0 ? x.dim(3) : stated, pairs = equal_share(b, width, 2, "the rotated size");
-  const auto angles = [&](Value v) { return unsqueeze(b, widen(b, narrow(b, v, 2, 0, pairs)), {packed ? 2 : 1}); };
-  cos = angles(cos);
-  sin = angles(sin);
-  const Shape leading = sizes_between(x, 0, 3);
-  const int pair_axis = c.flag("interleaved") ? 4 : 3;
-  const Value paired =
-      reshape(b, narrow(b, x, 3, 0, width), joined(leading, pair_axis == 4 ? Shape{pairs, 2} : Shape{2, pairs}));
-  const Value first = slice_at(b, paired, pair_axis, 0), second = slice_at(b, paired, pair_axis, 1);
-  const Value real = sub(b, mul(b, first, cos), mul(b, second, sin));
-  const Value imaginary = add(b, mul(b, first, sin), mul(b, second, cos));
-  Value y = reshape(b, stack(b, {real, imaginary}, pair_axis), joined(leading, {width}));
-  if (width != x.dim(3)) y = concat(b, {y, narrow(b, x, 3, width, x.dim(3) - width)}, 3);
-  return cast(b, reshape(b, y, input.shape()), input.dtype());
+  const Value x = packed ? split_heads(b, input, heads) : input;
+  const Dim pairs = equal_share(b, stated == 0 ? x.dim(3) : stated, 2, "the rotated size");
+  const auto angles = [&](Value v) { return unsqueeze(b, narrow(b, v, 2, 0, pairs), {packed ? 2 : 1}); };
+  return reshape(b, rotate_heads(b, x, angles(cos), angles(sin), c.flag("interleaved")), input.shape());
 }
 
 Value rotary_op(Builder& b, const Call& c) {
@@ -130,6 +121,18 @@ Value microsoft_rotary_op(Builder& b, const Call& c) {
 }
 
 }  // namespace
+
+Value rotate_heads(Builder& b, Value x, Value cos, Value sin, bool interleaved) {
+  const Dim pairs = cos.dim(-1), width = pairs * 2;
+  b.require(width, Relation::kLessEqual, x.dim(3), "a head must have two features for each angle");
+  const int axis = interleaved ? -1 : -2;
+  const Value paired =
+      replace_axes(b, narrow(b, x, 3, 0, width), 3, 4, interleaved ? Shape{pairs, 2} : Shape{2, pairs});
+  const auto angles = [&](Value v) { return unsqueeze(b, widen(b, v), {axis}); };
+  const Value turned = cast(b, rotate_pairs(b, widen(b, paired), angles(cos), angles(sin), axis), x.dtype());
+  const Value y = replace_axes(b, turned, 3, 5, {width});
+  return width == x.dim(3) ? y : concat(b, {y, narrow(b, x, 3, width, x.dim(3) - width)}, 3);
+}
 
 Value split_heads(Builder& b, Value x, const Dim& heads) {
   expect_rank(x, 3, "a tensor with packed heads");

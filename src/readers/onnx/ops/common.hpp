@@ -57,6 +57,8 @@ Items packed_attention(Builder& b, const Call& c, Value all, Value mask, Value p
 
 // ---- attention.cpp ----
 
+/// A rotary embedding of the first features on the last of four axes, which has one angle for each pair of them.
+Value rotate_heads(Builder& b, Value x, Value cos, Value sin, bool interleaved);
 /// [B, S, H * D] to [B, S, H, D], and back.
 Value split_heads(Builder& b, Value x, const Dim& heads);
 Value merge_heads(Builder& b, Value x);

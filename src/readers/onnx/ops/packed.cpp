@@ -67,7 +67,8 @@ Tensor codes_of(const Tensor& integers, int offset, int bits, std::int64_t row_b
 Value as_packed_weights(Builder& b, const QuantizedTensor& x, DType dtype) {
   const DType stored = x.values.dtype();
   const int bits = stored == DType::kInt4 || stored == DType::kUInt4 ? 4 : is_8bit(stored) && x.block > 0 ? 8 : 0;
-  if (bits == 0 || x.block < 0 || x.block % 16 != 0 || x.values.rank() != 2 || product(x.values.shape()) == 0) return {};
+  if (bits == 0 || x.block < 0 || x.block % 16 != 0 || x.values.rank() != 2 || product(x.values.shape()) == 0)
+    return {};
   if (!x.values.constant() || !x.scales.constant() || x.scales.rank() != (x.block > 0 ? 2 : 1)) return {};
   if (x.zeros && (!x.zeros.constant() || x.zeros.type() != TensorType{stored, x.scales.shape()})) return {};
 

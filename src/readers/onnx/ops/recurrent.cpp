@@ -1,8 +1,9 @@
-// RNN, GRU and LSTM, each direction as a Loop over time.
+// RNN, GRU and LSTM: the usual forms as the core's Recurrent, and the others as a Loop over time for each direction.
 #include <algorithm>
 
 #include "readers/onnx/ops/common.hpp"
 #include "readers/subgraphs.hpp"
+#include "support/format.hpp"
 
 namespace kiln::onnx {
 namespace {
@@ -86,6 +87,14 @@ struct Cell {
   const Dim& hidden_size(const Call& c) const { return c[kR].dim(is_quantized ? 1 : 2); }
 };
 
+/// [batch, hidden]
+Value first_state(Builder& b, const Call& c, const Cell& cell, Value x, std::size_t which, int direction) {
+  const Value given = c.optional(kInitialH + which);
+  const Shape shape{x.dim(1), cell.hidden_size(c)};
+  return given ? reshape(b, slice_at(b, given, c.flag("layout") ? 1 : 0, direction), shape)
+               : full(b, x.dtype(), shape, 0);
+}
+
 /// Returns the last states, and then every step's output as [time, batch, hidden].
 Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int direction, bool backwards) {
   const Dim steps = x.dim(0), hidden = cell.hidden_size(c), width = hidden * cell.gates;
@@ -95,12 +104,7 @@ Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int d
                                    : b.add(op::MatMul{true}, {x, given(kW)});
   if (c.optional(kB)) inputs = add(b, inputs, narrow(b, given(kB), 0, 0, width));
   Values initial;
-  for (std::size_t i = 0; i < cell.states; ++i) {
-    const Value first = c.optional(kInitialH + i);
-    const Shape shape{x.dim(1), hidden};
-    initial.push_back(first ? reshape(b, slice_at(b, first, c.flag("layout") ? 1 : 0, direction), shape)
-                            : full(b, x.dtype(), shape, 0));
-  }
+  for (std::size_t i = 0; i < cell.states; ++i) initial.push_back(first_state(b, c, cell, x, i, direction));
   const Values shared{inputs,
                       c[kR],
                       c.optional(kB),
@@ -123,12 +127,60 @@ Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int d
     }
     return next;
   });
-  // ONNX does not say what the last state of an empty row is. ONNX Runtime's is zero, and not the initial one.
-  for (std::size_t i = 0; i < cell.states && c.optional(kLengths); ++i) {
-    results[i] = keep_where(b, less_than(b, 0.0, reshape(b, c[kLengths], {x.dim(1), 1})), results[i], 0);
-  }
   if (backwards) results.back() = slice(b, results.back(), 0, {}, {}, -1);
   return results;
+}
+
+/// The last states as [directions, batch, hidden], and then the outputs as [time, directions, batch, hidden].
+Values run_as_loops(Builder& b, const Call& c, const Cell& cell, Value x, int directions, bool reverse) {
+  std::vector<Values> parts(cell.states + 1);
+  for (int direction = 0; direction < directions; ++direction) {
+    const Values results = run_direction(b, c, cell, x, direction, reverse || direction == 1);
+    for (std::size_t i = 0; i < parts.size(); ++i) parts[i].push_back(results[i]);
+  }
+  Values results;
+  for (std::size_t i = 0; i < parts.size(); ++i) results.push_back(stack(b, parts[i], i < cell.states ? 0 : 1));
+  return results;
+}
+
+/// The same as `run_as_loops`.
+Values run_as_core_op(Builder& b, const Call& c, const Cell& cell, Value x, int directions, const op::Recurrent& core) {
+  const Dim steps = x.dim(0), width = cell.hidden_size(c) * cell.gates;
+  const auto bias = [&](int which) { return narrow(b, c[kB], 1, width * which, width); };
+  Value inputs = b.add(op::MatMul{true}, {x, flatten(b, c[kW], 2)});
+  if (c.optional(kB)) inputs = add(b, inputs, reshape(b, bias(0), {width * directions}));
+  Values states;
+  for (std::size_t i = 0; i < cell.states; ++i) {
+    Values rows;
+    for (int direction = 0; direction < directions; ++direction)
+      rows.push_back(first_state(b, c, cell, x, i, direction));
+    states.push_back(stack(b, rows, 1));
+  }
+  Values operands = {replace_axes(b, inputs, 2, 3, {directions, width}), c[kR],
+                     c.optional(kB) ? bias(1) : full(b, x.dtype(), {directions, width}, 0), stack(b, states, 0)};
+  if (c.optional(kLengths)) operands.push_back(cast(b, reshape(b, c[kLengths], {x.dim(1)}), DType::kInt64));
+  const Value all = b.add(core, operands);
+  Values results;
+  for (int i = 0; i < std::ssize(states); ++i) results.push_back(move_axis(b, slice_at(b, all, 0, steps + i), 1, 0));
+  results.push_back(move_axis(b, narrow(b, all, 0, 0, steps), 2, 1));
+  return results;
+}
+
+/// The core's cell, if it has this node's form.
+std::optional<RecurrentCell> core_cell(const Call& c, const Cell& cell, int directions) {
+  if (cell.is_quantized || c.has("clip") || c.flag("input_forget") || c.optional(kPeepholes)) return std::nullopt;
+  const Names names = c.texts("activations");
+  const auto all_are = [&](std::string_view first, std::string_view others) {
+    if (names.size() < cell.activations * directions) return false;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (lowercase(names[i]) != (i % cell.activations == 0 ? first : others)) return false;
+    }
+    return true;
+  };
+  if (cell.gates == 1 && all_are("relu", "")) return RecurrentCell::kRelu;
+  if (!names.empty() && !all_are(cell.gates == 1 ? "tanh" : "sigmoid", "tanh")) return std::nullopt;
+  if (cell.gates == 3) return c.flag("linear_before_reset") ? std::optional(RecurrentCell::kGru) : std::nullopt;
+  return cell.gates == 1 ? RecurrentCell::kTanh : RecurrentCell::kLstm;
 }
 
 Items recurrent_op(Builder& b, const Call& c, const Cell& cell) {
@@ -139,14 +191,16 @@ Items recurrent_op(Builder& b, const Call& c, const Cell& cell) {
   b.require(c[kR].dim(0), Relation::kEqual, directions, "R must have weights for each direction");
   b.require(c[kR].dim(cell.is_quantized ? 2 : 1), Relation::kEqual, cell.hidden_size(c) * cell.gates,
             "R must have weights for each gate");
-  std::vector<Values> parts(cell.states + 1);
-  for (int direction = 0; direction < directions; ++direction) {
-    const Values results = run_direction(b, c, cell, x, direction, kind == 1 || direction == 1);
-    for (std::size_t i = 0; i < parts.size(); ++i) parts[i].push_back(results[i]);
+  const std::optional<RecurrentCell> core = c[kR].dim(0).is_constant() ? core_cell(c, cell, directions) : std::nullopt;
+  const Values results = core ? run_as_core_op(b, c, cell, x, directions, {*core, kind == 1})
+                              : run_as_loops(b, c, cell, x, directions, kind == 1);
+  Items outputs{batch_first ? move_axis(b, results.back(), 2, 0) : results.back()};
+  for (Value state : std::span(results).first(cell.states)) {
+    // ONNX does not say what the last state of an empty row is. ONNX Runtime's is zero, and not the initial one.
+    if (c.optional(kLengths))
+      state = keep_where(b, less_than(b, 0.0, reshape(b, c[kLengths], {x.dim(1), 1})), state, 0);
+    outputs.emplace_back(batch_first ? move_axis(b, state, 0, 1) : state);
   }
-  const Value y = stack(b, parts.back(), 1);
-  Items outputs{batch_first ? move_axis(b, y, 2, 0) : y};
-  for (std::size_t i = 0; i < cell.states; ++i) outputs.emplace_back(stack(b, parts[i], batch_first ? 1 : 0));
   return outputs;
 }
 

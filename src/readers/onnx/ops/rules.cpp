@@ -8,11 +8,27 @@ namespace {
 const std::map<std::string_view, OpRule>& rule_table() {
   static const auto table = [] {
     std::map<std::string_view, OpRule> rules;
-    for (const auto family :
-         {attention_rules, control_rules,   elementwise_rules, indexing_rules,  linear_attention_rules,
-          loop_rules,      microsoft_rules, ml_rules,          norm_rules,      product_rules,
-          quantized_rules, random_rules,    recurrent_rules,   reduction_rules, sampling_rules,
-          sequence_rules,  shape_rules,     signal_rules,      tensorrt_rules,  window_rules}) {
+    for (const auto family : {attention_rules,
+                              control_rules,
+                              elementwise_rules,
+                              indexing_rules,
+                              linear_attention_rules,
+                              loop_rules,
+                              microsoft_rules,
+                              group_query_attention_rules,
+                              ml_rules,
+                              norm_rules,
+                              product_rules,
+                              quantized_rules,
+                              random_rules,
+                              recurrent_rules,
+                              reduction_rules,
+                              sampling_rules,
+                              sequence_rules,
+                              shape_rules,
+                              signal_rules,
+                              tensorrt_rules,
+                              window_rules}) {
       for (const OpRule& rule : family()) rules.emplace(rule.op(), rule);
     }
     return rules;

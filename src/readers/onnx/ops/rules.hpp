@@ -38,6 +38,7 @@ Rules indexing_rules();
 Rules linear_attention_rules();
 Rules loop_rules();
 Rules microsoft_rules();
+Rules group_query_attention_rules();
 Rules ml_rules();
 Rules norm_rules();
 Rules product_rules();

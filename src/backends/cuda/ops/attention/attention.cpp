@@ -139,6 +139,7 @@ Step lower_attention(Generator g, const Node& node) {
   g.define("DEPTH", sizes.depth);
   g.define("VALUES", sizes.values);
   g.define("SCALE", format("{:.17e}", attention.scale));
+  g.define("SOFTCAP", format("{:.17e}", attention.softcap));
   g.define("CAUSAL", attention.causal);
   g.define("ZERO_HIDDEN", attention.zero_hidden);
   g.define_write(DType::kFloat32, whole(node.output()), 8);

@@ -18,8 +18,13 @@ constexpr int kTogether = WARPGROUPS ? 64 : 16;
 /// A row of results is followed by its maximum and its sum.
 constexpr int kResultPitch = kValues + 8;
 // Without a bias the scale joins the exponent's. With one it cannot: float's lowest, a usual mask, would overflow.
-constexpr bool kLateScale = !HAS_BIAS && SCALE > 1e-9 && SCALE < 1e9;
+constexpr bool kLateScale = !HAS_BIAS && SOFTCAP == 0 && SCALE > 1e-9 && SCALE < 1e9;
 constexpr f32 kExponent = kLateScale ? f32(SCALE) * kLog2E : kLog2E;
+
+DEV f32 scaled_score(f32 product) {
+  const f32 score = product * f32(SCALE), cap = SOFTCAP;
+  return cap > 0 ? cap * tanhf(score * (1 / cap)) : score;
+}
 
 /// Copies kRows rows from `first` on, with zeros beyond `count` rows and beyond kLength elements. Keys and values are
 /// reordered so that, of every 16, a lane's scores are those of 4 neighbours, whose bias it loads at once.
@@ -71,7 +76,7 @@ struct Softmax {
     UNROLL
     for (int e = 0; e < kCount / 4; ++e) {
       f32& score = scores[e / 2][2 * r + e % 2];
-      if (!kLateScale) score = score * f32(SCALE) + bias_of(r, e);
+      if (!kLateScale) score = scaled_score(score) + bias_of(r, e);
       if (!kWhole && key_of(e) >= visible) score = -infinity();
       highest = fmaxf(highest, score);
     }

@@ -47,7 +47,8 @@ bool fits_matvec_codes(const Node& node, std::int64_t depth) {
 std::vector<Ints> matvec_variants(const MatvecSizes& sizes, const DeviceProperties& gpu) {
   const auto variant = [&](std::int64_t tiles, std::int64_t warps) -> Ints {
     // A step takes 8 registers, and 4 more for scales and zero points.
-    return {tiles, warps / tiles, std::min<std::int64_t>(ceil_div(sizes.steps, warps / tiles), sizes.bits < 16 ? 4 : 8)};
+    return {tiles, warps / tiles,
+            std::min<std::int64_t>(ceil_div(sizes.steps, warps / tiles), sizes.bits < 16 ? 4 : 8)};
   };
   // Each block stages the rows again, so they should be few, but enough to share the work evenly.
   const std::int64_t all_tiles = ceil_div(sizes.n, kMatvecTile);
@@ -75,9 +76,11 @@ void define_matvec_codes(Generator& g, const Node& unpack) {
 void define_matvec_floats(Generator& g, const SharedMatrix& matrix, const MatvecSizes& sizes) {
   const Value weights = g.node().inputs[1];
   const Tensor& data = *weights.constant();
-  const std::string first = matrix.memory                    ? g.shared_weights(matrix.memory)
-                            : matrix_read_by_rows(g.node()) ? g.input(whole(weights))
-                            : g.weights(data, {data.data(), data.dtype(), {sizes.n, sizes.k}, {1, sizes.n}}, data.dtype());
+  const std::string first =
+      matrix.memory ? g.shared_weights(matrix.memory)
+      : matrix_read_by_rows(g.node())
+          ? g.input(whole(weights))
+          : g.weights(data, {data.data(), data.dtype(), {sizes.n, sizes.k}, {1, sizes.n}}, data.dtype());
   g.define("WEIGHTS", format("reinterpret_cast<const char*>({})", first));
   if (matrix.offset_source.empty()) g.define("ROW_BYTES", sizes.k * sizes.bits / 8);
   g.append(matrix.offset_source);
@@ -112,7 +115,8 @@ bool fits_matvec_norm(const Node& node) {
   const auto is_one_row = [&](Value operand) {
     return operand.constant() && product(operand.shape()) == depth && operand.rank() > 0 && operand.dim(-1) == depth;
   };
-  return std::ranges::all_of(node.inputs, is_narrow) && std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_one_row);
+  return std::ranges::all_of(node.inputs, is_narrow) &&
+         std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_one_row);
 }
 
 Step lower_matvec(Generator g, const SharedMatrix& matrix, const Node* norm) {
@@ -141,7 +145,8 @@ Step lower_matvec(Generator g, const SharedMatrix& matrix, const Node* norm) {
     return LaunchPlan{{shape}};
   };
   const std::vector<Ints> variants = matvec_variants(sizes, g.gpu());
-  return std::move(g).finish({"gemm/matvec", {"TILES", "SPLIT", "DEPTH"}, [variants](const Bindings&) { return variants; }, plan});
+  return std::move(g).finish(
+      {"gemm/matvec", {"TILES", "SPLIT", "DEPTH"}, [variants](const Bindings&) { return variants; }, plan});
 }
 
 }  // namespace kiln::cuda

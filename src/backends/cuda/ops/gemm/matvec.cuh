@@ -46,7 +46,8 @@ struct Chunk {
   DEV f32 element(int index) const {
 #if BITS < 16
     constexpr int kInWord = 32 / BITS;
-    return (biased_code<BITS>(words[index / kInWord], index % kInWord) - __uint_as_float(0x4b000000 | zero)) * f32(widen(scale));
+    return (biased_code<BITS>(words[index / kInWord], index % kInWord) - __uint_as_float(0x4b000000 | zero)) *
+           f32(widen(scale));
 #else
     return __uint_as_float(words[index]);
 #endif

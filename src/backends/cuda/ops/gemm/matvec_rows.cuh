@@ -21,7 +21,10 @@ struct RowStager {
 
   DEV RowStager(const Params& params, int first_row, int rows)
       : p(params),
-        team_warps(rows == 1 ? kWarps : rows == 2 ? kWarps / 2 : rows <= 4 ? kWarps / 4 : kWarps / 8),
+        team_warps(rows == 1   ? kWarps
+                   : rows == 2 ? kWarps / 2
+                   : rows <= 4 ? kWarps / 4
+                               : kWarps / 8),
         row(threadIdx.x / 32 >> __ffs(team_warps) - 1),
         lane(threadIdx.x & 32 * team_warps - 1),
         has_row(row < rows),

@@ -57,16 +57,20 @@ KERNEL(sample, THREADS) {
   const f32 temperature = draw[0], top_k = draw[1], top_p = draw[2], uniform = draw[3];
 
   // A NaN counts as infinite, which allows no token either.
-  const auto better = [](Best a, Best b) { return a.logit > b.logit || (a.logit == b.logit && a.token < b.token) ? a : b; };
+  const auto better = [](Best a, Best b) {
+    return a.logit > b.logit || (a.logit == b.logit && a.token < b.token) ? a : b;
+  };
   const Best none = {-infinity(), 0};
   Best best[1] = {none};
-  each_logit(p, [&](int token, f32 logit) INLINED { best[0] = better(best[0], {logit == logit ? logit : infinity(), token}); });
+  each_logit(p, [&](int token, f32 logit)
+                    INLINED { best[0] = better(best[0], {logit == logit ? logit : infinity(), token}); });
   team_merge(best, none, better);
   int token = fabsf(best[0].logit) == infinity() ? -1 : best[0].token;
 
   if (token >= 0 && temperature > 0) {
     u32* weights = static_cast<u32*>(p.workspace) + blockIdx.x * VOCABULARY;
-    each_logit(p, [&](int at, f32 logit) INLINED { weights[at] = u32(expf((logit - best[0].logit) / temperature) * 0x1p31f); });
+    each_logit(p, [&](int at, f32 logit)
+                      INLINED { weights[at] = u32(expf((logit - best[0].logit) / temperature) * 0x1p31f); });
     __syncthreads();
     u32 threshold = top_k >= 1 ? highest_threshold<true>(weights, VOCABULARY, top_k) : 0;
     if (top_p < 1) {
