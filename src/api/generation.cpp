@@ -24,15 +24,6 @@ void check_generation(const std::vector<Ints>& prompts, const GenerationOptions&
   }
 }
 
-/// Texts that run as one batch.
-struct TextBatch {
-  DecoderInputs inputs;
-  State state;
-  std::size_t first_text = 0;
-  Ints padding;
-  std::vector<Ints> unread;  ///< For each text, as many tokens that the model has yet to see.
-};
-
 }  // namespace
 
 class Generation::Impl {
@@ -84,6 +75,15 @@ class Generation::Impl {
   }
 
  private:
+  /// Texts that run as one batch.
+  struct TextBatch {
+    DecoderInputs inputs;
+    State state;
+    std::size_t first_text = 0;
+    Ints padding;
+    std::vector<Ints> unread;  ///< For each text, as many tokens that the model has yet to see.
+  };
+
   struct NoResults final : OutputSink {
     Address reserve(std::size_t /*index*/, const Ints& /*shape*/, std::size_t /*bytes*/) override { return {}; }
   };

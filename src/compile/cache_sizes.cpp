@@ -46,13 +46,14 @@ void tie_cache_sizes(const Graph& graph, const Namesakes& split, std::map<std::s
   }
 }
 
-Config with_fixed_cache_sizes(const Graph& graph, Config config) {
+Config with_fixed_cache_sizes(const Graph& graph, const std::map<std::string, std::string>& ties, Config config) {
   const SymbolSet caches = cache_symbols(graph);
   for (const Guard& guard : graph.guards()) {
     if (guard.relation != Relation::kEqual || !guard.b.is_constant()) continue;
     const std::string name(guard.a.symbol_name());
     const std::int64_t size = guard.b.value();
-    if (caches.contains(name)) config.dims.try_emplace(name, DimRange{size, size, size});
+    if (!caches.contains(name)) continue;
+    config.dims.try_emplace(ties.contains(name) ? ties.at(name) : name, DimRange{size, size, size});
   }
   return config;
 }

@@ -14,6 +14,6 @@ namespace kiln {
 void tie_cache_sizes(const Graph& graph, const Namesakes& split, std::map<std::string, std::string>& ties);
 
 /// `config` with a fixed size for each axis of a cache that the graph needs to have one, as the size of a head.
-Config with_fixed_cache_sizes(const Graph& graph, Config config);
+Config with_fixed_cache_sizes(const Graph& graph, const std::map<std::string, std::string>& ties, Config config);
 
 }  // namespace kiln

@@ -77,7 +77,7 @@ Model read_with_ties(const Reader& reader, const ModelSource& source, const Conf
     if (split.empty()) return trial;
     ties = tie_namesakes(*trial.graph, split);
     tie_cache_sizes(*trial.graph, split, ties);
-    fixed = with_fixed_cache_sizes(*trial.graph, config);
+    fixed = with_fixed_cache_sizes(*trial.graph, ties, config);
   } catch (const ValueError&) {
     if (split.empty()) throw;
     ties.insert(split.begin(), split.end());

@@ -27,5 +27,5 @@ def test_a_size_that_the_engine_refuses(tmp_path, text, settings, rows):
     for refuser in (engine, again):
         with pytest.raises(ValueError):
             refuser.run([normal(rows, 3)])
-    with pytest.raises((Fail, InvalidArgument), match="guard"):
+    with pytest.raises((Fail, InvalidArgument), match=r"guard|rows/Reshape"):  # Either may run first.
         exported.run(None, {"x": normal(rows, 3)})

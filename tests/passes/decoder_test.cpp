@@ -1,4 +1,6 @@
 // The parts of a decoder's attention, as exporters spell them.
+#include <algorithm>
+
 #include <cmath>
 
 #include "passes/expect_ops.hpp"

@@ -55,7 +55,7 @@ def test_the_default_method_is_chosen_by_measured_error():
     net = Net()
     model = net.model(net.Tanh(net.dense(net.input("x", ["n", 32]), 32, 32)))
     data, unseen = normal(1024, 32), normal(64, 32, seed=2)
-    data[::64, 0] = 80  # Too many rows to be taken for corrupt.
+    data[np.arange(0, 1024, 32), np.arange(32)] = 80  # In too many rows to be corrupt, and in every channel.
     chosen, minmax = (error(int8(model, calibration=[data], calibrator=way), model, unseen) for way in (None, "minmax"))
     assert chosen < minmax / 4
 

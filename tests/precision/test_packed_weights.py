@@ -36,6 +36,11 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+def answer(engine, x):
+    (y,) = engine.run([x]).values()
+    return y
+
+
 def decoder_weights(seed=0):
     return {
         "table": normal(VOCABULARY, WIDTH, seed=seed),
@@ -82,7 +87,7 @@ def test_matmul_n_bits_matches_onnx_runtime(depth, bits, block, zeros, device):
 def test_only_accuracy_level_4_lets_the_cpu_round_activations(level):
     engine = tensorkiln.build(n_bits(256, 64, accuracy_level=level), device="cpu")
     x = normal(1, 30, 256)
-    found = error(engine.run([x])[0], oracle(n_bits(256, 64)).run(None, {"x": x})[0])
+    found = error(answer(engine, x), oracle(n_bits(256, 64)).run(None, {"x": x})[0])
     assert 1e-4 < found < 1e-2 if level == 4 else found < 1e-6
 
 
@@ -90,7 +95,7 @@ def test_only_accuracy_level_4_lets_the_cpu_round_activations(level):
 def test_rounding_activations_hides_no_nan_or_infinity(poison):
     x = normal(1, 3, 256)
     x[0, 1, 70], x[0, 2] = poison, 0
-    y = tensorkiln.build(n_bits(256, 64, accuracy_level=4), device="cpu").run([x])[0]
+    y = answer(tensorkiln.build(n_bits(256, 64, accuracy_level=4), device="cpu"), x)
     assert np.isfinite(y).all(axis=2).tolist() == [[True, False, True]]
     assert not np.isfinite(y[0, 1]).any()
 
@@ -182,7 +187,7 @@ def test_a_tied_table_is_stored_once(settings, bits):
     engine = tensorkiln.build(decoder(), device="cpu", **settings)
     expected = sum(weight.size for weight in decoder_weights().values()) * bits / 8
     assert expected < len(engine.serialize()) < expected + 6000
-    assert 0.98 * expected < engine.memory().weights < 1.1 * expected
+    assert 0.98 * expected < engine.memory_use.weights < 1.1 * expected
 
 
 def test_a_refit_packs_the_new_weights(device):
@@ -195,13 +200,14 @@ def test_a_refit_packs_the_new_weights(device):
         engine.refit({"first": np.full((WIDTH, 256), np.nan, np.float32)})
 
 
-def test_a_refit_changes_the_scales_of_a_quantised_file():
+def test_a_refit_changes_the_scales_of_a_quantised_file(tmp_path):
     model = n_bits(64, 40)
     engine = tensorkiln.build(model, device="cpu")
     model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(normal(80, seed=5), "w1"))
-    engine.refit(model)
+    onnx.save(model, path := tmp_path / "rescaled.onnx")
+    engine.refit(path)
     x = normal(1, 2, 64)
-    np.testing.assert_allclose(engine.run([x])[0], oracle(model).run(None, {"x": x})[0], rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(answer(engine, x), oracle(model).run(None, {"x": x})[0], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("tolerance", "limit"), [(None, 0.1), (0.03, 0.03), (1e-4, 1e-4)])
@@ -222,11 +228,11 @@ def test_layer_precisions_keeps_a_layers_weights_floats():
     assert products == ["int8 (int4 weights)", "fp32", "int8 (int4 weights)"]
 
 
-def test_a_table_of_rotary_angles_stays_exact():
+def test_a_table_of_rotary_angles_stays_exact(caplog):
     text = "g (int64[N] at, float[N, 64] x) => (float[N, 64] y) { rows = Gather(cosines, at)\n y = Mul(x, rows) }"
     model = parse(text, cosines=np.cos(normal(64, 64)))
-    with pytest.warns(UserWarning, match="`weight_precision` has no effect"):
-        assert_matches_on("cpu", model, [np.int64([3, 60]), normal(2, 64)], weight_precision="int4")
+    assert_matches_on("cpu", model, [np.int64([3, 60]), normal(2, 64)], weight_precision="int4")
+    assert "`weight_precision` has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("size", [0, 1e-30, 1e-9, 1e9, 1e30])
@@ -234,11 +240,11 @@ def test_weights_of_any_size_are_packed(size):
     weights = normal(64, 32) * np.float32(size)
     engine = tensorkiln.build(one_node("MatMul", normal(2, 64), weights), device="cpu", weight_precision="int4")
     expected = normal(2, 64).astype(float) @ weights
-    assert np.linalg.norm(engine.run([normal(2, 64)])[0] - expected) <= 0.15 * np.linalg.norm(expected)
+    assert np.linalg.norm(answer(engine, normal(2, 64)) - expected) <= 0.15 * np.linalg.norm(expected)
 
 
 def test_an_unknown_weight_precision_is_refused():
-    with pytest.raises(tensorkiln.Error, match="weight_precision.*'int3' is none of int8, int4"):
+    with pytest.raises(tensorkiln.Error, match=r"weight_precision.*'int3' is none of int8, int4"):
         tensorkiln.Config(weight_precision="int3")
 
 
@@ -264,5 +270,4 @@ def test_a_load_holds_packed_weights_about_once(tmp_path):
     tensorkiln.build(model, device="cpu").save(path := tmp_path / "engine")
     assert path.stat().st_size < 1.01 * model.ByteSize()
     result = subprocess.run([sys.executable, "-c", PEAK, path], capture_output=True, text=True, check=True)
-    if "asan" not in open("/proc/self/maps").read():  # noqa: SIM115
-        assert int(result.stdout) < 1.2 * model.ByteSize()
+    assert int(result.stdout) < 1.2 * model.ByteSize()

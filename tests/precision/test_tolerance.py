@@ -60,7 +60,7 @@ def test_a_tolerance_out_of_reach_says_what_was_reached():
 @pytest.mark.parametrize("metric", ["cosine", "top1", lambda expected, actual: np.abs(expected - actual).max() / 10])
 def test_other_metrics(metric):
     _, model = residual_cnn()
-    engine = build(model, precision="int8", calibration=[images(16)], tolerance=0.3, metric=metric)
+    engine = build(model, precision="int8", calibration=[images(128)], tolerance=0.3, metric=metric)
     assert engine.precision_report.metric == (metric if isinstance(metric, str) else "custom")
     assert all(layer.precision == "int8" for layer in engine.precision_report.layers)
 

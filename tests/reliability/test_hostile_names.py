@@ -109,7 +109,7 @@ def test_in_an_exported_model_and_in_saved_results(kiln, model, tmp_path):
     engine = tensorkiln.build(model, device="cpu")
     engine.export_onnx(tmp_path / "exported.onnx")
     assert onnx.load(tmp_path / "exported.onnx").graph.input[0].name == as_bytes("x")
-    (expected,) = engine.run([normal(8, 4)]).values()
+    (expected,) = engine.run([np.load(tmp_path / "x.npy")]).values()
     kiln("run", tmp_path / "exported.onnx", "--device=cpu", "-i", tmp_path / "x.npy", "-o", tmp_path / "y.npz")
     (actual,) = np.load(tmp_path / "y.npz").values()
     np.testing.assert_allclose(actual, expected, atol=1e-6)

@@ -15,7 +15,7 @@ def engine(device):
     return tensorkiln.build(MODEL, device=device)
 
 
-@pytest.mark.parametrize("form", [{}, {"masked": False}, {"capped": True}], ids=["masked", "unmasked", "capped"])
+@pytest.mark.parametrize("form", [{}, {"start": "counted"}, {"start": "sliced"}, {"unfused": True}], ids=str)
 def test_greedy_tokens_alone_and_in_a_batch(device, form):
     model = decoder(**form)
     engine, expected = tensorkiln.build(model, device=device), [Oracle(model).greedy(each, 12) for each in PROMPTS]
@@ -102,7 +102,7 @@ def test_bad_logits_and_positions_are_errors(device):
 
 def test_other_inputs_come_from_the_caller(device, text_model):
     model = text_model(
-        """g (int64[1, n] ids, float[1, 5] shift, float[1, 5] sum) => (float[1, 5] scores, float[1, 5] total) {
+        """(int64[1, n] ids, float[1, 5] shift, float[1, 5] sum) => (float[1, 5] scores, float[1, 5] total) {
             rows = Gather(table, ids)  added = ReduceSum<keepdims = 0>(rows, one)
             total = Add(sum, added)  scores = Sub(shift, total)
         }""",

@@ -10,11 +10,16 @@ from tiny_decoders import VOCABULARY, Oracle, decoder, step_inputs
 
 import tensorkiln
 
-FORMS = {"masked": {}, "unmasked": {"masked": False}, "capped": {"capped": True}}
-RECURRENT = """g (float[n, 4] x, float[2, ?, 4] memory) => (float[?, 4] y, float[2, ?, 4] next) {
+FORMS = {
+    "masked": {},
+    "unmasked": {"start": "counted"},
+    "sliced": {"start": "sliced"},
+    "unfused": {"unfused": True},
+}
+RECURRENT = """(float[n, 4] x, float[2, ?, 4] memory) => (float[?, 4] y, float[2, ?, 4] next) {
     product = MatMul(x, w)  sum = Add(memory, product)  next = Tanh(sum)  y = ReduceSum<keepdims = 0>(next, zero)
 }"""
-WINDOW = """g (float[1, n] x, float[1, kept] recent) => (float[1, 1] y, float[1, ?] next) {
+WINDOW = """(float[1, n] x, float[1, kept] recent) => (float[1, 1] y, float[1, ?] next) {
     all = Concat<axis = 1>(recent, x)  next = Slice(all, start, end, one)  y = ReduceSum(next, one)
 }"""
 

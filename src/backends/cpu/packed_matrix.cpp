@@ -110,11 +110,10 @@ void PackedMatrix::pack(Device& device, WeightArena& arena, const std::function<
     device.for_ranges(end - first, layout_.panel_bytes / 4, [&](Index from, Index to, int /*thread*/) {
       for (Index panel = first + from; panel < first + to; ++panel) pack_panel(device.routines, panel);
     });
-    if (end < panels()) release(rows_between(weights_.codes, first * cols_, end * cols_));
+    for (const std::optional<Tensor>& part : {std::optional(weights_.codes), weights_.scales, weights_.zeros}) {
+      if (part) release(end < panels() ? rows_between(*part, first * cols_, end * cols_) : *part);
+    }
   }
-  release(weights_.codes);
-  if (weights_.scales) release(*weights_.scales);
-  if (weights_.zeros) release(*weights_.zeros);
 }
 
 void PackedMatrix::pack_numbers(const Routines& routines, const Tensor& numbers, Stored stored, Index panel,

@@ -84,7 +84,7 @@ CacheLayout layout_by_lengths(Builder& b, const Call& c, Value q, const Dim& pas
   const Dim length = max(c.dim(kTotalLength, 1), past);
   const Value last = reshape(b, cast(b, c[kLastPositions], DType::kInt64), {q.dim(0), 1});
   const Value first = maximum(b, sub(b, last, dim_scalar(b, q.dim(1) - 1)), 0.0);
-  const Value places = counting(b, length, 1, 2);
+  const Value places = reshape(b, counting(b, length, 0, 1), {1, length});
   return {length, add(b, first, counting(b, q.dim(1), 1, 2)), places, binary(b, BinaryFn::kLessEqual, places, last)};
 }
 

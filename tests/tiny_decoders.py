@@ -24,25 +24,25 @@ START = """
     keys = Range(zero, total_size, one)  counted = Range(past_size, total_size, one)  queries = Unsqueeze(counted, axis1)
     earlier = LessOrEqual(keys, queries)  words = Gather(vocabulary, input_ids)
 """
-MASKED = """
-    real = Cast<to = 9>(attention_mask)  real4 = Unsqueeze(real, middle)  visible = And(earlier, real4)
-    bias = Where(visible, nothing, lowest)  places = Gather(table, position_ids)  h0 = Add(words, places)
-"""
-UNMASKED = """
-    bias = Where(earlier, nothing, lowest)  places = Slice(table, past_list, total_list)  h0 = Add(words, places)
-"""
+STARTS = {
+    "masked": """real = Cast<to = 9>(attention_mask)  real4 = Unsqueeze(real, middle)  visible = And(earlier, real4)
+        bias = Where(visible, nothing, lowest)  places = Gather(table, position_ids)""",
+    "counted": "bias = Where(earlier, nothing, lowest)  places = Gather(table, counted)",
+    "sliced": "bias = Where(earlier, nothing, lowest)  places = Slice(table, past_list, total_list)",
+}
 
 
-def decoder(masked=True, capped=False, seed=0):
-    """Without a mask it counts positions itself. With capped scores, its attention does not fuse."""
+def decoder(start="masked", unfused=False, seed=0):
+    """Without a mask it counts positions itself. No fused attention has the scores that `unfused` gives."""
+    masked = start == "masked"
     rng = np.random.default_rng(seed)
     caches = [f"{i}.{kind}" for i in range(LAYERS) for kind in ("key", "value")]
     inputs = ["int64[batch, new] input_ids"]
     inputs += ["int64[batch, total] attention_mask", "int64[batch, new] position_ids"] if masked else []
     inputs += [f'float[batch, 2, past, 16] "past_key_values.{name}"' for name in caches]
     outputs = [f"float[batch, new, {VOCABULARY}] logits"] + [f'float[?, ?, ?, ?] "present.{name}"' for name in caches]
-    scaling = {"scale": "Tanh", "by": ""} if capped else {"scale": "Mul", "by": ", quarter"}
-    body = START + (MASKED if masked else UNMASKED)
+    scaling = {"scale": "Softsign", "by": ""} if unfused else {"scale": "Mul", "by": ", quarter"}
+    body = f"{START} {STARTS[start]}  h0 = Add(words, places)"
     body += "".join(LAYER.format(i=i, next=i + 1, **scaling) for i in range(LAYERS))
     body += f"last = LayerNormalization(h{LAYERS}, ones)  logits = MatMul(last, head)"
     header = '<ir_version: 10, opset_import: ["": 21]>'
@@ -50,7 +50,7 @@ def decoder(masked=True, capped=False, seed=0):
     floats = {"vocabulary": rng.normal(size=(VOCABULARY, WIDTH)), "table": rng.normal(size=(POSITIONS, WIDTH))}
     floats |= {f"w{kind}{i}": rng.normal(size=(WIDTH, WIDTH)) / 4 for i in range(LAYERS) for kind in "qkvo"}
     floats |= {"head": rng.normal(size=(WIDTH, VOCABULARY)) / 3, "ones": np.ones(WIDTH), "nothing": 0}
-    floats |= {"lowest": np.finfo(np.float32).min} | ({} if capped else {"quarter": 0.25})
+    floats |= {"lowest": np.finfo(np.float32).min} | ({} if unfused else {"quarter": 0.25})
     integers = {"zero": 0, "one": 1, "axis1": [1], "heads": [0, 0, 2, 16], "merged": [0, 0, WIDTH]}
     integers |= {"middle": [1, 2]} if masked else {}
     for values, dtype in ((floats, np.float32), (integers, np.int64)):
