@@ -1,5 +1,6 @@
 """PyTorch as the GPU's peer: channels last, with inputs already in the network's type, under a CUDA graph."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,6 +10,22 @@ from gpu_measure import median_of
 from models import MODELS, sample_inputs
 
 MODES = ("eager", "compile", "max-autotune")
+
+
+def graph_milliseconds(run: Callable[[], object]) -> float:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def timed_run() -> float:
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    return median_of(timed_run)
 
 
 class Peer:
@@ -39,16 +56,4 @@ class Peer:
             torch.cuda.synchronize()
 
     def milliseconds(self) -> float:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self._run()
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-
-        def timed_run() -> float:
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            return float(start.elapsed_time(end))
-
-        return median_of(timed_run)
+        return graph_milliseconds(self._run)

@@ -27,6 +27,9 @@ START = """
 STARTS = {
     "masked": """real = Cast<to = 9>(attention_mask)  real4 = Unsqueeze(real, middle)  visible = And(earlier, real4)
         bias = Where(visible, nothing, lowest)  places = Gather(table, position_ids)""",
+    "summed": """counts = CumSum(attention_mask, one)  latest = Slice(counts, past_list, total_list, axis1)
+        like = Shape(input_ids)  rows = Reshape(latest, like)  at = Sub(rows, one)  places = Gather(table, at)
+        bias = Where(earlier, nothing, lowest)""",
     "counted": "bias = Where(earlier, nothing, lowest)  places = Gather(table, counted)",
     "sliced": "bias = Where(earlier, nothing, lowest)  places = Slice(table, past_list, total_list)",
 }
@@ -38,7 +41,8 @@ def decoder(start="masked", unfused=False, seed=0):
     rng = np.random.default_rng(seed)
     caches = [f"{i}.{kind}" for i in range(LAYERS) for kind in ("key", "value")]
     inputs = ["int64[batch, new] input_ids"]
-    inputs += ["int64[batch, total] attention_mask", "int64[batch, new] position_ids"] if masked else []
+    inputs += ["int64[batch, total] attention_mask"] if "attention_mask" in STARTS[start] else []
+    inputs += ["int64[batch, new] position_ids"] if masked else []
     inputs += [f'float[batch, 2, past, 16] "past_key_values.{name}"' for name in caches]
     outputs = [f"float[batch, new, {VOCABULARY}] logits"] + [f'float[?, ?, ?, ?] "present.{name}"' for name in caches]
     scaling = {"scale": "Softsign", "by": ""} if unfused else {"scale": "Mul", "by": ", quarter"}

@@ -14,8 +14,8 @@ DType stored_type(const Graph& graph, const StateSlot& slot) {
   return slot.cache ? slot.cache->dtype : graph.inputs()[slot.input].value.dtype();
 }
 
-/// The sizes of a state's first run: those of the other inputs, and 0 where it grows. Any other is the batch of the
-/// first input, as the model may have given that another name.
+/// The sizes of a state's first run: those of the other inputs, 0 where it grows, and else those that the run will give
+/// it. Any other is the batch of the first input, as the model may have given that another name.
 Bindings first_sizes(const Graph& graph, const StateLayout& layout, std::span<const Ints> shapes) {
   Bindings sizes;
   std::optional<std::int64_t> batch;
@@ -31,10 +31,21 @@ Bindings first_sizes(const Graph& graph, const StateLayout& layout, std::span<co
     const Value input = graph.inputs()[slot.input].value;
     for (int axis = 0; axis < input.rank(); ++axis) {
       const std::string_view name = input.dim(axis).symbol_name();
-      if (!name.empty() && !sizes.find(name)) sizes.set(name, axis == slot.growing_axis ? 0 : batch.value_or(1));
+      if (name.empty() || sizes.find(name)) continue;
+      const std::optional<std::int64_t> next = graph.outputs()[slot.output].value.dim(axis).try_evaluate(sizes);
+      sizes.set(name, axis == slot.growing_axis ? 0 : next.value_or(batch.value_or(1)));
     }
   }
   return sizes;
+}
+
+/// A size of the first state may have been a guess, which the model must bear out.
+void check_first_shape(const Compiled& compiled, const StateSlot& slot, const Ints& fed, const Ints& made) {
+  for (int axis = 0; axis < std::ssize(fed); ++axis) {
+    if (axis == slot.growing_axis || fed[axis] == made[axis]) continue;
+    refuse("the first shape of the state '{}' is not known: {} became {}. Fix its sizes in the setting `inputs`",
+           printable(compiled.model.graph->inputs()[slot.input].name), to_string(fed), to_string(made));
+  }
 }
 
 }  // namespace
@@ -156,6 +167,7 @@ std::optional<Address> StateStore::reserve(const Compiled& compiled, const Queue
     if (slot.cache && slot.cache->output == output) return Address{held_[i].memory.data(), queues.device_memory()};
     if (slot.output != output) continue;
     if (slot.cache) return Address();
+    if (!is_started_ && bytes > 0) check_first_shape(compiled, slot, held_[i].shape, shape);
     if (i == counted_slot_) check_length(shape.at(*slot.growing_axis));
     held_[i].next_shape = shape;
     // With room to spare, so that a state that grows seldom allocates.

@@ -157,6 +157,18 @@ Value norm_with_affine(Rewriter& rewriter, Value result) {
   return {};
 }
 
+/// A 16-bit model widens its input for a norm, and rounds the result. A Norm does both by itself.
+Value norm_between_casts(Rewriter& rewriter, Value result) {
+  const Value norm = rewriter[result.input(0)];
+  if (!norm.as<op::Norm>() || !norm.input(0).as<op::Cast>() || !rewriter.graph().only_user(result.input(0))) return {};
+  std::vector<Value> operands = norm.node().inputs;
+  operands[0] = operands[0].input(0);
+  if (!is_half(result.dtype()) || operands[0].dtype() != result.dtype() || norm.dtype() != DType::kFloat32) return {};
+  rewriter.builder().set_sources(norm.node().sources);
+  rewriter.absorb(result.node());
+  return rewriter.builder().add(norm.node().op, operands);
+}
+
 /// GroupNorm comes as a Norm over [N, groups, everything else]. With the axes apart, it can run channels-last.
 Value group_norm_on_own_axes(Rewriter& rewriter, Value result) {
   const Value norm = rewriter[result.input(0)];
@@ -187,6 +199,7 @@ Value group_norm_on_own_axes(Rewriter& rewriter, Value result) {
 Graph recognize_norms(const Graph& graph, const PassContext& context) {
   return rewrite(graph, context.evaluator, [](Rewriter& rewriter, const Node& node) -> Replacement {
     if (node.op.is<op::Reshape>()) return replace_with(group_norm_on_own_axes(rewriter, node.output()));
+    if (node.op.is<op::Cast>()) return replace_with(norm_between_casts(rewriter, node.output()));
     if (!node.op.is<op::Binary>() || !is_float(node.output().dtype())) return {};
     const Value norm = spelled_out_norm(rewriter, node.output());
     return replace_with(norm ? norm : norm_with_affine(rewriter, node.output()));

@@ -51,13 +51,13 @@ void add_types_read(const Graph& graph, Value value, std::vector<DType>& types) 
   }
 }
 
-/// A narrow engine extends a float32 cache in float32, for the sake of its output, and then rounds all of it for each
-/// read. The cache may as well hold what is read.
+/// A narrow engine extends a float32 cache in float32, for the sake of its output, and then converts all of it for each
+/// read; so does the CPU with a 16-bit one. The cache may as well hold what is read.
 DType cache_type(const Graph& graph, Value present) {
   std::vector<DType> types;
   add_types_read(graph, present, types);
   const bool agree = !types.empty() && std::ranges::count(types, types[0]) == std::ssize(types);
-  return agree && size_of(types[0]) < size_of(present.dtype()) ? types[0] : present.dtype();
+  return agree ? types[0] : present.dtype();
 }
 
 class CacheRewrite {

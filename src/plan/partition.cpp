@@ -59,12 +59,20 @@ std::vector<std::vector<std::size_t>> followers_of(const Graph& graph, const Sym
   return followers;
 }
 
+/// A kernel looks through the views that it reads, and so depends on their sizes too.
+bool depends_on(const Node& node, const SymbolSet& symbols) {
+  const auto through_view = [&](Value operand) {
+    return is_view(operand.node().op) && depends_on(operand.node(), symbols);
+  };
+  return mentions(node, symbols) || std::ranges::any_of(node.inputs, through_view);
+}
+
 /// The nodes that depend on a symbol that differs in each step, and those that they wait for.
 std::vector<bool> prelude_of(const Graph& graph, const std::vector<std::vector<std::size_t>>& followers,
                              const SymbolSet& step_symbols) {
   std::vector<bool> in_prelude(followers.size());
   for (std::size_t at = step_symbols.empty() ? 0 : followers.size(); at-- > 0;) {
-    in_prelude[at] = mentions(*graph.nodes()[at], step_symbols) ||
+    in_prelude[at] = depends_on(*graph.nodes()[at], step_symbols) ||
                      std::ranges::any_of(followers[at], [&](std::size_t next) -> bool { return in_prelude[next]; });
   }
   return in_prelude;

@@ -40,12 +40,15 @@ bool can_feed(const TensorType& output, const TensorType& input) {
 /// Whether a run makes a dynamic size larger. A size that only the run finds is taken to, except for the batch.
 bool grows(const Dim& before, const Dim& after, int axis, const SymbolSet& of_inputs) {
   if (before.is_constant() || before == after) return false;
+  const SymbolSet own{{std::string(before.symbol_name()), before}};
+  if (!mentions(Shape{after - before}, own)) return true;
   Bindings small;
   for (const auto& [name, symbol] : of_inputs) small.set(name, 8);
   small.set(before.symbol_name(), 0);
   const std::optional<std::int64_t> from_empty = after.try_evaluate(small);
+  if (!from_empty) return axis > 0;
   small.set(before.symbol_name(), 8);
-  return from_empty ? after.evaluate(small) > 8 || (*from_empty > 0 && *from_empty < 8) : axis > 0;
+  return mentions(Shape{after}, own) && (after.evaluate(small) > 8 || (*from_empty > 0 && *from_empty < 8));
 }
 
 std::optional<int> growing_axis(const Graph& graph, const StateSlot& slot, const SymbolSet& of_inputs) {

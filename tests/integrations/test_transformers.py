@@ -91,6 +91,7 @@ def test_whisper(transformers, place):
     clips = np.random.default_rng(0).normal(size=(2, 80, 100)).astype(np.float32)
     expected = [greedy(model, prompt, input_features=clip[None]) for prompt, clip in zip(PROMPTS, clips, strict=True)]
     assert texts(engine, PROMPTS, inputs={"input_features": clips}) == expected
+    assert "Concat" not in [layer.op for layer in engine.layers]
 
 
 def test_a_model_with_other_state_is_refused(transformers):

@@ -21,6 +21,14 @@ TEST(Recognition, Norms) {
   });
 }
 
+TEST(Recognition, ANormThatA16BitModelWidens) {
+  expect_ops("Norm", [](Model& m) {
+    const Value x = cast(m, m.input(DType::kFloat16, {3, 7}), kF32);
+    const Value normalised = cast(m, divide(m, x, deviation_of(m, x)), DType::kFloat16);
+    m.output(mul(m, m.weight(DType::kFloat16, {7}), normalised));
+  });
+}
+
 TEST(Recognition, NoLayerNormAcrossOtherAxes) {
   expect_ops("Reduce Binary Norm", [](Model& m) {
     const Value x = m.input(kF32, {5, 5}), centred = sub(m, x, reduce(m, ReduceFn::kMean, x, {0}, true));

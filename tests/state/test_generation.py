@@ -15,7 +15,7 @@ def engine(device):
     return tensorkiln.build(MODEL, device=device)
 
 
-@pytest.mark.parametrize("form", [{}, {"start": "counted"}, {"start": "sliced"}, {"unfused": True}], ids=str)
+@pytest.mark.parametrize("form", [{}, {"start": "counted"}, {"start": "summed"}, {"start": "sliced"}, {"unfused": True}], ids=str)
 def test_greedy_tokens_alone_and_in_a_batch(device, form):
     model = decoder(**form)
     engine, expected = tensorkiln.build(model, device=device), [Oracle(model).greedy(each, 12) for each in PROMPTS]

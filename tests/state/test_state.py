@@ -191,6 +191,40 @@ def test_a_window_grows_until_it_slides(device, text_model):
     assert lengths == [2, 4, 5, 5]
 
 
+def test_a_state_that_only_long_inputs_extend_starts_empty(device, text_model):
+    model = text_model(
+        """(float[1, n] x, float[1, kept] past) => (float[1, 1] y, float[1, ?] next) {
+            tail = Slice(x, start, end, one)  next = Concat<axis = 1>(past, tail)  y = ReduceMean(next, one)
+        }""",
+        start=np.array([100]),
+        end=np.array([2**62]),
+        one=np.array([1]),
+    )
+    engine = tensorkiln.build(model, device=device, state={"past": "next"})
+    assert engine.run([np.ones((1, 103), np.float32)], state=(state := engine.state()))["y"] == 1
+    assert state.length == 3
+
+
+def test_a_state_starts_at_the_size_that_every_run_gives_it(text_model):
+    text = "(float[1, 3] x, float[1, k] past) => (int64[2] y, float[1, 3] next) { y = Shape(past)  next = Abs(x) }"
+    engine = tensorkiln.build(text_model(text), device="cpu", state={"past": "next"})
+    assert engine.run([np.ones((1, 3), np.float32)], state=engine.state())["y"].tolist() == [1, 3]
+
+
+def test_a_first_shape_that_nothing_decides_is_refused(text_model):
+    model = text_model(
+        """(float[4] x, float[k] past) => (float[4] y, float[?] next) {
+            y = Abs(x)  next = Slice(past, zero, end, zero, two)
+        }""",
+        zero=np.array([0]),
+        end=np.array([2**62]),
+        two=np.array([2]),
+    )
+    engine = tensorkiln.build(model, device="cpu", state={"past": "next"})
+    with pytest.raises(ValueError, match="first shape of the state 'past'"):
+        engine.run([np.ones(4, np.float32)], state=engine.state())
+
+
 def test_what_is_refused(recurrent):
     for pairs, cause in (
         ({"memry": "next"}, "no input 'memry'"),

@@ -1,6 +1,7 @@
 #include "backends/reference/sample.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "backends/reference/kernels.hpp"
@@ -34,16 +35,30 @@ double total_from(const Weights& weights, std::uint32_t threshold) {
   return static_cast<double>(total);
 }
 
+/// NaN if any is. Several running maxima do not wait for each other, and so become vector code.
+float largest_of(std::span<const float> logits) {
+  constexpr std::size_t kLanes = 16;
+  std::array<float, kLanes> peaks;
+  peaks.fill(-HUGE_VALF);
+  const auto raise = [](float& peak, float logit) { peak = logit > peak || std::isnan(logit) ? logit : peak; };
+  for (; logits.size() >= kLanes; logits = logits.subspan(kLanes)) {
+    for (std::size_t lane = 0; lane < kLanes; ++lane) raise(peaks[lane], logits[lane]);
+  }
+  float largest = -HUGE_VALF;
+  for (const float peak : peaks) raise(largest, peak);
+  for (const float logit : logits) raise(largest, logit);
+  return largest;
+}
+
 std::int64_t sample_token(std::span<const float> logits, const Draw& draw) {
-  const auto largest = std::ranges::max_element(logits);
-  const bool has_nan = std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); });
-  if (logits.empty() || has_nan || std::isinf(*largest)) return -1;
-  if (!(draw.temperature > 0)) return largest - logits.begin();
+  const float largest = largest_of(logits);
+  if (!std::isfinite(largest)) return -1;
+  if (!(draw.temperature > 0)) return std::ranges::find(logits, largest) - logits.begin();
 
   Weights weights;
   weights.reserve(logits.size());
   for (const float logit : logits) {
-    weights.push_back(static_cast<std::uint32_t>(std::exp((logit - *largest) / draw.temperature) * 0x1p31F));
+    weights.push_back(static_cast<std::uint32_t>(std::exp((logit - largest) / draw.temperature) * 0x1p31F));
   }
   std::uint32_t threshold = 0;
   if (draw.top_k >= 1) threshold = highest_threshold(weights, draw.top_k, [](std::uint32_t) { return 1U; });

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from onnx_models import normal, parse
+from tiny_decoders import decoder, step_inputs
 
 import tensorkiln
 
@@ -104,6 +105,20 @@ def test_graphs_are_built_from_nodes_that_may_overlap():
     assert len(named("add_node", log)) == len(engine.layers) > 1
     assert named("add_edge", log) == [(1,)] * (len(engine.layers) - 1)
     assert len(named("launch", log)) == 1
+
+
+@pytest.mark.parametrize("start", ["masked", "counted", "summed"])
+def test_one_graph_serves_every_token_and_a_step_allocates_nothing(start):
+    engine = tensorkiln.build(decoder(start), device="cuda", precision="fp16", optimization_level=0)
+    state = engine.state(max_length=64)
+    names = [spec.name for spec in engine.inputs]
+    for past in range(60):
+        if past == 33:
+            calls()
+        engine.run(step_inputs(names, [1], past), state=state)
+    log = calls()
+    assert not named("add_node", log) and not named("allocate", log)
+    assert len(named("launch", log)) <= 27 * (engine.segments[0].layer_count + 1)
 
 
 @pytest.mark.parametrize("in_context", [False, True])
