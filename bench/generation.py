@@ -117,11 +117,16 @@ class LlamaCpp:
         self.arguments, self.size = ["-m", str(path), "-t", str(threads)], path.stat().st_size
 
     def output_of(self, command: str, *arguments: object) -> Any:
-        return subprocess.run([command, *self.arguments, *map(str, arguments)], capture_output=True, check=True, text=True)
+        return subprocess.run(
+            [command, *self.arguments, *map(str, arguments)], capture_output=True, check=True, text=True
+        )
 
     def times(self) -> tuple[float, float]:
         def milliseconds(*arguments: object) -> float:
-            return float(json.loads(self.output_of("llama-bench", "-r", 1, "-o", "json", *arguments).stdout)[0]["avg_ns"]) / 1e6
+            return (
+                float(json.loads(self.output_of("llama-bench", "-r", 1, "-o", "json", *arguments).stdout)[0]["avg_ns"])
+                / 1e6
+            )
 
         return milliseconds("-p", PROMPT, "-n", 0), milliseconds("-p", 0, "-n", NEW_TOKENS, "-d", CONTEXT) / NEW_TOKENS
 

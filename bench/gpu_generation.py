@@ -76,7 +76,11 @@ def our_decoder(name: str, build: Build, profile: bool, **settings: Any) -> Time
         """Of the logits of the fifth token, after four that are in the cache."""
         state = engine.state()
         next(engine.generate(range(1000, 1004), max_new_tokens=1, inputs=inputs, state=state))
-        feeds = {"input_ids": np.array([[1004]]), "attention_mask": np.ones((1, 5), int), "position_ids": np.array([[4]])}
+        feeds = {
+            "input_ids": np.array([[1004]]),
+            "attention_mask": np.ones((1, 5), int),
+            "position_ids": np.array([[4]]),
+        }
         feeds |= {key: array[..., :0] for key, array in inputs.items()}
         return relative_l2(engine.run(feeds, state=state)["logits"][0, -1], expected)
 
@@ -94,7 +98,8 @@ def our_decoder(name: str, build: Build, profile: bool, **settings: Any) -> Time
 
 def peer_decoder(name: str) -> Timers:
     """torch.compile, with a static cache."""
-    model, timers = language_model(name), {}
+    model = language_model(name)
+    timers: Timers = {}
     for length in CONTEXTS[name]:
         cache, given = transformers.StaticCache(model.config, max_cache_len=length + 128), {}
         if name == "whisper":
@@ -129,7 +134,9 @@ def our_recurrence(name: str, build: Build) -> Timers:
         expected = network(x)[0]
         context.bind("x", x.cuda())
         context.bind("y", y := torch.empty(expected.shape, device="cuda"))
-        return lambda: f"{median_of(context.timed_run):.3f} ms, error {relative_l2(y.cpu().numpy(), expected.numpy()):.1e}"
+        return lambda: (
+            f"{median_of(context.timed_run):.3f} ms, error {relative_l2(y.cpu().numpy(), expected.numpy()):.1e}"
+        )
 
     return {f"batch {batch}": prepare(batch) for batch in BATCHES}
 

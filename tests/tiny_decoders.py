@@ -21,8 +21,8 @@ LAYER = """
 START = """
     past_list = Shape<start = 2, end = 3>("past_key_values.0.key")  new_list = Shape<start = 1>(input_ids)
     total_list = Add(past_list, new_list)  past_size = Squeeze(past_list)  total_size = Squeeze(total_list)
-    keys = Range(zero, total_size, one)  counted = Range(past_size, total_size, one)  queries = Unsqueeze(counted, axis1)
-    earlier = LessOrEqual(keys, queries)  words = Gather(vocabulary, input_ids)
+    keys = Range(zero, total_size, one)  counted = Range(past_size, total_size, one)
+    queries = Unsqueeze(counted, axis1)  earlier = LessOrEqual(keys, queries)  words = Gather(vocabulary, input_ids)
 """
 STARTS = {
     "masked": """real = Cast<to = 9>(attention_mask)  real4 = Unsqueeze(real, middle)  visible = And(earlier, real4)

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "backends/operand.hpp"
+#include "backends/steering.hpp"
 #include "ir/builder.hpp"
 #include "kiln/config.hpp"
 #include "support/reporter.hpp"
@@ -166,6 +167,8 @@ class Backend {
   /// The device memory that its kernels take beyond their `weight_bytes`, as for their code.
   virtual std::size_t overhead_bytes() const { return 0; }
   virtual std::unique_ptr<Queue> create_queue() const = 0;
+  /// Null where the host steers all control flow.
+  virtual std::unique_ptr<Steering> create_steering(Queue& /*queue*/) const { return nullptr; }
   /// For a device whose callers may capture its work: all the memory that its kernels packed weights into, in the order
   /// of packing, so that a refit can keep their addresses.
   virtual std::optional<std::vector<WeightBlock>> weight_blocks() const { return std::nullopt; }
@@ -209,8 +212,8 @@ struct ElementwiseWork {
   std::vector<Operand> inputs;
   Operand output;
 };
-/// Empty for any other node, but for a Concat or an Append, which give one copy for each part. An Append's outputs are
-/// those for a `spare` of 0.
+/// Empty for any other node, but for a Concat or an Append, which give one copy for each part. An Append's come last
+/// first, and its outputs are those for a `spare` of 0.
 std::vector<ElementwiseWork> elementwise_work(const Node& node);
 
 }  // namespace kiln

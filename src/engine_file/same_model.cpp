@@ -228,7 +228,8 @@ void require_same_parts(const Signer& given, Hash whole, const std::unordered_se
 /// For an engine of release 0.1: optimises the model as its build did, in float32.
 void require_same_optimised_graph(const Graph& given, const Model& model) {
   PassContext context{reference::evaluate, {}, resolve_pass_names(model.config.disable_passes)};
-  context.disabled.emplace_back("log_fusion");  // That release lacked it.
+  // That release lacked these.
+  context.disabled.insert(context.disabled.end(), {"log_fusion", "key_head_sharing", "rotary_recognition"});
   context.stored_elements = stored_elements(given);
   const Graph optimised = optimize_for_precision(given, {}, context, {}).graph;
 
@@ -259,7 +260,17 @@ std::vector<std::uint64_t> signature_of(const Graph& source) {
 
 void require_same_model(const Graph& given, const Model& model) {
   const std::vector<Hash>& signature = model.source_signature;
-  if (signature.empty()) return require_same_optimised_graph(given, model);
+  if (signature.empty()) {
+    try {
+      return require_same_optimised_graph(given, model);
+    } catch (const ValueError& error) {
+      refuse(
+          "{}. The engine is from release 0.1, which compiled some ops differently: if this is the same model, give "
+          "its "
+          "weights alone, by name",
+          error.what());
+    }
+  }
   require_same_parts(Signer(given, {}), signature.back(), {signature.begin(), signature.end()});
 }
 

@@ -39,6 +39,8 @@ Executor::Executor(const Plan& plan, const Queues& queues, const Seeds& seeds, c
       const Executor* inner_twin = twin ? twin->states_[i].inner[states_[i].inner.size()].get() : nullptr;
       states_[i].inner.push_back(std::make_unique<Executor>(*inner, queues, seeds, inner_twin));
     }
+    if (states_[i].inner.empty()) continue;
+    states_[i].steering = queues.backend(Place::kDevice).create_steering(queues[Place::kDevice]);
   }
   for (const Node* node : plan.graph->nodes()) {
     if (!node->op.is<op::RandomState>()) continue;
@@ -73,6 +75,7 @@ void Executor::run(std::span<const Address> inputs, OutputSink& sink, std::vecto
   for (Output& output : outputs_) output.reserved = false;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Value input = plan_.graph->inputs()[i].value;
+    if (plan_.graph->users(input).empty() && !slots_.contains(input)) continue;
     const std::size_t bytes = bytes_of(input.type(), symbols_);
     Slot& slot = slot_of(input);
     const std::size_t side = side_of(inputs[i].memory);
@@ -165,9 +168,13 @@ Address Executor::make_room(Value value, std::size_t bytes, Memory memory) {
 Address Executor::reserve_output(std::size_t index) {
   Output& output = outputs_[index];
   if (output.reserved) return output.address;
-  const TensorType& type = plan_.graph->outputs()[index].value.type();
-  evaluate_into(type.shape, symbols_, output.shape);
-  output.address = sink_->reserve(index, output.shape, bytes_of(type, symbols_));
+  if (const std::optional<Address> fixed = sink_->fixed_address(index)) {
+    output.address = *fixed;
+  } else {
+    const TensorType& type = plan_.graph->outputs()[index].value.type();
+    evaluate_into(type.shape, symbols_, output.shape);
+    output.address = sink_->reserve(index, output.shape, bytes_of(type, symbols_));
+  }
   output.reserved = true;
   return output.address;
 }

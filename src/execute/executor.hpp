@@ -42,6 +42,9 @@ class OutputSink {
   virtual ~OutputSink() = default;
   /// Called once for each output. A null address says that it is not wanted.
   virtual Address reserve(std::size_t index, const Ints& shape, std::size_t bytes) = 0;
+  /// Takes the place of `reserve` for an output whose address does not depend on its shape, which saves working that
+  /// out.
+  virtual std::optional<Address> fixed_address(std::size_t /*index*/) { return std::nullopt; }
   /// In a run of one layer at a time, called while a step's results are still in place.
   virtual void after_step(const Call& /*call*/, Queue& /*queue*/) {}
 };
@@ -63,6 +66,7 @@ class Executor {
   const Bindings& symbols() const { return symbols_; }
 
  private:
+  friend class ControlFlow;
   friend class SizingNode;
 
   /// A value that outlives a segment, on the host ([0]), on the GPU ([1]), or both.
@@ -81,6 +85,7 @@ class Executor {
     BoundShapes bound;
     std::vector<std::unique_ptr<Executor>> inner;
     std::vector<Block> blocks;
+    std::unique_ptr<Steering> steering;  ///< Null once the host has to steer.
   };
 
   void start_generator(Value state, const Seeds& seeds);

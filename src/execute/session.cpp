@@ -85,6 +85,10 @@ class Session::Sink final : public OutputSink {
     if (model.absent_axes.empty()) return callers_.reserve(index, shape, bytes);
     return callers_.reserve(index, without_absent_axes(model, index, shape, symbols_).value_or(shape), bytes);
   }
+  std::optional<Address> fixed_address(std::size_t index) override {
+    return session_.state_ ? session_.state_->cache_address(session_.compiled(), session_.queues_, index)
+                           : std::nullopt;
+  }
   void after_step(const Call& call, Queue& queue) override { callers_.after_step(call, queue); }
 
  private:

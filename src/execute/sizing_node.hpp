@@ -13,17 +13,16 @@ class SizingNode {
   void run();
 
  private:
+  friend class ControlFlow;
+
   void read_dims(const op::ReadDims& read);
   void run_on_host();
   void run_custom();
-  void run_if();
-  void run_loop(const op::Loop& loop);
 
   TensorView operand(std::size_t index, Memory memory);
   std::int64_t scalar_operand(std::size_t index);
   /// Binds the symbols that are new in the result's shape, and checks its other sizes.
   Address make_result(std::size_t index, const Ints& shape, Memory memory);
-  void run_inner(Executor& inner, const std::vector<TensorView>& inputs, OutputSink& sink);
 
   Executor& executor_;
   const PlanSegment& segment_;

@@ -160,13 +160,21 @@ void StateStore::make_room(const Compiled& compiled, const Queues& queues, Bindi
   }
 }
 
+std::optional<Address> StateStore::cache_address(const Compiled& compiled, const Queues& queues,
+                                                 std::size_t output) const {
+  for (std::size_t i = 0; i < held_.size(); ++i) {
+    const StateSlot& slot = compiled.state.slots[i];
+    if (slot.cache && slot.cache->output == output) return Address{held_[i].memory.data(), queues.device_memory()};
+    if (slot.cache && slot.output == output) return Address();
+  }
+  return std::nullopt;
+}
+
 std::optional<Address> StateStore::reserve(const Compiled& compiled, const Queues& queues, std::size_t output,
                                            const Ints& shape, std::size_t bytes) {
   for (std::size_t i = 0; i < held_.size(); ++i) {
     const StateSlot& slot = compiled.state.slots[i];
-    if (slot.cache && slot.cache->output == output) return Address{held_[i].memory.data(), queues.device_memory()};
     if (slot.output != output) continue;
-    if (slot.cache) return Address();
     if (!is_started_ && bytes > 0) check_first_shape(compiled, slot, held_[i].shape, shape);
     if (i == counted_slot_) check_length(shape.at(*slot.growing_axis));
     held_[i].next_shape = shape;

@@ -28,7 +28,9 @@ class StateStore {
   void feed(const Compiled& compiled, const Queues& queues, std::span<Ints> shapes, std::span<Address> addresses);
   /// Lets the caches hold the run, and binds their capacities. Refuses a run beyond `max_length`.
   void make_room(const Compiled& compiled, const Queues& queues, Bindings& symbols);
-  /// Where an output of the plan goes, if it is the state's.
+  /// Where an output of the plan goes, if it is a cache's; nowhere, if it is the copy for a run without a state.
+  std::optional<Address> cache_address(const Compiled& compiled, const Queues& queues, std::size_t output) const;
+  /// Where an output of the plan goes, if it is any other state's.
   std::optional<Address> reserve(const Compiled& compiled, const Queues& queues, std::size_t output, const Ints& shape,
                                  std::size_t bytes);
   void commit(const Compiled& compiled, const Queues& queues, const Bindings& symbols);

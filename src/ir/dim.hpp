@@ -104,3 +104,8 @@ Shape dense_strides(std::span<const Dim> shape);
 std::string to_string(std::span<const Dim> shape);
 
 }  // namespace kiln
+
+template <>
+struct std::hash<kiln::Dim> {
+  std::size_t operator()(const kiln::Dim& dim) const noexcept { return dim.hash(); }
+};

@@ -63,6 +63,7 @@ void BoundSegment::rebind(const Bindings& symbols) {
     fill(step.inputs, arguments.inputs, arguments.input_offsets);
     fill(step.outputs, arguments.outputs, arguments.output_offsets);
     if (std::ranges::all_of(arguments.outputs, [](const TensorView& view) { return view.size() == 0; })) continue;
+    if (step.kernel->is_idle(symbols)) continue;
     call->launch.reset();
     auto launch =
         with_context([&] { return step.nodes[0]->describe(); }, [&] { return step.kernel->bind(arguments, symbols); });

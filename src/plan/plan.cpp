@@ -250,7 +250,7 @@ class Planner {
       segments.push_back(&segment);
       for (Step& step : segment.steps) steps.push_back(&step);
     }
-    if (steps.empty()) return;
+    if (steps.empty() && place != Place::kDevice) return;
     Backend& backend = context_.devices[place];
     backend.finish(steps, lowering([](const Node&) { return false; }),
                    [&](const Bindings& symbols) { return make_trial(segments, symbols, backend); });

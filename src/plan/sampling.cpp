@@ -20,14 +20,16 @@ class LastPositions {
     const bool is_head = node.op.is<op::MatMul>() && node.inputs[1].rank() == 2;
     const auto splits = [&](Value operand) { return !varies(operand) || operand.dim(-2) == positions_; };
     const std::span others = std::span(node.inputs).subspan(std::min<std::size_t>(is_head ? 2 : 0, node.inputs.size()));
-    if (is_past_head || !(is_head || is_elementwise(node.op)) || !std::ranges::all_of(others, splits)) {
+    const bool is_last_norm = node.op.is<op::Norm>() && node.op.as<op::Norm>()->axes == Ints{old.rank() - 1};
+    const bool works_by_row = is_last_norm || (!is_past_head && (is_head || is_elementwise(node.op)));
+    if (!works_by_row || !std::ranges::all_of(others, splits)) {
       return narrow(b, rewriter_[old], -2, positions_ - rows_, rows_);
     }
     std::vector<Value> operands = rewriter_.operands(node);
     for (std::size_t i = 0; i < operands.size(); ++i) {
       const Value operand = node.inputs[i];
       if ((is_head && i == 1) || !varies(operand)) continue;
-      operands[i] = of(operand, is_head || rewriter_.graph().only_user(operand) != &node);
+      operands[i] = of(operand, is_past_head || is_head || rewriter_.graph().only_user(operand) != &node);
     }
     b.set_sources(node.sources);
     return b.add(node.op, operands);

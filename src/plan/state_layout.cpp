@@ -98,8 +98,10 @@ void StateLayout::bind(Bindings& symbols, bool stateless, bool sampling) const {
   if (slots.empty()) return;
   symbols.set(is_stateless.symbol_name(), stateless ? 1 : 0);
   symbols.set(is_sampling.symbol_name(), sampling ? 1 : 0);
+  const Cache* last = nullptr;
   for (const StateSlot& slot : slots) {
-    if (!slot.cache) continue;
+    if (!slot.cache || (last && last->given == slot.cache->given && last->capacity == slot.cache->capacity)) continue;
+    last = &*slot.cache;
     symbols.set(slot.cache->given.symbol_name(), stateless ? slot.cache->past.evaluate(symbols) : 0);
     symbols.set(slot.cache->capacity.symbol_name(), slot.cache->length.evaluate(symbols));
   }

@@ -29,8 +29,3 @@ void evaluate_into(std::span<const Dim> shape, const Bindings& symbols, Ints& si
 std::size_t bytes_of(const TensorType& type, const Bindings& symbols);
 
 }  // namespace kiln
-
-template <>
-struct std::hash<kiln::Dim> {
-  std::size_t operator()(const kiln::Dim& dim) const noexcept { return dim.hash(); }
-};

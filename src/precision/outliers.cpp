@@ -22,7 +22,8 @@ std::vector<Feed> OutlierScreen::offer(const Feed& feed) {
   held_.push_back({feed, largest_magnitude(feed[input_])});
   if (held_.size() <= kMostOutliers + 1) return {};
   const auto smallest = std::ranges::min_element(held_, {}, &Held::peak);
-  std::vector<Feed> released(1, std::move(smallest->feed));
+  std::vector<Feed> released;
+  released.push_back(std::move(smallest->feed));
   held_.erase(smallest);
   return released;
 }

@@ -150,7 +150,7 @@ Published publish(const Engine& engine, const Destination& destination, const Lo
   const std::string present = is_file(config_path) ? InputFile(config_path).head(SIZE_MAX) : "";
   if (newest || present.empty()) {
     const std::string merged =
-        with_context([&] { return config_path; },
+        with_context([&] { return printable(config_path); },
                      [&] { return merge_config_edits(present, last_exported_config(destination), config); });
     new_config.emplace(config_path).write(merged);
   } else if (present != config) {

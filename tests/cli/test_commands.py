@@ -186,6 +186,7 @@ def test_check_finds_the_first_layer_that_strays_and_a_refit_mends_it(kiln, lene
     image = ["-i", lenet / "boot.png", "--preprocess", "scale=1"]
     passed = kiln.json("check", engine, "--against", lenet / "lenet5.onnx", "--layers", *image)
     products = [layer["relative_l2"] for layer in passed["layers"] if layer["op"] in ("Conv", "MatMul")]
+    products = [error for error in products if error is not None]  # A GPU has a second kernel for many rows.
     assert len(products) == 5
     assert max(products) < 1e-5
     assert kiln.json("check", engine, "--against", other, *image, status=1)["first_stray_layer"] == node

@@ -157,7 +157,8 @@ def test_gather_block_quantized_matches_onnx_runtime(kind, bits, zeros, device):
 def test_packed_projections_of_one_input_are_merged():
     product = "com.microsoft.MatMulNBits<K = 64, N = 32, block_size = 32>"
     lines = [f"{n} = {product}(x, {n}_codes, {n}_scales)\n {n}_heads = Reshape({n}, heads)" for n in "qkv"]
-    text = f"g (float[N, 64] x) => (float[N, 6, 16] y) {{ {' '.join(lines)} y = Concat<axis = 1>(q_heads, k_heads, v_heads) }}"
+    lines.append("y = Concat<axis = 1>(q_heads, k_heads, v_heads)")
+    text = f"g (float[N, 64] x) => (float[N, 6, 16] y) {{ {' '.join(lines)} }}"
     weights = {f"{n}_codes": random_bytes(32, 2, 16) ^ np.uint8(ord(n)) for n in "qkv"}
     weights |= {f"{n}_scales": normal(64, seed=ord(n)) / 9 for n in "qkv"}
     engine = assert_matches_on("cpu", parse(text, heads=[0, 2, 16], **weights), [normal(3, 64)])

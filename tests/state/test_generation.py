@@ -15,7 +15,9 @@ def engine(device):
     return tensorkiln.build(MODEL, device=device)
 
 
-@pytest.mark.parametrize("form", [{}, {"start": "counted"}, {"start": "summed"}, {"start": "sliced"}, {"unfused": True}], ids=str)
+@pytest.mark.parametrize(
+    "form", [{}, {"start": "counted"}, {"start": "summed"}, {"start": "sliced"}, {"unfused": True}], ids=str
+)
 def test_greedy_tokens_alone_and_in_a_batch(device, form):
     model = decoder(**form)
     engine, expected = tensorkiln.build(model, device=device), [Oracle(model).greedy(each, 12) for each in PROMPTS]
@@ -88,6 +90,24 @@ def test_a_seed_repeats_a_text_on_every_device(engine):
     assert text(engine, seed=1) == text(tensorkiln.build(MODEL, device="reference"), seed=1) != text(engine, seed=2)
     assert text(engine) != text(engine)
     assert text(engine, top_k=1) == Oracle(MODEL).greedy(PROMPTS[0], 20)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.5}, {"temperature": 2, "top_k": 7, "top_p": 0.8}], ids=str)
+def test_a_large_vocabulary(device, text_model, settings):
+    """On a GPU, several blocks then share each row."""
+    table = np.random.default_rng(0).uniform(-9, 9, (6, 20008)).astype(np.float32)
+    text = """(int64[n, 1] ids, float[1] kept) => (float[n, 1, 20008] logits, float[1] next) {
+        logits = Gather(table, ids)  next = Abs(kept)
+    }"""
+    engines = [
+        tensorkiln.build(text_model(text, table=table), device=each, state={"kept": "next"})
+        for each in (device, "reference")
+    ]
+    drawn, expected = (
+        next(each.generate(np.arange(6)[:, None], max_new_tokens=1, seed=3, **settings)) for each in engines
+    )
+    assert drawn == expected
+    assert settings or drawn == table.argmax(1).tolist()
 
 
 def test_bad_logits_and_positions_are_errors(device):

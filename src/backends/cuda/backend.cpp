@@ -1,9 +1,12 @@
+#include <algorithm>
+
 #include "backends/cuda/cuda.hpp"
 #include "backends/cuda/driver/queue.hpp"
 #include "backends/cuda/jit/compiler.hpp"
 #include "backends/cuda/jit/nvrtc.hpp"
 #include "backends/cuda/kernel_switch.hpp"
 #include "backends/cuda/offline.hpp"
+#include "backends/cuda/ops/control/control.hpp"
 #include "backends/cuda/ops/conversion/conversion.hpp"
 #include "backends/cuda/ops/gemm/few_rows.hpp"
 #include "backends/cuda/ops/gemm/sm90/hopper.hpp"
@@ -42,6 +45,10 @@ class CudaBackend final : public Backend {
     return std::make_unique<StreamQueue>(library_.gpu(), library_.properties(), library_.config().cuda_graph);
   }
 
+  std::unique_ptr<Steering> create_steering(Queue& queue) const override {
+    return control_.steer ? make_graph_steering(static_cast<StreamQueue&>(queue), control_) : nullptr;
+  }
+
   std::optional<std::vector<WeightBlock>> weight_blocks() const override { return library_.uploads(); }
   void wait_until_idle() const override {
     const Gpu::Scope scope(library_.gpu());
@@ -74,6 +81,10 @@ class CudaBackend final : public Backend {
   void finish(std::span<Step* const> steps, const Lowering& lowering,
               const std::function<Trial(const Bindings&)>& trial) override {
     conversion_ = library_.request(conversion_source());
+    const auto has_subgraphs = [](const Node* node) { return !subgraphs_of(node->op).empty(); };
+    if (library_.config().cuda_graph && std::ranges::any_of(lowering.graph.nodes(), has_subgraphs)) {
+      control_ = request_control_functions(library_);
+    }
     library_.pack_uploads();
     choose_kernels(library_, steps, lowering.shapes, trial);
     library_.save_code();
@@ -85,6 +96,7 @@ class CudaBackend final : public Backend {
   std::optional<hopper::Products> hopper_;
   FewRowProducts few_rows_{library_};
   Function conversion_;
+  ControlFunctions control_;
 };
 
 // Everything but NVRTC, which a load should not wait for.

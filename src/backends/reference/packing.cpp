@@ -6,6 +6,8 @@
 #include "backends/reference/kernels.hpp"
 #include "ir/packed_weights.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
+#include "support/parallel.hpp"
 
 namespace kiln::reference {
 namespace {
@@ -80,6 +82,28 @@ Levels choose_levels(std::span<const Quad> block, int bits) {
   return {storable_scale(std::max(high, -low) / 126.5F), 128, 255};  // Half a step spare, as the scale is rounded.
 }
 
+void pack_rows(const op::Pack& op, const Invocation& call, std::int64_t first, std::int64_t end) {
+  const TensorView& in = call.in[0];
+  const std::int64_t depth = in.shape[1], blocks = call.out[1].shape[1], quads = op.block / 4;
+  std::vector<Quad> padded(blocks * quads);
+  auto* codes = call.out[0].as<std::uint8_t>() + first * call.out[0].shape[1];
+  for (std::int64_t row = first, at = first * blocks; row < end; ++row) {
+    convert_elements(address_of(in, row * depth), in.dtype, padded.data(), DType::kFloat32, depth);
+    for (std::int64_t index = 0; index < blocks; ++index, ++at) {
+      const std::span<const Quad> block = std::span(padded).subspan(index * quads, quads);
+      const Levels levels = choose_levels(block, op.bits);
+      call.out[1].as<std::uint16_t>()[at] = float_to_bfloat16(levels.scale);
+      if (op.bits == 4) call.out[2].as<std::uint8_t>()[at] = static_cast<std::uint8_t>(levels.zero);
+      for (const Quad x : block) {
+        const Quad code = levels.steps(x) + levels.zero;
+        for (int i = 0; i < 4; i += 8 / op.bits) {
+          *codes++ = static_cast<std::uint8_t>(op.bits == 4 ? code[i] + 16 * code[i + 1] : code[i]);
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void compute(const op::Unpack& op, const Invocation& call) {
@@ -99,25 +123,12 @@ void compute(const op::Unpack& op, const Invocation& call) {
 }
 
 void compute(const op::Pack& op, const Invocation& call) {
-  const TensorView& in = call.in[0];
-  const std::int64_t depth = in.shape[1], blocks = call.out[1].shape[1], quads = op.block / 4;
-  std::vector<Quad> padded(blocks * quads);
-  auto* codes = call.out[0].as<std::uint8_t>();
-  for (std::int64_t row = 0, at = 0; row < in.shape[0]; ++row) {
-    convert_elements(address_of(in, row * depth), in.dtype, padded.data(), DType::kFloat32, depth);
-    for (std::int64_t index = 0; index < blocks; ++index, ++at) {
-      const std::span<const Quad> block = std::span(padded).subspan(index * quads, quads);
-      const Levels levels = choose_levels(block, op.bits);
-      call.out[1].as<std::uint16_t>()[at] = float_to_bfloat16(levels.scale);
-      if (op.bits == 4) call.out[2].as<std::uint8_t>()[at] = static_cast<std::uint8_t>(levels.zero);
-      for (const Quad x : block) {
-        const Quad code = levels.steps(x) + levels.zero;
-        for (int i = 0; i < 4; i += 8 / op.bits) {
-          *codes++ = static_cast<std::uint8_t>(op.bits == 4 ? code[i] + 16 * code[i + 1] : code[i]);
-        }
-      }
-    }
-  }
+  constexpr std::int64_t kElementsOfATask = 1 << 16;
+  const std::int64_t rows = call.in[0].shape[0], step = ceil_div(kElementsOfATask, call.in[0].shape[1]);
+  for_each_in_parallel(static_cast<std::size_t>(ceil_div(rows, step)), [&](std::size_t task) {
+    const std::int64_t first = static_cast<std::int64_t>(task) * step;
+    pack_rows(op, call, first, std::min(first + step, rows));
+  });
 }
 
 }  // namespace kiln::reference

@@ -192,7 +192,8 @@ TEST(GpuFusion, AProductOfFewRowsNormalisesThemAndDecodesItsWeights) {
 TEST(GpuKernels, TheKernelsForPackedWeightsAndFewRowsCompile) {
   if (!cuda::nvrtc_for(0).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(0).problem;
   for (const auto& [name, capability] : {std::pair("FewRows_float16", 90), std::pair("PackedProducts_float32", 80),
-                                         std::pair("PackedTables_float16", 80)}) {
+                                         std::pair("PackedTables_float16", 80), std::pair("FewRows_float32", 75),
+                                         std::pair("WideRecurrence_float32", 75)}) {
     for (const LoweredLayer& layer : lower_model(case_named(name), capability)) {
       if (layer.family.find("wgmma") == layer.family.npos) expect_to_compile(layer.variants.at(0), capability);
     }

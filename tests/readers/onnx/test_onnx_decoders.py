@@ -110,6 +110,19 @@ def test_padding_in_a_batch_changes_no_sequence(device, prompt_mask):
         np.testing.assert_allclose(y[row, 0], wanted[0, -1], atol=2e-5)
 
 
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-5), ("fp16", 5e-3)])
+def test_heads_share_a_long_cache_that_a_state_holds(device, precision, error):
+    model, x = group_query(True, packed=True), step(2, 1200, 0)[0]
+    pairs = {f"past_key_values.0.{part}": f"present_{part}" for part in ("key", "value")}
+    engine = tensorkiln.build(model, device=device, precision=precision, state=pairs, optimization_level=0)
+    state, results = engine.state(), []
+    for part in np.split(x, [21, 22, 1195, 1196, 1199], axis=1):
+        mask = np.ones((2, state.length + part.shape[1]), np.int64)
+        results.append(engine.run({"x": part, "attention_mask": mask}, state=state)["y"])
+    wanted = oracle_in_order(model, x, *step(2, 1, 0)[1:], mask)[0]
+    np.testing.assert_allclose(np.concatenate(results, 1), wanted, atol=error)
+
+
 def test_a_mask_that_describes_another_cache_is_refused(device):
     engine = tensorkiln.build(group_query(True), device=device, optimization_level=0)
     with pytest.raises(tensorkiln.Error, match="must end in 1"):

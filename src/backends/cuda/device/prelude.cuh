@@ -28,12 +28,24 @@ DEV constexpr int divide_up(int a, int b) { return (u32(a) + b - 1) / b; }
 DEV constexpr int smaller(int a, int b) { return a < b ? a : b; }
 DEV int floor_mod(int a, int b) { return (a % b + b) % b; }
 
+DEV void prefetch_line(const void* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
+
 DEV void prefetch(const void* data, u32 bytes) {
   if (blockIdx.y != 0) return;
   NO_UNROLL
   for (u64 at = thread_index() * 128ull; at < bytes; at += gridDim.x * 128ull * blockDim.x) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(data) + at));
+    prefetch_line(static_cast<const char*>(data) + at);
   }
+}
+
+template <class T>
+DEV T shuffle_xor(T value, int mask) {
+  u32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+  UNROLL
+  for (u32& word : words) word = __shfl_xor_sync(~0u, word, mask);
+  memcpy(&value, words, sizeof(T));
+  return value;
 }
 
 template <int N, class T, class From>

@@ -11,16 +11,6 @@ DEV u32 team_index() {
 }
 DEV int team_lane() { return blockIdx.x % CLUSTER * TEAM + threadIdx.x / ACROSS % TEAM; }
 
-template <class T>
-DEV T shuffle_xor(T value, int mask) {
-  u32 words[(sizeof(T) + 3) / 4] = {};
-  memcpy(words, &value, sizeof(T));
-  UNROLL
-  for (u32& word : words) word = __shfl_xor_sync(~0u, word, mask);
-  memcpy(&value, words, sizeof(T));
-  return value;
-}
-
 /// Merges the values of a team's threads, and gives each of them the totals. `merge` must commute.
 template <int kCount, class T, class Merge>
 DEV void team_merge(T (&values)[kCount], T identity, Merge merge) {

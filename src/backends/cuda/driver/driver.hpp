@@ -37,6 +37,20 @@ struct KernelNodeParameters {
   Handle kernel, context;
 };
 
+enum class ConditionKind : unsigned { kIf, kWhile };
+
+/// CUgraphNodeParams, for a conditional node.
+struct ConditionalNodeParameters {
+  unsigned node_type = 13, reserved[3] = {};
+  std::uint64_t condition = 0;
+  ConditionKind kind = ConditionKind::kIf;
+  unsigned body_count = 1;
+  Handle* bodies = nullptr;  ///< Set by the driver.
+  Handle context = nullptr;
+  std::uint64_t padding[26] = {};
+};
+static_assert(sizeof(ConditionalNodeParameters) == 256);
+
 // clang-format off
 #define KILN_FOR_EACH_DRIVER_CALL(X)                                                                                  \
   X(init, cuInit, unsigned)                                                                                           \
@@ -82,6 +96,9 @@ struct KernelNodeParameters {
   X(create_graph, cuGraphCreate, Handle*, unsigned)                                                                   \
   X(add_kernel_node, cuGraphAddKernelNode_v2, Handle*, Handle, const Handle*, std::size_t,                            \
     const KernelNodeParameters*)                                                                                      \
+  X(create_condition, cuGraphConditionalHandleCreate, std::uint64_t*, Handle, Handle, unsigned, unsigned)             \
+  X(add_node, cuGraphAddNode_v2, Handle*, Handle, const Handle*, const GraphEdge*, std::size_t,                       \
+    ConditionalNodeParameters*)                                                                                       \
   X(set_node_attribute, cuGraphKernelNodeSetAttribute, Handle, int, const void*)                                      \
   X(add_edges, cuGraphAddDependencies_v2, Handle, const Handle*, const Handle*, const GraphEdge*, std::size_t)        \
   X(destroy_graph, cuGraphDestroy, Handle)                                                                            \

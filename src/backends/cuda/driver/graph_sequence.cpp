@@ -82,9 +82,10 @@ class GraphSequence final : public Sequence {
 
   void run() override {
     const Gpu::Scope scope(queue_.gpu());
-    if (use_graphs_ && stretches_.empty()) {
+    const bool uses_graphs = use_graphs_ && !queue_.is_listing();
+    if (uses_graphs && stretches_.empty()) {
       stretches_ = run_and_divide();
-    } else if (use_graphs_ && !queue_.is_captured()) {
+    } else if (uses_graphs && !queue_.is_captured()) {
       for (Stretch& stretch : stretches_) stretch.run(queue_);
     } else {
       for (const Call* call : calls_) call->launch->run(call->arguments, queue_);

@@ -33,13 +33,10 @@ void launch_on(Handle stream, const CompiledFunction& function, const LaunchShap
   }
 }
 
-// Built from nodes: capturing a stream would break, and be broken by, any thread that synchronises the device.
-KernelGraph::KernelGraph(const Gpu& gpu, std::span<const KernelCall> calls, bool dependent) {
+std::vector<Handle> add_chain(Handle graph, std::span<const KernelCall> calls, bool dependent) {
   constexpr GraphEdge kProgrammatic{.from_port = 1, .type = 1};
   const Driver& api = driver();
-  Handle graph = nullptr, instance = nullptr;
-  check(api.create_graph(&graph, 0), "create a graph");
-  graph_ = gpu.own(graph, api.destroy_graph);
+  std::vector<Handle> nodes;
   for (const KernelCall& call : calls) {
     Handle node = nullptr;
     void* parameters = nullptr;
@@ -54,20 +51,34 @@ KernelGraph::KernelGraph(const Gpu& gpu, std::span<const KernelCall> calls, bool
       check(api.set_node_attribute(node, LaunchAttribute::kCooperative, cooperative.value),
             "make a kernel cooperative");
     }
-    if (!nodes_.empty()) {
-      const bool overlaps = dependent && !call.shape.cooperative && !calls[nodes_.size() - 1].shape.cooperative;
-      check(api.add_edges(graph, &nodes_.back(), &node, overlaps ? &kProgrammatic : nullptr, 1), "order two kernels");
+    if (!nodes.empty()) {
+      const bool overlaps = dependent && !call.shape.cooperative && !calls[nodes.size() - 1].shape.cooperative;
+      check(api.add_edges(graph, &nodes.back(), &node, overlaps ? &kProgrammatic : nullptr, 1), "order two kernels");
     }
-    nodes_.push_back(node);
+    nodes.push_back(node);
   }
+  return nodes;
+}
+
+void update_launch(Handle instance, Handle node, const KernelCall& call) {
+  void* parameters = nullptr;
+  const KernelNodeParameters launch = node_of(call, parameters);
+  check(driver().update_node(instance, node, &launch), "update a graph");
+}
+
+// Built from nodes: capturing a stream would break, and be broken by, any thread that synchronises the device.
+KernelGraph::KernelGraph(const Gpu& gpu, std::span<const KernelCall> calls, bool dependent) {
+  const Driver& api = driver();
+  Handle graph = nullptr, instance = nullptr;
+  check(api.create_graph(&graph, 0), "create a graph");
+  graph_ = gpu.own(graph, api.destroy_graph);
+  nodes_ = add_chain(graph, calls, dependent);
   check(api.instantiate_graph(&instance, graph, 0), "instantiate a graph");
   instance_ = gpu.own(instance, api.destroy_instance);
 }
 
 void KernelGraph::update(std::size_t index, const KernelCall& call) {
-  void* parameters = nullptr;
-  const KernelNodeParameters node = node_of(call, parameters);
-  check(driver().update_node(instance_.get(), nodes_[index], &node), "update a graph");
+  update_launch(instance_.get(), nodes_[index], call);
 }
 
 void KernelGraph::launch(Handle stream) const {

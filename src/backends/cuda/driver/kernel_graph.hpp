@@ -19,6 +19,10 @@ struct KernelCall {
 void launch_on(Handle stream, const CompiledFunction& function, const LaunchShape& shape, const void* parameters,
                bool dependent);
 
+/// Adds a node for each call, each behind the one before.
+std::vector<Handle> add_chain(Handle graph, std::span<const KernelCall> calls, bool dependent);
+void update_launch(Handle instance, Handle node, const KernelCall& call);
+
 /// A chain of launches as a CUDA graph. Its members need the GPU's context to be current.
 class KernelGraph {
  public:

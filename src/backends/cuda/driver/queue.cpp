@@ -106,7 +106,7 @@ std::unique_ptr<Sequence> StreamQueue::record(std::span<Call> calls) {
 
 void StreamQueue::launch(const Function& function, const LaunchShape& shape, const void* parameters, std::size_t size) {
   if (listing_) {
-    listing_->push_back({function, shape, std::string(static_cast<const char*>(parameters), size)});
+    listing_->calls.push_back({function, shape, std::string(static_cast<const char*>(parameters), size)});
   } else {
     const Gpu::Scope scope(gpu_);
     if (captured_) {
@@ -117,17 +117,28 @@ void StreamQueue::launch(const Function& function, const LaunchShape& shape, con
   }
 }
 
-std::vector<KernelCall> StreamQueue::launches_of(Launch& launch, const Arguments& arguments) {
-  std::vector<KernelCall> calls;
-  listing_ = &calls;
+void StreamQueue::list(Listing& listing, const std::function<void()>& work) {
+  listing_ = &listing;
   try {
-    launch.run(arguments, *this);
+    work();
   } catch (...) {
     listing_ = nullptr;
     throw;
   }
   listing_ = nullptr;
-  return calls;
+}
+
+std::vector<KernelCall> StreamQueue::launches_of(Launch& launch, const Arguments& arguments) {
+  Listing listing;
+  list(listing, [&] { launch.run(arguments, *this); });
+  return std::move(listing.calls);
+}
+
+std::optional<std::vector<KernelCall>> StreamQueue::list_device_work(const std::function<void()>& work,
+                                                                     const Copier& copier) {
+  Listing listing{.copier = &copier};
+  list(listing, work);
+  return listing.needs_host ? std::nullopt : std::optional(std::move(listing.calls));
 }
 
 void StreamQueue::keep_for_capture(const std::shared_ptr<const void>& memory) {
@@ -157,7 +168,10 @@ void StreamQueue::use_stream(std::optional<void*> stream) {
 }
 
 void StreamQueue::with_stream(const std::function<void(void*)>& work) {
-  if (listing_) return;  // Only the tuner lists a custom kernel, and it needs no results.
+  if (listing_) {
+    listing_->needs_host = true;  // The tuner ignores that, as it needs no results.
+    return;
+  }
   const Gpu::Scope scope(gpu_);
   ++custom_launches_;
   work(stream_);
@@ -181,6 +195,10 @@ double StreamQueue::time(const std::function<void()>& work) {
 
 void StreamQueue::copy(void* to, Memory to_memory, const void* from, Memory from_memory, std::size_t bytes) {
   if (bytes == 0) return;
+  if (listing_ && listing_->copier) {
+    if (!to_memory.is_host() && !from_memory.is_host()) return (*listing_->copier)(to, from, bytes);
+    listing_->needs_host = true;  // It is still made, since its caller may keep the copy.
+  }
   if (to_memory.is_host() && from_memory.is_host()) {
     std::memcpy(to, from, bytes);
     return;

@@ -30,6 +30,10 @@ class StreamQueue final : public Queue {
   void launch(const Function& function, const LaunchShape& shape, const void* parameters, std::size_t size);
   /// What `launch` would enqueue, with nothing run.
   std::vector<KernelCall> launches_of(Launch& launch, const Arguments& arguments);
+  using Copier = std::function<void(void* to, const void* from, std::size_t bytes)>;
+  /// The same for any work, with `copier` launching its copies within the GPU. Nothing if it also needs the host.
+  std::optional<std::vector<KernelCall>> list_device_work(const std::function<void()>& work, const Copier& copier);
+  bool is_listing() const { return listing_ != nullptr; }
   KernelGraph make_graph(std::span<const KernelCall> calls) const { return {gpu_, calls, dependent_}; }
   /// How often the stream was handed to code that is not ours.
   std::size_t custom_launches() const { return custom_launches_; }
@@ -41,7 +45,13 @@ class StreamQueue final : public Queue {
     Resource memory, copied;
   };
   struct ResultPool;
+  struct Listing {
+    std::vector<KernelCall> calls = {};
+    const Copier* copier = nullptr;
+    bool needs_host = false;
+  };
 
+  void list(Listing& listing, const std::function<void()>& work);
   Staging& next_staging();
   void upload(std::byte* to, const std::byte* from, std::size_t bytes);
   void download(std::byte* to, const std::byte* from, std::size_t bytes);
@@ -55,7 +65,7 @@ class StreamQueue final : public Queue {
   std::uint64_t stream_id_;
   bool captured_ = false;
   CallersGraph callers_graph_;
-  std::vector<KernelCall>* listing_ = nullptr;
+  Listing* listing_ = nullptr;
   std::array<Staging, 4> staging_;
   std::size_t staging_turn_ = 0, custom_launches_ = 0;
   std::shared_ptr<ResultPool> results_;

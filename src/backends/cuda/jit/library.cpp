@@ -1,16 +1,12 @@
 #include "backends/cuda/jit/library.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
-#include <atomic>
-#include <exception>
-#include <thread>
 #include <utility>
 
 #include "backends/cuda/jit/compiler.hpp"
 #include "backends/cuda/jit/nvrtc.hpp"
 #include "support/format.hpp"
+#include "support/parallel.hpp"
 
 namespace kiln::cuda {
 namespace {
@@ -18,33 +14,6 @@ namespace {
 constexpr const char* kCompilerEntry = "nvrtc_major";
 
 std::string cubin_entry(const std::string& key) { return "cubin/" + key; }
-
-// Calls `work` for every index on all usable cores. Only the calling thread reports progress, which may throw.
-void compile_in_parallel(std::size_t count, const std::function<void(std::size_t)>& work, const Reporter& reporter) {
-  cpu_set_t usable;
-  const std::size_t cores = sched_getaffinity(0, sizeof usable, &usable) == 0 ? CPU_COUNT(&usable) : 1;
-  std::vector<std::exception_ptr> errors(std::min(count, cores));
-  std::atomic<std::size_t> next = 0;
-  const auto drain = [&](std::size_t worker) {
-    try {
-      for (std::size_t i = next++; i < count; i = next++) {
-        if (worker == 0) reporter.progress("compiling kernels", static_cast<double>(i) / static_cast<double>(count));
-        work(i);
-      }
-    } catch (...) {
-      errors[worker] = std::current_exception();
-      next = count;
-    }
-  };
-  {
-    std::vector<std::jthread> helpers;
-    for (std::size_t worker = 1; worker < errors.size(); ++worker) helpers.emplace_back(drain, worker);
-    if (count) drain(0);
-  }
-  for (const std::exception_ptr& error : errors) {
-    if (error) std::rethrow_exception(error);
-  }
-}
 
 }  // namespace
 
@@ -131,7 +100,8 @@ void Library::compile_requests() {
     disk_.write(name, function->cubin);
     ++compiled;
   };
-  compile_in_parallel(missing.size(), obtain, options_.reporter);
+  for_each_in_parallel(missing.size(), obtain,
+                       [&](double done) { options_.reporter.progress("compiling kernels", done); });
   if (options_.cache && !missing.empty()) {
     std::string& newest = (*options_.cache)[kCompilerEntry];
     newest = std::max(newest, std::to_string(nvrtc_for(properties_.compile_target()).major));

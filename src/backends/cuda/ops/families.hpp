@@ -50,8 +50,9 @@ Step lower_top_k(Generator g);
 /// Applies the updates to a result that already holds the data.
 Step lower_scatter(Generator g);
 Step lower_random(Generator g);
-/// One part of an Append.
-Step lower_append(Generator g, const ElementwiseWork& copy);
+Step lower_append(Generator g);
+/// One step for the Appends whose caches `attention` is the first to read, and for the making of its queries.
+std::optional<Step> lower_operands_together(const Step& attention, const Lowering& lowering, Device& device);
 Step lower_sample(Generator g);
 Step lower_bit_cast(Generator g);
 Step lower_select_boxes(Generator g);

@@ -207,6 +207,11 @@ Step lower_elementwise(const Node& node, const ElementwiseWork& work, Device& de
 std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device& device) {
   const Op& op = node.op;
   Generator g(node, &lowering, device);
+  if (op.is<op::Attention>()) {
+    Step attention = lower_attention(std::move(g), node);
+    std::optional<Step> operands = lower_operands_together(attention, lowering, device);
+    return operands ? std::vector{std::move(*operands), std::move(attention)} : std::vector{std::move(attention)};
+  }
   if (is_product(op) || takes_follower(node)) return {lower_heavy(std::move(g), node)};
   if (op.is<op::Recurrent>()) return {lower_recurrent(std::move(g))};
   if (op.is<op::Cumulate>()) return {lower_cumulate(std::move(g))};
@@ -215,11 +220,7 @@ std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device
   if (op.is<op::BitCast>()) return {lower_bit_cast(std::move(g))};
   if (op.is<op::SelectBoxes>()) return {lower_select_boxes(std::move(g))};
   if (op.is<op::Sample>()) return {lower_sample(std::move(g))};
-  if (op.is<op::Append>()) {
-    std::vector<Step> steps;
-    for (const ElementwiseWork& copy : elementwise_work(node)) steps.push_back(lower_append(g, copy));
-    return steps;
-  }
+  if (op.is<op::Append>()) return {lower_append(std::move(g))};
   const Value result = node.output();
   if (is_scatter(op)) {
     const ElementwiseWork copy{Program::cast(result.dtype(), result.dtype()), {strided(node.inputs[0])}, whole(result)};

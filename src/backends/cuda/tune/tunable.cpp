@@ -7,14 +7,6 @@
 #include "support/format.hpp"
 
 namespace kiln::cuda {
-namespace {
-
-class IdleLaunch final : public Launch {
- public:
-  void run(const Arguments& /*arguments*/, Queue& /*queue*/) override {}
-};
-
-}  // namespace
 
 std::int64_t offset_of(std::int64_t index, const Ints& shape, const Ints& strides) {
   std::int64_t offset = 0;
@@ -31,7 +23,6 @@ std::string TunableKernel::name() const {
 }
 
 std::unique_ptr<Launch> TunableKernel::bind(const Arguments& shapes, const Bindings& symbols) const {
-  if (is_idle(symbols)) return std::make_unique<IdleLaunch>();
   const std::int64_t size = shapes.outputs[0].size();
   const Choice *below = nullptr, *above = nullptr;
   for (const Choice& choice : choices) {

@@ -123,7 +123,7 @@ Value microsoft_rotary_op(Builder& b, const Call& c) {
 }  // namespace
 
 Value rotate_heads(Builder& b, Value x, Value cos, Value sin, bool interleaved) {
-  const Dim pairs = cos.dim(-1), width = pairs * 2;
+  const Dim &pairs = cos.dim(-1), width = pairs * 2;
   b.require(width, Relation::kLessEqual, x.dim(3), "a head must have two features for each angle");
   const int axis = interleaved ? -1 : -2;
   const Value paired =

@@ -29,8 +29,11 @@ struct State {
   std::map<Handle, std::vector<UserObject>*> captures;  ///< By stream.
   std::atomic<std::uintptr_t> handles = 100;
 };
+// A driver is global by nature.
+// NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
 State& state = *new State;
 thread_local std::vector<Handle> contexts;
+// NOLINTEND(cppcoreguidelines-avoid-non-const-global-variables)
 thread_local const std::uintptr_t kOwnDefaultStream = ++state.handles;
 
 int setting(const char* name, int fallback) { return std::getenv(name) ? std::atoi(std::getenv(name)) : fallback; }
@@ -171,6 +174,12 @@ int cuGraphCreate(Handle* graph) { return create(graph); }
 int cuGraphAddKernelNode_v2(Handle* node, Handle, Handle*, std::size_t,
                             const kiln::cuda::KernelNodeParameters* launch) {
   return fits(launch->grid, launch->block, launch->shared_bytes) ? create(node) + note("add_node") : kInvalidValue;
+}
+int cuGraphConditionalHandleCreate(std::uint64_t* condition) { return *condition = ++state.handles, 0; }
+int cuGraphAddNode_v2(Handle* node, Handle, Handle*, void*, std::size_t,
+                      kiln::cuda::ConditionalNodeParameters* parameters) {
+  parameters->bodies = node;
+  return create(node) + note("add_conditional", static_cast<int>(parameters->kind));
 }
 int cuGraphKernelNodeSetAttribute() { return 0; }
 int cuGraphAddDependencies_v2(Handle, Handle*, Handle*, const kiln::cuda::GraphEdge* edge) {

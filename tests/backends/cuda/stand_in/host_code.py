@@ -121,6 +121,19 @@ def test_one_graph_serves_every_token_and_a_step_allocates_nothing(start):
     assert len(named("launch", log)) <= 27 * (engine.segments[0].layer_count + 1)
 
 
+def test_a_condition_that_the_gpu_computes_is_not_waited_for():
+    branches = """peak = ReduceMax<keepdims = 0>(x)  flag = Greater(peak, limit)
+        y = If(flag) <then_branch = a () => (float[n, 64] p) { p = MatMul(x, w) },
+                      else_branch = b () => (float[n, 64] q) { q = Tanh(x) }>"""
+    engine = build(branches, limit=np.float32(1))
+    calls()
+    for _ in range(3):
+        engine.run([X])
+    log = calls()
+    assert named("add_conditional", log) == [(0,), (0,)]
+    assert not named("synchronize", log) and not named("synchronize_event", log)
+
+
 @pytest.mark.parametrize("in_context", [False, True])
 def test_threads_on_their_own_default_streams_take_turns_with_activations(in_context):
     engine = build()

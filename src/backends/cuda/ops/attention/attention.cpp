@@ -8,8 +8,12 @@
 namespace kiln::cuda {
 namespace {
 
+/// As in attention.cuh.
+constexpr std::int64_t kMergingLanes = 16;
+
 struct AttentionSizes {
-  Dim heads, queries, keys;  ///< `heads` counts those of every batch.
+  /// `heads` counts the groups of every batch, and `queries` those of a whole group.
+  Dim heads, queries, keys;
   std::int64_t depth = 0, values = 0, element_bytes = 2;
 
   /// As attention.cuh lays it out, for {QUERY_WARPS, KEY_WARPS, WARP_KEYS, WARPGROUPS}.
@@ -22,10 +26,18 @@ struct AttentionSizes {
   }
 };
 
+/// A decoder has few queries, so the heads that share a cache run as one, and read it once.
+std::int64_t heads_in_group(const Node& node) {
+  const Dim sharing = floor_div(node.inputs[0].dim(2), node.inputs[1].dim(2));
+  return node.op.as<op::Attention>()->cached && sharing.is_constant() ? std::max<std::int64_t>(sharing.value(), 1) : 1;
+}
+
 AttentionSizes attention_sizes(const Node& node) {
   const Shape& q = node.inputs[0].shape();
   const auto element_bytes = static_cast<std::int64_t>(size_of(node.output().dtype()));
-  return {q[0] * q[2], q[1], node.inputs[1].dim(1), q[3].value(), node.inputs[2].dim(3).value(), element_bytes};
+  const std::int64_t group = heads_in_group(node);
+  return {q[0] * floor_div(q[2], group), q[1] * group, node.inputs[1].dim(1), q[3].value(),
+          node.inputs[2].dim(3).value(), element_bytes};
 }
 
 Ints smallest_attention_variant() { return {2, 1, 16, 0}; }
@@ -86,6 +98,7 @@ void define_heads(Generator& g, std::string_view name, Value value, const Shape&
   g.define(format("{}_DATA(batch, head)", name),
            format("{} + (batch * {} + head / {} * {})", data, batch_stride, sharing, g.size(heads.strides[2])));
   g.define(format("{}_STRIDE", name), heads.strides[1]);
+  if (name == "Q") g.define("Q_HEAD_STRIDE", heads.strides[2]);
 }
 
 void define_bias(Generator& g, Value value, const Shape& scores) {
@@ -126,12 +139,13 @@ Step lower_attention(Generator g, const Node& node) {
   define_heads(g, "V", node.inputs[2], q);
   const bool has_bias = node.inputs.size() > (attention.cached ? 4 : 3);
   g.define("HAS_BIAS", has_bias);
-  if (has_bias) define_bias(g, node.inputs[3], {q[0], q[2], sizes.queries, sizes.keys});
+  if (has_bias) define_bias(g, node.inputs[3], {q[0], q[2], q[1], sizes.keys});
   g.define_type("T", dtype);
   g.define("SINGLE", single);
   g.define("TENSOR_CORES", tensor_cores);
   g.define("HEADS", q[2]);
-  g.define("QUERIES", sizes.queries);
+  g.define("QUERIES", q[1]);
+  g.define("GROUP", heads_in_group(node));
   g.define("CACHED", attention.cached);
   g.define("CAPACITY", sizes.keys);
   if (attention.cached) g.define("SPARE", g.input(whole(node.inputs.back())));
@@ -157,7 +171,7 @@ Step lower_attention(Generator g, const Node& node) {
     const std::int64_t splits = split_count.evaluate(symbols);
     const std::int64_t rows = splits > 1 ? (sizes.heads * sizes.queries).evaluate(symbols) : 0;
     shape.grid[1] = static_cast<unsigned>(splits);
-    return LaunchPlan{{shape, launch_over(rows * sizes.values / 8, 64)},
+    return LaunchPlan{{shape, launch_over(rows * sizes.values / 8 * kMergingLanes, 128)},
                       static_cast<std::size_t>(splits * rows * (round_up(sizes.values, 16) + 8) * 4)};
   };
   const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {

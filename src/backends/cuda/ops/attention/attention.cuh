@@ -2,6 +2,7 @@
 // and weighted values. A warp takes 16 queries and WARP_KEYS keys of each tile; KEY_WARPS above 1 share out the keys,
 // which shortens the kernel when there are too few queries to fill the GPU. With WARPGROUPS, four warps multiply as
 // one. With MAY_SPLIT the blocks along y share out the tiles of keys too, and a second phase merges their results.
+// GROUP heads that share their keys run as one: a row is then one query of one of them.
 #if WARPGROUPS
 #include "device/warpgroup.cuh"
 #else
@@ -28,8 +29,8 @@ DEV f32 scaled_score(f32 product) {
 
 /// Copies kRows rows from `first` on, with zeros beyond `count` rows and beyond kLength elements. Keys and values are
 /// reordered so that, of every 16, a lane's scores are those of 4 neighbours, whose bias it loads at once.
-template <int kRows, int kLength, bool kReordered>
-DEV void copy_rows(char* to, const T* from, int stride, int first, int count) {
+template <int kRows, int kLength, bool kReordered, class Offset>
+DEV void copy_rows(char* to, const T* from, Offset offset_of, int first, int count) {
   constexpr int kStep = kThreads / 8;
   UNROLL
   for (int start = 0; start < kRows; start += kStep) {
@@ -41,9 +42,18 @@ DEV void copy_rows(char* to, const T* from, int stride, int first, int count) {
       const u32 chunk = panel * 8 + threadIdx.x % 8;
       const bool present = first + int(row) < count && chunk * kChunk < kLength;
       if (chunk >= divide_up(kLength, 16) * 16 / kChunk) break;
-      copy_async<16>(to + tile_offset<kRows>(place, chunk), from + int((first + row) * stride + chunk * kChunk),
+      copy_async<16>(to + tile_offset<kRows>(place, chunk), from + int(offset_of(first + row) + chunk * kChunk),
                      present);
     }
+  }
+}
+
+/// Starts a tile on its way into L2, which needs no wait for the kernel that may still be adding rows to it.
+template <int kLength>
+DEV void prefetch_rows(const T* from, int stride, int first, int count) {
+  for (int row = first + threadIdx.x; row < min(first + kKeys, count); row += kThreads) {
+    UNROLL
+    for (int at = 0; at < kLength; at += 4 * kChunk) prefetch_line(from + (row * stride + at));
   }
 }
 
@@ -133,6 +143,8 @@ DEV int key_count(const Params& p) {
 struct Partial {
   f32 peak = -infinity(), sum = 0, values[8] = {};
 
+  Partial() = default;
+
   /// Merges `count` rows of results that lie `pitch` apart.
   DEV Partial(const f32* row, int pitch, int count, int column) {
     UNROLL
@@ -146,6 +158,15 @@ struct Partial {
       UNROLL
       for (int j = 0; j < 8; ++j) values[j] += share * part[j];
     }
+  }
+
+  DEV void absorb(const Partial& other) {
+    const f32 highest = fmaxf(peak, other.peak), base = finite_or_zero(highest);
+    const f32 own = quick_exp2((peak - base) * kExponent), others = quick_exp2((other.peak - base) * kExponent);
+    peak = highest;
+    sum = sum * own + other.sum * others;
+    UNROLL
+    for (int j = 0; j < 8; ++j) values[j] = values[j] * own + other.values[j] * others;
   }
 
   DEV void save(f32* row, int column) const {
@@ -163,43 +184,59 @@ struct Partial {
 
 #if PHASE == 1
 
-KERNEL(attention, 64) {
+/// So many lanes share the splits of 8 values, and so load them all at once.
+constexpr int kMergingLanes = 16;
+
+KERNEL(attention, 128) {
   begin(p);
-  const int row = thread_index() / (VALUES / 8), column = thread_index() % (VALUES / 8) * 8;
-  if (row >= ROWS) return;
+  const int item = thread_index() / kMergingLanes, lane = threadIdx.x % kMergingLanes;
+  const int row = min(item / (VALUES / 8), ROWS - 1), column = item % (VALUES / 8) * 8;
+  const bool has_keys = key_count(p) > 0;
   Extras<8> extras;
   fetch(p, row * VALUES + column, extras);
-  Partial(static_cast<const f32*>(p.workspace) + row * kResultPitch, ROWS * kResultPitch, KEY_SPLITS, column)
-      .finish(p, row * VALUES + column, extras, key_count(p) > 0);
+  Partial all;
+  for (int split = lane; split < KEY_SPLITS; split += kMergingLanes) {
+    all.absorb(Partial(static_cast<const f32*>(p.workspace) + (split * ROWS + row) * kResultPitch, 0, 1, column));
+  }
+  UNROLL
+  for (int mask = 1; mask < kMergingLanes; mask *= 2) all.absorb(shuffle_xor(all, mask));
+  if (lane == 0 && item < ROWS * (VALUES / 8)) all.finish(p, row * VALUES + column, extras, has_keys);
 }
 
 #else
 
 KERNEL(attention, kThreads) {
-  const u32 tiles = divide_up(QUERIES, kQueries);
-  const int first = blockIdx.x % tiles * kQueries, head = blockIdx.x / tiles % HEADS,
-            batch = blockIdx.x / tiles / HEADS;
+  const int rows = QUERIES * GROUP;
+  const u32 tiles = divide_up(rows, kQueries), groups = HEADS / GROUP;
+  const int first = blockIdx.x % tiles * kQueries, head = blockIdx.x / tiles % groups * GROUP,
+            batch = blockIdx.x / tiles / groups;
   // The shuffle tells the compiler that the branches on `warp` never split a warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int warp_query = warp % QUERY_WARPS * 16, key_warp = warp / QUERY_WARPS;
   const int query = first + warp_query + threadIdx.x / 4 % 8, lane_key = threadIdx.x % 4 * 4;
   const int group_query = first + warp_query / kTogether * kTogether;
-  if (CACHED) begin(p);
-  const int all_keys = key_count(p);
   const int first_key = MAY_SPLIT ? blockIdx.y * kKeys : 0, stride = MAY_SPLIT ? gridDim.y * kKeys : kKeys;
-  const auto keys_of = [&](int q) { return CAUSAL ? min(all_keys, q + all_keys - QUERIES + 1) : all_keys; };
+  if (CACHED) {
+    prefetch_rows<DEPTH>(K_DATA(batch, head), K_STRIDE, first_key, CAPACITY);
+    prefetch_rows<VALUES>(V_DATA(batch, head), V_STRIDE, first_key, CAPACITY);
+    begin(p);
+  }
+  const int all_keys = key_count(p);
+  const auto keys_of = [&](int row) { return CAUSAL ? min(all_keys, row / GROUP + all_keys - QUERIES + 1) : all_keys; };
   const int keys = keys_of(first + kQueries - 1);
   char* stages = shared_memory + kQueries * kKeyBytes;
   const auto copy_tile = [&](int start) INLINED {
     char* stage = stages + u32(start) / stride % 2 * kStageBytes;
     if (start < keys) {
-      copy_rows<kKeys, DEPTH, true>(stage, K_DATA(batch, head), K_STRIDE, start, keys);
-      copy_rows<kKeys, VALUES, true>(stage + kKeys * kKeyBytes, V_DATA(batch, head), V_STRIDE, start, keys);
+      copy_rows<kKeys, DEPTH, true>(stage, K_DATA(batch, head), [&](u32 row) { return row * K_STRIDE; }, start, keys);
+      copy_rows<kKeys, VALUES, true>(
+          stage + kKeys * kKeyBytes, V_DATA(batch, head), [&](u32 row) { return row * V_STRIDE; }, start, keys);
     }
     commit_copies();
   };
   if (!CACHED) begin(p);
-  copy_rows<kQueries, DEPTH, false>(shared_memory, Q_DATA(batch, head), Q_STRIDE, first, QUERIES);
+  const auto query_offset = [&](u32 row) { return row / GROUP * Q_STRIDE + row % GROUP * Q_HEAD_STRIDE; };
+  copy_rows<kQueries, DEPTH, false>(shared_memory, Q_DATA(batch, head), query_offset, first, rows);
   copy_tile(first_key);
   Softmax softmax;
   NO_UNROLL
@@ -211,8 +248,8 @@ KERNEL(attention, kThreads) {
       const int column = min(key + lane_key + Softmax::key_of(e), all_keys - BIAS_WIDTH);
       UNROLL
       for (int r = 0; r < 2; ++r) {
-        softmax.bias[r][e / BIAS_WIDTH] =
-            load_raw<BIAS_WIDTH>(BIAS(batch, head, min(query + r * 8, QUERIES - 1), column));
+        const int row = min(query + r * 8, rows - 1), own_head = head + row % GROUP, own_query = row / GROUP;
+        softmax.bias[r][e / BIAS_WIDTH] = load_raw<BIAS_WIDTH>(BIAS(batch, own_head, own_query, column));
       }
     }
 #endif
@@ -224,18 +261,18 @@ KERNEL(attention, kThreads) {
     copy_tile(start + stride);
     // Warpgroups load them anew for each tile: CUDA 13.0 can overwrite a wgmma's operand that a later turn still needs.
     if (WARPGROUPS || start == first_key) softmax.multiplier.load_queries(warp_query);
-    if (group_query < QUERIES && present > 0) {
-      const char* rows = stages + u32(start) / stride % 2 * kStageBytes + key_warp * WARP_KEYS * kPitch;
+    if (group_query < rows && present > 0) {
+      const char* tile = stages + u32(start) / stride % 2 * kStageBytes + key_warp * WARP_KEYS * kPitch;
       const int visible[2] = {keys_of(query) - key - lane_key, keys_of(query + 8) - key - lane_key};
-      const bool has_queries = first + warp_query < QUERIES;
+      const bool has_queries = first + warp_query < rows;
       // With fixed sizes, the compiler drops the forms that never come up.
       const bool ragged = CAUSAL || all_keys % WARP_KEYS != 0;
       if (!ragged || key + WARP_KEYS <= keys_of(group_query))
-        softmax.add<WARP_KEYS, true>(rows, has_queries, visible);
+        softmax.add<WARP_KEYS, true>(tile, has_queries, visible);
       else if (WARP_KEYS > 16 && (CAUSAL ? present : all_keys % WARP_KEYS) <= 16)
-        softmax.add<16, false>(rows, has_queries, visible);
+        softmax.add<16, false>(tile, has_queries, visible);
       else
-        softmax.add<WARP_KEYS, false>(rows, has_queries, visible);
+        softmax.add<WARP_KEYS, false>(tile, has_queries, visible);
     }
   }
   wait_for_copies<0>();  // With no keys, the queries are still on their way into the memory that the results take.
@@ -246,8 +283,8 @@ KERNEL(attention, kThreads) {
   UNROLL
   for (int start = 0; start < kQueries * (VALUES / 8); start += kThreads) {
     const int row = (start + threadIdx.x) / (VALUES / 8), column = (start + threadIdx.x) % (VALUES / 8) * 8;
-    if (row >= kQueries || first + row >= QUERIES) break;
-    const int result_row = (batch * QUERIES + first + row) * HEADS + head;
+    if (row >= kQueries || first + row >= rows) break;
+    const int result_row = (batch * QUERIES + (first + row) / GROUP) * HEADS + head + (first + row) % GROUP;
     const bool is_split = MAY_SPLIT && gridDim.y > 1;
     Extras<8> extras;
     if (!is_split) fetch(p, result_row * VALUES + column, extras);

@@ -18,11 +18,23 @@ constexpr std::int64_t kFewestMatvecWeights = 1 << 14;
 /// The shared memory for the warps' partial sums.
 constexpr std::int64_t kMatvecSumBytes = 10 << 10;
 
+/// As matvec.cuh names them: a block's tiles, the warps that split each tile's K, and the steps in flight.
+struct MatvecVariant {
+  std::int64_t tiles = 1, split = 8, depth = 2;
+
+  std::int64_t threads() const { return 32 * tiles * split; }
+};
+
 struct MatvecSizes {
   std::int64_t n = 0, k = 0, bits = 0;
   std::int64_t steps = 0;  ///< In each, a warp reads 64 bytes of the weights of each result.
   std::int64_t pitch = 0;  ///< Of the staged rows, in bytes. An odd multiple of 64 keeps two rows in different banks.
-  std::int64_t rows = 0;   ///< Of one pass.
+  std::int64_t number_bytes = 0;  ///< Of one result's scales and zero points, as they are staged.
+  std::int64_t rows = 0;          ///< Of one pass.
+
+  std::int64_t shared_bytes(const MatvecVariant& variant, std::int64_t staged_rows) const {
+    return variant.depth * variant.threads() * 32 + variant.tiles * kMatvecTile * number_bytes + staged_rows * pitch;
+  }
 };
 
 MatvecSizes matvec_sizes(const Node& node, const DeviceProperties& gpu) {
@@ -32,7 +44,12 @@ MatvecSizes matvec_sizes(const Node& node, const DeviceProperties& gpu) {
   sizes.k = product(node.inputs[1].shape()).value() / std::max<std::int64_t>(sizes.n, 1);
   sizes.steps = ceil_div(sizes.k * sizes.bits, 512);
   sizes.pitch = round_up(sizes.steps * 512 / sizes.bits * bytes, 128) + 64;
-  sizes.rows = std::clamp<std::int64_t>((gpu.shared_per_block - kMatvecSumBytes) / sizes.pitch, 0, kMatvecRows);
+  for (std::size_t i = 1; packed && i < packed.node().inputs.size(); ++i) {
+    const auto row = packed.input(i).dim(1).value() * static_cast<std::int64_t>(size_of(packed.input(i).dtype()));
+    sizes.number_bytes += row % 32 == 0 ? row + 16 : row;
+  }
+  const std::int64_t room = gpu.shared_per_block - kMatvecSumBytes - sizes.shared_bytes({}, 0);
+  sizes.rows = std::clamp<std::int64_t>(room / sizes.pitch, 0, kMatvecRows);
   return sizes;
 }
 
@@ -43,22 +60,30 @@ bool fits_matvec_codes(const Node& node, std::int64_t depth) {
          (node.inputs.size() == 2 || !is_float(node.inputs[2].dtype()));
 }
 
-/// {tiles of a block, warps that split each tile's K, steps in flight}
 std::vector<Ints> matvec_variants(const MatvecSizes& sizes, const DeviceProperties& gpu) {
-  const auto variant = [&](std::int64_t tiles, std::int64_t warps) -> Ints {
-    // A step takes 8 registers, and 4 more for scales and zero points.
-    return {tiles, warps / tiles,
-            std::min<std::int64_t>(ceil_div(sizes.steps, warps / tiles), sizes.bits < 16 ? 4 : 8)};
+  std::vector<Ints> variants;
+  const auto add = [&](std::int64_t tiles, std::int64_t warps, std::int64_t ring_kib) {
+    if (tiles < 1 || tiles > warps) return;
+    MatvecVariant variant{tiles, warps / tiles};
+    variant.depth = std::min(ceil_div(sizes.steps, variant.split), ring_kib / warps);
+    const auto fits = [&] { return sizes.shared_bytes(variant, sizes.rows) + kMatvecSumBytes <= gpu.shared_per_block; };
+    while (!fits() && variant.depth > 2) --variant.depth;
+    const Ints knobs = {variant.tiles, variant.split, variant.depth};
+    if (fits() && std::ranges::count(variants, knobs) == 0) variants.push_back(knobs);
   };
-  // Each block stages the rows again, so they should be few, but enough to share the work evenly.
+  // Each block stages the rows again, so they should be few, but enough to share the work evenly. Their rings must
+  // leave room for the next kernel's.
   const std::int64_t all_tiles = ceil_div(sizes.n, kMatvecTile);
   const auto tiles = static_cast<std::int64_t>(
       std::bit_floor(static_cast<std::uint64_t>(std::clamp<std::int64_t>(all_tiles * 10 / (18 * gpu.sm_count), 1, 8))));
-  const bool needs_more_warps = all_tiles <= gpu.sm_count && sizes.steps >= 64;
-  std::vector<Ints> variants = {variant(tiles, needs_more_warps ? 16 : 8), variant(tiles, needs_more_warps ? 8 : 16)};
-  if (all_tiles > gpu.sm_count) variants.push_back(variant(2 * tiles, 16));
-  if (all_tiles > gpu.sm_count && tiles < 8) variants.push_back(variant(2 * tiles, 8));
-  if (tiles > 1) variants.push_back(variant(tiles / 2, 8));
+  const std::int64_t warps = sizes.steps * tiles >= 32 ? 16 : 8;
+  for (const std::int64_t ring_kib : {32, 64}) {
+    add(tiles, warps, ring_kib);
+    add(tiles, 24 - warps, ring_kib);
+    add(tiles / 2, 8, ring_kib);
+    if (all_tiles > gpu.sm_count) add(2 * tiles, 16, ring_kib);
+  }
+  if (variants.empty()) add(1, 8, 16);
   return variants;
 }
 
@@ -137,16 +162,16 @@ Step lower_matvec(Generator g, const SharedMatrix& matrix, const Node* norm) {
   g.define("K", sizes.k);
   g.define("ROWS", sizes.rows);
   g.define("PITCH", sizes.pitch);
-  const auto plan = [sizes, rows](const Ints& variant, const Bindings& symbols) {
-    const std::int64_t count = rows.evaluate(symbols), threads = 32 * variant[0] * variant[1];
-    const std::int64_t blocks = ceil_div(sizes.n, kMatvecTile * variant[0]) * ceil_div(count, sizes.rows);
-    LaunchShape shape = launch_over(blocks * threads, threads);
-    shape.shared_bytes = static_cast<unsigned>(std::min(count, sizes.rows) * sizes.pitch);
+  const auto plan = [sizes, rows](const Ints& knobs, const Bindings& symbols) {
+    const MatvecVariant variant{knobs[0], knobs[1], knobs[2]};
+    const std::int64_t count = rows.evaluate(symbols);
+    const std::int64_t blocks = ceil_div(sizes.n, kMatvecTile * variant.tiles) * ceil_div(count, sizes.rows);
+    LaunchShape shape = launch_over(blocks * variant.threads(), variant.threads());
+    shape.shared_bytes = static_cast<unsigned>(sizes.shared_bytes(variant, std::min(count, sizes.rows)));
     return LaunchPlan{{shape}};
   };
-  const std::vector<Ints> variants = matvec_variants(sizes, g.gpu());
-  return std::move(g).finish(
-      {"gemm/matvec", {"TILES", "SPLIT", "DEPTH"}, [variants](const Bindings&) { return variants; }, plan});
+  const auto candidates = [&sizes, gpu = g.gpu()](const Bindings&) { return matvec_variants(sizes, gpu); };
+  return std::move(g).finish({"gemm/matvec", {"TILES", "SPLIT", "DEPTH"}, candidates, plan});
 }
 
 }  // namespace kiln::cuda

@@ -1,76 +1,24 @@
 // A few rows times a matrix of weights. A block makes TILES tiles of 16 results, and SPLIT warps share the K of each.
-// Weights go straight to registers, DEPTH steps ahead of their use, and the first are on their way while the previous
-// kernel still runs. In a step, lane l takes chunk l % 4 of four, for results l / 4 and 8 further.
+// Weights are fetched DEPTH steps ahead of their use, and the first are on their way while the previous kernel still
+// runs. In a step, lane l takes chunk l % 4 of four, for results l / 4 and 8 further.
 #include "device/mma.cuh"
 #include "device/packed.cuh"
 
-constexpr int kWarps = TILES * SPLIT, kThreads = 32 * kWarps;
+constexpr int kWarps = TILES * SPLIT, kThreads = 32 * kWarps, kColumns = 16 * TILES;
 constexpr int kChunk = 128 / BITS, kChunks = K / kChunk, kSteps = divide_up(kChunks, 4);
+constexpr int kRingBytes = DEPTH * kThreads * 32;
+/// A unit is 16 bytes of a row. This many meet one chunk of weights.
+constexpr int kUnit = 16 / sizeof(A), kUnits = kChunk / kUnit;
+/// Whether a word's nibbles are decoded in pairs, which lie four apart.
+constexpr bool kPairsNibbles = BITS == 4 && kSame<A, f16>;
 static_assert(kWarps >= ROWS);
 
+#include "ops/gemm/matvec_weights.cuh"
+// The rows follow the weights in shared memory.
 #include "ops/gemm/matvec_rows.cuh"
 
-#ifdef ROW_BYTES
-DEV u64 chunk_offset(u32 n, u32 chunk) { return u64(n) * ROW_BYTES + chunk * 16; }
-#endif
-
-/// 16 bytes of one result's weights.
-struct Chunk {
-  u32 words[4];
-#if BITS < 16
-  Scale scale;
-  u32 zero;
-#endif
-
-  /// Past the end it reads the last chunk again, and `clear_if` must follow.
-  DEV void fetch(const Params& p, u32 n, u32 chunk) {
-    if (kChunks % 4 != 0) chunk = min(chunk, kChunks - 1);
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(WEIGHTS + chunk_offset(n, chunk)));
-#if BITS < 16
-    const u32 block = n * BLOCKS + chunk / (BLOCK / kChunk);
-    scale = SCALES[block];
-#ifdef ZEROS
-    zero = ZEROS[block];
-#else
-    zero = 1 << BITS - 1;
-#endif
-#endif
-  }
-
-  DEV void clear_if(bool is_past_end) {
-    if (is_past_end) *this = {};
-  }
-
-  DEV f32 element(int index) const {
-#if BITS < 16
-    constexpr int kInWord = 32 / BITS;
-    return (biased_code<BITS>(words[index / kInWord], index % kInWord) - __uint_as_float(0x4b000000 | zero)) *
-           f32(widen(scale));
-#else
-    return __uint_as_float(words[index]);
-#endif
-  }
-
-  /// The 16-bit weights that meet word `j` of a unit of the rows.
-  DEV u32 pair(int unit, int j) const {
-#if BITS >= 16
-    return words[j];
-#else
-    if constexpr (!kPairsNibbles) return pack_pair<A>(element(8 * unit + 2 * j), element(8 * unit + 2 * j + 1));
-    // Under these bits, a nibble is the float16 1024 + nibble.
-    constexpr u32 kBias = 0x64006400;
-    const f32 wide = widen(scale);
-    u32 both = words[unit] >> 4 * j & 0x000f000f | kBias;
-    asm("sub.f16x2 %0, %0, %1;" : "+r"(both) : "r"(zero * 0x10001 + kBias));
-    asm("mul.f16x2 %0, %0, %1;" : "+r"(both) : "r"(pack_pair<f16>(wide, wide)));
-    return both;
-#endif
-  }
-};
-
 /// The weights are the instruction's 16 rows, and our rows its 8 columns. Any order of K will do, if both agree.
+template <class T>
 struct TensorSums {
   f32 sums[2][4] = {};
 
@@ -84,7 +32,7 @@ struct TensorSums {
       for (int half = 0; half < 2; ++half) {
         const u32 left[4] = {weights[0].pair(unit, 2 * half), weights[1].pair(unit, 2 * half),
                              weights[0].pair(unit, 2 * half + 1), weights[1].pair(unit, 2 * half + 1)};
-        mma<A, A>(sums[half], left, x.at + 2 * half);
+        mma<T, T>(sums[half], left, x.at + 2 * half);
       }
     }
   }
@@ -131,57 +79,22 @@ struct PlainSums {
   }
 };
 
-/// One warp's weights, on their way from memory.
-struct WeightStream {
-  const Params& p;
-  const int first_n, first_step = threadIdx.x / 32 % SPLIT;
-  Chunk chunks[DEPTH][2];
-
-  DEV WeightStream(const Params& params, int block_n) : p(params), first_n(block_n + threadIdx.x / 32 / SPLIT * 16) {
-    UNROLL
-    for (int slot = 0; slot < DEPTH; ++slot) fetch(slot, first_step + slot * SPLIT);
-  }
-
-  DEV void fetch(int slot, int step) {
-    if (step >= kSteps) return;
-    UNROLL
-    for (int i = 0; i < 2; ++i) {
-      chunks[slot][i].fetch(p, min(first_n + int(threadIdx.x % 32 / 4) + 8 * i, N - 1), 4 * step + threadIdx.x % 4);
-    }
-  }
-
-  template <class Sums>
-  DEV void multiply(Sums& sums, int rows) {
-    NO_UNROLL
-    for (int first = first_step; first < kSteps; first += DEPTH * SPLIT) {
-      UNROLL
-      for (int slot = 0; slot < DEPTH; ++slot) {
-        const int step = first + slot * SPLIT;
-        if (kSteps % (DEPTH * SPLIT) != 0 && step >= kSteps) break;
-        UNROLL
-        for (Chunk& chunk : chunks[slot]) chunk.clear_if(kChunks % 4 != 0 && 4 * step + threadIdx.x % 4 >= kChunks);
-        sums.add(chunks[slot], step, rows);
-        if (kSteps > DEPTH * SPLIT) fetch(slot, step + DEPTH * SPLIT);
-      }
-    }
-  }
-};
-
-KERNEL(matvec, kThreads, 512 / kThreads) {
-  constexpr int kColumns = 16 * TILES;
+KERNEL(matvec, kThreads, 1024 / kThreads) {
   __shared__ f32 partial[kWarps][ROWS][16];
   const int passes = divide_up(M, ROWS), first_row = passes == 1 ? 0 : blockIdx.x % passes * ROWS;
   const int rows = min(ROWS, M - first_row), first_n = (passes == 1 ? blockIdx.x : blockIdx.x / passes) * kColumns;
-  WeightStream weights(p, first_n);
+  const WeightStream weights(p, first_n);
   RowStager stager(p, first_row, rows);
   begin(p);
 
   const int column = threadIdx.x % kColumns, n = first_n + column, own_row = threadIdx.x / kColumns;
   Extras<1> extras;
-  if (own_row < rows && n < N) fetch(p, (first_row + own_row) * N + n, extras);
+  // Outside any branch, so that the loads of the rows need not wait for it.
+  fetch(p, (first_row + min(own_row, rows - 1)) * N + min(n, N - 1), extras);
   stager.run();
+  weights.wait_for_scales();
   __syncthreads();
-  Either<kIsHalf<A>, TensorSums, PlainSums> sums;
+  Either<kIsHalf<A>, TensorSums<A>, PlainSums> sums;
   weights.multiply(sums, rows);
   sums.save(partial[threadIdx.x / 32], rows);
   __syncthreads();

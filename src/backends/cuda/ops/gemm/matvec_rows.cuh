@@ -1,14 +1,9 @@
 // The left operand of matvec.cuh: normalised, if there is an EPSILON, and staged in shared memory.
 
-/// A unit is 16 bytes of a row. This many meet one chunk of weights.
-constexpr int kUnit = 16 / sizeof(A), kUnits = kChunk / kUnit;
-/// Whether a word's nibbles are decoded in pairs, which lie four apart.
-constexpr bool kPairsNibbles = BITS == 4 && kSame<A, f16>;
-
 /// The units that a warp reads together are neighbours.
 template <class T>
 DEV T* staged(int row, int step, int unit, int chunk) {
-  return reinterpret_cast<T*>(shared_memory + row * PITCH + ((step * kUnits + unit) * 4 + chunk) * 16);
+  return reinterpret_cast<T*>(shared_memory + kWeightBytes + row * PITCH + ((step * kUnits + unit) * 4 + chunk) * 16);
 }
 
 /// The warps form a team for each row, and a thread takes eight elements at a time.
@@ -41,18 +36,31 @@ struct RowStager {
 #endif
   }
 
+  /// Calls `visit(k, x)` on the thread's share of its row. The loads of a batch start together.
+  template <class Visit>
+  DEV void each_eight(Visit visit) const {
+    constexpr int kBatch = smaller(divide_up(K, 8 * kThreads), 2);
+    NO_UNROLL
+    for (int first = 8 * lane; has_row && first < K; first += kBatch * 256 * team_warps) {
+      f32 x[kBatch][8];
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) READ_ROWS(p, start + min(first + i * 256 * team_warps, K - 8), x[i]);
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (const int k = first + i * 256 * team_warps; k < K) visit(k, x[i]);
+      }
+    }
+  }
+
   /// The mean of `term(x)` over the row. Each `kSlot` is for one use.
   template <int kSlot, class Term>
   DEV f32 mean_of(Term term) const {
     __shared__ f32 partial[kWarps];
     f32 sum = 0;
-#pragma unroll 2
-    for (int k = 8 * lane; has_row && k < K; k += 256 * team_warps) {
-      f32 x[8];
-      READ_ROWS(p, start + k, x);
+    each_eight([&](int, const f32(&x)[8]) INLINED {
       UNROLL
       for (const f32 value : x) sum += term(value);
-    }
+    });
     UNROLL
     for (int mask = 1; mask < 32; mask *= 2) sum += __shfl_xor_sync(~0u, sum, mask);
     if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = sum;
@@ -63,11 +71,11 @@ struct RowStager {
     return sum * (1.0f / K);
   }
 
-  DEV void put(int k, const f32 (&x)[8]) const {
+  DEV void put(u32 k, const f32 (&x)[8]) const {
     const f32 paired[8] = {x[0], x[4], x[1], x[5], x[2], x[6], x[3], x[7]};
     UNROLL
     for (int e = 0; e < 8; e += kUnit) {
-      const int unit = (k + e) / kUnit, chunk = unit / kUnits;
+      const u32 unit = (k + e) / kUnit, chunk = unit / kUnits;
       store<kUnit>(staged<A>(row, chunk / 4, unit % kUnits, chunk % 4), (kPairsNibbles ? paired : x) + e);
     }
   }
@@ -77,11 +85,7 @@ struct RowStager {
     const f32 mean = RMS ? 0 : mean_of<0>([](f32 x) { return x; });
     const f32 factor = rsqrtf(mean_of<1>([&](f32 x) { return (x - mean) * (x - mean); }) + f32(EPSILON));
 #endif
-    if (!has_row) return;
-#pragma unroll 4
-    for (int k = 8 * lane; k < K; k += 256 * team_warps) {
-      f32 x[8];
-      READ_ROWS(p, start + k, x);
+    each_eight([&](int k, f32(&x)[8]) INLINED {
 #ifdef EPSILON
       if (k != 8 * lane) read_constants(k);
       UNROLL
@@ -97,7 +101,7 @@ struct RowStager {
       if constexpr (kIsHalf<A>) note_roundings<A, 8>(p.faults, x);
 #endif
       put(k, x);
-    }
-    if (K + 8 * lane < 4 * kSteps * kChunk) put(K + 8 * lane, {});
+    });
+    if (has_row && K + 8 * lane < 4 * kSteps * kChunk) put(K + 8 * lane, {});
   }
 };

@@ -57,6 +57,7 @@ DEV Vector load_weights(const T* weights, int first_unit, int row, int index) {
 }
 
 /// For 16-bit floats. The order of terms does not matter, so a lane's vector serves as its part of two instructions.
+template <class Half>
 struct TensorCoreWeights {
   Vector held[kTiles][kWarpChunks][2];
 
@@ -80,7 +81,7 @@ struct TensorCoreWeights {
         const u32* upper = held[tile][i / 2][0].words + i % 2 * 2;
         const u32* lower = held[tile][i / 2][1].words + i % 2 * 2;
         const u32 a[4] = {upper[0], lower[0], upper[1], lower[1]};
-        mma<T, T>(totals[tile], a, h[i / 2].words + i % 2 * 2);
+        mma<Half, Half>(totals[tile], a, h[i / 2].words + i % 2 * 2);
       }
     }
     UNROLL
@@ -179,7 +180,7 @@ DEV void advance(const f32 (&from_input)[kGates], const f32 (&from_hidden)[kGate
   }
 }
 
-using Weights = Either<kIsHalf<T>, TensorCoreWeights, PlainWeights>;
+using Weights = Either<kIsHalf<T>, TensorCoreWeights<T>, PlainWeights>;
 
 /// Beside its share of the product, a thread keeps the state of one unit of one sequence.
 DEV void run_job(const Params& p, const Weights& weights, int direction, int first_sequence, int first_unit) {

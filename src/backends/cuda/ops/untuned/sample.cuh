@@ -1,37 +1,39 @@
-// Picks a token from each row of logits, one block a row, as reference/sample.hpp describes.
+// Picks a token from each row of logits, as reference/sample.hpp describes. One cluster of blocks takes a row.
 #define TEAM THREADS
 #define ACROSS 1
-#define CLUSTER 1
 #include "device/team.cuh"
 
-/// Calls `visit(token, logit)` on the thread's share of its block's row.
+/// Calls `visit(first)` for each vector of tokens that is the thread's own. It reads back only weights that it wrote.
 template <class Visit>
-DEV void each_logit(const Params& p, Visit visit) {
+DEV void each_vector(Visit visit) {
 #pragma unroll 4
-  for (int first = threadIdx.x * WIDTH; first < VOCABULARY; first += THREADS * WIDTH) {
-    Wide<T> logits[WIDTH];
-    READ(p, blockIdx.x * VOCABULARY + first, logits);
-    UNROLL
-    for (int j = 0; j < WIDTH; ++j) visit(first + j, f32(logits[j]));
-  }
+  for (int first = team_lane() * WIDTH; first < VOCABULARY; first += kLanes * WIDTH) visit(first);
 }
 
-DEV u64 block_sum(u64 part) {
-  u64 sum[1] = {part};
-  team_merge(sum, 0ull, [](u64 a, u64 b) { return a + b; });
-  return sum[0];
+template <class Visit>
+DEV void each_logit(const Params& p, Visit visit) {
+  each_vector([&](int first) INLINED {
+    Wide<T> logits[WIDTH];
+    READ(p, team_index() * VOCABULARY + first, logits);
+    UNROLL
+    for (int j = 0; j < WIDTH; ++j) visit(first + j, f32(logits[j]));
+  });
 }
 
 /// The number of the weights from `threshold` up, or their sum, among the tokens before `end`.
 template <bool kCounts>
 DEV u64 measure(const u32* weights, int end, u32 threshold) {
-  u64 part = 0;
-#pragma unroll 8
-  for (int token = threadIdx.x; token < end; token += THREADS) {
-    const u32 weight = weights[token];
-    part += weight < threshold ? 0 : kCounts ? 1 : weight;
-  }
-  return block_sum(part);
+  u64 total[1] = {};
+  each_vector([&](int first) INLINED {
+    constexpr int kLoaded = smaller(WIDTH, 4);
+    u32 own[WIDTH];
+    UNROLL
+    for (int j = 0; j < WIDTH; j += kLoaded) load<kLoaded>(weights + first + j, own + j);
+    UNROLL
+    for (int j = 0; j < WIDTH; ++j) total[0] += first + j >= end || own[j] < threshold ? 0 : kCounts ? 1 : own[j];
+  });
+  team_merge(total, 0ull, [](u64 a, u64 b) { return a + b; });
+  return total[0];
 }
 
 template <bool kCounts>
@@ -53,7 +55,7 @@ KERNEL(sample, THREADS) {
   begin(p);
   f32 draw[4];
   UNROLL
-  for (int j = 0; j < 4; ++j) draw[j] = DRAWS[blockIdx.x * 4 + j];
+  for (int j = 0; j < 4; ++j) draw[j] = DRAWS[team_index() * 4 + j];
   const f32 temperature = draw[0], top_k = draw[1], top_p = draw[2], uniform = draw[3];
 
   // A NaN counts as infinite, which allows no token either.
@@ -68,26 +70,24 @@ KERNEL(sample, THREADS) {
   int token = fabsf(best[0].logit) == infinity() ? -1 : best[0].token;
 
   if (token >= 0 && temperature > 0) {
-    u32* weights = static_cast<u32*>(p.workspace) + blockIdx.x * VOCABULARY;
+    u32* weights = static_cast<u32*>(p.workspace) + team_index() * VOCABULARY;
     each_logit(p, [&](int at, f32 logit)
                       INLINED { weights[at] = u32(expf((logit - best[0].logit) / temperature) * 0x1p31f); });
-    __syncthreads();
     u32 threshold = top_k >= 1 ? highest_threshold<true>(weights, VOCABULARY, top_k) : 0;
     if (top_p < 1) {
       const f64 needed = fmax(top_p * f64(measure<false>(weights, VOCABULARY, threshold)), 1.0);
       threshold = highest_threshold<false>(weights, VOCABULARY, needed);
     }
     // The drawn token is the last one before which the weights sum to no more than `left`.
-    u64 left = u64(uniform * f64(measure<false>(weights, VOCABULARY, threshold)));
+    const u64 left = u64(uniform * f64(measure<false>(weights, VOCABULARY, threshold)));
     token = 0;
     NO_UNROLL
     for (int span = VOCABULARY; span > 1;) {
       const int half = span / 2;
-      const u64 before = measure<false>(weights + token, half, threshold);
-      const bool is_later = before <= left;
-      if (is_later) token += half, left -= before;
+      const bool is_later = measure<false>(weights, token + half, threshold) <= left;
+      if (is_later) token += half;
       span = is_later ? span - half : half;
     }
   }
-  if (threadIdx.x == 0) TOKENS[blockIdx.x] = token;
+  if (team_lane() == 0) TOKENS[team_index()] = token;
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "backends/cuda/ops/families.hpp"
+#include "support/format.hpp"
 
 namespace kiln::cuda {
 namespace {
@@ -31,26 +32,6 @@ Step lower_random(Generator g) {
   });
 }
 
-Step lower_append(Generator g, const ElementwiseWork& copy) {
-  const Node& node = g.node();
-  const Operand cache = whole(node.output()), &window = copy.output;
-  const auto axis = static_cast<std::size_t>(node.op.as<op::Append>()->axis);
-  const Dim count = product(window.shape), stride = cache.strides[axis];
-  const int width = width_dividing(stride, vector_limit(cache.dtype()));
-  g.define_type("T", cache.dtype());
-  g.define("COUNT", count);
-  g.define("WIDTH", width);
-  g.define("READ", g.read(copy.inputs[0], width));
-  g.define("SPARE", g.input(whole(node.inputs.back())));
-  g.define("CACHE", g.output(cache));
-  g.define("LAST_START", window.offset);
-  g.define("STRIDE", stride);
-  g.define("OFFSET(i)", g.offset("i", window.shape, window.strides));
-  return finish_untuned(std::move(g), "untuned/append", 128, [=](std::int64_t threads, const Bindings& symbols) {
-    return LaunchPlan{{launch_over(count.evaluate(symbols) / width, threads)}};
-  });
-}
-
 Step lower_sample(Generator g) {
   const Node& node = g.node();
   const Value logits = node.inputs[0];
@@ -60,11 +41,15 @@ Step lower_sample(Generator g) {
   g.define("VOCABULARY", logits.dim(-1));
   g.define("WIDTH", width);
   g.define("READ", g.read(strided(logits), width, true));
+  // One SM takes 10 us to read a large vocabulary.
+  const unsigned cluster = g.gpu().uses_warpgroups() && logits.dim(-1).min() > 16384 ? 8 : 1;
+  g.append(format("#define CLUSTER {}\n", cluster));
   g.define("DRAWS", g.input(dense(node.inputs[1])));
   g.define("TOKENS", g.output(whole(node.output())));
   return finish_untuned(std::move(g), "untuned/sample", 1024, [=](std::int64_t threads, const Bindings& symbols) {
-    return LaunchPlan{{launch_over(rows.evaluate(symbols) * threads, threads)},
-                      static_cast<std::size_t>(count.evaluate(symbols)) * sizeof(std::uint32_t)};
+    LaunchShape shape = launch_over(rows.evaluate(symbols) * cluster * threads, threads);
+    shape.cluster = cluster;
+    return LaunchPlan{{shape}, static_cast<std::size_t>(count.evaluate(symbols)) * sizeof(std::uint32_t)};
   });
 }
 

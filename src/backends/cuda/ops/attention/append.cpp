@@ -1,0 +1,98 @@
+// Appends to caches. A step of a decoder is mostly the latency of its kernels, so a layer's appends share one.
+#include <algorithm>
+
+#include "backends/cuda/jit/codegen.hpp"
+#include "backends/cuda/ops/families.hpp"
+#include "passes/match.hpp"
+#include "support/format.hpp"
+
+namespace kiln::cuda {
+namespace {
+
+class PartWriter {
+ public:
+  explicit PartWriter(Generator g) : g_(std::move(g)) {}
+
+  void add_append(const Node& node) {
+    g_.take_over(node);
+    const Operand cache = whole(node.output());
+    const Dim& stride = cache.strides[node.op.as<op::Append>()->axis];
+    const int width = width_dividing(stride, vector_limit(cache.dtype()));
+    const std::vector<ElementwiseWork> copies = elementwise_work(node);
+    const std::string spare = format("spare_elements({}, {}, {})", g_.input(whole(node.inputs.back())), g_.size(stride),
+                                     g_.size(copies.back().output.offset));
+    for (const ElementwiseWork& copy : copies) {
+      const Operand& window = copy.output;
+      const std::string address = format("{} + ({} - {} + {})", g_.output(cache), g_.size(window.offset), spare,
+                                         g_.offset("i", window.shape, window.strides));
+      add_part(window, width, g_.read(copy.inputs[0], width), address);
+    }
+  }
+
+  void add_elementwise(const Node& node) {
+    g_.take_over(node);
+    const Operand result = whole(node.output());
+    const int width = width_dividing(result.shape.back(), vector_limit(result.dtype()));
+    const std::string body = format("  {}(p, i, y);\n", g_.compute(node, width)) + g_.round_result(node, width);
+    add_part(result, width, g_.reader(result.dtype(), body), g_.output(result) + " + i");
+  }
+
+  Step finish() && {
+    g_.append(format("#define WRITE_PARTS {}\n", statements_));
+    const auto plan = [threads = threads_](const Ints& variant, const Bindings& symbols) {
+      return LaunchPlan{{launch_over(threads.evaluate(symbols), variant[0])}};
+    };
+    return std::move(g_).finish(
+        {"attention/append", {"THREADS"}, [](const Bindings&) { return std::vector<Ints>{{128}}; }, plan});
+  }
+
+ private:
+  void add_part(const Operand& window, int width, const std::string& reader, const std::string& address) {
+    const Dim threads = floor_div(product(window.shape), width);
+    statements_ += format("write_part<{}, {}>(thread, {}, READER({}), [&](u32 i) INLINED {{ return {}; }}); ",
+                          device_type(window.dtype()), width, g_.size(threads), reader, address);
+    threads_ = threads_ + threads;
+  }
+
+  Generator g_;
+  std::string statements_;
+  Dim threads_ = 0;
+};
+
+/// Whether no step before `step` reads `value`, which may then be written just before it.
+bool is_first_read_by(const Step& step, Value value, const Lowering& lowering) {
+  return std::ranges::all_of(lowering.graph.users(value), [&](const Node* user) {
+    if (user->position >= step.nodes[0]->position) return true;
+    if (!is_view(user->op) || lowering.is_needed(user->output())) return false;
+    return std::ranges::count(step.inputs, user->output(), &Operand::buffer) == 0 &&
+           is_first_read_by(step, user->output(), lowering);
+  });
+}
+
+}  // namespace
+
+Step lower_append(Generator g) {
+  const Node& node = g.node();
+  PartWriter writer(std::move(g));
+  writer.add_append(node);
+  return std::move(writer).finish();
+}
+
+std::optional<Step> lower_operands_together(const Step& attention, const Lowering& lowering, Device& device) {
+  std::vector<const Node*> appends;
+  const Node* queries = nullptr;
+  for (const Operand& input : attention.inputs) {
+    const Node& producer = input.buffer.node();
+    if (!lowering.owns(producer) || !is_first_read_by(attention, input.buffer, lowering)) continue;
+    if (producer.op.is<op::Append>() && std::ranges::count(appends, &producer) == 0) appends.push_back(&producer);
+    const bool is_queries = &input == attention.inputs.data() && input.buffer.rank() > 0;
+    if (is_queries && is_elementwise(producer.op) && !lowering.is_needed(input.buffer)) queries = &producer;
+  }
+  if (appends.empty()) return std::nullopt;
+  PartWriter writer(Generator(*appends[0], &lowering, device));
+  for (const Node* append : appends) writer.add_append(*append);
+  if (queries != nullptr) writer.add_elementwise(*queries);
+  return std::move(writer).finish();
+}
+
+}  // namespace kiln::cuda
