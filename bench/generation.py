@@ -1,6 +1,6 @@
 """Text generation with SmolLM2-135M on the CPU, beside onnxruntime-genai and llama.cpp, at equal threads.
 
-python bench/generation.py              # llama.cpp's commands must be on the PATH; conda-forge has them
+python bench/generation.py              # llama.cpp's commands must be on the PATH, compiled for this processor
 python bench/generation.py --bits 4 --no-perplexity
 """
 
