@@ -4,6 +4,7 @@
 
 #include "backends/cpu/cpu.hpp"
 #include "backends/cuda/cuda.hpp"
+#include "passes/device_passes.hpp"
 #include "passes/passes.hpp"
 #include "readers/reader.hpp"
 #include "support/files.hpp"
@@ -28,7 +29,9 @@ std::string_view version() { return KILN_VERSION; }
 
 std::vector<PassInfo> passes() {
   std::vector<PassInfo> infos;
-  for (const Pass& pass : all_passes()) infos.push_back({std::string(pass.name), std::string(pass.description)});
+  const auto add = [&](const auto& pass) { infos.push_back({std::string(pass.name), std::string(pass.description)}); };
+  std::ranges::for_each(all_passes(), add);
+  std::ranges::for_each(device_passes(), add);
   return infos;
 }
 

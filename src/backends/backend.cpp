@@ -46,6 +46,10 @@ std::shared_ptr<void> Queue::allocate_result(std::size_t bytes) { return allocat
 
 std::shared_ptr<void> Backend::allocate(std::size_t bytes) const { return allocate_host(bytes); }
 
+Step Backend::lower_copy(const Node& concat, const ElementwiseWork& /*copy*/, const Lowering& /*lowering*/) {
+  fail("{} cannot copy one part of {}", name(), concat.describe());
+}
+
 std::size_t Backend::footprint(std::span<const std::size_t> blocks) const {
   return std::accumulate(blocks.begin(), blocks.end(), std::size_t{0});
 }

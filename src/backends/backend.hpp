@@ -1,7 +1,8 @@
 // What the runtime asks of a device.
 //
-// A back end lowers nodes to Steps, once for all shapes. For each new set of input shapes, a context binds every step
-// to a Launch, and a Queue records those of a segment as a Sequence, which then runs any number of times.
+// A back end fuses nodes into Regions and lowers those to Steps, once for all shapes. For each new set of input shapes,
+// a context binds every step to a Launch, and a Queue records those of a segment as a Sequence, which then runs any
+// number of times.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "backends/operand.hpp"
+#include "backends/region.hpp"
 #include "backends/steering.hpp"
 #include "ir/builder.hpp"
 #include "kiln/config.hpp"
@@ -21,7 +23,9 @@
 
 namespace kiln {
 
+class Fuser;
 class Queue;
+struct ElementwiseWork;
 
 /// A step's operands for one set of shapes. Strides are always filled in. Addresses may change from one run to the
 /// next, and are null while a kernel is asked for a Launch. A buffer is aligned to 256 bytes if the runtime made it,
@@ -55,6 +59,10 @@ class Kernel {
   virtual std::size_t weight_bytes() const { return 0; }
   /// Whether it does nothing at these sizes, since another step then does its work.
   virtual bool is_idle(const Bindings& /*symbols*/) const { return false; }
+  /// Whether a buffer that it reads or writes may move to `place`, a window on another, after it was lowered.
+  virtual bool follows_buffer_to(const Operand& /*place*/) const { return false; }
+  /// The code that was generated for it, if any.
+  virtual std::string source() const { return {}; }
   /// Never times or compiles anything. `symbols` evaluates any Dims among the op's attributes.
   virtual std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const = 0;
 };
@@ -65,7 +73,7 @@ struct Step {
   std::vector<const Node*> nodes;
   /// The runtime brings a constant that is listed here to the device. Weights that the kernel packs are not listed.
   std::vector<Operand> inputs;
-  /// Windows on the buffers of the lowered node's results, or of other values that `Lowering` lets it write.
+  /// Windows on the buffers of its nodes' results.
   std::vector<Operand> outputs;
   std::shared_ptr<Kernel> kernel;
   /// What it computes in, where that is not what its operands' type says: "tf32", "fp32 (fp16 weights)".
@@ -122,10 +130,14 @@ struct Lowering {
   const std::vector<Bindings>& shapes;
   /// Whether a later step, or the caller, reads a value's own buffer.
   std::function<bool(Value)> is_needed;
-  /// Whether a node is meant for this back end, so that a step may take over its work.
-  std::function<bool(const Node&)> owns;
   /// Call once a constant is packed: a loaded engine then gives its pages back.
   std::function<void(const Tensor&)> release;
+};
+
+/// Offers nodes to the region that the Fuser is forming.
+struct FusionPass {
+  DevicePass name;
+  std::function<void(Fuser&)> run;
 };
 
 /// Steps bound to real memory, so that a tuner can time kernels among their neighbours. Buffers start as zeros.
@@ -190,12 +202,14 @@ class Backend {
   /// Why the device cannot run `node`, or nothing if it can. A composite that it declines is decomposed, and any other
   /// node goes to the fallback. Inputs, constants and ops that decide sizes are the runtime's, and never asked about.
   virtual std::optional<std::string> declines(const Node& node) const = 0;
-  /// The steps that fill the buffers of `node`'s results. Called from the last node to the first, and only for a node
-  /// with a result that is needed and that no step writes yet: one that a step looked through or took over is skipped.
-  /// A step that takes over an earlier node may also write that node's results, if no node before it reads them.
-  virtual std::vector<Step> lower(const Node& node, const Lowering& lowering) = 0;
-  /// May change the steps of a segment, all lowered and in running order, before their buffers are placed.
-  virtual void revise(std::vector<Step>& /*steps*/, const std::function<bool(Value)>& /*is_read_elsewhere*/) const {}
+  /// In the order of DevicePass.
+  virtual std::vector<FusionPass> fusion_passes() const { return {}; }
+  /// The steps that fill the buffers of the root's results. Called from the last node to the first, and only for a node
+  /// with a result that is needed and that no step writes yet: one that a step looked through or fused is skipped. A
+  /// step may also write a member's results, if no node before the root reads them.
+  virtual std::vector<Step> lower(const Region& region, const Lowering& lowering) = 0;
+  /// A step for one of a Concat's copies. Only asked of a back end that lowers them all to one step.
+  virtual Step lower_copy(const Node& concat, const ElementwiseWork& copy, const Lowering& lowering);
   /// Called once with this back end's steps, in running order, before any is bound: the place to compile, tune and
   /// pack. `trial` binds them all at one of `lowering.shapes`; it needs every kernel to be ready for `bind`.
   virtual void finish(std::span<Step* const> /*steps*/, const Lowering& /*lowering*/,
@@ -215,5 +229,7 @@ struct ElementwiseWork {
 /// Empty for any other node, but for a Concat or an Append, which give one copy for each part. An Append's come last
 /// first, and its outputs are those for a `spare` of 0.
 std::vector<ElementwiseWork> elementwise_work(const Node& node);
+/// A Concat's copies, with one for each run of parts that already lie side by side in a buffer.
+std::vector<ElementwiseWork> concat_copies(const Node& node);
 
 }  // namespace kiln

@@ -38,4 +38,22 @@ std::vector<ElementwiseWork> elementwise_work(const Node& node) {
   return {};
 }
 
+std::vector<ElementwiseWork> concat_copies(const Node& node) {
+  const int axis = node.op.as<op::Concat>()->axis;
+  const auto continues = [axis](const Operand& run, const Operand& part) {
+    return part.buffer == run.buffer && part.strides == run.strides &&
+           part.offset == run.offset + run.shape[axis] * run.strides[axis];
+  };
+  std::vector<ElementwiseWork> copies;
+  for (ElementwiseWork& copy : elementwise_work(node)) {
+    if (copies.empty() || !continues(copies.back().inputs[0], copy.inputs[0])) {
+      copies.push_back(std::move(copy));
+      continue;
+    }
+    ElementwiseWork& run = copies.back();
+    run.inputs[0].shape[axis] = run.output.shape[axis] = run.output.shape[axis] + copy.output.shape[axis];
+  }
+  return copies;
+}
+
 }  // namespace kiln

@@ -1,5 +1,7 @@
 #include "backends/operand.hpp"
 
+#include "support/format.hpp"
+
 namespace kiln {
 namespace {
 
@@ -71,6 +73,17 @@ Operand Operand::narrowed(int axis, const Dim& start, const Dim& size) const {
   result.offset = offset + start * strides[axis];
   result.shape[axis] = size;
   return result;
+}
+
+std::string to_string(const Operand& operand) {
+  if (operand.is_whole()) return format("%{}", operand.buffer.id());
+  return format("%{} + {} {} by {}", operand.buffer.id(), to_string(operand.offset), to_string(operand.shape),
+                to_string(operand.strides));
+}
+
+std::optional<Operand> as_matrix(const Operand& operand) {
+  if (!operand.has_dense_rows()) return std::nullopt;
+  return operand.reshaped({product(std::span(operand.shape).first(operand.shape.size() - 1)), operand.shape.back()});
 }
 
 Operand whole(Value value) { return {value, 0, value.shape(), dense_strides(value.shape())}; }

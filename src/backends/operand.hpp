@@ -16,6 +16,8 @@ struct Operand {
 
   DType dtype() const { return buffer.dtype(); }
   bool is_dense() const;
+  /// Whether it is all of its buffer, in that buffer's shape.
+  bool is_whole() const { return offset == 0 && shape == buffer.shape() && is_dense(); }
   /// Whether neighbours on the last axis are neighbours in memory.
   bool has_dense_rows() const;
   /// The same elements under another shape, if strides can express that.
@@ -25,6 +27,12 @@ struct Operand {
   /// `size` elements from `start` on one axis.
   Operand narrowed(int axis, const Dim& start, const Dim& size) const;
 };
+
+/// "%7 + 8 [2, 8] by [16, 1]", or "%7" for all of a buffer.
+std::string to_string(const Operand& operand);
+
+/// `operand` as [rows, channels] with dense rows, if its strides allow.
+std::optional<Operand> as_matrix(const Operand& operand);
 
 /// All of `value`'s own buffer: what a kernel writes.
 Operand whole(Value value);

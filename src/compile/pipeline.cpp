@@ -5,6 +5,7 @@
 #include "compile/optimize_model.hpp"
 #include "engine_file/engine_file.hpp"
 #include "plan/describe.hpp"
+#include "plan/dump.hpp"
 #include "plan/partition.hpp"
 #include "support/format.hpp"
 
@@ -35,8 +36,10 @@ Build compile(Model model) {
   } else {
     model = optimize_model(std::move(model));
   }
+  const std::string dump_folder = model.config.dump_ir;
   model = self_contained(model);
   auto compiled = std::make_shared<const Compiled>(std::move(model));
+  if (!dump_folder.empty()) dump_plan(*compiled->plan, compiled->model.config, dump_folder);
   report_segments(*compiled);
   return {std::move(compiled), std::move(live)};
 }

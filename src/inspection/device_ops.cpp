@@ -71,15 +71,14 @@ std::vector<DeviceOp> device_ops() {
   const std::unique_ptr<Backend> cpu = cpu::make_backend(options);
   const Graph wide = cpu->prepare(one_of_each_op(DType::kFloat32)).value_or(one_of_each_op(DType::kFloat32));
   const std::vector<Bindings> shapes(1);
-  const Lowering alone{wide, shapes, [](Value) { return true; }, [](const Node&) { return false; },
-                       [](const Tensor&) {}};
+  const Lowering alone{wide, shapes, [](Value) { return true; }, [](const Tensor&) {}};
   for (const Node* node : wide.nodes()) {
     if (is_leaf(node->op)) continue;
     if (cpu->declines(*node)) {
       ops[node->sources.at(0).op].cpu = "spelled out";
       continue;
     }
-    const bool is_plain = cpu->lower(*node, alone).at(0).kernel->name() == "reference";
+    const bool is_plain = cpu->lower(Region(*node), alone).at(0).kernel->name() == "reference";
     std::string& support = ops[node->sources.at(0).op].cpu;
     if (is_plain || support.empty()) support = is_plain ? "reference kernel" : "kernel";
   }

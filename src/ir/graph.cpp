@@ -52,18 +52,24 @@ const Node* Graph::only_user(Value value) const {
   return !is_output(value) && !readers.empty() && readers.front() == readers.back() ? readers.front() : nullptr;
 }
 
-std::string to_string(const Graph& graph) {
-  std::string text;
-  for (const Node* node : graph.nodes()) {
-    std::vector<std::string> results, operands, names;
-    for (const Value value : node->outputs()) {
-      results.push_back(format("%{}: {}", value.id(), to_string(value.type())));
-      if (!value.name().empty()) names.push_back(printable(value.name()));
-    }
-    for (const Value value : node->inputs) operands.push_back(format("%{}", value.id()));
-    text += format("{} = {}({}){}{}\n", join(results), node->op.is<op::Input>() ? "Input" : to_string(node->op),
-                   join(operands), names.empty() ? "" : "  # ", join(names));
+std::string to_string(const Node& node) {
+  std::vector<std::string> results, operands, names;
+  for (const Value value : node.outputs()) {
+    results.push_back(format("%{}: {}", value.id(), to_string(value.type())));
+    if (!value.name().empty()) names.push_back(printable(value.name()));
   }
+  for (const Value value : node.inputs) operands.push_back(format("%{}", value.id()));
+  return format("{} = {}({}){}{}\n", join(results), node.op.is<op::Input>() ? "Input" : to_string(node.op),
+                join(operands), names.empty() ? "" : "  # ", join(names));
+}
+
+std::string to_string(const Graph& graph) {
+  return to_string(graph, [](const Node& node) { return to_string(node); });
+}
+
+std::string to_string(const Graph& graph, const std::function<std::string(const Node&)>& node_text) {
+  std::string text;
+  for (const Node* node : graph.nodes()) text += node_text(*node);
   for (const Guard& guard : graph.guards()) {
     text += format("guard {}({}, {})\n", to_string(guard.relation), to_string(guard.a), to_string(guard.b));
   }

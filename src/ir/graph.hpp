@@ -141,6 +141,9 @@ class Graph {
 
 /// The text form: one line a node.
 std::string to_string(const Graph& graph);
+std::string to_string(const Node& node);
+/// The same, with other text for each node.
+std::string to_string(const Graph& graph, const std::function<std::string(const Node&)>& node_text);
 
 }  // namespace kiln
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "passes/device_passes.hpp"
 #include "passes/match.hpp"
 #include "passes/rules.hpp"
 #include "support/format.hpp"
@@ -59,12 +60,18 @@ std::vector<Pass> all_passes() {
           kPads,      kScales,     kProjections,    kSlices,      kEpilogues, kElementwise};
 }
 
+std::string plain_pass_name(std::string_view typed) {
+  std::string name = lowercase(typed);
+  if (name.ends_with("_pass")) name.resize(name.size() - 5);
+  return name;
+}
+
 std::vector<std::string> resolve_pass_names(const std::vector<std::string>& names) {
   std::vector<std::string> known, resolved;
   for (const Pass& pass : all_passes()) known.emplace_back(pass.name);
+  for (const DevicePassInfo& pass : device_passes()) known.emplace_back(pass.name);
   for (const std::string& typed : names) {
-    std::string name = lowercase(typed);
-    if (name.ends_with("_pass")) name.resize(name.size() - 5);
+    const std::string name = plain_pass_name(typed);
     if (std::count(known.begin(), known.end(), name) == 0) {
       refuse("there is no pass named '{}'.{} The passes are: {}", printable(typed), suggestion(name, known),
              join(known));

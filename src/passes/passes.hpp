@@ -33,7 +33,9 @@ std::int64_t stored_elements(const Graph& graph);
 
 std::vector<Pass> all_passes();
 
-/// The passes' own names for what the user typed, which may end in "_pass". Refuses an unknown one.
+/// A pass's own name for what the user typed, which may end in "_pass".
+std::string plain_pass_name(std::string_view typed);
+/// The same for each. Refuses a name that is neither here nor in device_passes.hpp.
 std::vector<std::string> resolve_pass_names(const std::vector<std::string>& names);
 
 /// Runs every pass that is not disabled, on subgraphs too. The types of inputs and outputs do not change.

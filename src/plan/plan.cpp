@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "backends/fuser.hpp"
 #include "plan/bound_segment.hpp"
 #include "plan/custom_ops.hpp"
 #include "plan/partition.hpp"
@@ -54,9 +55,8 @@ class Planner {
   const Graph& graph() const { return *plan_->graph; }
   void need_across(Value buffer) { needed_[buffer.id()] = needed_later_[buffer.id()] = true; }
 
-  Lowering lowering(std::function<bool(const Node&)> owns) const {
-    return {graph(), context_.shapes, [this](Value value) -> bool { return needed_[value.id()]; }, std::move(owns),
-            context_.release};
+  Lowering lowering() const {
+    return {graph(), context_.shapes, [this](Value value) -> bool { return needed_[value.id()]; }, context_.release};
   }
 
   void lower_group(const NodeGroup& group, PlanSegment& segment) {
@@ -73,25 +73,50 @@ class Planner {
       return;
     }
     if (group.place == Place::kFallback) context_.devices.add_fallback();
-    const Lowering lowering = this->lowering(
-        [&](const Node& node) { return std::ranges::binary_search(group.nodes, node.position, {}, &Node::position); });
+    fuse_and_lower(group, segment);
+    const BackendOptions& options = context_.devices.options();
+    if (is_enabled(DevicePass::kConcatAliasing, options.config)) {
+      const auto is_read_elsewhere = [&](Value value) -> bool { return needed_later_[value.id()]; };
+      segment.aliases = alias_concat_parts(
+          segment.steps, {context_.devices[group.place], lowering(), options.reporter, is_read_elsewhere});
+    }
+    assign_buffers(segment);
+  }
+
+  void fuse_and_lower(const NodeGroup& group, PlanSegment& segment) {
+    Backend& backend = context_.devices[group.place];
+    const BackendOptions& options = context_.devices.options();
+    const Lowering lowering = this->lowering();
+    Fuser fuser(backend, options, lowering, [&](const Node& node) {
+      return std::ranges::binary_search(group.nodes, node.position, {}, &Node::position);
+    });
     const auto is_wanted = [&](Value result) { return needed_[result.id()] && !written_[result.id()]; };
     for (std::size_t i = group.nodes.size(); i-- > 0;) {
       const Node& node = *group.nodes[i];
       if (std::ranges::none_of(node.outputs(), is_wanted)) continue;
-      context_.devices.options().reporter.progress(
-          "planning", 1 - static_cast<double>(i) / static_cast<double>(group.nodes.size()));
-      std::vector<Step> steps = with_context([&] { return node.describe(); },
-                                             [&] { return context_.devices[group.place].lower(node, lowering); });
-      for (const Step& step : steps) {
-        for (const Operand& input : step.inputs) needed_[input.buffer.id()] = true;
-        for (const Operand& output : step.outputs) written_[output.buffer.id()] = true;
-      }
-      std::move(steps.rbegin(), steps.rend(), std::back_inserter(segment.steps));
+      options.reporter.progress("planning", 1 - static_cast<double>(i) / static_cast<double>(group.nodes.size()));
+      with_context([&] { return node.describe(); },
+                   [&] {
+                     Region region = fuser.form_region(node);
+                     std::vector<Step> steps = backend.lower(region, lowering);
+                     prepend(std::move(region), std::move(steps), segment);
+                   });
     }
     std::ranges::reverse(segment.steps);
-    context_.devices[group.place].revise(segment.steps, [&](Value value) -> bool { return needed_later_[value.id()]; });
-    assign_buffers(segment);
+  }
+
+  /// To a segment whose steps are still last first.
+  void prepend(Region region, std::vector<Step> steps, PlanSegment& segment) {
+    for (const Step& step : steps) {
+      for (const Operand& input : step.inputs) needed_[input.buffer.id()] = true;
+      for (const Operand& output : step.outputs) written_[output.buffer.id()] = true;
+    }
+    // A member that no kernel took is needed, and so gets steps of its own.
+    region.drop_if([&](const Region::Member& member) {
+      return std::ranges::none_of(steps, [&](const Step& step) { return std::ranges::count(step.nodes, member.node); });
+    });
+    segment.regions.push_back(std::move(region));
+    std::move(steps.rbegin(), steps.rend(), std::back_inserter(segment.steps));
   }
 
   void assign_buffers(PlanSegment& segment) {
@@ -252,8 +277,7 @@ class Planner {
     }
     if (steps.empty() && place != Place::kDevice) return;
     Backend& backend = context_.devices[place];
-    backend.finish(steps, lowering([](const Node&) { return false; }),
-                   [&](const Bindings& symbols) { return make_trial(segments, symbols, backend); });
+    backend.finish(steps, lowering(), [&](const Bindings& symbols) { return make_trial(segments, symbols, backend); });
   }
 
   PlanContext context_;

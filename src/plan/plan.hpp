@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kiln/custom_op.hpp"
+#include "plan/aliasing.hpp"
 #include "plan/devices.hpp"
 #include "plan/state_layout.hpp"
 
@@ -35,6 +36,8 @@ struct PlanSegment {
   Place place = Place::kDevice;
   std::string reason;
 
+  std::vector<Region> regions;  ///< Last first.
+  std::vector<Alias> aliases;
   std::vector<Step> steps;
   std::vector<Buffer> buffers;
   /// For each step, the buffer of each input and then of each output.

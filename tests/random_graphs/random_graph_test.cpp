@@ -7,6 +7,7 @@
 #include <string>
 #include <tuple>
 
+#include "passes/device_passes.hpp"
 #include "passes/passes.hpp"
 #include "random_graphs/generator.hpp"
 #include "support/format.hpp"
@@ -77,6 +78,8 @@ Engine build_for(const Trial& trial, const std::vector<Feed>& feeds) {
     m.config.log = [](auto&&...) {};
     if (g.chance(0.15))
       m.config.disable_passes.emplace_back(all_passes()[g.between(0, std::ssize(all_passes()) - 1)].name);
+    if (g.chance(0.15))
+      m.config.disable_passes.emplace_back(device_passes()[g.between(0, std::ssize(device_passes()) - 1)].name);
     if (!trial.is_int8()) return;
     std::vector<Batch> batches;
     for (const Feed& feed : feeds) {

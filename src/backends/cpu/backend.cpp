@@ -1,5 +1,5 @@
 #include "backends/cpu/cpu.hpp"
-#include "backends/cpu/joining.hpp"
+#include "backends/cpu/fusion.hpp"
 #include "backends/cpu/lower.hpp"
 #include "backends/cpu/packed_steps.hpp"
 #include "backends/cpu/prepare.hpp"
@@ -25,9 +25,13 @@ class CpuBackend final : public Backend {
   }
 
   std::optional<Graph> prepare(const Graph& graph) const override {
-    std::optional<Graph> wide = widen_halves(graph, options_.config);
-    std::optional<Graph> simple = simplify_for_kernels(wide ? *wide : graph);
-    return simple ? std::move(simple) : std::move(wide);
+    std::optional<Graph> prepared = widen_halves(graph, options_.config);
+    const auto apply = [&](std::optional<Graph> (*rewrite)(const Graph&)) {
+      if (std::optional<Graph> next = rewrite(prepared ? *prepared : graph)) prepared = std::move(next);
+    };
+    apply(simplify_for_kernels);
+    if (is_enabled(DevicePass::kConcatChaining, options_.config)) apply(chain_concats);
+    return prepared;
   }
 
   std::optional<std::string> declines(const Node& node) const override {
@@ -36,13 +40,14 @@ class CpuBackend final : public Backend {
     return std::nullopt;
   }
 
-  std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
-    if (std::optional<Step> step = packed_.lower(node, device_)) return {std::move(*step)};
-    return lower_node(node, device_, lowering);
+  std::vector<FusionPass> fusion_passes() const override {
+    return {{DevicePass::kDepthwiseFusion, [this](Fuser& fuser) { fuse_depthwise_chain(fuser, *device_); }},
+            {DevicePass::kPrologueFusion, [this](Fuser& fuser) { fuse_prologue(fuser, *device_); }}};
   }
 
-  void revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const override {
-    join_parts(steps, is_read_elsewhere);
+  std::vector<Step> lower(const Region& region, const Lowering& /*lowering*/) override {
+    if (std::optional<Step> step = packed_.lower(region.root(), device_)) return {std::move(*step)};
+    return lower_region(region, device_);
   }
 
   void finish(std::span<Step* const> steps, const Lowering& lowering,

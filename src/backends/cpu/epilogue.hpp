@@ -32,9 +32,9 @@ class Epilogue {
     return head;
   }
   /// Runs the tail on a block of the head's results, whose rows are `stride` elements apart.
-  void finish(const Addresses& addresses, const Region& region, float* results, Index stride) const {
+  void finish(const Addresses& addresses, const Patch& patch, float* results, Index stride) const {
     const Slot first = {reinterpret_cast<std::byte*>(results), 4 * stride, 4};
-    tail_.run(addresses, region, &first);
+    tail_.run(addresses, patch, &first);
   }
 
  private:

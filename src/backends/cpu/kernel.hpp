@@ -79,6 +79,7 @@ class CpuKernel : public Kernel {
   virtual Runner plan(const Arguments& shapes, const Bindings& symbols) const = 0;
   /// Whether its inputs and outputs may have any strides on all axes but the last.
   virtual bool takes_windows() const = 0;
+  bool follows_buffer_to(const Operand& place) const final { return place.is_dense() || takes_windows(); }
   /// Lets it use paired products, or Winograd for integers, where they suit these shapes. Takes effect with `pack`.
   virtual void allow_shortcuts(const Bindings& /*symbols*/) {}
   /// Packs its weights, before it is bound.

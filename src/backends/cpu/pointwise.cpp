@@ -41,7 +41,7 @@ Pointwise::Pointwise(const Routines& routines, const Program& program, std::span
                      const TensorView& output)
     : Pointwise(routines, program, dtypes_of(inputs), output.dtype, operand_grid(inputs, output, true)) {}
 
-void Pointwise::run_block(const Addresses& addresses, const Region& block, const Slot* first) const {
+void Pointwise::run_block(const Addresses& addresses, const Patch& block, const Slot* first) const {
   using Kind = Microcode::Line::Kind;
   const auto input = [&](int index) {
     if (index == 0 && first != nullptr) return *first;
@@ -84,19 +84,19 @@ void Pointwise::run_block(const Addresses& addresses, const Region& block, const
   code_.store(out, slot[-1], slot[-1], slot[-1], block.rows, block.cols);
 }
 
-void Pointwise::run(const Addresses& addresses, Region region, const Slot* first) const {
+void Pointwise::run(const Addresses& addresses, Patch patch, const Slot* first) const {
   const bool is_copy = code_.is_copy();
-  const Index widest = std::min(region.cols, max_width_);
-  const Index height = is_copy ? region.rows : capacity_ / ((widest + lanes_ - 1) & -lanes_);
-  for (Index done = 0, rows = 0; done < region.rows; done += rows) {
-    rows = std::min({region.rows - done, height, grid_.even_rows(region.row + done)});
-    for (Index col = 0, cols = 0; col < region.cols; col += cols) {
-      cols = is_copy ? region.cols : std::min(region.cols - col, widest);
+  const Index widest = std::min(patch.cols, max_width_);
+  const Index height = is_copy ? patch.rows : capacity_ / ((widest + lanes_ - 1) & -lanes_);
+  for (Index done = 0, rows = 0; done < patch.rows; done += rows) {
+    rows = std::min({patch.rows - done, height, grid_.even_rows(patch.row + done)});
+    for (Index col = 0, cols = 0; col < patch.cols; col += cols) {
+      cols = is_copy ? patch.cols : std::min(patch.cols - col, widest);
       if (!is_copy && cols > 4 * lanes_) cols &= -lanes_;
       Slot corner = {};
       if (first != nullptr)
         corner = {first->data + done * first->stride + col * first->step, first->stride, first->step};
-      run_block(addresses, {region.row + done, rows, region.col + col, cols}, first != nullptr ? &corner : nullptr);
+      run_block(addresses, {patch.row + done, rows, patch.col + col, cols}, first != nullptr ? &corner : nullptr);
     }
   }
 }

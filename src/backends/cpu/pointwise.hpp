@@ -9,7 +9,7 @@
 namespace kiln::cpu {
 
 /// Some rows and columns of a Grid.
-struct Region {
+struct Patch {
   Index row, rows, col, cols;
 };
 
@@ -31,15 +31,15 @@ class Pointwise {
             const TensorView& output);
 
   const Grid& grid() const { return grid_; }
-  /// With `first`, input 0 is read from there instead, starting at the region's corner.
-  void run(const Addresses& addresses, Region region, const Slot* first = nullptr) const;
+  /// With `first`, input 0 is read from there instead, starting at the patch's corner.
+  void run(const Addresses& addresses, Patch patch, const Slot* first = nullptr) const;
   void run_all(Device& device, const Addresses& addresses) const;
 
  private:
   Slot locate(std::size_t tensor, std::byte* base, Index row, Index col) const {
     return {base + grid_.offset(tensor, row) + col * grid_.step(tensor), grid_.stride(tensor), grid_.step(tensor)};
   }
-  void run_block(const Addresses& addresses, const Region& block, const Slot* first) const;
+  void run_block(const Addresses& addresses, const Patch& block, const Slot* first) const;
 
   Microcode code_;
   Grid grid_;

@@ -15,4 +15,7 @@ std::optional<Graph> widen_halves(const Graph& graph, const Config& config);
 /// Spells out transposed convolutions, and reductions and normalisations over awkward axes, in quicker ops.
 std::optional<Graph> simplify_for_kernels(const Graph& graph);
 
+/// The concat_chaining pass: Concat(a, b, c) becomes Concat(ab, c) where the graph already has ab = Concat(a, b).
+std::optional<Graph> chain_concats(const Graph& graph);
+
 }  // namespace kiln::cpu

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/cuda.hpp"
 #include "backends/cuda/driver/queue.hpp"
+#include "backends/cuda/fusion/fusion.hpp"
 #include "backends/cuda/jit/compiler.hpp"
 #include "backends/cuda/jit/nvrtc.hpp"
 #include "backends/cuda/kernel_switch.hpp"
@@ -25,15 +26,13 @@ constexpr int kOldestCapability = 75;
 class CudaBackend final : public Backend {
  public:
   CudaBackend(std::optional<Gpu> gpu, const DeviceProperties& properties, const BackendOptions& options)
-      : library_(gpu, properties, options), ordinal_(gpu ? gpu->ordinal() : 0) {
-    if (library_.properties().uses_warpgroups()) hopper_.emplace(library_);
-  }
+      : library_(gpu, properties, options), ordinal_(gpu ? gpu->ordinal() : 0) {}
 
   std::string name() const override { return format("cuda:{}", ordinal_); }
   std::string fingerprint() const override {
     const DeviceProperties& device = library_.properties();
     return format("{}, {}, {} SMs, {} kernels {}", device.name, device.architecture(), device.sm_count,
-                  hopper_ ? "Hopper" : "portable", embedded_sources_key().substr(0, 12));
+                  device.uses_warpgroups() ? "Hopper" : "portable", embedded_sources_key().substr(0, 12));
   }
   std::string rejects(const KernelCache& cache) const override { return why_driver_rejects(cache); }
   Memory memory() const override { return Memory::cuda(ordinal_); }
@@ -67,15 +66,15 @@ class CudaBackend final : public Backend {
     return declines_layer(node, library_.properties());
   }
 
-  std::vector<Step> lower(const Node& node, const Lowering& lowering) override {
-    return few_rows_.lower(node, lowering, [&] {
-      std::vector<Step> steps = hopper_ ? hopper_->lower(node, lowering) : std::vector<Step>();
-      return steps.empty() ? lower_layer(node, lowering, library_) : std::move(steps);
-    });
+  std::vector<FusionPass> fusion_passes() const override { return cuda::fusion_passes(library_); }
+
+  std::vector<Step> lower(const Region& region, const Lowering& lowering) override {
+    const RegionJob job{region, lowering, library_};
+    return few_rows_.lower(job, [&] { return lower_region(job, wgmma_); });
   }
 
-  void revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const override {
-    if (hopper_) hopper_->revise(steps, is_read_elsewhere);
+  Step lower_copy(const Node& concat, const ElementwiseWork& copy, const Lowering& lowering) override {
+    return lower_elementwise(copy, {Region(concat), lowering, library_});
   }
 
   void finish(std::span<Step* const> steps, const Lowering& lowering,
@@ -93,8 +92,8 @@ class CudaBackend final : public Backend {
  private:
   Library library_;
   int ordinal_;
-  std::optional<hopper::Products> hopper_;
-  FewRowProducts few_rows_{library_};
+  hopper::Products wgmma_;
+  FewRowProducts few_rows_;
   Function conversion_;
   ControlFunctions control_;
 };

@@ -53,6 +53,13 @@ class Device {
   virtual PackedWeights upload(std::size_t bytes, std::function<Tensor()> pack) = 0;
 };
 
+/// One region on its way to kernels.
+struct RegionJob {
+  const Region& region;
+  const Lowering& lowering;
+  Device& device;
+};
+
 struct LaunchShape {
   std::array<unsigned, 3> grid = {1, 1, 1}, block = {1, 1, 1};
   unsigned shared_bytes = 0;  ///< Dynamic shared memory, up to the device's limit.

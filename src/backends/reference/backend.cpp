@@ -74,7 +74,8 @@ class ReferenceBackend final : public Backend {
     if (const auto* opaque = node.op.as<op::Opaque>()) return format("'{}' is not a core op", printable(opaque->name));
     return std::nullopt;
   }
-  std::vector<Step> lower(const Node& node, const Lowering& /*lowering*/) override {
+  std::vector<Step> lower(const Region& region, const Lowering& /*lowering*/) override {
+    const Node& node = region.root();
     return {make_step(node, reports_overflow(node, config_))};
   }
 

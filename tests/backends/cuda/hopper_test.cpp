@@ -1,6 +1,7 @@
 // Every way in which a product reaches the Hopper kernel: compiled where there is NVRTC, and run where there is a GPU.
 #include "backends/cuda/cuda.hpp"
 #include "backends/cuda/offline.hpp"
+#include "backends/fuser.hpp"
 #include "harness/harness.hpp"
 
 namespace kiln::cuda {
@@ -185,9 +186,9 @@ TEST_P(HopperProduct, CompilesWithoutAGpu) {
   const Graph graph = std::move(m).finish();
   std::vector<Bindings> shapes(1);
   for (const char* symbol : {"n", "t", "w"}) shapes[0].set(symbol, 67);
-  const Lowering lowering{graph, shapes, [](Value) { return true; }, [](const Node&) { return true; },
-                          [](const Tensor&) {}};
-  std::vector<Step> steps = backend->lower(result.node(), lowering);
+  const Lowering lowering{graph, shapes, [](Value) { return true; }, [](const Tensor&) {}};
+  Fuser fuser(*backend, {m.config}, lowering, [](const Node&) { return true; });
+  std::vector<Step> steps = backend->lower(fuser.form_region(result.node()), lowering);
   std::vector<Step*> pointers;
   for (Step& step : steps) pointers.push_back(&step);
   backend->finish(pointers, lowering, nullptr);

@@ -9,6 +9,7 @@
 #include "backends/cuda/offline.hpp"
 #include "backends/cuda/ops/conversion/conversion.hpp"
 #include "backends/cuda/tune/tunable.hpp"
+#include "backends/fuser.hpp"
 
 namespace kiln::harness {
 namespace {
@@ -35,12 +36,13 @@ std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
   std::set<std::size_t> needed, written;
   for (const Port& port : graph.outputs()) needed.insert(port.value.id());
   const Lowering lowering{graph, shapes, [&](Value value) { return needed.contains(value.id()); },
-                          [&](const Node& node) { return !gpu->declines(node); }, [](const Tensor&) {}};
+                          [](const Tensor&) {}};
+  Fuser fuser(*gpu, {model.config}, lowering, [&](const Node& node) { return !gpu->declines(node); });
   const auto is_due = [&](Value value) { return needed.contains(value.id()) && !written.contains(value.id()); };
   std::vector<LoweredLayer> layers;
   for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
-    if (std::ranges::none_of((*node)->outputs(), is_due) || !lowering.owns(**node)) continue;
-    for (const Step& step : gpu->lower(**node, lowering)) {
+    if (std::ranges::none_of((*node)->outputs(), is_due) || !fuser.owns(**node)) continue;
+    for (const Step& step : gpu->lower(fuser.form_region(**node), lowering)) {
       for (const Operand& output : step.outputs) written.insert(output.buffer.id());
       for (const Operand& input : step.inputs) {
         EXPECT_FALSE(written.contains(input.buffer.id())) << (*node)->describe() << " reads what is not written yet";

@@ -1,7 +1,5 @@
 """Runs the CUDA host code without a GPU, in processes that find the driver and the NVRTC of stand_in/."""
 
-import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,27 +7,14 @@ from pathlib import Path
 import onnx
 import pytest
 from onnx_models import parse
+from stand_in_gpu import machine, make_toolkit, needs_stand_in
 
-import tensorkiln
-
-STAND_IN = Path(tensorkiln._native.__file__).parents[2] / "stand_in"
-pytestmark = pytest.mark.skipif(not STAND_IN.is_dir(), reason="the stand-in driver is only in a build tree")
+pytestmark = needs_stand_in
 
 
 @pytest.fixture
 def toolkit(tmp_path):
-    """Makes a toolkit's folder, whose name gives its NVRTC's version and targets, and returns the library."""
-
-    def make(name):
-        (tmp_path / name / "lib64").mkdir(parents=True, exist_ok=True)
-        return Path(shutil.copy(STAND_IN / "libnvrtc.so", tmp_path / name / "lib64" / f"libnvrtc.so.{name[:2]}"))
-
-    return make
-
-
-def machine(**variables):
-    loader_path = os.pathsep.join(filter(None, [str(STAND_IN), os.environ.get("LD_LIBRARY_PATH")]))
-    return os.environ | {"LD_LIBRARY_PATH": loader_path} | {name: str(value) for name, value in variables.items()}
+    return lambda name: make_toolkit(tmp_path, name)
 
 
 def test_streams_graphs_devices_and_sizes(toolkit):

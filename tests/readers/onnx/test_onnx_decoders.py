@@ -133,7 +133,7 @@ def test_a_mask_that_describes_another_cache_is_refused(device):
 
 def test_attention_reads_the_cache_in_place(tmp_path):
     tensorkiln.build(group_query(True, **FORMS["rotary"]), device="cpu", dump_ir=tmp_path)
-    lines = max(tmp_path.iterdir()).read_text().splitlines()
+    lines = max(tmp_path.glob("[0-9]*")).read_text().splitlines()
     nodes = {line.partition(":")[0]: line.partition(" = ")[2].partition("  #")[0] for line in lines}
 
     def operands(node):

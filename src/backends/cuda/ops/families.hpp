@@ -1,4 +1,4 @@
-// What each family of kernels offers to layers.cpp and to the readers.
+// What each family of kernels offers to lower.cpp, to the readers and to the fusion passes.
 #pragma once
 
 #include "backends/cuda/ops/generator.hpp"
@@ -17,6 +17,8 @@ struct Lookup {
   int width = 1;
 };
 
+/// How many neighbouring elements one index, or one tuple of them, picks in a gather or a scatter.
+Dim elements_per_index(const Node& node);
 /// `shape` is that of a gather's result, or of a scatter's updates.
 Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit);
 
@@ -32,11 +34,22 @@ Reader roi_align_reader(Generator& g, const Node& node, int limit);
 /// An initialiser of `Axis[]` for a window that slides over `x`. `kernel` and `out` have its spatial sizes alone.
 std::string window_axes(Generator& g, const Window& window, const Shape& kernel, const Operand& x, const Shape& out);
 
+inline bool is_gather_op(const Op& op) {
+  return op.is<op::Gather>() || op.is<op::GatherElements>() || op.is<op::GatherND>();
+}
+inline bool is_scatter(const Op& op) { return op.is<op::ScatterElements>() || op.is<op::ScatterND>(); }
+inline bool is_image_op(const Op& op) {
+  return op.is<op::Pool>() || op.is<op::Resize>() || op.is<op::GridSample>() || op.is<op::RoiAlign>();
+}
+/// Whether `lower_rows` takes it.
+bool works_on_rows(const Node& node);
 /// Whether this is a Pool with one window, which covers the image.
 bool is_global_pool(const Node& node);
 /// Whether the fused kernel takes this Attention.
 bool fits_attention(const Node& node);
 bool attention_fits_shared_memory(const Node& node, const DeviceProperties& gpu);
+/// Where the fused kernel reads its queries, keys or values.
+Operand attention_heads(Value value);
 /// Whether the weights of this Recurrent fit in the registers of the GPU.
 bool fits_recurrent(const Node& node, const DeviceProperties& gpu);
 bool is_depthwise(const Node& node);
@@ -51,8 +64,8 @@ Step lower_top_k(Generator g);
 Step lower_scatter(Generator g);
 Step lower_random(Generator g);
 Step lower_append(Generator g);
-/// One step for the Appends whose caches `attention` is the first to read, and for the making of its queries.
-std::optional<Step> lower_operands_together(const Step& attention, const Lowering& lowering, Device& device);
+/// One step for the Appends and the queries that append_fusion gave an Attention.
+Step lower_attention_operands(const RegionJob& job);
 Step lower_sample(Generator g);
 Step lower_bit_cast(Generator g);
 Step lower_select_boxes(Generator g);

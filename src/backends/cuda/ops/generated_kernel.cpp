@@ -64,19 +64,18 @@ class GeneratedKernel final : public TunableKernel {
         text_(g.full_text()),
         sizes_(g.sizes_),
         weights_(g.weights_),
-        shares_weights_(g.shares_weights_) {
+        shares_weights_(g.shares_weights_),
+        some_symbols_(g.lowering().shapes.front()) {
     for (const Dim& extent : g.extents_) {
       if (extent.max() > kMaxElements && std::find(extents_.begin(), extents_.end(), extent) == extents_.end()) {
         extents_.push_back(extent);
       }
     }
-    const std::vector<Bindings> no_shapes(1);
-    for (const Bindings& symbols : g.lowering_ != nullptr ? g.lowering_->shapes : no_shapes) {
+    for (const Bindings& symbols : g.lowering().shapes) {
       Shortlist& list = shortlists_.emplace_back();
-      if (g.lowering_ != nullptr) list.size = product(g.step_.outputs[0].shape).evaluate(symbols);
+      list.size = product(g.step_.outputs[0].shape).evaluate(symbols);
       for (const Ints& variant : family_.candidates(symbols)) list.variants.push_back(variant_name(variant));
     }
-    if (g.lowering_ != nullptr) some_symbols_ = g.lowering_->shapes.front();
     family_.candidates = nullptr;
   }
 
@@ -98,7 +97,7 @@ class GeneratedKernel final : public TunableKernel {
     const Ints variant = parse_variant(name, family_.knobs.size());
     std::string knobs;
     for (std::size_t i = 0; i < variant.size(); ++i) knobs += format("#define {} {}\n", family_.knobs[i], variant[i]);
-    std::vector<KernelSource> result(some_symbols_ ? family_.plan(variant, *some_symbols_).phases.size() : 1);
+    std::vector<KernelSource> result(family_.plan(variant, some_symbols_).phases.size());
     for (std::size_t phase = 0; phase < result.size(); ++phase) {
       result[phase] = {family(),
                        format("#define PHASE {}\n{}{}#include \"ops/{}.cuh\"\n", phase, knobs, text_, family_.name)};
@@ -132,8 +131,8 @@ class GeneratedKernel final : public TunableKernel {
   Shape sizes_, extents_;
   PackedWeights weights_;
   bool shares_weights_;
+  Bindings some_symbols_;
   std::vector<Shortlist> shortlists_;  ///< One for each of the profile's shapes.
-  std::optional<Bindings> some_symbols_;
 };
 
 Step Generator::finish(KernelFamily family) && {

@@ -88,8 +88,8 @@ LaunchShape launch_over(std::int64_t items, std::int64_t threads) {
           .block = {static_cast<unsigned>(threads), 1, 1}};
 }
 
-Generator::Generator(const Node& node, const Lowering* lowering, Device& device)
-    : lowering_(lowering), device_(&device) {
+Generator::Generator(const Node& node, const RegionJob& job)
+    : region_(&job.region), lowering_(&job.lowering), device_(&job.device) {
   take_over(node);
 }
 

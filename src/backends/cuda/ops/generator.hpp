@@ -3,7 +3,7 @@
 // A kernel is a .cuh template behind generated text. That text holds its sizes, as literals where the graph fixes them
 // and as parameters elsewhere, and its readers. A reader, `void name(const Params& p, u32 i, Wide<T>* y)`, gives
 // `width` neighbouring elements of a tensor from row-major index `i`, a multiple of `width`. It loads them, or does the
-// work of their producer, which then needs no kernel of its own.
+// work of their producer, if producer_fusion has put that in the region.
 #pragma once
 
 #include <functional>
@@ -27,7 +27,7 @@ struct LaunchPlan {
 struct KernelFamily {
   std::string name;                ///< Of the template below ops/, without ".cuh". Its last part names the entry point.
   std::vector<std::string> knobs;  ///< Macros; a variant is a value for each.
-  /// The variants worth timing, the likeliest first. Called only while lowering; without a Lowering, with no symbols.
+  /// The variants worth timing, the likeliest first. Called only while lowering.
   std::function<std::vector<Ints>(const Bindings&)> candidates;
   std::function<LaunchPlan(const Ints& variant, const Bindings&)> plan;
 };
@@ -41,13 +41,14 @@ struct Follower {
 
 class Generator {
  public:
-  /// Without a `lowering` it takes over no producer.
-  Generator(const Node& node, const Lowering* lowering, Device& device);
+  /// For the kernel of `node`, which is in the job's region.
+  Generator(const Node& node, const RegionJob& job);
 
   const Node& node() const { return *step_.nodes.front(); }
   const DeviceProperties& gpu() const { return device_->properties(); }
   Device& device() const { return *device_; }
   const Lowering& lowering() const { return *lowering_; }
+  const Region& region() const { return *region_; }
 
   // ---- Expressions, in terms of `const Params& p` ----
 
@@ -72,19 +73,16 @@ class Generator {
   void define_type(std::string_view name, DType dtype);
   /// Defines a reader with this body, and returns its name.
   std::string reader(DType dtype, std::string_view body);
-  /// A reader of a window. `repeated` says that elements are read more than once, so only cheap work is taken over.
-  std::string read(const Operand& window, int width, bool repeated = false);
+  /// A reader of a window. List it in fusion/producers.cpp, so that its producer can be fused.
+  std::string read(const Operand& window, int width);
   /// A reader that does the work of `node`, which `can_compute`. It leaves 16-bit results unrounded.
   std::string compute(const Node& node, int width);
   /// A reader that does element-wise work.
   std::string compute(const ElementwiseWork& work, int width);
   /// Statements for a reader, which round its elements `y` as storing the result of `producer` would.
   std::string round_result(const Node& producer, int width) const;
-  /// Whether `read` would do the work of the window's producer.
-  bool would_take_over(const Operand& window, bool repeated) const;
+  /// Lists `node` among those whose work the step does.
   void take_over(const Node& node);
-  /// The position of the node that is being lowered, where the step will run.
-  std::size_t last_position() const { return (follower_ ? step_.nodes[1] : step_.nodes[0])->position; }
 
   /// Makes the kernel write the result of `node`, whose operand it computes, instead of that operand.
   void follow_with(const Node& node, Follower follower);
@@ -98,12 +96,14 @@ class Generator {
 
  private:
   friend class GeneratedKernel;
+  bool is_computed(Value buffer) const;
   std::string read_concat(const Node& node, int width);
   std::string at_width(const std::string& narrow, DType dtype, int from, int to);
   std::string call_program(const Program& program, const std::vector<DType>& inputs);
   std::string store_results(const Program& program, const std::vector<DType>& inputs, const Operand& target, int width);
   std::string full_text() const;
 
+  const Region* region_;
   const Lowering* lowering_;
   Device* device_;
   Step step_;
@@ -113,7 +113,7 @@ class Generator {
   Shape extents_;  ///< The element counts that an int must hold.
   PackedWeights weights_;
   int functions_ = 0;
-  bool repeated_ = false, shares_weights_ = false;
+  bool shares_weights_ = false;
 };
 
 /// The most elements that a tensor may have: kernels index with an int.

@@ -1,24 +1,14 @@
-// Which kernel runs a node.
 #include "backends/cuda/ops/lower.hpp"
 
 #include <algorithm>
 
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/ops/families.hpp"
-#include "ir/packed_weights.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::cuda {
 namespace {
-
-bool works_on_rows(const Node& node) {
-  const Op& op = node.op;
-  return op.is<op::Softmax>() || op.is<op::Norm>() || op.is<op::Reduce>() || op.is<op::ArgReduce>() ||
-         is_global_pool(node);
-}
-
-bool is_scatter(const Op& op) { return op.is<op::ScatterElements>() || op.is<op::ScatterND>(); }
 
 /// The axis of the result along which its only large input lies in memory, if that is far from the last one.
 std::optional<std::size_t> transposed_axis(const ElementwiseWork& work) {
@@ -77,84 +67,32 @@ Step lower_work(Generator g, const ElementwiseWork& work) {
   return write_elements(g, work.output, width, g.compute(work, width));
 }
 
-/// Products are left out, as they come with their epilogues.
-bool takes_follower(const Node& node) { return works_on_rows(node) || node.op.is<op::Attention>(); }
-
 /// A product, an op along axes or an Attention.
 Step lower_heavy(Generator g, const Node& node) {
   if (is_product(node.op)) return is_depthwise(node) ? lower_depthwise(std::move(g)) : lower_product(std::move(g));
   return node.op.is<op::Attention>() ? lower_attention(std::move(g), node) : lower_rows(std::move(g), node);
 }
 
-Step lower_followed(const Node& node, Follower follower, const Lowering& lowering, Device& device) {
-  const Node& producer = follower.work.inputs[follower.slot].buffer.node();
-  Generator g(producer, &lowering, device);
-  g.follow_with(node, std::move(follower));
-  return lower_heavy(std::move(g), producer);
+/// The kernel that computes operand `slot` of the root's `work`, and ends by doing that work.
+Step lower_followed(const ElementwiseWork& work, std::size_t slot, const RegionJob& job) {
+  const Value value = work.inputs[slot].buffer;
+  Generator g(value.node(), job);
+  g.follow_with(job.region.root(), {work, slot, job.lowering.is_needed(value)});
+  return lower_heavy(std::move(g), value.node());
 }
 
-/// Whether input `slot` is a whole buffer, read once and in its own order.
-bool reads_in_order(const ElementwiseWork& work, std::size_t slot) {
-  const Operand& input = work.inputs[slot];
-  const Dim count = product(work.output.shape);
-  const auto reads_it = [&](const Operand& other) { return other.buffer == input.buffer; };
-  return input.is_dense() && input.offset == 0 && product(input.shape) == count &&
-         product(input.buffer.shape()) == count && std::count_if(work.inputs.begin(), work.inputs.end(), reads_it) == 1;
-}
-
-bool is_only_reader(const Graph& graph, Value value, const Node& node) {
-  const Node* user = graph.only_user(value);
-  while (user != nullptr && user->op.is<op::Reshape>()) user = graph.only_user(user->output());
-  return user == &node;
-}
-
-/// Whether no node before `node` reads `value`, other than to reshape it.
-bool is_first_reader(const Lowering& lowering, Value value, const Node& node) {
-  const auto users = lowering.graph.users(value);
-  return std::all_of(users.begin(), users.end(), [&](const Node* user) {
-    return user->position >= node.position || (user->op.is<op::Reshape>() && !lowering.is_needed(user->output()) &&
-                                               is_first_reader(lowering, user->output(), node));
-  });
-}
-
-/// Lowers element-wise `node` as the end of the kernel that computes one of its operands, if there is one to take it.
-std::optional<Step> lower_as_follower(const Node& node, const Lowering& lowering, Device& device) {
-  const ElementwiseWork work = elementwise_work(node)[0];
-  for (std::size_t slot = 0; slot < work.inputs.size(); ++slot) {
-    const Value value = work.inputs[slot].buffer;
-    if (!takes_follower(value.node()) || !lowering.owns(value.node()) || !reads_in_order(work, slot)) continue;
-    const bool alone = is_only_reader(lowering.graph, value, node) && !lowering.is_needed(value);
-    if (alone || (lowering.is_needed(value) && is_first_reader(lowering, value, node))) {
-      return lower_followed(node, {work, slot, !alone}, lowering, device);
-    }
-  }
-  return std::nullopt;
-}
-
-/// Whether the Hopper template may take this product, once it is lowered by itself.
-bool may_have_faster_kernel(const Node& node, const Device& device) {
-  return device.properties().uses_warpgroups() && !node.op.is<op::ConvTranspose>() && !is_depthwise(node) &&
-         !packed_weight_of(node) && uses_tensor_cores(node.inputs[0].dtype(), device.config());
-}
-
-/// Kernels whose results only a Concat reads write straight into its result. That pays unless it breaks one copy into
-/// many; if it would, this gives nothing.
-std::vector<Step> lower_concat_in_place(const Node& node, const Lowering& lowering, Device& device) {
-  const std::vector<ElementwiseWork> copies = elementwise_work(node);
-  const auto goes_in_place = [&](const ElementwiseWork& copy) {
-    const Value value = copy.inputs[0].buffer;
-    const Node& producer = value.node();
-    const auto shares_it = [&](const ElementwiseWork& other) { return other.inputs[0].buffer == value; };
-    return (takes_follower(producer) || (is_product(producer.op) && !may_have_faster_kernel(producer, device))) &&
-           lowering.owns(producer) && !lowering.is_needed(value) && is_only_reader(lowering.graph, value, node) &&
-           reads_in_order(copy, 0) && std::count_if(copies.begin(), copies.end(), shares_it) == 1;
-  };
-  const auto in_place = std::count_if(copies.begin(), copies.end(), goes_in_place);
-  if (in_place == 0 || in_place + 1 < std::ssize(copies)) return {};
+/// A step for each part: the kernel that makes it, if that is in the region, and else a copy.
+std::vector<Step> lower_concat_parts(const RegionJob& job, hopper::Products& wgmma) {
   std::vector<Step> steps;
-  for (const ElementwiseWork& copy : copies) {
-    steps.push_back(goes_in_place(copy) ? lower_followed(node, {copy}, lowering, device)
-                                        : lower_work(Generator(node, &lowering, device), copy));
+  for (const ElementwiseWork& copy : elementwise_work(job.region.root())) {
+    const Node& producer = copy.inputs[0].buffer.node();
+    if (!job.region.has(producer, DevicePass::kConcatOutputFusion)) {
+      steps.push_back(lower_elementwise(copy, job));
+    } else if (std::optional<Step> step = wgmma.lower(producer, job)) {
+      steps.push_back(std::move(*step));
+    } else {
+      steps.push_back(lower_followed(copy, 0, job));
+    }
   }
   return steps;
 }
@@ -167,6 +105,12 @@ std::optional<std::string> unsuitable_tensor(Value value) {
 }
 
 }  // namespace
+
+bool works_on_rows(const Node& node) {
+  const Op& op = node.op;
+  return op.is<op::Softmax>() || op.is<op::Norm>() || op.is<op::Reduce>() || op.is<op::ArgReduce>() ||
+         is_global_pool(node);
+}
 
 std::optional<std::string> declines_layer(const Node& node, const DeviceProperties& gpu) {
   const Op& op = node.op;
@@ -200,19 +144,19 @@ std::optional<std::string> declines_layer(const Node& node, const DeviceProperti
   return format("there is no GPU kernel for {}", op.name());
 }
 
-Step lower_elementwise(const Node& node, const ElementwiseWork& work, Device& device) {
-  return lower_work(Generator(node, nullptr, device), work);
+Step lower_elementwise(const ElementwiseWork& work, const RegionJob& job) {
+  return lower_work(Generator(job.region.root(), job), work);
 }
 
-std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device& device) {
+std::vector<Step> lower_region(const RegionJob& job, hopper::Products& wgmma) {
+  const Node& node = job.region.root();
   const Op& op = node.op;
-  Generator g(node, &lowering, device);
-  if (op.is<op::Attention>()) {
-    Step attention = lower_attention(std::move(g), node);
-    std::optional<Step> operands = lower_operands_together(attention, lowering, device);
-    return operands ? std::vector{std::move(*operands), std::move(attention)} : std::vector{std::move(attention)};
+  if (std::optional<Step> step = wgmma.lower(node, job)) return {std::move(*step)};
+  Generator g(node, job);
+  if (job.region.fused_into(node, DevicePass::kAppendFusion)) {
+    return {lower_attention_operands(job), lower_attention(std::move(g), node)};
   }
-  if (is_product(op) || takes_follower(node)) return {lower_heavy(std::move(g), node)};
+  if (is_product(op) || works_on_rows(node) || op.is<op::Attention>()) return {lower_heavy(std::move(g), node)};
   if (op.is<op::Recurrent>()) return {lower_recurrent(std::move(g))};
   if (op.is<op::Cumulate>()) return {lower_cumulate(std::move(g))};
   if (op.is<op::TopK>()) return {lower_top_k(std::move(g))};
@@ -224,24 +168,21 @@ std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device
   const Value result = node.output();
   if (is_scatter(op)) {
     const ElementwiseWork copy{Program::cast(result.dtype(), result.dtype()), {strided(node.inputs[0])}, whole(result)};
-    return {lower_elementwise(node, copy, device), lower_scatter(std::move(g))};
-  }
-  if (is_elementwise(op)) {
-    if (std::optional<Step> step = lower_as_follower(node, lowering, device)) return {std::move(*step)};
+    return {lower_elementwise(copy, job), lower_scatter(std::move(g))};
   }
   if (op.is<op::Concat>()) {
-    if (std::vector<Step> steps = lower_concat_in_place(node, lowering, device); !steps.empty()) return steps;
+    const bool is_by_parts = !can_compute(node) || job.region.fused_into(node, DevicePass::kConcatOutputFusion);
+    if (is_by_parts) return lower_concat_parts(job, wgmma);
+  } else if (const std::vector<ElementwiseWork> works = elementwise_work(node); !works.empty()) {
+    const Node* followed = job.region.fused_into(node, DevicePass::kFollowerFusion);
+    if (followed == nullptr) return {lower_work(std::move(g), works[0])};
+    const std::vector<Operand>& inputs = works[0].inputs;
+    const auto slot = std::ranges::find(inputs, followed->output(), &Operand::buffer) - inputs.begin();
+    return {lower_followed(works[0], static_cast<std::size_t>(slot), job)};
   }
-  const std::vector<ElementwiseWork> works = elementwise_work(node);
-  if (!works.empty() && !op.is<op::Concat>()) return {lower_work(std::move(g), works[0])};
-  if (can_compute(node)) {
-    const int limit = size_of(result.dtype()) == 1 ? 16 : vector_limit(result.dtype());
-    const int width = width_dividing(result.rank() > 0 ? result.dim(-1) : Dim(1), limit);
-    return {write_elements(g, whole(result), width, g.compute(node, width))};
-  }
-  std::vector<Step> copies;
-  for (const ElementwiseWork& work : works) copies.push_back(lower_elementwise(node, work, device));
-  return copies;
+  const int limit = size_of(result.dtype()) == 1 ? 16 : vector_limit(result.dtype());
+  const int width = width_dividing(result.rank() > 0 ? result.dim(-1) : Dim(1), limit);
+  return {write_elements(g, whole(result), width, g.compute(node, width))};
 }
 
 }  // namespace kiln::cuda

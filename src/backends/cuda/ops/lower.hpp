@@ -1,4 +1,4 @@
-// The kernels that run on every GPU from sm_75 on, and take every shape.
+// Chooses the kernels of a region.
 #pragma once
 
 #include <optional>
@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/cuda/device.hpp"
+#include "backends/cuda/ops/gemm/sm90/hopper.hpp"
 
 namespace kiln::cuda {
 
@@ -14,9 +15,9 @@ bool uses_tensor_cores(DType dtype, const Config& config);
 bool uses_tensor_cores(DType dtype, const Device& device);
 /// As Backend::declines.
 std::optional<std::string> declines_layer(const Node& node, const DeviceProperties& gpu);
-/// As Backend::lower, for a node that is not declined.
-std::vector<Step> lower_layer(const Node& node, const Lowering& lowering, Device& device);
-/// One piece of element-wise work, as a step that is named after `node`.
-Step lower_elementwise(const Node& node, const ElementwiseWork& work, Device& device);
+/// As Backend::lower. Every GEMM that `wgmma` does not take gets the kernel that runs on any GPU.
+std::vector<Step> lower_region(const RegionJob& job, hopper::Products& wgmma);
+/// One piece of element-wise work, as a step that is named after the root.
+Step lower_elementwise(const ElementwiseWork& work, const RegionJob& job);
 
 }  // namespace kiln::cuda

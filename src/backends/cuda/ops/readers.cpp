@@ -1,30 +1,18 @@
-// Readers of windows, element-wise work and concatenations, and the rule for taking over a producer.
+// Readers of windows, element-wise work and concatenations.
 #include <algorithm>
-#include <utility>
 
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/ops/families.hpp"
 #include "ir/packed_weights.hpp"
+#include "passes/match.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln::cuda {
 namespace {
 
-/// These bound the size of a kernel's code and parameters.
-constexpr std::size_t kMaxFusedNodes = 12, kMaxConcatParts = 64, kMaxFusedInputs = 128;
-/// The longest program that is worth running again for each use of its result.
-constexpr std::size_t kCheapProgram = 10;
-
-bool is_view_op(const Op& op) {
-  return op.is<op::Reshape>() || op.is<op::Transpose>() || op.is<op::Slice>() || op.is<op::Expand>();
-}
-
-bool is_gather_op(const Op& op) { return op.is<op::Gather>() || op.is<op::GatherElements>() || op.is<op::GatherND>(); }
-
-bool is_image_op(const Op& op) {
-  return op.is<op::Pool>() || op.is<op::Resize>() || op.is<op::GridSample>() || op.is<op::RoiAlign>();
-}
+/// This bounds the size of a kernel's code and parameters.
+constexpr std::size_t kMaxConcatParts = 64;
 
 /// Those that are not empty.
 std::vector<Value> concat_parts(const Node& node) {
@@ -45,13 +33,6 @@ int splat_width(const Operand& window, int limit) {
   return width_dividing(run, limit);
 }
 
-bool repeats_elements(const Operand& window) {
-  for (std::size_t axis = 0; axis < window.shape.size(); ++axis) {
-    if (window.strides[axis] == 0 && window.shape[axis] != 1) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 bool can_decode(const Node& unpack) {
@@ -61,28 +42,13 @@ bool can_decode(const Node& unpack) {
 bool can_compute(const Node& node) {
   const Op& op = node.op;
   if (op.is<op::Concat>()) return node.inputs.size() <= kMaxConcatParts;
-  return is_elementwise(op) || is_view_op(op) || is_gather_op(op) || op.is<op::Dims>() || op.is<op::Iota>() ||
+  return is_elementwise(op) || is_view(op) || is_gather_op(op) || op.is<op::Dims>() || op.is<op::Iota>() ||
          op.is<op::Pad>() || op.is<op::Unpack>() || (is_image_op(op) && !is_global_pool(node));
 }
 
-bool Generator::would_take_over(const Operand& window, bool repeated) const {
-  const Value buffer = window.buffer;
+bool Generator::is_computed(Value buffer) const {
   const Node& producer = buffer.node();
-  if (is_packed_weight(buffer) && can_decode(producer)) return true;
-  if (lowering_ == nullptr || !can_compute(producer) || !lowering_->owns(producer) || lowering_->is_needed(buffer)) {
-    return false;
-  }
-  const Op& op = producer.op;
-  if (op.is<op::Iota>() || op.is<op::Dims>()) return true;
-  if (step_.nodes.size() >= kMaxFusedNodes || step_.inputs.size() > kMaxFusedInputs) return false;
-  if (repeated || repeated_ || repeats_elements(window)) {
-    if (is_image_op(op) || op.is<op::Concat>()) return false;
-    if (is_elementwise(op) && elementwise_work(producer)[0].program.code.size() > kCheapProgram) return false;
-  }
-  const auto is_ours = [&](const Node* node) { return std::count(step_.nodes.begin(), step_.nodes.end(), node) > 0; };
-  const Node* user = lowering_->graph.only_user(buffer);
-  while (user != nullptr && !is_ours(user) && is_view_op(user->op)) user = lowering_->graph.only_user(user->output());
-  return is_ours(user);
+  return (is_packed_weight(buffer) && can_decode(producer)) || region_->has(producer, DevicePass::kProducerFusion);
 }
 
 std::string Generator::at_width(const std::string& narrow, DType dtype, int from, int to) {
@@ -90,17 +56,15 @@ std::string Generator::at_width(const std::string& narrow, DType dtype, int from
   return reader(dtype, format("  UNROLL for (int j = 0; j < {}; j += {}) {}(p, i + j, y + j);\n", to, from, narrow));
 }
 
-std::string Generator::read(const Operand& window, int width, bool repeated) {
+std::string Generator::read(const Operand& window, int width) {
   const DType dtype = window.dtype();
   const int loaded = contiguous_width(window, width), splat = splat_width(window, width);
   const std::string at = offset("i", window.shape, window.strides);
   std::string body;
-  if (would_take_over(window, repeated)) {
-    const bool outer = std::exchange(repeated_, repeated_ || repeated || repeats_elements(window));
+  if (is_computed(window.buffer)) {
     take_over(window.buffer.node());
     body = format("  {}(p, {} + {}, y);\n", compute(window.buffer.node(), loaded), size(window.offset), at);
     body += round_result(window.buffer.node(), loaded);
-    repeated_ = outer;
   } else {
     body = format("  load<{}>({} + {}, y);\n", loaded, input(window), at);
   }
@@ -133,7 +97,7 @@ std::string Generator::read_concat(const Node& node, int width) {
     parts.push_back(strided(part));
     starts.push_back(starts.back() + product_of(part.shape(), axis));
     part_width = width_dividing(starts.back(), part_width);
-    in_memory = in_memory && !would_take_over(parts.back(), false);
+    in_memory = in_memory && !is_computed(parts.back().buffer);
   }
   if (parts.empty()) return reader(result.dtype(), "");
   for (const Operand& part : parts) in_memory = in_memory && contiguous_width(part, part_width) == part_width;
@@ -160,7 +124,7 @@ std::string Generator::compute(const Node& node, int width) {
   const Op& op = node.op;
   const DType dtype = node.output().dtype();
   if (op.is<op::Concat>()) return read_concat(node, width);
-  if (is_elementwise(op) || is_view_op(op)) return compute(elementwise_work(node)[0], width);
+  if (is_elementwise(op) || is_view(op)) return compute(elementwise_work(node)[0], width);
   Reader narrow;
   if (const auto* dims = op.as<op::Dims>()) {
     std::string body;

@@ -22,6 +22,12 @@ std::string TunableKernel::name() const {
   return join(parts, " ");
 }
 
+std::string TunableKernel::source() const {
+  std::string text;
+  for (const KernelSource& source : sources(choices.at(0).variant)) text += source.text + "\n";
+  return text;
+}
+
 std::unique_ptr<Launch> TunableKernel::bind(const Arguments& shapes, const Bindings& symbols) const {
   const std::int64_t size = shapes.outputs[0].size();
   const Choice *below = nullptr, *above = nullptr;

@@ -61,6 +61,7 @@ class TunableKernel : public Kernel {
   virtual std::optional<SharedMatrix> matrix() const { return std::nullopt; }
 
   std::string name() const final;
+  std::string source() const final;
   bool is_idle(const Bindings& symbols) const final { return idles_at && idles_at(symbols); }
   /// Between two tuned sizes, binds the choice of the one with the lower estimate, or else of the nearer.
   std::unique_ptr<Launch> bind(const Arguments& shapes, const Bindings& symbols) const final;

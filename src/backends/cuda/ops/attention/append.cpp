@@ -1,9 +1,6 @@
-// Appends to caches. A step of a decoder is mostly the latency of its kernels, so a layer's appends share one.
-#include <algorithm>
-
+// Appends to caches. One kernel may write several, and an Attention's queries.
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/ops/families.hpp"
-#include "passes/match.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cuda {
@@ -59,16 +56,6 @@ class PartWriter {
   Dim threads_ = 0;
 };
 
-/// Whether no step before `step` reads `value`, which may then be written just before it.
-bool is_first_read_by(const Step& step, Value value, const Lowering& lowering) {
-  return std::ranges::all_of(lowering.graph.users(value), [&](const Node* user) {
-    if (user->position >= step.nodes[0]->position) return true;
-    if (!is_view(user->op) || lowering.is_needed(user->output())) return false;
-    return std::ranges::count(step.inputs, user->output(), &Operand::buffer) == 0 &&
-           is_first_read_by(step, user->output(), lowering);
-  });
-}
-
 }  // namespace
 
 Step lower_append(Generator g) {
@@ -78,20 +65,12 @@ Step lower_append(Generator g) {
   return std::move(writer).finish();
 }
 
-std::optional<Step> lower_operands_together(const Step& attention, const Lowering& lowering, Device& device) {
-  std::vector<const Node*> appends;
-  const Node* queries = nullptr;
-  for (const Operand& input : attention.inputs) {
-    const Node& producer = input.buffer.node();
-    if (!lowering.owns(producer) || !is_first_read_by(attention, input.buffer, lowering)) continue;
-    if (producer.op.is<op::Append>() && std::ranges::count(appends, &producer) == 0) appends.push_back(&producer);
-    const bool is_queries = &input == attention.inputs.data() && input.buffer.rank() > 0;
-    if (is_queries && is_elementwise(producer.op) && !lowering.is_needed(input.buffer)) queries = &producer;
+Step lower_attention_operands(const RegionJob& job) {
+  PartWriter writer(Generator(*job.region.fused_into(job.region.root(), DevicePass::kAppendFusion), job));
+  for (const Region::Member& member : job.region.members()) {
+    if (member.pass != DevicePass::kAppendFusion) continue;
+    member.node->op.is<op::Append>() ? writer.add_append(*member.node) : writer.add_elementwise(*member.node);
   }
-  if (appends.empty()) return std::nullopt;
-  PartWriter writer(Generator(*appends[0], &lowering, device));
-  for (const Node* append : appends) writer.add_append(*append);
-  if (queries != nullptr) writer.add_elementwise(*queries);
   return std::move(writer).finish();
 }
 

@@ -89,9 +89,7 @@ Dim key_splits(const AttentionSizes& sizes, std::int64_t sm_count) {
 
 /// Defines where one head of q, k or v starts, and how far apart its rows are.
 void define_heads(Generator& g, std::string_view name, Value value, const Shape& queries) {
-  Operand heads = strided(value);
-  const int chunk = vector_limit(value.dtype());
-  if (contiguous_width(heads, chunk) != chunk) heads = dense(value);
+  const Operand heads = attention_heads(value);
   const Dim group = floor_div(queries[2], heads.shape[2]);
   const std::string data = g.input(heads), batch_stride = g.size(heads.shape[0] == 1 ? Dim(0) : heads.strides[0]);
   const std::string sharing = g.size(group);
@@ -112,6 +110,11 @@ void define_bias(Generator& g, Value value, const Shape& scores) {
 }
 
 }  // namespace
+
+Operand attention_heads(Value value) {
+  const int chunk = vector_limit(value.dtype());
+  return contiguous_width(strided(value), chunk) == chunk ? strided(value) : dense(value);
+}
 
 bool fits_attention(const Node& node) {
   const auto fits = [&](Value value) {

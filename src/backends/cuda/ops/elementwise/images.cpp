@@ -47,10 +47,7 @@ Reader pool_reader(Generator& g, const Node& node, int limit) {
   const Value x = node.inputs[0];
   const Shape& out = node.output().shape();
   const int width = width_dividing(x.dim(-1), limit);
-  bool overlaps = false;
-  for (std::size_t axis = 0; axis < pool.kernel.size(); ++axis)
-    overlaps |= pool.kernel[axis] > pool.window.strides[axis];
-  const std::string read = g.read(strided(x), width, overlaps);
+  const std::string read = g.read(strided(x), width);
   const std::string axes =
       window_axes(g, pool.window, to_shape(pool.kernel), whole(x), Shape(out.begin() + 1, out.end()));
   const std::string body =
@@ -78,7 +75,7 @@ Reader resize_reader(Generator& g, const Node& node, int limit) {
     }
   }
   const int width = width_dividing(product_of(in, changed.empty() ? 0 : changed.back() + 1), limit);
-  std::string read = g.read(strided(x), width, true);
+  std::string read = g.read(strided(x), width);
   for (const std::size_t axis : changed) {
     const std::string from = g.size(in[axis]), to = g.size(out[axis]);
     std::string ratio = scale(axis) != 0 ? double_source(scale(axis)) + ", 1" : format("f64({}), f64({})", to, from);
@@ -106,7 +103,7 @@ Reader grid_sample_reader(Generator& g, const Node& node, int limit) {
   std::vector<std::string> sizes;
   for (int axis = 1; axis + 1 < x.rank(); ++axis) sizes.push_back(g.size(x.dim(axis)));
   const std::string channels = g.size(x.dim(-1)), points = g.size(product_of(grid.shape(), 1, sizes.size() + 1));
-  const std::string read = g.read(strided(x), width, true), read_grid = g.read(strided(grid), 1, true);
+  const std::string read = g.read(strided(x), width), read_grid = g.read(strided(grid), 1);
   g.append(kIncludeCoordinates);
   const std::string body = format(
       "  using Line = GridAxis<Interpolation::k{}, GridPadding::k{}, {}>;\n  const int sizes[] = {{{}}};\n"
@@ -122,8 +119,8 @@ Reader roi_align_reader(Generator& g, const Node& node, int limit) {
   const int width = width_dividing(x.dim(-1), limit);
   std::vector<std::string> sizes;
   for (const Dim& size : x.shape()) sizes.push_back(g.size(size));
-  const std::vector<std::string> reads = {g.read(strided(x), width, true), g.read(strided(boxes), 4, true),
-                                          g.read(strided(images), 1, true)};
+  const std::vector<std::string> reads = {g.read(strided(x), width), g.read(strided(boxes), 4),
+                                          g.read(strided(images), 1)};
   g.append(kIncludeCoordinates);
   const std::string body = format(
       "  roi_align<{}, {}, {}>(p.faults, {{{}, {}, {}, {}, {}, {}}}, {{{}}}, i, y, READER({}), READER({}), "

@@ -5,35 +5,49 @@
 
 namespace kiln::cuda {
 
+namespace {
+
+/// The axes of the data that the indices replace.
+struct IndexedAxes {
+  std::size_t first = 0, count = 1;
+};
+
+bool indexes_elements(const Op& op) { return op.is<op::GatherElements>() || op.is<op::ScatterElements>(); }
+
+IndexedAxes indexed_axes(const Node& node) {
+  const auto size = [](std::int64_t number) { return static_cast<std::size_t>(number); };
+  if (const auto* gather = node.op.as<op::Gather>()) return {size(gather->axis)};
+  if (const auto* gather = node.op.as<op::GatherElements>()) return {size(gather->axis)};
+  if (const auto* scatter = node.op.as<op::ScatterElements>()) return {size(scatter->axis)};
+  const auto* batched = node.op.as<op::GatherND>();
+  return {batched != nullptr ? size(batched->batch_dims) : 0, size(node.inputs[1].dim(-1).value())};
+}
+
+}  // namespace
+
+Dim elements_per_index(const Node& node) {
+  const auto [first, count] = indexed_axes(node);
+  return indexes_elements(node.op) ? 1 : product_of(node.inputs[0].shape(), first + count);
+}
+
 Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit) {
   const Shape& data = node.inputs[0].shape();
   const Value indices = node.inputs[1];
   const Shape data_strides = dense_strides(data);
-  // The indices replace `count` axes of the data from `first` on. `base` has the strides of the data's other axes.
-  std::size_t first = 0, count = 1;
-  Shape base(shape.size());
+  const auto [first, count] = indexed_axes(node);
+  const Dim inner = elements_per_index(node);
+  Shape base(shape.size());  // The strides of the data's other axes.
   std::string tuple = "i";
-  Dim inner = 1;
-  if (node.op.is<op::GatherElements>() || node.op.is<op::ScatterElements>()) {
-    const auto* gather = node.op.as<op::GatherElements>();
-    first = static_cast<std::size_t>(gather != nullptr ? gather->axis : node.op.as<op::ScatterElements>()->axis);
+  if (indexes_elements(node.op)) {
     base = data_strides;
     base[first] = 0;
   } else {
-    if (const auto* gather = node.op.as<op::Gather>()) {
-      first = static_cast<std::size_t>(gather->axis);
-    } else {
-      if (const auto* nd = node.op.as<op::GatherND>()) first = static_cast<std::size_t>(nd->batch_dims);
-      count = static_cast<std::size_t>(indices.dim(-1).value());
-    }
-    const std::size_t trailing = data.size() - first - count;
     std::copy_n(data_strides.begin(), first, base.begin());
-    std::copy_n(data_strides.rbegin(), trailing, base.rbegin());
-    inner = product_of(data, first + count);
+    std::copy_n(data_strides.rbegin(), data.size() - first - count, base.rbegin());
     tuple = "i / " + g.size(inner);
     if (node.op.is<op::Gather>()) tuple += " % " + g.size(product(indices.shape()));
   }
-  const std::string read = g.read(strided(indices), 1, inner != 1);
+  const std::string read = g.read(strided(indices), 1);
   std::string code = format("  int at = {};\n  bool found = true;\n  {} index;\n", g.offset("i", shape, base),
                             device_type(indices.dtype()));
   for (std::size_t j = 0; j < count; ++j) {
@@ -47,7 +61,7 @@ Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit) {
 Reader gather_reader(Generator& g, const Node& node, int limit) {
   const Lookup lookup = look_up(g, node, node.output().shape(), limit);
   const std::string body = format("{}  fill<{}>(y, 0);\n  if (found) {}(p, at, y);\n", lookup.code, lookup.width,
-                                  g.read(strided(node.inputs[0]), lookup.width, true));
+                                  g.read(strided(node.inputs[0]), lookup.width));
   return {g.reader(node.output().dtype(), body), lookup.width};
 }
 
@@ -72,7 +86,7 @@ Reader pad_reader(Generator& g, const Node& node, int limit) {
   const std::string start = g.offset("i", out, base), data = g.read(strided(node.inputs[0]), width);
   const std::string body = format(
       "  int at = {0};\n  bool inside = true;\n{1}  {2}(p, 0, y);\n  fill<{3}>(y, *y);\n  if (inside) {4}(p, at, y);\n",
-      start, moves, g.read(strided(node.inputs[1]), 1, true), width, data);
+      start, moves, g.read(strided(node.inputs[1]), 1), width, data);
   return {g.reader(node.output().dtype(), body), width};
 }
 

@@ -144,15 +144,16 @@ bool fits_matvec_norm(const Node& node) {
          std::all_of(node.inputs.begin() + 1, node.inputs.end(), is_one_row);
 }
 
-Step lower_matvec(Generator g, const SharedMatrix& matrix, const Node* norm) {
+Step lower_matvec(Generator g, const SharedMatrix& matrix) {
   const Node& node = g.node();
+  const Node* norm = g.region().fused_into(node, DevicePass::kNormFusion);
   MatvecSizes sizes = matvec_sizes(node, g.gpu());
   const Dim rows = product_of(node.output().shape(), 0, node.output().shape().size() - 1);
   sizes.rows = std::clamp<std::int64_t>(rows.max(), 1, sizes.rows);
   const Value packed = packed_weight_of(node);
   packed ? define_matvec_codes(g, packed.node()) : define_matvec_floats(g, matrix, sizes);
   if (norm != nullptr) define_matvec_norm(g, *norm);
-  g.define("READ_ROWS", g.read(strided((norm != nullptr ? *norm : node).inputs[0]), 8, true));
+  g.define("READ_ROWS", g.read(strided((norm != nullptr ? *norm : node).inputs[0]), 8));
   define_epilogue(g, 1);
   g.define_type("A", node.inputs[0].dtype());
   // The preprocessor tests BITS.

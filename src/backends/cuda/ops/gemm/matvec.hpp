@@ -10,7 +10,6 @@ namespace kiln::cuda {
 std::int64_t most_matvec_rows(const Node& node, const DeviceProperties& gpu);
 /// Whether this is a Norm that the kernel can apply to its rows.
 bool fits_matvec_norm(const Node& node);
-/// `norm`, if not null, makes the left operand.
-Step lower_matvec(Generator g, const SharedMatrix& matrix, const Node* norm);
+Step lower_matvec(Generator g, const SharedMatrix& matrix);
 
 }  // namespace kiln::cuda

@@ -54,17 +54,8 @@ DType define_merge(Generator& g, ReduceFn fn, DType dtype) {
   return total;
 }
 
-/// A reader of a Norm's input that also stores it, if it is a sum or the like that only later nodes read. Else empty.
-std::string read_and_keep(Generator& g, const Node& norm, int width) {
-  const Value x = norm.inputs[0];
-  const Lowering& lowering = g.lowering();
-  if (!is_elementwise(x.node().op) || !lowering.owns(x.node()) || !lowering.is_needed(x)) return {};
-  if (std::count(norm.inputs.begin(), norm.inputs.end(), x) > 1) return {};  // Its scale or bias would be unwritten.
-  // A follower's other operands may come from nodes after the Norm that read x, and the step runs after those.
-  const std::size_t position = g.last_position();
-  for (const Node* user : lowering.graph.users(x)) {
-    if (user != &norm && user->position <= position) return {};
-  }
+/// A reader that computes `x`, and also stores it.
+std::string read_and_keep(Generator& g, Value x, int width) {
   g.take_over(x.node());
   const std::string compute = g.compute(x.node(), width);
   const std::string body = format("  {}(p, i, y);\n  store<{}>({} + i, y);\n", compute, width, g.output(whole(x)));
@@ -130,7 +121,7 @@ Dim define_scan_axis(Generator& g, int axis_index) {
   g.define("ROWS", rows);
   g.define("LENGTH", x.shape()[axis]);
   g.define("INNER", inner);
-  g.define("READ", g.read(strided(x), 1, g.node().op.is<op::TopK>()));
+  g.define("READ", g.read(strided(x), 1));
   return rows;
 }
 
@@ -150,11 +141,10 @@ Step lower_rows(Generator g, const Node& node) {
   g.define("COLUMN_OFFSET(column)", g.offset("column", layout.reduced, layout.reduced_strides));
 
   const bool keeps = is_composite(node.op);
-  std::string name = "rows/reduce", read;
+  std::string name = "rows/reduce";
   if (node.op.is<op::Norm>()) {
     name = "rows/normalize";
     define_norm(g, node, width);
-    read = read_and_keep(g, node, width);
   } else if (const auto* softmax = node.op.as<op::Softmax>()) {
     name = "rows/softmax";
     g.define("LOG", softmax->log);
@@ -171,7 +161,8 @@ Step lower_rows(Generator g, const Node& node) {
                                                    : ReduceFn::kMean;
     g.define_write(define_merge(g, fn, x.dtype()), whole(node.output()), together);
   }
-  g.define("READ", read.empty() ? g.read(strided(x), width) : read);
+  const bool stores_input = g.region().fused_into(node, DevicePass::kResidualFusion) != nullptr;
+  g.define("READ", stores_input ? read_and_keep(g, x, width) : g.read(strided(x), width));
 
   const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {
     const std::int64_t neighbours = layout.along ? 1 : std::max<std::int64_t>(layout.run.evaluate(symbols) / width, 1);

@@ -40,7 +40,7 @@ Step lower_sample(Generator g) {
   g.define_type("T", logits.dtype());
   g.define("VOCABULARY", logits.dim(-1));
   g.define("WIDTH", width);
-  g.define("READ", g.read(strided(logits), width, true));
+  g.define("READ", g.read(strided(logits), width));
   // One SM takes 10 us to read a large vocabulary.
   const unsigned cluster = g.gpu().uses_warpgroups() && logits.dim(-1).min() > 16384 ? 8 : 1;
   g.append(format("#define CLUSTER {}\n", cluster));
@@ -79,7 +79,7 @@ Step lower_select_boxes(Generator g) {
   g.define("LEAST_SCORE", "f32(" + double_source(select.least_score) + ")");
   g.define("MOST_OVERLAP", "f32(" + double_source(select.most_overlap) + ")");
   g.define("SIDE_PADDING", "f32(" + double_source(select.side_padding) + ")");
-  g.define("READ_CORNERS", g.read(strided(corners), 4, true));
+  g.define("READ_CORNERS", g.read(strided(corners), 4));
   g.define("READ_SCORE", g.read(strided(scores), 1));
   g.define("RESULT", g.output(whole(node.output())));
   const auto plan = [shape = scores.shape(), count = select.count](std::int64_t threads, const Bindings& symbols) {

@@ -4,11 +4,10 @@
 #include <utility>
 
 #include "backends/cuda/ops/gemm/sm90/expected.hpp"
-#include "backends/cuda/ops/gemm/sm90/joining.hpp"
 #include "backends/cuda/ops/gemm/sm90/launch.hpp"
 #include "backends/cuda/ops/gemm/sm90/packing.hpp"
 #include "backends/cuda/ops/gemm/sm90/sources.hpp"
-#include "backends/cuda/ops/lower.hpp"
+#include "backends/cuda/ops/gemm/sm90/terms.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cuda::hopper {
@@ -19,6 +18,9 @@ class ProductKernel final : public TunableKernel {
   explicit ProductKernel(std::shared_ptr<const Layer> layer) : layer_(std::move(layer)), plan_(layer_->plan) {}
 
   std::size_t weight_bytes() const override { return layer_->weights->bytes; }
+
+  // Its pitches are run-time values, while the portable kernels have theirs in their code.
+  bool follows_buffer_to(const Operand& place) const override { return suits_bulk_copies(place) && as_matrix(place); }
 
   std::optional<SharedMatrix> matrix() const override {
     const Term& term = plan_.terms[0];
@@ -78,61 +80,29 @@ class ProductKernel final : public TunableKernel {
 
 }  // namespace
 
-std::vector<Step> Products::lower(const Node& node, const Lowering& lowering) {
-  if (node.op.is<op::Concat>()) return lower_concat(node, lowering);
-  if (!is_product(node.op)) return {};
-  std::optional<Plan> plan = make_plan(node, whole(node.output()), lowering, device_.config());
-  if (!plan) return {};
-  return {make_step(std::move(*plan), lowering)};
-}
-
-// Products that only the Concat reads write straight into its result. That pays unless it breaks one copy into many.
-std::vector<Step> Products::lower_concat(const Node& node, const Lowering& lowering) {
-  const std::vector<ElementwiseWork> copies = elementwise_work(node);
-  if (copies.size() != node.inputs.size()) return {};
-  std::vector<std::optional<Plan>> plans(copies.size());
-  for (std::size_t i = 0; i < copies.size(); ++i) {
-    const Value part = node.inputs[i];
-    if (!lowering.graph.only_user(part) || !lowering.owns(part.node()) || !is_product(part.node().op)) continue;
-    plans[i] = make_plan(part.node(), copies[i].output, lowering, device_.config());
-  }
-  const auto copied = static_cast<std::size_t>(std::count(plans.begin(), plans.end(), std::nullopt));
-  if (copied > 1 || copied == plans.size()) return {};
-  std::vector<Step> steps;
-  for (std::size_t i = 0; i < copies.size(); ++i) {
-    if (plans[i]) plans[i]->nodes.push_back(&node);
-    steps.push_back(plans[i] ? make_step(std::move(*plans[i]), lowering) : lower_elementwise(node, copies[i], device_));
-  }
-  return steps;
-}
-
-void Products::revise(std::vector<Step>& steps, const std::function<bool(Value)>& is_read_elsewhere) const {
-  // The portable kernels have their strides in their code.
-  const auto is_product_step = [](const Step& step) {
-    return dynamic_cast<const ProductKernel*>(step.kernel.get()) != nullptr;
-  };
-  join_parts(steps, is_read_elsewhere, is_product_step, device_);
-}
-
-Step Products::make_step(Plan plan, const Lowering& lowering) {
-  const auto layer = std::make_shared<Layer>(Layer{plan, device_.properties()});
+std::optional<Step> Products::lower(const Node& node, const RegionJob& job) {
+  std::optional<Plan> made = make_plan(node, {job.region, job.lowering, job.device});
+  if (!made) return std::nullopt;
+  Plan& plan = *made;
+  if (&node != &job.region.root()) plan.nodes.push_back(&job.region.root());
+  const auto layer = std::make_shared<Layer>(Layer{plan, job.device.properties()});
   for (const EpilogueInput& input : plan.epilogue_inputs) {
     if (input.kind == EpilogueInput::kScalar) layer->scalars.push_back(constant_words(*input.values)[0]);
   }
   layer->reverse = reverse_ = !reverse_;
   layer->weights =
-      device_.upload(static_cast<std::size_t>(packed_bytes(plan.problem)), [layer, release = lowering.release] {
+      job.device.upload(static_cast<std::size_t>(packed_bytes(plan.problem)), [layer, release = job.lowering.release] {
         Tensor packed = pack_weights(layer->plan);
         for (const Term& term : layer->plan.terms) {
           if (term.weights) release(*term.weights);
         }
         return packed;
       });
-  return {std::move(plan.nodes),
-          std::move(plan.inputs),
-          {plan.output},
-          std::make_shared<ProductKernel>(layer),
-          plan.input_type == DType::kFloat32 ? "tf32" : ""};
+  return Step{std::move(plan.nodes),
+              std::move(plan.inputs),
+              {plan.output},
+              std::make_shared<ProductKernel>(layer),
+              plan.input_type == DType::kFloat32 ? "tf32" : ""};
 }
 
 }  // namespace kiln::cuda::hopper

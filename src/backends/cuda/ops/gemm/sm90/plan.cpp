@@ -69,30 +69,26 @@ bool joins_sums(const Program& outer, int index, Program& inner) {
          enclosing_sum(inner, 0) + 1 == static_cast<int>(inner.code.size());
 }
 
-// If epilogue input `index` is another product with an epilogue over constants, makes that product a second term, and
+// If epilogue input `index` is a product with an epilogue over constants, makes that product a second term, and
 // its constants take the input's place. Floats go on in the same sums; integers have a scale, and so sums, of their
 // own.
-bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lowering& lowering,
-                   const Config& config) {
+void fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Request& request) {
   const Value value = operands[index];
   const Node& node = value.node();
-  if (node.op.kind() != plan.nodes[0]->op.kind() || !is_plain_product(node) || value.shape() != plan.output.shape ||
-      !lowering.graph.only_user(value) || !lowering.owns(node)) {
-    return false;
-  }
+  if (!is_plain_product(node) || value.shape() != plan.output.shape) return;
   const bool shares_sums = is_float(plan.input_type);
   Program inner = full_epilogue(node);
-  if (reports_overflow(node, config)) inner = reporting_overflow(std::move(inner));
+  if (reports_overflow(node, request.device.config())) inner = reporting_overflow(std::move(inner));
   if ((shares_sums && (value.dtype() != plan.input_type || !joins_sums(plan.epilogue, index, inner))) ||
       !has_device_types(inner) ||
       !std::all_of(node.inputs.begin() + 2, node.inputs.end(), [](Value input) { return input.constant(); })) {
-    return false;
+    return;
   }
   Plan folded = plan;
   const auto simple = [](const Term& term) { return term.weights && term.groups == 1 && term.repack.empty(); };
-  if (!add_term(folded, node, lowering) || folded.terms.size() > 2 ||
+  if (!add_term(folded, node, request.region) || folded.terms.size() > 2 ||
       !std::all_of(folded.terms.begin(), folded.terms.end(), simple))
-    return false;
+    return;
 
   std::vector<Value> kept = operands;
   kept.erase(kept.begin() + index);
@@ -113,11 +109,10 @@ bool fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Lo
     kept.push_back(constant);
   }
   outer_inputs.insert(outer_inputs.begin() + index, program.call(inner, inner_inputs));
-  if (program.call(plan.epilogue, outer_inputs) + 1 != static_cast<int>(program.code.size())) return false;
+  if (program.call(plan.epilogue, outer_inputs) + 1 != static_cast<int>(program.code.size())) return;
   folded.epilogue = std::move(program);
   plan = std::move(folded);
   operands = std::move(kept);
-  return true;
 }
 
 // An operand that is none stands for the second term's sums.
@@ -206,6 +201,15 @@ bool fits_workspace(const Plan& plan, const Lowering& lowering, const Config& co
                      [&](const Bindings& symbols) { return bytes.evaluate(symbols) <= config.max_workspace_bytes; });
 }
 
+// Its own buffer, or its window of the Concat at the root.
+std::optional<Operand> destination(const Node& node, const Region& region) {
+  if (&node == &region.root()) return whole(node.output());
+  const std::vector<Value>& parts = region.root().inputs;
+  const auto part = std::ranges::find(parts, node.output());
+  if (part == parts.end()) return std::nullopt;
+  return elementwise_work(region.root())[static_cast<std::size_t>(part - parts.begin())].output;
+}
+
 }  // namespace
 
 int Plan::chunks(const Term& term) const {
@@ -226,24 +230,28 @@ bool Plan::spreads_nan() const {
   return is_float(input_type) && (pixels > 1 || std::ranges::any_of(terms, reads_too_much));
 }
 
-std::optional<Plan> make_plan(const Node& node, const Operand& output, const Lowering& lowering, const Config& config) {
-  if (!is_plain_product(node) || !has_tensor_core_types(node, config) || !output.shape.back().is_constant()) return {};
-  Plan plan{.output = output, .input_type = node.inputs[0].dtype(), .weight_type = node.inputs[1].dtype()};
+std::optional<Plan> make_plan(const Node& node, const Request& request) {
+  const Config& config = request.device.config();
+  const Lowering& lowering = request.lowering;
+  if (!request.device.properties().uses_warpgroups() || !is_plain_product(node)) return {};
+  const std::optional<Operand> output = destination(node, request.region);
+  if (!output || !has_tensor_core_types(node, config) || !output->shape.back().is_constant()) return {};
+  Plan plan{.output = *output, .input_type = node.inputs[0].dtype(), .weight_type = node.inputs[1].dtype()};
   plan.epilogue = full_epilogue(node);
   plan.reports_overflow = reports_overflow(node, config);
   group_pixels(plan, node, lowering);
   const std::optional<Operand> rows = as_matrix(plan.output);
-  if (!rows || !has_device_types(plan.epilogue) || !add_term(plan, node, lowering)) return {};
+  if (!rows || !has_device_types(plan.epilogue) || !add_term(plan, node, request.region)) return {};
   if (Term& term = plan.terms[0];
       !term.repack.empty() && plan.nodes.size() > 1 && reports_overflow(*plan.nodes[1], config)) {
     term.repack = reporting_overflow(std::move(term.repack));
   }
   plan.problem.ragged = !suits_bulk_copies(*rows) || plan.channels() % 8 != 0;
 
-  std::vector<Value> operands(node.inputs.begin() + 1, node.inputs.end());   // The first stands for the sums.
-  const bool may_fold = !config.strict_types || !is_float(plan.input_type);  // Shared sums skip a rounding.
-  for (int i = 1; i < static_cast<int>(operands.size()) && may_fold; ++i) {
-    if (fold_shortcut(plan, operands, i, lowering, config)) break;
+  std::vector<Value> operands(node.inputs.begin() + 1, node.inputs.end());  // The first stands for the sums.
+  if (const Node* shortcut = request.region.fused_into(node, DevicePass::kShortcutFusion)) {
+    const auto operand = std::find(operands.begin() + 1, operands.end(), shortcut->output());
+    fold_shortcut(plan, operands, static_cast<int>(operand - operands.begin()), request);
   }
   if (!place_epilogue_inputs(plan, operands) || !fits_workspace(plan, lowering, config)) return {};
   describe_problem(plan, lowering);

@@ -83,8 +83,15 @@ struct Plan {
   int steps(const Term& term) const;
 };
 
-/// Empty if the kernel cannot compute `node` into `output`, a window of its result's shape.
-std::optional<Plan> make_plan(const Node& node, const Operand& output, const Lowering& lowering, const Config& config);
+struct Request {
+  const Region& region;
+  const Lowering& lowering;
+  const Device& device;
+};
+
+/// Empty if the kernel cannot compute `node`: the region's root, or a part of the Concat that is. Of the nodes that
+/// were fused into it, the plan lists those that the kernel can do.
+std::optional<Plan> make_plan(const Node& node, const Request& request);
 
 /// The size of a term's repacked input: [N, H, W, packed channels].
 Shape packed_shape(const Term& term, const Shape& output);

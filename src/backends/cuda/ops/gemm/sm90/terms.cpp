@@ -34,21 +34,19 @@ Operand as_image(Operand operand, std::size_t rank) {
   return operand;
 }
 
-// Takes over the element-wise node, such as a cast, that lies behind `x` and its transposes.
-void plan_repack_inputs(Plan& plan, Term& term, Value x, const Lowering& lowering) {
+// Reads `x`, or the operands of a prologue that lies behind it and its transposes.
+void plan_repack_inputs(Plan& plan, Term& term, Value x, const Region& region) {
   const auto rank = static_cast<std::size_t>(x.rank());
   Ints perm(rank);
   std::iota(perm.begin(), perm.end(), 0);
   Value source = x;
-  for (; source.as<op::Transpose>() && lowering.graph.only_user(source); source = source.input(0)) {
+  for (; source.as<op::Transpose>(); source = source.input(0)) {
     for (std::int64_t& axis : perm) axis = source.as<op::Transpose>()->perm[static_cast<std::size_t>(axis)];
   }
   const Node& node = source.node();
-  std::vector<DType> types;
-  for (const Value input : node.inputs) types.push_back(input.dtype());
-  if (is_elementwise(node.op) && lowering.graph.only_user(source) && lowering.owns(node) && !types.empty() &&
-      types.size() <= kMaxStrided && std::all_of(types.begin(), types.end(), has_device_type) &&
-      has_device_types(to_program(node.op, types))) {
+  if (region.has(node, DevicePass::kPrologueFusion)) {
+    std::vector<DType> types;
+    for (const Value input : node.inputs) types.push_back(input.dtype());
     term.repack = to_program(node.op, types);
     term.input_count = types.size();
     plan.nodes.push_back(&node);
@@ -101,7 +99,7 @@ bool merge_groups(Term& term, std::int64_t outputs, std::int64_t element_bytes) 
   return term.merged_groups > 0;
 }
 
-bool add_convolution(Plan& plan, Term& term, const op::Conv& conv, Value x, const Lowering& lowering) {
+bool add_convolution(Plan& plan, Term& term, const op::Conv& conv, Value x, const Region& region) {
   const auto rank = static_cast<std::size_t>(x.rank());
   if (rank != 3 && rank != 4) return false;
   bool pointwise = true, direct = true, padded = false;
@@ -123,7 +121,7 @@ bool add_convolution(Plan& plan, Term& term, const op::Conv& conv, Value x, cons
   // Bulk copies pad with zeros alone, and waste most of a K step on a narrow pixel.
   const std::int64_t pixel_bytes = term.channels() * plan.element_bytes();
   if (!direct || term.pad_value != 0 || pixel_bytes % 16 || (pixel_bytes < 32 && !pointwise)) {
-    plan_repack_inputs(plan, term, x, lowering);
+    plan_repack_inputs(plan, term, x, region);
     return plan_repack_layout(plan, term);
   }
   Operand input = suits_bulk_copies(strided(x)) ? strided(x) : dense(x);
@@ -182,34 +180,29 @@ bool add_batch_product(Plan& plan, Term& term, const Node& node) {
   return true;
 }
 
-// A convolution of two tensors that are joined by channel is the sum of a term for each, which saves joining them.
-bool add_concat_parts(Plan& plan, const Node& node, const Lowering& lowering) {
+// One term for each part of a fused Concat.
+bool add_concat_parts(Plan& plan, const Node& node, const Region& region) {
   const auto* conv = node.op.as<op::Conv>();
-  const Value x = node.inputs[0];
-  const Node& concat = x.node();
-  if (!conv || conv->groups != 1 || !node.inputs[1].constant() || !x.as<op::Concat>() ||
-      x.as<op::Concat>()->axis != x.rank() - 1 || concat.inputs.size() != 2 || !lowering.graph.only_user(x) ||
-      !lowering.owns(concat) || !plan.terms.empty()) {
-    return false;
-  }
+  const Node* concat = region.fused_into(node, DevicePass::kConcatInputFusion);
+  if (!concat || conv->groups != 1 || !node.inputs[1].constant()) return false;
   Plan split = plan;
   std::int64_t first_weight = 0;
-  for (const Value part : concat.inputs) {
+  for (const Value part : concat->inputs) {
     if (!part.dim(-1).is_constant() || part.dim(-1) == 0 || part.dim(-1).value() * plan.element_bytes() % 64)
       return false;
     Term term{.first_input = split.inputs.size(), .weights = weights_of(plan, node), .first_weight = first_weight};
-    if (!add_convolution(split, term, *conv, part, lowering) || !term.repack.empty()) return false;
+    if (!add_convolution(split, term, *conv, part, region) || !term.repack.empty()) return false;
     first_weight += term.channels();
     split.terms.push_back(std::move(term));
   }
-  split.nodes.push_back(&concat);
+  split.nodes.push_back(concat);
   plan = std::move(split);
   return true;
 }
 
-bool add_operands(Plan& plan, Term& term, const Node& node, const Lowering& lowering) {
+bool add_operands(Plan& plan, Term& term, const Node& node, const Region& region) {
   if (node.op.is<op::Conv>())
-    return term.weights && add_convolution(plan, term, *node.op.as<op::Conv>(), node.inputs[0], lowering);
+    return term.weights && add_convolution(plan, term, *node.op.as<op::Conv>(), node.inputs[0], region);
   const bool shared = term.weights && term.weights->size() == node.inputs[0].dim(-1).value() * plan.channels();
   return shared ? add_matrix_product(plan, term, node) : add_batch_product(plan, term, node);
 }
@@ -234,11 +227,6 @@ Shape packed_shape(const Term& term, const Shape& output) {
           extent(term.axes[1], output[output.size() - 2]), term.packed_channels};
 }
 
-std::optional<Operand> as_matrix(const Operand& operand) {
-  if (!operand.has_dense_rows()) return std::nullopt;
-  return operand.reshaped({product(std::span(operand.shape).first(operand.shape.size() - 1)), operand.shape.back()});
-}
-
 bool suits_bulk_copies(const Operand& operand) {
   const auto vector = static_cast<std::int64_t>(16 / size_of(operand.dtype()));
   const auto aligned = [&](const Dim& elements) { return exact_div(elements, vector).has_value(); };
@@ -249,7 +237,7 @@ bool suits_bulk_copies(const Operand& operand) {
   return operand.has_dense_rows() && aligned(operand.offset) && aligned(operand.shape.back());
 }
 
-bool add_term(Plan& plan, const Node& node, const Lowering& lowering) {
+bool add_term(Plan& plan, const Node& node, const Region& region) {
   const Value x = node.inputs[0];
   Term term{.first_input = plan.inputs.size(), .weights = weights_of(plan, node)};
   if (product(node.inputs[1].shape()) == 0 || !x.dim(-1).is_constant() || x.dtype() != plan.input_type ||
@@ -257,8 +245,8 @@ bool add_term(Plan& plan, const Node& node, const Lowering& lowering) {
     return false;
   }
   plan.nodes.push_back(&node);
-  if (add_concat_parts(plan, node, lowering)) return true;
-  if (!add_operands(plan, term, node, lowering)) return false;
+  if (add_concat_parts(plan, node, region)) return true;
+  if (!add_operands(plan, term, node, region)) return false;
   // Less than one K step does not repay a second kernel; the portable one reads such rows as they are.
   const bool pointwise = term.axes[0].taps * term.axes[1].taps == 1;
   if (!term.repack.empty() && pointwise && term.channels() * plan.element_bytes() < 128) return false;

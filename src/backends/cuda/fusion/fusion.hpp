@@ -1,0 +1,30 @@
+// The GPU's fusion passes. Each offers nodes to the region of `fuser.root()`.
+#pragma once
+
+#include "backends/cuda/device.hpp"
+#include "backends/fuser.hpp"
+
+namespace kiln::cuda {
+
+/// Kernels whose results only a Concat reads write straight into its result.
+void fuse_concat_output(Fuser& fuser, const Device& device);
+/// Element-wise work becomes the end of the kernel that computes one of its operands.
+void fuse_follower(Fuser& fuser, const Device& device);
+/// A Norm computes, and also stores, a sum that later nodes read too.
+void fuse_residual(Fuser& fuser, const Device& device);
+/// A step of a decoder is mostly the latency of its kernels, so one makes all of an Attention's operands.
+void fuse_appends(Fuser& fuser, const Device& device);
+/// The matrix-vector kernel normalises its rows as it stages them.
+void fuse_matvec_norm(Fuser& fuser, const Device& device);
+/// A convolution of two tensors that are joined by channel is the sum of a term for each.
+void fuse_concat_input(Fuser& fuser, const Device& device);
+/// A convolution that repacks its input anyway does the element-wise node before it, such as a cast, on the way.
+void fuse_repack_prologue(Fuser& fuser, const Device& device);
+/// A GEMM that an epilogue adds becomes more K steps of that epilogue's GEMM.
+void fuse_shortcut(Fuser& fuser, const Device& device);
+/// A kernel computes an operand where it would have loaded it.
+void fuse_producers(Fuser& fuser, const Device& device);
+
+std::vector<FusionPass> fusion_passes(const Device& device);
+
+}  // namespace kiln::cuda

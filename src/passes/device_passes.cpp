@@ -1,0 +1,40 @@
+#include "passes/device_passes.hpp"
+
+#include <algorithm>
+
+#include "passes/passes.hpp"
+
+namespace kiln {
+namespace {
+
+using enum DevicePass;
+
+constexpr DevicePassInfo kDevicePasses[] = {
+    {kConcatChaining, "concat_chaining", "CPU: builds a Concat on an earlier one that joins its leading parts"},
+    {kConcatOutputFusion, "concat_output_fusion", "GPU: lets kernels write their parts straight into a Concat"},
+    {kFollowerFusion, "follower_fusion", "GPU: ends a norm, softmax, reduction or attention with element-wise work"},
+    {kResidualFusion, "residual_fusion", "GPU: computes a residual sum in the norm that reads it first"},
+    {kAppendFusion, "append_fusion", "GPU: makes an attention's queries and appends to its caches in one kernel"},
+    {kNormFusion, "norm_fusion", "GPU: normalises the rows of a matrix-vector product as it loads them"},
+    {kConcatInputFusion, "concat_input_fusion", "H100: lets a convolution read both parts of a Concat in place"},
+    {kDepthwiseFusion, "depthwise_fusion", "CPU: runs a depthwise convolution and its neighbours row by row"},
+    {kPrologueFusion, "prologue_fusion", "CPU and H100: does element-wise work as a convolution copies its input"},
+    {kShortcutFusion, "shortcut_fusion", "H100: accumulates a shortcut's GEMM in the GEMM that it is added to"},
+    {kProducerFusion, "producer_fusion", "GPU: computes element-wise work, gathers and pools where they are read"},
+    {kConcatAliasing, "concat_aliasing", "Places a Concat's parts inside its result, so that none is copied"},
+};
+
+}  // namespace
+
+std::span<const DevicePassInfo> device_passes() { return kDevicePasses; }
+
+std::string_view name_of(DevicePass pass) {
+  return std::ranges::find(kDevicePasses, pass, &DevicePassInfo::pass)->name;
+}
+
+bool is_enabled(DevicePass pass, const Config& config) {
+  return std::ranges::none_of(config.disable_passes,
+                              [&](const std::string& typed) { return plain_pass_name(typed) == name_of(pass); });
+}
+
+}  // namespace kiln

@@ -1,0 +1,262 @@
+"""Each pass that runs for one device: the graph before and after, its switch, why it declines, and its answers."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import normal, oracle, parse
+from stand_in_gpu import machine, make_toolkit, needs_stand_in
+
+import tensorkiln
+
+CHANNELS_LAST = "image = Transpose<perm = [0, 3, 1, 2]>(x)"
+RESULT_LAST = "y = Transpose<perm = [0, 2, 3, 1]>(result)"
+
+
+@dataclass
+class Case:
+    """`made` is what the pass adds to the plan. Making `shared` an output as well stops it, for the `reason`."""
+
+    name: str
+    device: str
+    inputs: str
+    nodes: str
+    made: list[str]
+    shared: str | None = None
+    reason: str | None = None
+    weights: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    outputs: tuple[str, ...] = ("y",)
+
+    def model(self, *first_outputs):
+        outputs = ", ".join(f"float[] {name}" for name in (*first_outputs, *self.outputs))
+        weights = {name: normal(*shape, seed=seed) / 8 for seed, (name, shape) in enumerate(self.weights.items())}
+        return parse(f"g ({self.inputs}) => ({outputs}) {{ {self.nodes} }}", opset=23, **weights)
+
+
+CASES = [
+    Case(
+        "depthwise_fusion",
+        "cpu",
+        "float[1, 56, 56, 16] x",
+        f"""{CHANNELS_LAST} wide = Conv(image, expand) deep = Conv<group = 64, pads = [1, 1, 1, 1]>(wide, depthwise)
+        result = Conv(deep, project) {RESULT_LAST}""",
+        ["Conv Conv Conv"],
+        "deep",
+        "another node reads its result",
+        {"expand": (64, 16, 1, 1), "depthwise": (64, 1, 3, 3), "project": (16, 64, 1, 1)},
+    ),
+    Case(
+        "prologue_fusion",
+        "cpu",
+        "float[1, 8, 8, 16] x",
+        f"{CHANNELS_LAST} active = Relu(image) result = Conv(active, w) {RESULT_LAST}",
+        ["Unary Conv"],
+        "active",
+        "another node reads its result",
+        {"w": (16, 16, 1, 1)},
+    ),
+    *(
+        Case(
+            "concat_aliasing",
+            device,
+            "float[64, 64] x",
+            "a = MatMul(x, v) b = MatMul(a, w) c = MatMul(b, u) y = Concat<axis = 1>(a, b)",
+            ["alias MatMul"] * 2,
+            "a",
+            "its result is an output",
+            {"u": (64, 64), "v": (64, 64), "w": (64, 64)},
+            ("y", "c"),
+        )
+        for device in ("cpu", "cuda")
+    ),
+    Case(
+        "concat_output_fusion",
+        "cuda",
+        "float[64, 64] x, float[64, 64] z",
+        "a = MatMul(x, w) b = Softmax(z) y = Concat<axis = 1>(a, b, x)",
+        ["MatMul Softmax Concat"],
+        "a",
+        "another node reads its result",
+        {"w": (64, 64)},
+    ),
+    Case(
+        "follower_fusion",
+        "cuda",
+        "float[64, 64] x, float[64, 64] z",
+        "a = Softmax(x) flipped = Transpose(a) y = Mul(a, z) columns = Mul(flipped, z)",
+        ["Softmax Binary"],
+        "columns",
+        "its result is not read once and in order",
+    ),
+    Case(
+        "residual_fusion",
+        "cuda",
+        "float[64, 64] x, float[64, 64] z",
+        "sum = Add(x, z) early = Softmax(sum) normed = LayerNormalization(sum, gain) y = MatMul(normed, sum)",
+        ["Binary Norm"],
+        "early",
+        "an earlier node reads its result",
+        {"gain": (64,)},
+    ),
+    Case(
+        "norm_fusion",
+        "cuda",
+        "float[2, 128] x",
+        "normed = LayerNormalization(x, gain) y = MatMul(normed, w)",
+        ["Norm MatMul"],
+        "normed",
+        "another kind of kernel reads its result",
+        {"gain": (128,), "w": (128, 128)},
+    ),
+    Case(
+        "concat_input_fusion",
+        "cuda",
+        "float[1, 8, 8, 64] a, float[1, 8, 8, 64] b",
+        f"x = Concat<axis = 3>(a, b) {CHANNELS_LAST} result = Conv(image, w) {RESULT_LAST}",
+        ["Concat Conv"],
+        "x",
+        "its result is an output",
+        {"w": (64, 128, 3, 3)},
+    ),
+    Case(
+        "prologue_fusion",
+        "cuda",
+        "float[1, 3, 32, 32] x",
+        f"active = Tanh(x) result = Conv<strides = [2, 2]>(active, w) {RESULT_LAST}",
+        ["Unary Conv"],
+        "active",
+        "its result is an output",
+        {"w": (64, 3, 3, 3)},
+    ),
+    Case(
+        "shortcut_fusion",
+        "cuda",
+        "float[64, 64] x, float[64, 128] z",
+        "a = MatMul(x, v) b = MatMul(z, w) y = Add(a, b)",
+        ["MatMul MatMul"],
+        "a",
+        "its result is an output",
+        {"v": (64, 64), "w": (128, 64)},
+    ),
+    Case(
+        "producer_fusion",
+        "cuda",
+        "float[64, 64] x",
+        "a = Tanh(x) y = Softmax(a)",
+        ["Unary Softmax"],
+        "a",
+        "its result is stored anyway",
+    ),
+]
+EACH_CASE = pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=f"{case.name}-{case.device}", marks=[needs_stand_in] * (case.device == "cuda"))
+        for case in CASES
+    ],
+)
+
+
+def op_of(line):
+    return re.search(r" = (\w+)", line)[1]
+
+
+def regions_and_aliases(text):
+    ops = {line.partition(":")[0].split()[-1]: op_of(line) for line in text.splitlines() if re.search(r"%\d+: ", line)}
+    regions = re.findall(r"^region \{\n(.*?)^\}", text, re.DOTALL | re.MULTILINE)
+    aliases = re.findall(r"^alias (%\d+)", text, re.MULTILINE)
+    return [" ".join(map(op_of, region.splitlines())) for region in regions] + [
+        f"alias {ops[value]}" for value in aliases
+    ]
+
+
+@pytest.fixture
+def plan(kiln, tmp_path):
+    """Builds a model, for an H100 if not for the CPU. Returns the device's dumps by stage, in order, and the log."""
+
+    def build(model, device, *words):
+        folder = tmp_path / f"build{len(list(tmp_path.glob('build*')))}"
+        onnx.save(model, tmp_path / "model.onnx")
+        words += (f"--device={device}", "--optimization-level=0", "--threads=1", "--verbose", "--dump-ir", folder)
+        gpu = (
+            machine(KILN_NVRTC=make_toolkit(tmp_path, "13.0-90"), XDG_CACHE_HOME=tmp_path) if device == "cuda" else None
+        )
+        precision = "tf32" if device == "cuda" else "fp32"
+        done = kiln(
+            "build", tmp_path / "model.onnx", *words, "--precision", precision, "-o", tmp_path / "engine", env=gpu
+        )
+        return {path.stem.split("-")[2]: path.read_text() for path in sorted(folder.glob("device-*"))}, done.stderr
+
+    return build
+
+
+def before_and_after(dumps, name):
+    stages = list(dumps)
+    return [regions_and_aliases(dumps[stage]) for stage in (stages[stages.index(name) - 1], name)]
+
+
+@EACH_CASE
+def test_a_pass_shows_what_it_made(plan, case):
+    dumps, _ = plan(case.model(), case.device)
+    assert before_and_after(dumps, case.name) == [[], case.made]
+
+
+@EACH_CASE
+def test_a_disabled_pass_changes_the_steps(plan, case):
+    fused, apart = (plan(case.model(), case.device, *words)[0] for words in ([], ["--disable-passes", case.name]))
+    assert case.name not in apart and not any(case.name in text for text in apart.values())
+    assert apart["steps"] != fused["steps"]
+
+
+@EACH_CASE
+def test_a_pass_says_why_it_declined(plan, case):
+    _, log = plan(case.model(case.shared), case.device)
+    assert re.search(rf"{case.name} keeps .* apart from .*: {case.reason}", log), log
+
+
+@EACH_CASE
+@pytest.mark.parametrize("is_disabled", [False, True])
+def test_answers_are_the_same_with_and_without_a_pass(request, case, is_disabled):
+    device = request.getfixturevalue("cuda") if case.device == "cuda" else "cpu"
+    model, precision = case.model(), "tf32" if case.device == "cuda" else "fp32"
+    session = oracle(model)
+    feed = {value.name: normal(*value.shape, seed=seed) for seed, value in enumerate(session.get_inputs())}
+    engine = tensorkiln.build(model, device=device, precision=precision, disable_passes=[case.name] * is_disabled)
+    for actual, expected in zip(engine.run(feed).values(), session.run(None, feed), strict=True):
+        assert np.linalg.norm(actual - expected) <= (2e-3 if precision == "tf32" else 1e-5) * np.linalg.norm(expected)
+
+
+def test_concat_chaining_lets_dense_blocks_share_one_buffer(plan):
+    text = """g (float[8, 16] x) => (float[] y) {
+        a = Tanh(x) b = MatMul(a, u) ab = Concat<axis = 1>(a, b) c = MatMul(ab, v) y = Concat<axis = 1>(a, b, c)
+    }"""
+    model = parse(text, u=normal(16, 16), v=normal(32, 16))
+    chained, apart = (plan(model, "cpu", *words)[0] for words in ([], ["--disable-passes", "concat_chaining"]))
+
+    def parts(dump):
+        return [operands.count("%") for operands in re.findall(r"= Concat.*?\((%.*?)\)", dump)]
+
+    assert (parts(apart["concat_aliasing"]), parts(chained["concat_chaining"])) == ([2, 3], [2, 2])
+    assert "copy" in apart["steps"] and "copy" not in chained["steps"]
+
+
+@needs_stand_in
+def test_append_fusion_writes_both_caches_and_the_queries(plan):
+    text = """g (float[1, 2, 1, 16] x, float[1, 2, P, 16] past_key, float[1, 2, P, 16] past_value)
+        => (float[] y, float[] present_key, float[] present_value) {
+        q = Tanh(x) v = Relu(x)
+        y, present_key, present_value = Attention(q, x, v, "", past_key, past_value)
+    }"""
+    state = ("--state", "past_key=present_key,past_value=present_value")
+    fused, _ = plan(parse(text, opset=23), "cuda", *state)
+    assert before_and_after(fused, "append_fusion") == [[], ["Unary Append Append Attention"]]
+    apart, _ = plan(parse(text, opset=23), "cuda", *state, "--disable-passes", "append_fusion")
+    assert (fused["steps"].count("= append"), apart["steps"].count("= append")) == (1, 2)
+
+
+def test_every_device_pass_is_tested_and_listed(plan, kiln):
+    dumps, _ = plan(CASES[0].model(), "cpu")
+    tested = {case.name for case in CASES} | {"concat_chaining", "append_fusion"}
+    assert set(dumps) - {"steps", "kernels"} == tested <= {row["name"] for row in kiln.json("passes")["passes"]}
