@@ -12,7 +12,11 @@ Result = TypeVar("Result")
 
 
 def placement(tensor: Any) -> object:
-    """Changes when a PyTorch tensor's elements move, or are read in another way."""
+    """Changes when a tensor's elements move, or are read in another way. None if that cannot be told."""
+    if isinstance(tensor, np.ndarray):
+        return tensor.__array_interface__
+    if not is_torch(tensor):
+        return None
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes()
 
 
@@ -40,7 +44,7 @@ class Context:
         self._engine, self._native, self._stream = engine, engine.context(stream, state), stream
         self._inputs, self._names, self._outputs = inputs, {*inputs, *outputs}, set(outputs) - set(inputs)
         self._bound: dict[str, object] = {}
-        # Tensors that may move, each with its last placement if that can be told.
+        # The bound tensors, each with its last placement if that can be told.
         self._watched: dict[str, tuple[Any, object]] = {}
 
     def bind(self, name: str, tensor: Any) -> None:
@@ -65,10 +69,7 @@ class Context:
         elif not hasattr(tensor, "__dlpack__"):
             raise InvalidError(f"The buffer for {name!r} must be an array, not a {type(tensor).__name__}.")
         self._bound[name] = self._native.bind(name, shared, name in self._outputs)
-        if isinstance(tensor, np.ndarray):
-            self._watched.pop(name, None)
-        else:
-            self._watched[name] = tensor, placement(tensor) if is_torch(tensor) else None
+        self._watched[name] = tensor, placement(tensor)
 
     def _follow_buffers(self) -> None:
         for name, (tensor, place) in list(self._watched.items()):
@@ -77,10 +78,8 @@ class Context:
 
     def _run(self, work: Callable[[], Result]) -> Result:
         """Behind whatever PyTorch has enqueued in its current stream, if it owns a buffer on the GPU."""
-        if not self._watched:
-            return work()
         self._follow_buffers()
-        tensor = next((t for t, place in self._watched.values() if place is not None and t.is_cuda), None)
+        tensor = next((t for t, _ in self._watched.values() if is_torch(t) and t.is_cuda), None)
         current = None if tensor is None else current_stream(tensor)
         if self._stream is None:
             # The context's own stream keeps in order with the default one.

@@ -40,6 +40,20 @@ def test_a_read_only_buffer_may_be_an_input_but_not_an_output():
         context.bind("y", Foreign(frozen))
 
 
+def test_a_numpy_buffer_is_followed_when_it_is_resized_or_frozen():
+    context, x, y = tensorkiln.build(RELU, device="cpu").context(), normal(4).copy(), np.zeros(4, np.float32)
+    context.bind("x", x)
+    context.bind("y", y)
+    for array in (x, y):
+        array.resize(1 << 20, refcheck=False)
+    x[:] = normal(1 << 20)
+    context.enqueue()
+    np.testing.assert_array_equal(y, np.maximum(x, 0))
+    y.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        context.enqueue()
+
+
 def test_a_buffer_that_moves_is_followed():
     context, x, y = tensorkiln.build(RELU, device="cpu").context(), Foreign(normal(4)), Foreign(normal(4))
     context.bind("x", x)
