@@ -122,7 +122,8 @@ bool expects_fine_levels(const Preprocess& steps) {
 }  // namespace
 
 Preprocess required_preprocess(const std::optional<Preprocess>& given, const TensorSpec& input) {
-  if (given || !is_float(input.dtype)) return given.value_or(Preprocess());
+  const bool tells_scale = given && (given->scale != 1 || !given->mean.empty() || !given->std.empty());
+  if (tells_scale || !is_float(input.dtype)) return given.value_or(Preprocess());
   refuse(
       "the input '{}' takes floats, so `preprocess` must say how pixels from 0 to 255 become them. Write scale=1/255 "
       "for "

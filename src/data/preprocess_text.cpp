@@ -114,6 +114,7 @@ void check_step_order(const PreprocessWords& written) {
 Preprocess steps_of(const PreprocessWords& written) {
   const std::vector<std::string> keys = step_names();
   Preprocess steps;
+  bool names_scale = false;
   for (const auto& [key, words] : written) {
     if (std::find(keys.begin(), keys.end(), key) == keys.end()) {
       refuse("preprocess has no step '{}'; it has {}.{}", printable(key), join(keys), suggestion(key, keys));
@@ -129,6 +130,7 @@ Preprocess steps_of(const PreprocessWords& written) {
     if (key == "scale") {
       if (numbers.size() != 1) refuse("preprocess: scale takes one number");
       steps.scale = numbers[0];
+      names_scale = true;
     } else if (key == "mean" || key == "std") {
       if (numbers.size() != 1 && numbers.size() != 3) refuse("preprocess: {} takes one number, or three", key);
       (key == "mean" ? steps.mean : steps.std) = numbers;
@@ -137,6 +139,8 @@ Preprocess steps_of(const PreprocessWords& written) {
     }
   }
   if (std::count(steps.std.begin(), steps.std.end(), 0.0) != 0) refuse("preprocess: std cannot be zero");
+  // A scale of 1 that was asked for must differ from none at all, which a float input refuses.
+  if (names_scale && steps.scale == 1 && steps.mean.empty() && steps.std.empty()) steps.std = {1};
   return steps;
 }
 
@@ -159,9 +163,10 @@ std::string Preprocess::to_json() const {
   add("resize", resize);
   add("crop", crop);
   add("letterbox", letterbox);
-  if (scale != 1) object["scale"] = scale;
+  const bool keeps_pixels = scale == 1 && mean.empty() && std.size() == 1 && std[0] == 1;
+  if (scale != 1 || keeps_pixels) object["scale"] = scale;
   add("mean", mean);
-  add("std", std);
+  if (!keeps_pixels) add("std", std);
   if (channel_order == "bgr") object["channel_order"] = channel_order;
   return object.dump();
 }

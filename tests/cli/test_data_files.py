@@ -112,6 +112,7 @@ def test_an_image_for_a_float_input_needs_preprocess(kiln, lenet, lenet_engine, 
         ["build", model, "-o", tmp_path / "x.kiln", "--precision", "int8", "--calibration", photos],
     ):
         assert "scale=1/255" in kiln(*command, status=1).stderr
+        assert "scale=1/255" in kiln(*command, "--preprocess", "resize=28,crop=28", status=1).stderr
         kiln(*command, "--preprocess", "scale=1")
     kiln("run", tmp_path / "x.kiln", "-i", image)
 
@@ -143,6 +144,7 @@ def test_steps_keep_their_order_in_an_engine(lenet):
     [
         ("float", "scale=1/255", 65535),
         ("float", "scale=1", 257),
+        ("float", "scale=257", 1),
         ("float", "scale=1/4095", 4095),
         ("uint16", "scale=1", 1),
     ],
