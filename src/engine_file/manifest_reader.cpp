@@ -29,6 +29,10 @@ class ManifestReader {
     get(root.at("unused_weights"), model.unused_weights);
     if (root.contains("source_signature")) get(root.at("source_signature"), model.source_signature);
     if (root.contains("source")) get(root.at("source"), model.source);
+    if (root.contains("fitting_inputs")) {
+      get(root.at("fitting_inputs"), model.fitting_inputs);
+      get(root.at("calibrated_losses"), model.calibrated_losses);
+    }
     get(root.at("preferred_shapes"), model.preferred_shapes);
     get(root.at("report"), model.report);
     get(root.at("device"), contents.kernels.device);

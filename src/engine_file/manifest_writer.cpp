@@ -25,6 +25,10 @@ class ManifestWriter {
     root["unused_weights"] = put(model.unused_weights);
     root["source_signature"] = model.source_signature;
     if (model.source) root["source"] = put(model.source);
+    if (!model.fitting_inputs.empty()) {
+      root["fitting_inputs"] = model.fitting_inputs;
+      root["calibrated_losses"] = model.calibrated_losses;
+    }
     root["preferred_shapes"] = put(model.preferred_shapes);
     for (const auto& [name, flags] : model.absent_axes) root["absent_axes"][name] = put(flags);
     root["report"] = put(model.report);

@@ -31,6 +31,8 @@ struct Model {
   std::vector<std::uint64_t> source_signature = {};
   /// That graph without its weights, if a refit may have to calibrate it again.
   std::shared_ptr<const Graph> source = {};
+  /// After a refit without data: the `RangeFit` of the weights that were calibrated.
+  std::vector<double> fitting_inputs = {}, calibrated_losses = {};
   PrecisionReport report = {};
   std::vector<CustomOp> custom_ops = {};          ///< Those of `config`, with those of its plugins.
   std::shared_ptr<LoadedFile> file = {};          ///< Where the constants lie, if the model was loaded from a file.

@@ -71,71 +71,76 @@ class QuantizationLoss {
   int outputs_ = 0;
 };
 
+std::vector<Feed> feeds_within(const ValueRange& range, const Graph& graph, const Config& config,
+                               const Bindings& sizes) {
+  const MadeUpInputs inputs(graph, config);
+  const double draws = std::clamp(kRangeFitWork / work_of(graph, sizes), 1.0, kMostDraws);
+  std::vector<Feed> feeds;
+  while (static_cast<double>(feeds.size()) < draws) {
+    feeds.push_back(inputs.feed(sizes, {std::ssize(feeds), range, Draw::Ids::kAsInText}));
+  }
+  return feeds;
+}
+
 class MagnitudeSearch {
  public:
-  MagnitudeSearch(const Graph& graph, const Config& config, const QuantizationLoss& loss, Bindings sizes)
-      : loss_(loss),
-        inputs_(graph, config),
-        sizes_(std::move(sizes)),
-        draws_(std::clamp(kRangeFitWork / work_of(graph, sizes_), 1.0, kMostDraws)) {}
+  MagnitudeSearch(const Graph& graph, const Config& config, QuantizationLoss loss, Bindings sizes)
+      : graph_(graph), config_(config), loss_(std::move(loss)), sizes_(std::move(sizes)) {}
 
-  /// The feeds on which the graph loses least.
-  std::vector<Feed> run() && {
+  /// At the inputs on which the graph loses least.
+  RangeFit run() && {
     consider({-1, 1});
-    if (!inputs_.has_free_floats()) return best_feeds_;
+    if (!MadeUpInputs(graph_, config_).has_free_floats()) return best_;
     for (const double factor : {1024.0, 32.0, 6.0, 2.4}) {
       rescale(factor);
     }
-    consider({0, 2 * best_.high});
+    consider({0, 2 * best_.inputs[1]});
     for (const double factor : {1.5, 1.2}) rescale(factor);
-    return best_feeds_;
+    return best_;
   }
 
  private:
   void rescale(double factor) {
-    const auto [low, high] = best_;
+    const double low = best_.inputs[0], high = best_.inputs[1];
     if (!consider({low * factor, high * factor})) consider({low / factor, high / factor});
   }
 
   bool consider(const ValueRange& range) {
-    std::vector<Feed> feeds;
-    while (static_cast<double>(feeds.size()) < draws_) {
-      feeds.push_back(inputs_.feed(sizes_, {std::ssize(feeds), range, Draw::Ids::kAsInText}));
-    }
-    const std::vector<double> losses = loss_.measure(feeds);
+    const std::vector<double> losses = loss_.measure(feeds_within(range, graph_, config_, sizes_));
     const double total =
         std::transform_reduce(losses.begin(), losses.end(), 0.0, std::plus(), [](double x) { return std::log(x); });
-    if (!best_feeds_.empty() && !(total < least_)) return false;
+    if (!best_.inputs.empty() && !(total < least_)) return false;
     least_ = total;
-    best_ = range;
-    best_feeds_ = std::move(feeds);
+    best_ = {{range.low, range.high}, losses};
     return true;
   }
 
-  const QuantizationLoss& loss_;
-  MadeUpInputs inputs_;
+  const Graph& graph_;
+  const Config& config_;
+  QuantizationLoss loss_;
   Bindings sizes_;
-  double draws_, least_ = HUGE_VAL;
-  ValueRange best_;
-  std::vector<Feed> best_feeds_;
+  double least_ = HUGE_VAL;
+  RangeFit best_;
 };
 
 }  // namespace
 
-void require_ranges_to_fit(const Graph& calibrated, const Graph& refitted, const Config& config, Evaluator evaluator,
-                           const PrecisionHost& host) {
+RangeFit require_ranges_to_fit(const Graph& current, const Graph& refitted, RangeFit calibrated, const Config& config,
+                               Evaluator evaluator, const PrecisionHost& host) {
   constexpr std::string_view kRemedy = "Give the refit `calibration` data, on which the ranges are measured again";
-  const QuantizationLoss old_loss(calibrated, evaluator, host), new_loss(refitted, evaluator, host);
-  std::vector<double> before, after;
+  const QuantizationLoss loss(refitted, evaluator, host);
+  std::vector<double> after;
   try {
-    const std::optional<Bindings> sizes = host.small_sizes(calibrated);
+    const std::optional<Bindings> sizes = host.small_sizes(current);
     if (!sizes) refuse("no usual input shape suits the model");
-    const std::vector<Feed> feeds = MagnitudeSearch(calibrated, config, old_loss, *sizes).run();
-    before = old_loss.measure(feeds);
-    after = new_loss.measure(feeds);
+    if (calibrated.inputs.size() != 2 || calibrated.losses.size() != loss.layers.size()) {
+      calibrated = MagnitudeSearch(current, config, {current, evaluator, host}, *sizes).run();
+    }
+    after = loss.measure(feeds_within({calibrated.inputs[0], calibrated.inputs[1]}, current, config, *sizes));
   } catch (const ValueError& error) {
     refuse("made-up inputs cannot show whether the INT8 ranges fit the new weights ({}). {}", error.what(), kRemedy);
   }
+  const std::vector<double>& before = calibrated.losses;
   std::vector<double> added;
   double old_total = 0;
   for (std::size_t i = 0; i < before.size(); ++i) {
@@ -143,16 +148,16 @@ void require_ranges_to_fit(const Graph& calibrated, const Graph& refitted, const
     added.push_back(std::min(after[i], 1.0) - std::min(before[i], 1.0));
     old_total += before[i] < 1 ? before[i] : 0;
   }
-  if (added.empty()) return;
+  if (added.empty()) return calibrated;
   const auto worst = std::ranges::max_element(added);
   const double least_allowed = kMostAddedError * kMostAddedError;
   const double allowed = std::max(least_allowed, kMostAddedShare * old_total);
   if (*worst <= least_allowed + before[worst - added.begin()] && std::reduce(added.begin(), added.end()) <= allowed)
-    return;
+    return calibrated;
   refuse(
       "the engine's INT8 ranges do not fit the new weights: the error of rounding and clipping at '{}' would grow from "
       "{:.2g} to {:.2g}. {}",
-      printable(old_loss.layers[worst - added.begin()]), std::sqrt(before[worst - added.begin()]),
+      printable(loss.layers[worst - added.begin()]), std::sqrt(before[worst - added.begin()]),
       std::sqrt(std::min(after[worst - added.begin()], 1.0)), kRemedy);
 }
 

@@ -5,9 +5,18 @@
 
 namespace kiln {
 
-/// `refitted` is `calibrated` with other weights. Both run on made-up inputs of the magnitude that fills the ranges of
-/// `calibrated` best. Refuses if `refitted` loses markedly more to clipping and rounding, and names the worst layer.
-void require_ranges_to_fit(const Graph& calibrated, const Graph& refitted, const Config& config, Evaluator evaluator,
-                           const PrecisionHost& host);
+/// How well the weights that were calibrated suit their ranges.
+struct RangeFit {
+  /// The lowest and highest of the made-up inputs that fill the ranges best.
+  std::vector<double> inputs;
+  /// What each rounding to 8 bits loses on those.
+  std::vector<double> losses;
+};
+
+/// `refitted` is `current` with other weights. Refuses if it loses markedly more to clipping and rounding than the
+/// weights that were calibrated, and names the worst layer. Those are `current`'s unless an earlier refit returned
+/// `calibrated`, so that small steps cannot add up unseen.
+RangeFit require_ranges_to_fit(const Graph& current, const Graph& refitted, RangeFit calibrated, const Config& config,
+                               Evaluator evaluator, const PrecisionHost& host);
 
 }  // namespace kiln

@@ -69,8 +69,11 @@ std::shared_ptr<const Compiled> refitted(const Compiled& compiled, const NamedWe
   }
   model.graph = std::make_shared<const Graph>(replay_weights(*model.graph, fresh, params.held));
   if (rests_on_data(model)) {
-    require_ranges_to_fit(*compiled.model.graph, *model.graph, model.config, reference::evaluate,
-                          precision_host_for(model));
+    const RangeFit fit =
+        require_ranges_to_fit(*compiled.model.graph, *model.graph, {model.fitting_inputs, model.calibrated_losses},
+                              model.config, reference::evaluate, precision_host_for(model));
+    model.fitting_inputs = fit.inputs;
+    model.calibrated_losses = fit.losses;
     reporter_of(model.config)
         .warn(
             "the new weights are quantised with the old activation scales and equalisation, and without bias "
@@ -113,6 +116,7 @@ std::shared_ptr<const Compiled> recalibrated(const Compiled& compiled, const Nam
   DecidedGraph decided = calibration.finish();
   model.graph = std::make_shared<const Graph>(std::move(decided.graph));
   model.report = std::move(decided.report);
+  model.fitting_inputs = model.calibrated_losses = {};
   // The restored graph lacks the nodes and weights that have no effect, so the old notes on it stand.
   if (weights.graph) note_source(source, model);
   model.config.device = compiled.kernels.device;

@@ -107,6 +107,18 @@ def test_int8_ranges_that_no_longer_fit_need_data(saved, gain, form):
     assert error_of(tensorkiln.load(engine.serialize()), model) < 0.1
 
 
+def test_small_refits_cannot_add_up_to_ranges_that_do_not_fit():
+    engine, accepted = reloaded(parse(TEXT, **weights()), precision="int8", calibration=DATA), []
+    with pytest.raises(ValueError, match="ranges do not fit"):
+        for gain in 1.08 ** np.arange(1, 20):
+            engine.refit(weights(0, np.float32(gain)))
+            engine = tensorkiln.load(engine.serialize())
+            accepted.append(np.float32(gain))
+    assert error_of(engine, parse(TEXT, **weights(0, accepted[-1]))) < 0.1
+    engine.refit(weights(0, 8), calibration=DATA)
+    engine.refit(weights(0, 8.1))
+
+
 @pytest.mark.parametrize("precision", ["int8", "bf16"])
 def test_a_tolerance_is_met_again_or_the_refit_is_refused(precision):
     data = {"calibration" if precision == "int8" else "validation": DATA}
