@@ -208,3 +208,17 @@ def test_an_engine_and_a_context_work_after_each_kind_of_error(device):
 def test_the_log_of_a_softmax_keeps_its_small_values(device, between):
     engine, _ = build(f"g (float[1, 3] x) => (float[?, ?] y) {{ p = Softmax(x)  q = {between}  y = Log(q) }}", device)
     np.testing.assert_allclose(engine.run([np.float32([[0, -95, -200]])])["y"].ravel(), [0, -95, -200], atol=1e-4)
+
+
+@pytest.mark.parametrize("attributes", ["", ", clip = 9.0"], ids=["core op", "loop"])
+def test_a_length_beyond_its_sequence_is_an_error(device, attributes):
+    text = f"""g (float[3, 1, 4] x, int32[1] lengths) => (float[3, 1, 1, 2] y) {{
+        y = LSTM<hidden_size = 2{attributes}>(x, w, r, "", lengths)
+    }}"""
+    engine, session = build(text, device, w=normal(1, 8, 4), r=normal(1, 8, 2))
+    for length in (2, 3):
+        feed = {"x": normal(3, 1, 4), "lengths": np.int32([length])}
+        np.testing.assert_allclose(engine.run(feed)["y"], session.run(None, feed)[0], atol=1e-4)
+    for length in (4, -1):
+        with pytest.raises(ValueError, match="out of range"):
+            engine.run([normal(3, 1, 4), np.int32([length])])

@@ -95,6 +95,14 @@ Value first_state(Builder& b, const Call& c, const Cell& cell, Value x, std::siz
                : full(b, x.dtype(), shape, 0);
 }
 
+/// Each row's length, if there are any. The lookup makes one beyond the sequence an error.
+Value checked_lengths(Builder& b, const Call& c, Value x) {
+  if (!c.optional(kLengths)) return {};
+  const Value lengths = cast(b, reshape(b, c[kLengths], {x.dim(1)}), DType::kInt64);
+  const Dim count = x.dim(0) + 1;
+  return gather(b, counting(b, count), where(b, less_than(b, lengths, 0.0), dim_scalar(b, count), lengths), 0);
+}
+
 /// Returns the last states, and then every step's output as [time, batch, hidden].
 Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int direction, bool backwards) {
   const Dim steps = x.dim(0), hidden = cell.hidden_size(c), width = hidden * cell.gates;
@@ -109,7 +117,7 @@ Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int d
                       c[kR],
                       c.optional(kB),
                       c.optional(kPeepholes),
-                      c.optional(kLengths),
+                      checked_lengths(b, c, x),
                       cell.is_quantized ? c[kRScale] : Value(),
                       c.optional(kRZero)};
   Values results = build_counted_loop(b, steps, initial, shared, [&](Builder& inner, const Iteration& at) {
@@ -121,7 +129,7 @@ Values run_direction(Builder& b, const Call& c, const Cell& cell, Value x, int d
                    own(at.shared[1]), bias, own(at.shared[3]), at.carried, own(at.shared[5]), own(at.shared[6])});
     next.push_back(next[0]);
     if (const Value lengths = at.shared[4]) {
-      const Value running = less_than(inner, time, cast(inner, reshape(inner, lengths, {x.dim(1), 1}), DType::kInt64));
+      const Value running = less_than(inner, time, reshape(inner, lengths, {x.dim(1), 1}));
       for (std::size_t i = 0; i < cell.states; ++i) next[i] = where(inner, running, next[i], at.carried[i]);
       next.back() = keep_where(inner, running, next.back(), 0);
     }
@@ -158,7 +166,7 @@ Values run_as_core_op(Builder& b, const Call& c, const Cell& cell, Value x, int 
   }
   Values operands = {replace_axes(b, inputs, 2, 3, {directions, width}), c[kR],
                      c.optional(kB) ? bias(1) : full(b, x.dtype(), {directions, width}, 0), stack(b, states, 0)};
-  if (c.optional(kLengths)) operands.push_back(cast(b, reshape(b, c[kLengths], {x.dim(1)}), DType::kInt64));
+  if (c.optional(kLengths)) operands.push_back(checked_lengths(b, c, x));
   const Value all = b.add(core, operands);
   Values results;
   for (int i = 0; i < std::ssize(states); ++i) results.push_back(move_axis(b, slice_at(b, all, 0, steps + i), 1, 0));
