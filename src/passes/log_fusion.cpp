@@ -20,8 +20,17 @@ Value log_of(Rewriter& rewriter, Value probabilities) {
     operands[0] = log_of(rewriter, node.inputs[0]);
     return operands[0] ? b.add(node.op, operands) : Value();
   }
+  // A mixture's weight, or a mean's count.
+  const bool divides = is(probabilities, BinaryFn::kDiv);
+  for (std::size_t side = divides ? 1 : 0; side < 2 && (divides || is(probabilities, BinaryFn::kMul)); ++side) {
+    if (!node.inputs[side].constant()) continue;
+    const Value rest = log_of(rewriter, node.inputs[1 - side]);
+    if (!rest) return {};
+    const Value term = add_or_fold(b, op::Unary{UnaryFn::kLog}, {rewriter[node.inputs[side]]});
+    return divides ? sub(b, rest, term) : add(b, rest, term);
+  }
   // A softmax that is spelled out without its maximum.
-  if (is(probabilities, BinaryFn::kDiv) && is(node.inputs[0], UnaryFn::kExp) && node.inputs[1].as<op::Reduce>() &&
+  if (divides && is(node.inputs[0], UnaryFn::kExp) && node.inputs[1].as<op::Reduce>() &&
       node.inputs[1].input(0) == node.inputs[0]) {
     return sub(b, rewriter[node.inputs[0].input(0)], unary(b, UnaryFn::kLog, rewriter[node.inputs[1]]));
   }

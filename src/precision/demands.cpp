@@ -10,6 +10,8 @@ namespace {
 /// An angle's last two products stay wide: those of a timestep's or a position's embedding, or of a sine network. To go
 /// on would widen the whole backbone of a network that predicts one angle.
 constexpr int kMagnifiedThroughTwoProducts = 3;
+/// A MatMul with up to this many weights costs little in float32, and does not count as one of the two.
+constexpr std::int64_t kMostCheapWeights = 1 << 16;
 
 bool is_binary(const Instruction& step, BinaryFn fn) { return step.code == Opcode::kBinary && step.binary == fn; }
 
@@ -73,9 +75,11 @@ Demand demand_of_instruction(const Node& node, const Program& program, int at, D
   return result;
 }
 
-Demand demand_of_product(const Demand& sums, bool accumulates) {
+Demand demand_of_product(const Node& product, const Demand& sums, bool accumulates) {
+  const Tensor* weights = product.inputs[1].constant();
+  const bool is_cheap = product.op.is<op::MatMul>() && weights && weights->size() <= kMostCheapWeights;
   const bool passes = sums.rescaled == Demand::kDirectly || (sums.rescaled == Demand::kAfterProduct && accumulates);
-  return {.magnified = std::max(sums.magnified - 1, 0),
+  return {.magnified = is_cheap && sums.magnified > 1 ? sums.magnified : std::max(sums.magnified - 1, 0),
           .rescaled = passes ? Demand::kAfterProduct : Demand::kNotRescaled,
           .under_log = passes && sums.under_log};
 }
@@ -114,7 +118,8 @@ void pass_through_program(const Node& node, bool accumulates, std::vector<Demand
     } else if (const Value operand = program_operand(node, step.a)) {
       if (is_float(operand.dtype())) demands[operand.id()].include(inner[at]);
     } else {
-      for (const int side : {0, 1}) demands[node.inputs[side].id()].include(demand_of_product(inner[at], accumulates));
+      for (const int side : {0, 1})
+        demands[node.inputs[side].id()].include(demand_of_product(node, inner[at], accumulates));
     }
   }
 }
@@ -132,6 +137,21 @@ Demand demand_of_operand(const Node& node, std::size_t index, Demand result) {
   return result;
 }
 
+/// Only the need for exactness crosses into or out of a subgraph.
+Demand exactness_of(const Demand& demand) { return {.index = demand.index, .magnified = demand.magnified}; }
+
+void pass_through_subgraphs(const Node& node, std::vector<Demand>& demands) {
+  const std::vector<Demand> of_outputs = demands_on_inner_outputs(node, demands);
+  // An If's branches do not take its condition.
+  const std::size_t skipped = node.op.is<op::If>() ? 1 : 0;
+  for (const auto& inner : subgraphs_of(node.op)) {
+    const std::vector<Demand> inside = find_demands(*inner, {}, of_outputs);
+    for (std::size_t i = skipped; i < node.inputs.size(); ++i) {
+      demands[node.inputs[i].id()].include(exactness_of(inside[inner->inputs()[i - skipped].value.id()]));
+    }
+  }
+}
+
 }  // namespace
 
 void Demand::include(const Demand& other) {
@@ -142,12 +162,32 @@ void Demand::include(const Demand& other) {
   scores = scores || other.scores;
 }
 
-std::vector<Demand> find_demands(const Graph& graph, const std::vector<bool>& accumulates) {
+std::vector<Demand> demands_on_inner_outputs(const Node& node, const std::vector<Demand>& demands) {
+  const auto* loop = node.op.as<op::Loop>();
+  std::vector<Demand> of_outputs(loop ? 1 : 0);  // A body's first is its condition.
+  for (const Value result : node.outputs()) of_outputs.push_back(exactness_of(demands[result.id()]));
+  const auto is_carried_float = [](const TensorType& type) { return is_float(type.dtype); };
+  if (!loop || std::ranges::none_of(std::span(loop->results).first(loop->carried), is_carried_float)) return of_outputs;
+  // What is carried is also the next iteration's input.
+  const std::vector<Demand> inside = find_demands(*loop->body, {}, of_outputs);
+  for (int i = 0; i < loop->carried; ++i) {
+    of_outputs[1 + i].include(exactness_of(inside[loop->body->inputs()[2 + i].value.id()]));
+  }
+  return of_outputs;
+}
+
+std::vector<Demand> find_demands(const Graph& graph, const std::vector<bool>& accumulates,
+                                 const std::vector<Demand>& of_outputs) {
   std::vector<Demand> demands(graph.value_count());
+  for (std::size_t i = 0; i < of_outputs.size(); ++i) demands[graph.outputs()[i].value.id()].include(of_outputs[i]);
   for (auto it = graph.nodes().rbegin(); it != graph.nodes().rend(); ++it) {
     const Node& node = **it;
     if (is_elementwise(node.op) || is_product(node.op)) {
-      pass_through_program(node, accumulates[node.position], demands);
+      pass_through_program(node, !accumulates.empty() && accumulates[node.position], demands);
+      continue;
+    }
+    if (node.op.is<op::If>() || node.op.is<op::Loop>()) {
+      pass_through_subgraphs(node, demands);
       continue;
     }
     const Demand result = node.results.empty() ? Demand() : demands[node.output().id()];

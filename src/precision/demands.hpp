@@ -22,7 +22,12 @@ struct Demand {
   void include(const Demand& other);
 };
 
-/// One entry for each value. `accumulates` says, by node, which products have no bound on their results.
-std::vector<Demand> find_demands(const Graph& graph, const std::vector<bool>& accumulates);
+/// One entry for each value. `accumulates` says, by node, which products have no bound on their results; it may be
+/// empty. `of_outputs` is what the graph around a subgraph asks of its outputs.
+std::vector<Demand> find_demands(const Graph& graph, const std::vector<bool>& accumulates,
+                                 const std::vector<Demand>& of_outputs = {});
+
+/// What is asked of each output of an If's branches or of a Loop's body, given the `demands` of the graph around it.
+std::vector<Demand> demands_on_inner_outputs(const Node& node, const std::vector<Demand>& demands);
 
 }  // namespace kiln

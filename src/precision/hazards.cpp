@@ -5,7 +5,6 @@
 
 #include "ir/packed_weights.hpp"
 #include "passes/match.hpp"
-#include "precision/demands.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {
@@ -23,6 +22,7 @@ struct Traits {
   bool reciprocal = false;  ///< Multiplying by it divides by data.
   bool is_sum = false;      ///< It comes from a product whose results have no bound.
   bool is_raw = false;      ///< It comes from a float input, with no layer in between.
+  bool is_share = false;    ///< It comes from a softmax, and may be far too small for 16 bits.
 
   bool is_data() const { return !constant && hazard != Hazard::kExact; }
 };
@@ -32,7 +32,10 @@ Hazard at_least(Hazard hazard, const Traits& x) { return std::max(hazard, x.haza
 Hazard unsquared(const Traits& x) { return x.hazard == Hazard::kSquare ? Hazard::kRange : x.hazard; }
 
 Traits either_of(const Traits& a, const Traits& b) {
-  return {.hazard = std::max(a.hazard, b.hazard), .is_sum = a.is_sum || b.is_sum, .is_raw = a.is_raw || b.is_raw};
+  return {.hazard = std::max(a.hazard, b.hazard),
+          .is_sum = a.is_sum || b.is_sum,
+          .is_raw = a.is_raw || b.is_raw,
+          .is_share = a.is_share || b.is_share};
 }
 
 Traits reciprocal_of(const Traits& x) { return {.hazard = std::max(unsquared(x), Hazard::kRange), .reciprocal = true}; }
@@ -127,6 +130,7 @@ class ForwardRules {
       return power_traits(values[node.inputs[0].id()], {}, 2);
     }
     if (is_elementwise(op) || is_product(op)) return of_program(node);
+    if (const auto* softmax = op.as<op::Softmax>()) return {.is_share = !softmax->log};
     if (is_composite(op)) return {};
     if (is_view(op)) {
       Traits moved = values[node.inputs[0].id()];
@@ -188,6 +192,7 @@ Hazard hazard_from(const Demand& demand, const Traits& value, bool is_input) {
   if (demand.index || demand.magnified > 0) return Hazard::kExact;
   const bool may_be_large = value.is_sum || value.hazard != Hazard::kNone;
   if (demand.rescaled != Demand::kNotRescaled && may_be_large && !value.reciprocal) return Hazard::kSquare;
+  if (demand.under_log && value.is_share) return Hazard::kSquare;
   return demand.under_log && demand.rescaled == Demand::kDirectly ? Hazard::kRange : Hazard::kNone;
 }
 
@@ -242,9 +247,9 @@ bool shares_result_type(const Node& node, std::size_t index) {
   }
 }
 
-std::vector<Hazard> find_hazards(const Graph& graph, DType narrow) {
+std::vector<Hazard> find_hazards(const Graph& graph, DType narrow, const std::vector<Demand>& of_outputs) {
   const ForwardRules rules(graph, narrow);
-  const std::vector<Demand> demands = find_demands(graph, rules.accumulates);
+  const std::vector<Demand> demands = find_demands(graph, rules.accumulates, of_outputs);
   std::vector<Hazard> hazards(graph.value_count());
   for (const Node* node : graph.nodes()) {
     for (const Value value : node->outputs()) {

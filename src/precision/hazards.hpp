@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ir/graph.hpp"
+#include "precision/demands.hpp"
 
 namespace kiln {
 
@@ -16,8 +17,8 @@ enum class Hazard {
   kHuge,    ///< May hold a number near or beyond the narrow type's range, as a mask does.
 };
 
-/// One entry for each value.
-std::vector<Hazard> find_hazards(const Graph& graph, DType narrow);
+/// One entry for each value. `of_outputs` is what the graph around a subgraph asks of its outputs.
+std::vector<Hazard> find_hazards(const Graph& graph, DType narrow, const std::vector<Demand>& of_outputs = {});
 
 /// Whether operand `index` of a node has its first result's float type, whichever that is.
 bool shares_result_type(const Node& node, std::size_t index);

@@ -37,10 +37,10 @@ Program storing_as(Program program, DType to) {
 
 class Narrowing {
  public:
-  Narrowing(const Graph& graph, const Config& config, const KeptWide& kept)
+  Narrowing(const Graph& graph, const Config& config, const KeptWide& kept, const std::vector<Demand>& of_outputs)
       : graph_(graph), layer_type_(graph.nodes().size()), must_be_wide_(graph.value_count()) {
     const std::optional<DType> fallback = default_float_type(config);
-    hazards_ = find_hazards(graph, fallback == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat16);
+    hazards_ = find_hazards(graph, fallback == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat16, of_outputs);
     for (const Node* node : graph.nodes()) {
       if (node->results.empty()) continue;
       const Value result = node->output();
@@ -216,6 +216,26 @@ bool has_half_values(const Graph& graph) {
                      [](const Node* node) { return !node->results.empty() && is_half(node->output().dtype()); });
 }
 
+/// `of_outputs` is what the graph around `graph` asks of its outputs.
+Graph narrowed(const Graph& graph, const Config& config, Evaluator evaluator, const KeptWide& kept,
+               const std::vector<Demand>& of_outputs) {
+  const auto has_subgraphs = [](const Node* node) { return !subgraphs_of(node->op).empty(); };
+  if (std::ranges::none_of(graph.nodes(), has_subgraphs))
+    return Narrowing(graph, config, kept, of_outputs).run(evaluator);
+  const std::vector<Demand> demands = find_demands(graph, {}, of_outputs);
+  const Graph outer = rewrite(graph, evaluator, [&](Rewriter& rewriter, const Node& node) -> Replacement {
+    auto subgraphs = subgraphs_of(node.op);
+    if (subgraphs.empty()) return {};
+    const std::vector<Demand> of_inner_outputs = demands_on_inner_outputs(node, demands);
+    for (auto& inner : subgraphs) {
+      inner = std::make_shared<const Graph>(narrowed(*inner, config, evaluator, kept, of_inner_outputs));
+      rewriter.builder().inherit({}, inner->pinned_params());
+    }
+    return rewriter.builder().add_multi(with_subgraphs(node.op, subgraphs), rewriter.operands(node));
+  });
+  return Narrowing(outer, config, kept, of_outputs).run(evaluator);
+}
+
 }  // namespace
 
 std::optional<DType> default_float_type(const Config& config) {
@@ -228,12 +248,13 @@ bool narrows_to_fp16(const Config& config) {
 }
 
 Graph narrow_floats(const Graph& graph, const Config& config, const PassContext& context, const KeptWide& kept) {
+  const std::optional<DType> type = default_float_type(config);
+  if (!config.layer_precisions.empty() || (type && type != kWide)) {
+    return narrowed(graph, config, context.evaluator, kept, {});
+  }
   return transform_with_subgraphs(graph, context.evaluator, [&](const Graph& part) {
-    const std::optional<DType> type = default_float_type(config);
-    if (config.layer_precisions.empty() && (!type || (type == kWide && !has_half_values(part)))) {
-      return copy_graph(part, context.evaluator);
-    }
-    return Narrowing(part, config, kept).run(context.evaluator);
+    if (!type || !has_half_values(part)) return copy_graph(part, context.evaluator);
+    return Narrowing(part, config, kept, {}).run(context.evaluator);
   });
 }
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnx_models import normal
+from onnx_models import normal, parse
 from small_nets import Net, answer, build, error, half, images, precision_of, residual_cnn, right_answer
 
 import tensorkiln
@@ -77,6 +77,39 @@ def test_what_becomes_an_angle_stays_wide(device, precision, limit, spelling):
     engine = half(model, device, precision)
     assert error(engine, model, np.float32([[998.39], [741.27], [612.8]])) < limit
     assert precision_of(engine, "embed") == precision
+
+
+ANGLES = {
+    "into an If": """a = MatMul(t, f)  s = If(go) <then_branch = g1 () => (float[2, 32] p) { p = Sin(a) },
+        else_branch = g2 () => (float[2, 32] q) { q = Cos(a) }>""",
+    "out of an If": """a = If(go) <then_branch = g1 () => (float[2, 32] p) { p = MatMul(t, f) },
+        else_branch = g2 () => (float[2, 32] q) { q = Mul(t, f) }>  s = Sin(a)""",
+    "carried": """a = MatMul(t, f)  last, s = Loop(three, go, a) <body = g (int64 i, bool on, float[2, 32] p)
+        => (bool still, float[2, 32] q, float[2, 32] r) { still = Identity(on)  r = Sin(p)  q = MatMul(p, w) }>""",
+    "three products": "a = MatMul(t, f)  b = Relu(a)  c = MatMul(b, w)  d = Relu(c)  e = MatMul(d, w)  s = Sin(e)",
+}
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp16", 3e-3), ("bf16", 2e-2)])
+@pytest.mark.parametrize("body", ANGLES.values(), ids=ANGLES)
+def test_an_angle_stays_wide_on_any_route(device, precision, limit, body):
+    weights = {"f": np.float32(10000 ** -(np.arange(32) / 32))[None], "w": normal(32, 32) / 6, "three": np.int64(3)}
+    model = parse(
+        f"g (float[2, 1] t, bool go) => (float[?, 32] y) {{ {body}  z = Flatten<axis = -1>(s)  y = MatMul(z, w) }}",
+        **weights,
+    )
+    assert error(half(model, device, precision), model, np.float32([[999.3], [501.7]]), np.array(True)) < limit
+
+
+@pytest.mark.parametrize(
+    ("mix", "gap", "precision"), [("MatMul", 20, "fp16"), ("Mul", 95, "fp32"), ("Div", 95, "fp32")]
+)
+def test_the_log_of_a_weighted_softmax_keeps_its_small_values(device, mix, gap, precision):
+    net, x = Net(), np.float32([[0, gap, 3]])
+    shares, exact = net.Softmax(net.input("x", [1, 3])), np.exp(np.float64(x)) / np.exp(np.float64(x)).sum()
+    model = net.model(net.Log(getattr(net, mix)(shares, np.eye(3) / 2 if mix == "MatMul" else 0.5)))
+    expected = np.log(exact * (2 if mix == "Div" else 0.5))
+    np.testing.assert_allclose(answer(half(model, device, precision), x), expected, rtol=2e-3)
 
 
 NORMS = {
