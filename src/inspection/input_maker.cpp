@@ -4,6 +4,7 @@
 #include "execute/feed.hpp"
 #include "kiln/inspection.hpp"
 #include "precision/made_up_inputs.hpp"
+#include "support/format.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {
@@ -35,13 +36,20 @@ std::int64_t InputMaker::rounds_to_cover(const InputShapes& shapes) const {
   std::vector<Ints> ordered;
   std::int64_t rounds = 1;
   for (const Port& port : graph.inputs()) {
-    const std::int64_t rows = impl_->inputs.table_rows(ordered.size());
+    const std::int64_t ids = impl_->inputs.ids_to_cover(ordered.size());
     rounds = std::max(
-        rounds, ceil_div(rows, std::max<std::int64_t>(element_count(ordered.emplace_back(shapes.at(port.name))), 1)));
+        rounds, ceil_div(ids, std::max<std::int64_t>(element_count(ordered.emplace_back(shapes.at(port.name))), 1)));
   }
   Bindings sizes = impl_->compiled->optimal_sizes;
   match_shapes(graph.inputs(), ordered, sizes);
-  return std::min(rounds, static_cast<std::int64_t>(std::clamp(kQuickWork / work_of(graph, sizes), 1.0, kQuickRuns)));
+  const auto quick = static_cast<std::int64_t>(std::clamp(kQuickWork / work_of(graph, sizes), 1.0, kQuickRuns));
+  if (rounds > quick) {
+    reporter_of(impl_->compiled->model.config)
+        .warn(format(
+            "to be quick, the made-up ids read only {:.2g}% of the rows of a table. Give `--input` ids to check others",
+            100 * static_cast<double>(quick) / static_cast<double>(rounds)));
+  }
+  return std::min(rounds, quick);
 }
 
 }  // namespace kiln

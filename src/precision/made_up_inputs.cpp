@@ -4,71 +4,14 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
-#include <unordered_set>
 
 #include "passes/match.hpp"
-#include "precision/hazards.hpp"
+#include "precision/id_uses.hpp"
 #include "support/format.hpp"
 #include "support/hash.hpp"
 
 namespace kiln {
 namespace {
-
-/// What a graph does with the elements of one input.
-struct Uses {
-  std::int64_t table_rows = 0;
-  bool divides = false;
-
-  void note_table(const Dim& rows) {
-    if (rows.is_constant() && (table_rows == 0 || rows.value() < table_rows)) table_rows = rows.value();
-  }
-};
-
-/// Whether an element-wise node's result is still `value`, but for its type, an offset or a clamp.
-bool carries_ids(const Node& node, Value value, Uses& uses) {
-  const Program program = program_of(node);
-  std::vector<bool> carries;
-  for (const Instruction& step : program.code) {
-    const bool keeps =
-        step.code == Opcode::kBinary && (step.binary == BinaryFn::kAdd || step.binary == BinaryFn::kSub ||
-                                         step.binary == BinaryFn::kMin || step.binary == BinaryFn::kMax);
-    uses.divides = uses.divides || (divides_integers(step) && carries[step.b]);
-    carries.push_back(step.code == Opcode::kInput   ? node.inputs[step.a] == value
-                      : step.code == Opcode::kCast  ? carries[step.a] && step.type != DType::kBool
-                      : step.code == Opcode::kWhere ? carries[step.b] || carries[step.c]
-                                                    : keeps && (carries[step.a] || carries[step.b]));
-  }
-  return carries.back();
-}
-
-void find_uses(const Graph& graph, Value input, Uses& uses) {
-  std::unordered_set<Value> seen;
-  for (std::vector<Value> pending = {input}; !pending.empty();) {
-    const Value value = pending.back();
-    pending.pop_back();
-    if (!seen.insert(value).second) continue;
-    for (const Node* user : graph.users(value)) {
-      const Op& op = user->op;
-      const std::size_t operand = std::ranges::find(user->inputs, value) - user->inputs.begin();
-      if (const auto* gather = op.as<op::Gather>(); gather && operand == 1) {
-        uses.note_table(user->inputs[0].dim(gather->axis));
-      } else if (const auto* elements = op.as<op::GatherElements>(); elements && operand == 1) {
-        uses.note_table(user->inputs[0].dim(elements->axis));
-      } else if (const auto* nd = op.as<op::GatherND>(); nd && operand == 1) {
-        for (int axis = 0; axis < value.dim(-1).value(); ++axis)
-          uses.note_table(user->inputs[0].dim(nd->batch_dims + axis));
-      } else if (is_view(op) || op.is<op::Concat>() || op.is<op::Pad>() || op.is<op::Gather>() ||
-                 (is_elementwise(op) && carries_ids(*user, value, uses))) {
-        pending.push_back(user->output());
-      }
-      // An If's branches do not take its condition.
-      const std::size_t skipped = op.is<op::If>() ? 1 : 0;
-      for (const auto& inner : subgraphs_of(op)) {
-        if (operand >= skipped) find_uses(*inner, inner->inputs()[operand - skipped].value, uses);
-      }
-    }
-  }
-}
 
 const Input* declaration_of(const Graph& graph, std::size_t index, const Config& config) {
   for (std::size_t i = 0; i < config.inputs.size(); ++i) {
@@ -97,7 +40,7 @@ ValueRange range_of_pixels(const Preprocess& steps) {
   return {std::min(prepared(0), prepared(255)), std::max(prepared(0), prepared(255))};
 }
 
-std::optional<ValueRange> known_range(const Graph& graph, std::size_t index, const Config& config, const Uses& uses) {
+std::optional<ValueRange> known_range(const Graph& graph, std::size_t index, const Config& config, const IdUses& uses) {
   const DType dtype = graph.inputs()[index].value.dtype();
   const Input* declared = declaration_of(graph, index, config);
   if (declared && declared->value_range) return ValueRange{declared->value_range->first, declared->value_range->second};
@@ -110,7 +53,8 @@ std::optional<ValueRange> known_range(const Graph& graph, std::size_t index, con
   return declared ? range_of_samples(declared->samples) : std::nullopt;
 }
 
-Tensor made_up_ids(DType dtype, const Ints& shape, std::int64_t rows, const Draw& draw, std::uint64_t seed) {
+std::vector<double> made_up_ids(DType dtype, const Ints& shape, std::int64_t rows, const Draw& draw,
+                                std::uint64_t seed) {
   rows = static_cast<std::int64_t>(std::min(static_cast<double>(rows), highest_of(dtype)));
   if (draw.ids == Draw::Ids::kSmallest) rows = std::min<std::int64_t>(rows, 2);
   const auto table = static_cast<double>(rows);
@@ -124,7 +68,7 @@ Tensor made_up_ids(DType dtype, const Ints& shape, std::int64_t rows, const Draw
     std::int64_t at = draw.round * std::ssize(ids);
     for (double& id : ids) id = static_cast<double>(rows - 1 - at++ % rows * step % rows);
   }
-  return Tensor::from_doubles(dtype, shape, ids);
+  return ids;
 }
 
 double elements_at(std::span<const Dim> shape, const Bindings& sizes) {
@@ -137,9 +81,9 @@ double elements_at(std::span<const Dim> shape, const Bindings& sizes) {
 
 MadeUpInputs::MadeUpInputs(const Graph& graph, const Config& config) {
   for (const Port& port : graph.inputs()) {
-    Uses uses;
-    find_uses(graph, port.value, uses);
-    inputs_.push_back({port.value.type(), known_range(graph, inputs_.size(), config, uses), uses.table_rows});
+    const IdUses uses = find_id_uses(graph, port.value);
+    inputs_.push_back(
+        {port.value.type(), known_range(graph, inputs_.size(), config, uses), uses.table_rows, uses.column_rows});
   }
 }
 
@@ -148,7 +92,16 @@ Tensor MadeUpInputs::make(std::size_t input, const Ints& shape, const Draw& draw
   const DType dtype = known.type.dtype;
   const std::uint64_t seed = mix_hash(input, draw.round);
   if (element_count(shape) == 0) return {dtype, shape};
-  if (!known.range && known.table_rows > 0) return made_up_ids(dtype, shape, known.table_rows, draw, seed);
+  if (!known.range && known.table_rows > 0) {
+    const std::vector<std::int64_t> tables = known.column_rows.empty() ? Ints{known.table_rows} : known.column_rows;
+    const Ints column_shape = {element_count(shape) / std::ssize(tables)};
+    std::vector<double> ids(element_count(shape));
+    for (std::size_t column = 0; column < tables.size(); ++column) {
+      const std::vector<double> own = made_up_ids(dtype, column_shape, tables[column], draw, seed + column);
+      for (std::size_t row = 0; row < own.size(); ++row) ids[row * tables.size() + column] = own[row];
+    }
+    return Tensor::from_doubles(dtype, shape, ids);
+  }
   const ValueRange range = known.range.value_or(draw.floats);
   Tensor made = Input{.shape = shape, .dtype = dtype, .value_range = {{range.low, range.high}}}.generate(seed)[0];
   if (is_float(dtype) || range.low != 0 || range.high != 1) return made;
@@ -162,6 +115,13 @@ Feed MadeUpInputs::feed(const Bindings& sizes, const Draw& draw) const {
   Feed feed;
   for (const Known& known : inputs_) feed.push_back(make(feed.size(), evaluate(known.type.shape, sizes), draw));
   return feed;
+}
+
+std::int64_t MadeUpInputs::ids_to_cover(std::size_t input) const {
+  const Known& known = inputs_[input];
+  if (known.range) return 0;
+  return known.column_rows.empty() ? known.table_rows
+                                   : std::ranges::max(known.column_rows) * std::ssize(known.column_rows);
 }
 
 bool MadeUpInputs::has_free_floats() const {

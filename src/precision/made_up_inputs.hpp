@@ -34,14 +34,15 @@ class MadeUpInputs {
   Feed feed(const Bindings& sizes, const Draw& draw) const;
   /// Whether `Draw::floats` has any effect.
   bool has_free_floats() const;
-  /// The rows of the smallest table that an input indexes; 0 if it indexes none.
-  std::int64_t table_rows(std::size_t input) const { return inputs_[input].table_rows; }
+  /// How many ids of `Ids::kEachOnce` read every row of an input's tables; 0 if it indexes none.
+  std::int64_t ids_to_cover(std::size_t input) const;
 
  private:
   struct Known {
     TensorType type;
     std::optional<ValueRange> range;
     std::int64_t table_rows = 0;
+    Ints column_rows = {};
   };
   std::vector<Known> inputs_;
 };

@@ -78,10 +78,33 @@ bool shapes_differ(std::size_t output, const RunResults& expected, const RunResu
   return !std::ranges::equal(expected, actual, is_alike);
 }
 
+/// The highest element of an output that is a mask, such as -1e4 for a class that is ruled out, or else -inf.
+double highest_mask(std::size_t output, const RunResults& expected) {
+  constexpr double kMaskBound = -900, kMaskGap = 10;
+  double mask = -HUGE_VAL, others = 0;
+  for (const std::vector<Tensor>& run : expected) {
+    for (const double element : run[output].to_doubles()) {
+      if (element < kMaskBound) mask = std::max(mask, element);
+      if (element >= kMaskBound && std::isfinite(element)) others = std::max(others, std::abs(element));
+    }
+  }
+  return others > 0 && kMaskGap * others < -mask ? mask : -HUGE_VAL;
+}
+
+/// Before any Cast to floats.
+DType computed_type(Value value) {
+  while (is_view(value.node().op) || (value.as<op::Cast>() && is_float(value.dtype()))) value = value.input(0);
+  if (!value.as<op::Map>()) return value.dtype();
+  const Program program = program_of(value.node());
+  const Instruction* last = &program.code.back();
+  while (last->code == Opcode::kCast && is_float(last->type)) last = &program.code[last->a];
+  return last->type;
+}
+
 /// Ids and labels are right or wrong, however near they are. Short integers are pixels or sound.
 bool is_made_of_ids(Value value) {
-  while (is_view(value.node().op) || (value.as<op::Cast>() && is_float(value.dtype()))) value = value.input(0);
-  return value.dtype() == DType::kBool || (is_integer(value.dtype()) && size_of(value.dtype()) >= 4);
+  const DType dtype = computed_type(value);
+  return dtype == DType::kBool || (is_integer(dtype) && size_of(dtype) >= 4);
 }
 
 }  // namespace
@@ -146,7 +169,9 @@ ErrorMeter::Estimate ErrorMeter::l2(std::size_t output, const RunResults& expect
   if (shapes_differ(output, expected, actual)) return {HUGE_VAL, HUGE_VAL};
   const Output& layout = outputs_[output];
   const Ints& ends = layout.part_ends;
-  std::vector<SampleErrors> parts(ends.size() + 1);
+  // Masks are the last part, since they would hide the error of all other elements.
+  std::vector<SampleErrors> parts(ends.size() + 2);
+  const double mask = layout.holds_ids ? -HUGE_VAL : highest_mask(output, expected);
   for (std::size_t run = 0; run < expected.size(); ++run) {
     const Ints& shape = expected[run][output].shape();
     const std::vector<double> e = expected[run][output].to_doubles(), a = actual[run][output].to_doubles();
@@ -157,8 +182,9 @@ ErrorMeter::Estimate ErrorMeter::l2(std::size_t output, const RunResults& expect
       if (i % sample == 0) std::ranges::for_each(parts, &SampleErrors::start_sample);
       if (!std::isfinite(e[i])) continue;
       if (!std::isfinite(a[i])) return {HUGE_VAL, HUGE_VAL};
-      SampleErrors& part =
-          parts[ends.empty() ? 0 : std::ranges::upper_bound(ends, i / stride % ends.back()) - ends.begin()];
+      const auto joined_part =
+          ends.empty() ? 0 : std::ranges::upper_bound(ends, i / stride % ends.back()) - ends.begin();
+      SampleErrors& part = e[i] <= mask ? parts.back() : parts[joined_part];
       layout.holds_ids ? part.add(a[i] != e[i], 1) : part.add((a[i] - e[i]) * (a[i] - e[i]), e[i] * e[i]);
     }
   }
@@ -224,7 +250,8 @@ bool ErrorMeter::tolerates(const RunResults& expected, const RunResults& actual)
 void ErrorMeter::require_enough_samples(std::int64_t held_out, const RunResults& all) const {
   if (held_out < kFewestSamples) {
     refuse(
-        "{} held-out sample(s) are too few to tell whether the tolerance holds on fresh data. Give at least {} as "
+        "{} held-out sample(s) are too few to tell whether the tolerance holds on fresh data; constant and repeated "
+        "ones do not count. Give at least {} as "
         "`validation`, or {} as `calibration`; a hundred or more leave more layers narrow",
         held_out, kFewestSamples, 4 * kFewestSamples);
   }

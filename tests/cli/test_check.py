@@ -25,8 +25,45 @@ def test_every_row_of_an_embedding_table_counts(check, text_model, row):
     check(model, text_model(text, table=table), status=1)
 
 
-def test_ids_that_are_off_by_one_fail(check, text_model):
-    text = "(float[8, 4000] x) => (int64[8, 1] y) { best = ArgMax<axis = 1>(x)  y = Add(best, offset) }"
+LOOKUPS = {
+    "offset": "next = Add(ids, one)  y = Gather(table, next)",
+    "modulus": "rest = Mod(ids, rows)  y = Gather(table, rest)",
+    "one-hot": "hot = OneHot(ids, rows, off_on)  y = MatMul(hot, table)",
+    "columns": """first, second = Split<axis = 1, num_outputs = 2>(ids)
+        a = Gather(few, first)  b = Gather(table, second)  y = Add(a, b)""",
+}
+
+
+@pytest.mark.parametrize("body", LOOKUPS.values(), ids=LOOKUPS)
+def test_ids_reach_a_table_by_any_route(check, text_model, body):
+    text, table = f"(int64[8, 2] ids) => (float[8, ?, 8] y) {{ {body} }}", normal(100, 8)
+    shared = {"one": np.int64(1), "rows": np.int64(100), "off_on": np.float32([0, 1]), "few": normal(3, 8)}
+    model = text_model(text, table=table, **shared)
+    table[99] += 1
+    check(model, model, status=0)
+    check(model, text_model(text, table=table, **shared), status=1)
+
+
+def test_rows_that_are_left_unread_are_pointed_out(kiln, text_model):
+    model = text_model("(int64[1] ids) => (float[1, 2] y) { y = Gather(table, ids) }", table=normal(40960, 2))
+    assert "only 10% of the rows" in kiln("check", model, "--against", model, "--device=cpu").stderr
+
+
+def test_a_mask_in_an_output_hides_no_difference(check, text_model):
+    text, mask = (
+        "(float[2, 8] x) => (float[2, 8] y) { z = MatMul(x, w)  y = Add(z, mask) }",
+        np.float32([0] * 7 + [-1e9]),
+    )
+    model, other = (text_model(text, w=normal(8, 8, seed=seed), mask=mask) for seed in (0, 1))
+    check(model, model, status=0, precision="fp16")
+    check(model, other, status=1)
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("int64", 7), ("float", 1)])
+def test_ids_that_are_off_by_one_fail(check, text_model, dtype, code):
+    text = f"""(float[8, 4000] x) => ({dtype}[8, 1] y) {{
+        best = ArgMax<axis = 1>(x)  ids = Add(best, offset)  y = Cast<to = {code}>(ids)
+    }}"""
     model, other = (text_model(text, offset=np.int64([offset])) for offset in (100_000, 100_001))
     check(model, model, status=0, precision="fp32")
     check(model, other, status=1, precision="fp32")
