@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <unordered_set>
 
 #include "plan/compiled.hpp"
 #include "precision/calibration.hpp"
@@ -14,7 +13,7 @@ class LiveCalibration {
   explicit LiveCalibration(const Model& model);
 
   std::shared_ptr<const Graph> fp32_graph() const { return std::make_shared<const Graph>(calibration_->fp32_graph()); }
-  /// Passes over a warm-up call: a batch whose samples are all constant, or were seen before.
+  /// Passes over a warm-up call: a batch with no new sample.
   void observe(const Batch& batch);
   bool has_enough() const { return iterations_ && calibration_->batches() >= *iterations_; }
   /// The INT8 engine that takes the place of `wide`.
@@ -24,7 +23,7 @@ class LiveCalibration {
   std::optional<std::int64_t> iterations_;
   Model source_;
   std::unique_ptr<Calibration> calibration_;
-  std::unordered_set<std::uint64_t> seen_samples_;  ///< Their checksums.
+  SampleCensus census_;
 };
 
 }  // namespace kiln

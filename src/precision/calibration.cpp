@@ -21,6 +21,11 @@ namespace {
 constexpr std::int64_t kHeldOutPeriod = 4, kFirstDeferred = 2;
 /// A tensor with fewer rows than this, and than the model's others, is a pooled one. It is never clipped.
 constexpr std::int64_t kFewestTrustedRows = 512;
+/// Data that gives no tensor as many rows as the first says nothing of the ranges. Fresh data often exceeds what fewer
+/// than the second show.
+constexpr double kFewestRowsForRange = 4, kFewestRowsForTightRange = 32;
+
+double headroom_for(double rows) { return rows < kFewestRowsForRange ? 2 : rows < kFewestRowsForTightRange ? 1.5 : 1; }
 
 Config as_fp32() {
   Config config;
@@ -48,6 +53,10 @@ FeedSample judging_sample(const Config& config) {
   return FeedSample(1024, FeedSample::kUsualBytes * (config.metric == "top1" && !config.tolerance.empty() ? 8 : 1));
 }
 
+std::uint32_t short_checksum(std::string_view name, std::uint64_t seed) {
+  return static_cast<std::uint32_t>(checksum(name, seed));
+}
+
 bool is_usable(const Interval& range) { return std::isnormal(static_cast<float>(range.peak())); }
 
 }  // namespace
@@ -72,6 +81,7 @@ Calibration::Calibration(const Graph& model, const Config& config, const PassCon
       candidates_(int8_candidates(graph_, config)),
       calibration_feeds_(graph_, [this](const Feed& feed) { screen(feed); }),
       validation_feeds_(graph_, [this](const Feed& feed) { take(feed, false); }),
+      census_(graph_),
       held_out_(judging_sample(config)),
       calibrated_(judging_sample(config)) {
   for (const Node* node : model.nodes()) {
@@ -82,7 +92,11 @@ Calibration::Calibration(const Graph& model, const Config& config, const PassCon
   }
   if (config.calibration_cache.empty() && !config.calibrator_object) return;
   for (const auto& [name, weight] : named_constants(model, ConstantKinds::kAll)) {
-    weights_[static_cast<std::uint32_t>(checksum(name, fingerprint_of(weight)))] = name;
+    weights_[short_checksum(name, fingerprint_of(weight))] = name;
+  }
+  for (const Node* node : model.nodes()) {
+    if (!is_elementwise(node->op) || node->sources.size() != 1 || !is_float(node->output().dtype())) continue;
+    if (!node->output().name().empty()) activations_[node->output().name()] = node->sources[0].op;
   }
 }
 
@@ -105,6 +119,12 @@ void Calibration::screen(const Feed& feed, std::size_t first) {
 }
 
 void Calibration::take(const Feed& feed, bool calibrates) {
+  // Only new samples can stand for fresh data, and a repeat must not bring a held-out one into the ranges.
+  if (const auto novelty = calibrates ? census_.note(feed) : SampleCensus::Novelty::kNew;
+      novelty != SampleCensus::Novelty::kNew) {
+    if (novelty == SampleCensus::Novelty::kVariant) calibrate_on(feed);
+    return;
+  }
   if (calibrates && !config_.tolerance.empty() && config_.validation.empty())
     calibrates = feeds_++ % kHeldOutPeriod != 1;
   if (!calibrates) {
@@ -117,14 +137,19 @@ void Calibration::take(const Feed& feed, bool calibrates) {
   if (!config_.tolerance.empty()) calibrated_.offer(feed);
   for (const Feed& now :
        index % kHeldOutPeriod == kFirstDeferred ? deferred_.offer(feed) : std::vector<Feed>(1, feed)) {
-    observer().observe(now, wants_int8(config_));
+    calibrate_on(now);
   }
+}
+
+void Calibration::calibrate_on(const Feed& feed) {
+  observer().observe(feed, wants_int8(config_));
+  observed_samples_ += census_.samples_in(feed);
 }
 
 void Calibration::observe_deferred() {
   for (double done = 0; const Feed& feed : deferred_.feeds()) {
     context_.reporter.progress("Observing the last samples", ++done / static_cast<double>(deferred_.feeds().size()));
-    observer().observe(feed, wants_int8(config_));
+    calibrate_on(feed);
   }
 }
 
@@ -152,6 +177,7 @@ void Calibration::read(const DataStream& stream, bool calibrates) {
 }
 
 void Calibration::read_sources() {
+  if (!config_.calibration.empty() || config_.calibrator_object) require_replaceable_cache(config_.calibration_cache);
   if (Calibrator* calibrator = config_.calibrator_object.get()) {
     const std::optional<std::string> cache = calibrator->read_calibration_cache();
     bool has_ranges = cache && !cache->empty();
@@ -183,6 +209,14 @@ void Calibration::read_cache(std::string_view text, const std::string& origin) {
         "{} was measured with other weights than this model's, such as '{}'. Give `calibration` data, with which it "
         "is measured again",
         origin, printable(name));
+  }
+  for (const auto& [name, op] : activations_) {
+    if (!cache.weights.contains(short_checksum(name, 0)) || cache.weights.contains(short_checksum(name, checksum(op))))
+      continue;
+    refuse(
+        "{} was measured on another model, in which no {} makes '{}'. Give `calibration` data, with which it is "
+        "measured again",
+        origin, printable(op), printable(name));
   }
   const CachedRanges& entries = cache.ranges;
   const std::vector<bool> non_negative = non_negative_values(graph_);
@@ -216,14 +250,20 @@ TensorRanges Calibration::ranges(std::string_view method) const {
   TensorRanges result;
   std::int64_t most_rows = 0;
   for (const Observer::Record& record : observer_->records()) most_rows = std::max(most_rows, record.statistics.rows());
+  // Rows count as those of all different samples, observed by now or not.
+  const auto distinct_rows = [&](std::int64_t rows) {
+    return static_cast<double>(rows) * static_cast<double>(census_.distinct()) / static_cast<double>(observed_samples_);
+  };
+  if (!(distinct_rows(most_rows) >= kFewestRowsForRange)) return result;
   for (const Observer::Record& record : observer_->records()) {
     const Statistics& seen = record.statistics;
     if (!is_usable(seen.extremes())) continue;
-    const bool pooled = seen.rows() < std::min(kFewestTrustedRows, most_rows / 8);
+    const double rows = distinct_rows(seen.rows());
+    const bool pooled = rows < kFewestRowsForTightRange || seen.rows() < std::min(kFewestTrustedRows, most_rows / 8);
     TensorRange& known =
         result[record.value] = {pooled ? seen.extremes() : seen.range(method), seen.channels(), pooled};
-    if (config_.tolerance.empty()) continue;
-    const double room = record.headroom.factor();
+    const double room = std::max(config_.tolerance.empty() ? 1 : record.headroom.factor(),
+                                 config_.calibrator.empty() ? headroom_for(rows) : 1);
     known.range.scale(room);
     for (ChannelStatistics& channel : known.channels) channel.extremes.scale(room);
   }
@@ -245,6 +285,9 @@ void Calibration::write_cache(std::string_view method) const {
   if (config_.calibration_cache.empty() && !config_.calibrator_object) return;
   CalibrationCache cache;
   for (const auto& [checksum, name] : weights_) cache.weights.insert(checksum);
+  for (const auto& [name, op] : activations_) {
+    cache.weights.insert({short_checksum(name, 0), short_checksum(name, checksum(op))});
+  }
   for (const auto& [value, known] : ranges(method)) {
     if (is_made_up_name(source_name(value))) continue;
     double& entry = cache.ranges[source_name(value)];
@@ -252,6 +295,7 @@ void Calibration::write_cache(std::string_view method) const {
   }
   const std::string text = format_calibration_cache(cache, method);
   try {
+    require_replaceable_cache(config_.calibration_cache);
     if (!config_.calibration_cache.empty()) write_file(config_.calibration_cache, text);
   } catch (const Error& error) {
     context_.reporter.warn(format("the calibration cache is not saved: {}", error.what()));

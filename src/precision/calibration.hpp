@@ -13,6 +13,7 @@
 #include "precision/outliers.hpp"
 #include "precision/peak_meter.hpp"
 #include "precision/quantizer.hpp"
+#include "precision/sample_census.hpp"
 
 namespace kiln {
 
@@ -44,6 +45,7 @@ class Calibration {
   /// Passes a calibration feed through the screens from `first` on.
   void screen(const Feed& feed, std::size_t first = 0);
   void take(const Feed& feed, bool calibrates);
+  void calibrate_on(const Feed& feed);
   Observer& observer();
   void observe_deferred();
   void read(const DataStream& stream, bool calibrates);
@@ -60,6 +62,8 @@ class Calibration {
   std::set<std::string> source_tensors_;
   /// If there is a cache to read or write: the name of each weight, by its checksum.
   std::map<std::uint32_t, std::string> weights_;
+  /// Likewise, the source's op that makes each element-wise result, by that result's name.
+  std::map<std::string, std::string> activations_;
   std::size_t own_outputs_;
   /// Simplified, in float32, and not fused.
   Graph graph_;
@@ -70,12 +74,13 @@ class Calibration {
   TensorRanges cached_;
   Rebatcher calibration_feeds_, validation_feeds_;
   std::vector<OutlierScreen> screens_;
+  SampleCensus census_;
   /// Methods are compared on calibration data that their ranges have not seen yet, so `deferred_` is observed last.
   /// With too little data for that, they are compared on `earliest_`. The result is judged on `held_out_`, or else on
   /// `deferred_`. Under a tolerance it must also pass on `calibrated_`, where a rare input is likelier to be.
   FeedSample deferred_{16}, held_out_, calibrated_;
   std::vector<Feed> earliest_;
-  std::int64_t batches_ = 0, feeds_ = 0, calibrating_feeds_ = 0;
+  std::int64_t batches_ = 0, feeds_ = 0, calibrating_feeds_ = 0, observed_samples_ = 0;
 };
 
 }  // namespace kiln

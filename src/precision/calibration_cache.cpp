@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdint>
 
+#include "support/files.hpp"
 #include "support/format.hpp"
 #include "support/text.hpp"
 
@@ -12,6 +13,7 @@ namespace {
 
 /// The checksums are the name of an entry, since TensorRT passes over an entry that names none of its tensors.
 constexpr std::string_view kWeightsEntry = "tensorkiln.weights.";
+constexpr std::string_view kCacheHeader = "TRT-";
 
 std::set<std::uint32_t> parse_checksums(std::string_view digits) {
   std::set<std::uint32_t> checksums;
@@ -34,7 +36,7 @@ CalibrationCache parse_calibration_cache(std::string_view text) {
     const std::string_view line = trimmed(whole);
     if (line.empty()) continue;
     if (!has_header) {
-      if (!(has_header = line.starts_with("TRT-"))) break;
+      if (!(has_header = line.starts_with(kCacheHeader))) break;
       continue;
     }
     const std::size_t colon = line.rfind(':');
@@ -75,6 +77,16 @@ std::string format_calibration_cache(const CalibrationCache& cache, std::string_
     text += format("{}: {:08x}\n", name, std::bit_cast<std::uint32_t>(static_cast<float>(range / 127)));
   }
   return text;
+}
+
+void require_replaceable_cache(const std::string& path) {
+  if (!is_file(path)) return;
+  constexpr std::size_t kHeadBytes = 256;
+  const std::string head = InputFile(path).head(kHeadBytes);
+  const std::string_view start = trimmed(without_byte_order_mark(head));
+  if (start.starts_with(kCacheHeader) || (head.size() < kHeadBytes && kCacheHeader.starts_with(start))) return;
+  refuse("calibration_cache: '{}' holds something other than a cache, which would be lost. Name another file",
+         printable(path));
 }
 
 }  // namespace kiln

@@ -14,11 +14,14 @@ using CachedRanges = std::map<std::string, double>;
 
 struct CalibrationCache {
   CachedRanges ranges;
-  /// A checksum of each weight that the ranges were measured with. Empty in a cache from elsewhere.
+  /// Checksums of the weights and activation functions that the ranges were measured with. Empty in a cache from
+  /// elsewhere.
   std::set<std::uint32_t> weights;
 };
 
 CalibrationCache parse_calibration_cache(std::string_view text);
 std::string format_calibration_cache(const CalibrationCache& cache, std::string_view method);
+/// Refuses if writing a cache to `path` would destroy a file of another kind.
+void require_replaceable_cache(const std::string& path);
 
 }  // namespace kiln

@@ -62,24 +62,6 @@ Feed as_feed(const Batch& batch, const Graph& graph) {
   return feed;
 }
 
-std::int64_t rows_in(const Feed& feed) { return feed[0].shape()[0]; }
-
-Feed rows_of(const Feed& feed, std::int64_t first, std::int64_t count) {
-  Feed part;
-  for (const Tensor& tensor : feed) {
-    TensorView view = tensor.view();
-    view.data = tensor.as<char>() + tensor.bytes() / rows_in(feed) * first;
-    view.shape[0] = count;
-    part.push_back(Tensor::copy_of(view));
-  }
-  return part;
-}
-
-Feed joined(Feed feed, const Feed& more) {
-  for (std::size_t i = 0; i < feed.size(); ++i) feed[i] = concatenate_rows({feed[i], more[i]});
-  return feed;
-}
-
 bool have_equal_rows(const Feed& a, const Feed& b) {
   return std::equal(a.begin(), a.end(), b.begin(), [](const Tensor& p, const Tensor& q) {
     return std::equal(p.shape().begin() + 1, p.shape().end(), q.shape().begin() + 1);
@@ -113,7 +95,26 @@ Shape mixed_sizes(const Node& node) {
   return sizes;
 }
 
-/// Whether one row's results may depend on the others, as when the first axis is time.
+}  // namespace
+
+std::int64_t rows_in(const Feed& feed) { return feed[0].shape()[0]; }
+
+Feed rows_of(const Feed& feed, std::int64_t first, std::int64_t count) {
+  Feed part;
+  for (const Tensor& tensor : feed) {
+    TensorView view = tensor.view();
+    view.data = tensor.as<char>() + tensor.bytes() / rows_in(feed) * first;
+    view.shape[0] = count;
+    part.push_back(Tensor::copy_of(view));
+  }
+  return part;
+}
+
+Feed joined(Feed feed, const Feed& more) {
+  for (std::size_t i = 0; i < feed.size(); ++i) feed[i] = concatenate_rows({feed[i], more[i]});
+  return feed;
+}
+
 bool rows_interact(const Graph& graph) {
   const Dim& rows = graph.inputs()[0].value.dim(0);
   for (const Node* node : graph.nodes()) {
@@ -124,8 +125,6 @@ bool rows_interact(const Graph& graph) {
   }
   return false;
 }
-
-}  // namespace
 
 bool has_batch_axis(const Graph& graph) {
   const std::vector<Port>& ports = graph.inputs();

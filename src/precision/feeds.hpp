@@ -19,6 +19,13 @@ DataStream open_calibrator(Calibrator& calibrator, const Graph& graph, const Pre
 
 /// Whether the first axis of every input is one batch axis.
 bool has_batch_axis(const Graph& graph);
+/// Whether one row's results may depend on the others, as when the first axis is time.
+bool rows_interact(const Graph& graph);
+
+/// These need a batch axis.
+std::int64_t rows_in(const Feed& feed);
+Feed rows_of(const Feed& feed, std::int64_t first, std::int64_t count);
+Feed joined(Feed feed, const Feed& more);
 
 /// Cuts batches into feeds of a few rows, so that observing every tensor takes little memory, or joins them up to the
 /// size that the graph needs. Rows that affect each other stay together.

@@ -111,7 +111,9 @@ void PrecisionSearch::drop_layers_without_range() {
   if (known_.batches_ == 0 || !wants_int8(config_)) return;
   if (!names.empty()) {
     reporter_.warn(
-        format("calibration saw only zeros or NaN at the input of these layers, which stay wide: {}", listed(names)));
+        format("calibration saw only zeros or NaN, or too few samples that are neither constant nor repeated, at the "
+               "input of these layers, which stay wide: {}",
+               listed(names)));
   }
   if (!known_.candidates_.empty()) return;
   if (has_integer_products(known_.graph_)) {
@@ -332,7 +334,9 @@ void PrecisionSearch::compute_expected_results() {
     for (const Feed& feed : judged_) report_.samples += has_batch_axis(known_.graph_) ? feed[0].shape()[0] : 1;
   }
   if (config_.tolerance.empty()) return;
-  known_.meter_.require_enough_samples(known_.held_out_.feeds().empty() ? 0 : report_.samples, pooled_expected_);
+  SampleCensus held_out(known_.graph_);
+  for (const Feed& feed : judged_) held_out.note(feed);
+  known_.meter_.require_enough_samples(known_.held_out_.feeds().empty() ? 0 : held_out.distinct(), pooled_expected_);
 }
 
 DecidedGraph PrecisionSearch::run() {
@@ -358,6 +362,9 @@ DecidedGraph PrecisionSearch::run() {
                           report_.held_out ? "held-out" : "calibration", join(errors)));
   }
   if (!best_.int8_layers.empty()) {
+    if (known_.batches_ > 0 && !report_.held_out) {
+      reporter_.warn("there is too little calibration data to hold any out, so the error on fresh data is not known");
+    }
     report_.method = known_.batches_ == 0 ? "cache" : best_.method;
     if (best_.options.equalization != Equalization::kNone) report_.method += ", equalisation";
     if (best_.options.bias_correction && known_.batches_ > 0) report_.method += ", bias correction";

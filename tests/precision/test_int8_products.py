@@ -81,7 +81,7 @@ def test_a_sum_that_could_overflow_stays_wide(caplog):
     net = Net()
     x = net.input("x", ["n", 4, "length"])
     model = net.model(net.MatMul(net.Relu(x), net.Transpose(net.Relu(x), perm=[0, 2, 1]), name="gram"))
-    data = [np.ones((4, 4, 100), np.float32)]
+    data = [normal(4, 4, 100)]
     bounded = [tensorkiln.Input("x", min=(1, 4, 1), opt=(1, 4, 100), max=(4, 4, 30_000))]
     assert "gram" in int8_nodes(int8(model, calibration=data, inputs=bounded))
     assert "could overflow" not in caplog.text

@@ -13,7 +13,7 @@ from onnx_models import normal, parse
 
 import tensorkiln
 
-OLD = b"what was there before"
+OLD = b"TRT-8600, and what else was there before"  # A cache replaces only a file that starts as one.
 
 
 def files_in(folder):

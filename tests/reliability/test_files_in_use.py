@@ -118,9 +118,18 @@ def test_a_calibration_cache_replaces_nothing_that_the_build_reads(tmp_path, nam
     (tmp_path / "link").symlink_to("model.onnx")
     before = (tmp_path / name).read_bytes()
     data = {"calibration": tmp_path / "data", "validation": tmp_path / "validation.npy", "calibration_iters": 1}
-    with pytest.raises(ValueError, match="also reads it"):
+    with pytest.raises(ValueError, match=r"also reads it|other than a cache"):
         tensorkiln.build(tmp_path / "model.onnx", precision="int8", calibration_cache=tmp_path / name, **data)
     assert (tmp_path / name).read_bytes() == before
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_a_calibration_cache_replaces_no_file_of_another_kind(tmp_path, live):
+    np.save(path := tmp_path / "x.npy", normal(32, 8))
+    data = "live" if live else [np.load(path, mmap_mode="r")]
+    with pytest.raises(ValueError, match="other than a cache"):
+        tensorkiln.build(SMALL, precision="int8", calibration=data, calibration_cache=path)
+    np.testing.assert_array_equal(np.load(path), normal(32, 8))
 
 
 def test_a_calibration_cache_may_lie_among_the_data(tmp_path):
