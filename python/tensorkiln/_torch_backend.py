@@ -20,9 +20,12 @@ from torch.utils._pytree import tree_leaves
 from ._config import Config
 from ._errors import InvalidError
 from ._reporting import logger
-from ._torch_export import gpus_of
 from ._torch_indices import has_unchecked_indices
 from ._torch_segment import Segment
+from ._torch_trials import answers_differ, gpus_of
+
+# An engine that is further from PyTorch than this, in relative L2, may hold an op that was exported wrongly.
+FP32_ERROR, NARROW_ERROR = 1e-3, 0.1
 
 
 def named_arguments(node: Any) -> dict[str, Any]:
@@ -88,9 +91,9 @@ class CompiledGraph:
         return self._run(*arguments)
 
     def _compile(self, arguments: Sequence[Any]) -> Any:
-        split, failed = self._split(arguments, set())
-        if failed and (refused := self._refused_ops(arguments)):
-            split, failed = self._split(arguments, refused)
+        split, failed, strays = self._split(arguments, set())
+        if (failed or strays) and (refused := self._refused_ops(arguments)):
+            split, failed, _ = self._split(arguments, refused)
         for reason in failed:
             logger.warning("PyTorch runs a subgraph: %s", reason)
         self._report(split)
@@ -100,32 +103,40 @@ class CompiledGraph:
         names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         return Segment(module, [i for i, name in enumerate(names) if name in self._weights], self._config, self._frozen)
 
-    def _split(self, arguments: Sequence[Any], refused: set[Any]) -> tuple[Any, list[str]]:
-        """The graph with an engine for each run of suitable nodes, and why any of those runs could not have one."""
+    def _split(self, arguments: Sequence[Any], refused: set[Any]) -> tuple[Any, list[str], bool]:
+        """The graph with an engine for each run of suitable nodes, why any of those runs could not have one, and
+        whether an engine's answer strays from PyTorch's."""
         calls = [node for node in self._module.graph.nodes if node.op.startswith("call")]
         runs = [(suits, list(run)) for suits, run in itertools.groupby(calls, lambda n: suits_engine(n, refused))]
         numbers = {node: number for number, (_, run) in enumerate(runs) for node in run}
         split = split_module(self._module, self._module, lambda node: numbers.get(node, 0), keep_original_order=True)
         least = min(self._config.min_segment_size, len(calls))
         wanted = {f"submod_{number}" for number, (suits, run) in enumerate(runs) if suits and len(run) >= least}
-        make_segment, failed = self._segment, []
+        make_segment, failed, strays = self._segment, [], []
+        is_narrow = self._config.precision not in (None, "fp32") or bool(gpus_of(arguments))
 
         class Builder(torch.fx.Interpreter):
             def call_module(self, name: str, values: Sequence[Any], _: Any) -> Any:
-                if name in wanted:
-                    try:
-                        segment = make_segment(getattr(split, name))
-                        segment.prepare(values)
-                        setattr(split, name, segment)
-                    except InvalidError as error:
-                        failed.append(str(error))
-                return getattr(split, name)(*values)
+                eager = getattr(split, name)
+                if name not in wanted:
+                    return eager(*values)
+                try:
+                    segment = make_segment(eager)
+                    segment.prepare(values)
+                except InvalidError as error:
+                    failed.append(str(error))
+                    return eager(*values)
+                setattr(split, name, segment)
+                # The engine goes first: an index out of range would end PyTorch's CUDA context.
+                actual = segment(*values)
+                strays.append(answers_differ(actual, eager(*values), NARROW_ERROR if is_narrow else FP32_ERROR))
+                return actual
 
         Builder(split).run(*arguments)
-        return split, failed
+        return split, failed, any(strays)
 
     def _refused_ops(self, arguments: Sequence[Any]) -> set[Any]:
-        """Finds what spoilt a build, by building one node of each op alone."""
+        """Finds what spoilt a build, by building and running one node of each form alone."""
         tried, refused, config = set(), set(), Config(device="reference")
 
         class Prober(torch.fx.Interpreter):
@@ -134,13 +145,16 @@ class CompiledGraph:
                 values = [self.env[other] for other in node.all_input_nodes]
                 if (
                     is_op
-                    and node.target not in tried
+                    and form_of(node) not in tried
                     and suits_engine(node, set())
                     and any(map(torch.is_tensor, values))
                 ):
-                    tried.add(node.target)
+                    tried.add(form_of(node))
                     try:
-                        Segment(module_of(node), [], config, frozen_weights=True).prepare(values)
+                        alone = Segment(module_of(node), [], config, frozen_weights=True)
+                        limit = NARROW_ERROR if gpus_of(values) else FP32_ERROR
+                        if answers_differ(alone(*values), alone.module(*values), limit):
+                            raise InvalidError("its export gives another answer")
                     except InvalidError as error:
                         logger.info("No engine can run %s: %s", node.target, error)
                         refused.add(node.target)
@@ -155,6 +169,12 @@ class CompiledGraph:
         targets = {node.target for part in parts for node in part.graph.nodes}
         if names := sorted(str(target) for target in targets if isinstance(target, torch._ops.OperatorBase)):
             logger.warning("Left to PyTorch: %s.", ", ".join(names))
+
+
+def form_of(node: Any) -> tuple[Any, ...]:
+    """A node's op and modes, without its operands, axes and sizes."""
+    given = named_arguments(node).items()
+    return node.target, *((name, value if isinstance(value, bool | str | None) else ...) for name, value in given)
 
 
 def module_of(node: Any) -> Any:

@@ -17,6 +17,7 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # These only pass a question about a size on.
 MESSENGERS = ("__init__.py", "_tensor.py", "fx/experimental/sym_node.py", "fx/experimental/symbolic_shapes.py")
 TRACER = "_dynamo/variables/"  # Asks in the module's place, if the exporter has to trace it.
+QUESTIONS = ("is_same_size",)  # These hand the answer to the module.
 
 # SymPy's and PyTorch's functions of integers and truth values, by name, as ONNX ops.
 OPS = {
@@ -41,7 +42,7 @@ def is_asked_by_module(frame: FrameType | None, ignored_files: tuple[str, ...]) 
     while frame is not None and frame.f_code.co_filename.startswith(TORCH_FOLDER):
         file = frame.f_code.co_filename.removeprefix(TORCH_FOLDER)
         if file not in MESSENGERS:
-            return file.startswith(TRACER)
+            return file.startswith(TRACER) or frame.f_code.co_name in QUESTIONS
         frame = frame.f_back
     return frame is None or not frame.f_code.co_filename.endswith(ignored_files)
 
@@ -105,7 +106,9 @@ class ConditionWriter:
             text = str(condition.xreplace(names))
         self._model.opset_imports["tensorkiln"] = 1
         for index, output in enumerate(self._graph.outputs):
-            reason = f"the PyTorch module's Python code, which was exported for {text}"
+            reason = (
+                f"the PyTorch module's Python code was exported for {text}, so build again with an example of this size"
+            )
             checked = self._node("Require", output, truth, domain="tensorkiln", reason=reason)
             checked.name, output.name = output.name, checked.name
             checked.type, checked.shape = output.type, output.shape

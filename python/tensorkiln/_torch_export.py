@@ -1,23 +1,22 @@
 """PyTorch modules reach the compiler through PyTorch's own ONNX exporter."""
 
-import copy
 import inspect
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._config import Config
 from ._errors import Error, InvalidError
 from ._input import Input
 from ._reporting import logger
+from ._torch_trials import Arguments, has_hidden_state, in_eval_mode, sizes_with_own_path
 
-Arguments = dict[str, Any] | tuple[Any, ...]
 KEEPS_NO_STATE = (
     "An engine keeps no such state: take the state as an argument and return the new one, or use torch.compile."
 )
@@ -30,16 +29,8 @@ def first_cause(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-@contextmanager
-def in_eval_mode(module: Any) -> Iterator[None]:
-    modes = [(part, part.training) for part in module.modules()]
-    try:
-        for part, _ in modes:
-            part.training = False
-        yield
-    finally:
-        for part, training in modes:
-            part.training = training
+def missing_package(error: ImportError) -> Error:
+    return Error(f"PyTorch's exporter needs {error.name}: pip install 'tensorkiln[torch]'")
 
 
 def export(
@@ -66,7 +57,7 @@ def export(
                 **options,
             )
     except ImportError as error:
-        raise Error(f"PyTorch's exporter needs {error.name}: pip install 'tensorkiln[torch]'") from error
+        raise missing_package(error) from error
     except Exception as error:
         raise InvalidError(f"PyTorch cannot export the module to ONNX: {first_cause(error)}") from error
     signature = program.exported_program.graph_signature
@@ -91,41 +82,13 @@ def saved(program: Any) -> Iterator[str]:
         yield str(path)
 
 
-@contextmanager
-def exported(module: Any, arguments: Arguments, dynamic_shapes: Any) -> Iterator[tuple[str, list[str]]]:
-    """The path of a temporary ONNX file, and the conditions on sizes that it holds as guards."""
-    program, conditions = export(module, arguments, dynamic_shapes)
-    required = add_guards(program, conditions)
-    with saved(program) as path:
-        yield path, required
-
-
-def refuse_hidden_state(module: Any, arguments: Arguments) -> None:
-    """An export does not show state in plain attributes, so a copy of the module answers the same question twice."""
-
-    def answer(twin: Any) -> list[Any]:
-        with torch.random.fork_rng(devices=gpus_of(tree_leaves(arguments))):
-            # An example of zeros could leave the state as it was.
-            given = tree_map_only(torch.Tensor, lambda x: x + 0.5 if x.is_floating_point() else x.clone(), arguments)
-            results = twin(**given) if isinstance(given, dict) else twin(*given)
-        return [result.clone() for result in tree_leaves(results) if isinstance(result, torch.Tensor)]
-
+def export_exactly(module: Any, arguments: Arguments, dynamic_shapes: Any) -> tuple[Any, list[Any]]:
+    """As `export`, with the ops that the exporter gets wrong put right."""
     try:
-        twin = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
-        with in_eval_mode(twin), torch.no_grad():
-            first, second = answer(twin), answer(twin)
-    except Exception as error:
-        logger.info("The module could not be checked for hidden state: %s", error)
-        return
-    for a, b in zip(first, second, strict=False):
-        # Some of PyTorch's kernels add in no fixed order.
-        noise = 16 * torch.finfo(a.dtype).eps * a.nan_to_num(0, 0, 0).norm() if a.is_floating_point() else 0
-        if a.shape != b.shape or (a.double() - b.double()).nan_to_num(0).norm() > noise:
-            raise InvalidError(f"The module gives another answer when it is called again. {KEEPS_NO_STATE}")
-
-
-def gpus_of(values: Sequence[Any]) -> set[int]:
-    return {value.get_device() for value in values if isinstance(value, torch.Tensor) and value.is_cuda}
+        from ._torch_translations import translations
+    except ImportError as error:
+        raise missing_package(error) from error
+    return export(module, arguments, dynamic_shapes, custom_translation_table=translations())
 
 
 def open_axes(example: Any, given: Input | None) -> list[int]:
@@ -161,8 +124,13 @@ def exported_module(module: Any, example_inputs: Any, config: Config) -> Iterato
         examples[index] = example = example.detach().clone()
         dynamic[example] = dict.fromkeys(open_axes(example, given), torch.export.Dim.AUTO)
     arguments = dict(zip(names, examples, strict=True)) if isinstance(example_inputs, Mapping) else tuple(examples)
-    with exported(module, arguments, dynamic) as (path, conditions):
-        refuse_hidden_state(module, arguments)
-        if conditions:
-            logger.warning("The module's code depends on sizes, so the engine needs %s.", " and ".join(conditions))
+    if has_hidden_state(module, arguments):
+        raise InvalidError(f"The module's answer depends on earlier calls. {KEEPS_NO_STATE}")
+    program, conditions = export_exactly(module, arguments, dynamic)
+    for symbol, size in sizes_with_own_path(module, arguments, program.exported_program):
+        if all(condition.subs(symbol, size) != sympy.false for condition in conditions):
+            conditions.append(sympy.Ne(symbol, size, evaluate=False))
+    if required := add_guards(program, conditions):
+        logger.warning("The module's code depends on sizes, so the engine needs %s.", " and ".join(required))
+    with saved(program) as path:
         yield path

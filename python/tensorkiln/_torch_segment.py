@@ -13,7 +13,7 @@ from ._config import Config
 from ._engine import Engine
 from ._errors import Error, InvalidError
 from ._reporting import logger
-from ._torch_export import exported
+from ._torch_export import add_guards, export_exactly, saved
 from ._torch_indices import IndexChecker
 from ._torch_weights import WeightWatch
 
@@ -161,7 +161,9 @@ class Segment(torch.nn.Module):
         inputs = [arguments[index].detach().clone() for index in self._inputs]
         dynamic = [dict.fromkeys(self._open[index], torch.export.Dim.AUTO) for index in self._inputs]
         config = self._config if self._config.device else self._config.replace(device=str(inputs[0].device))
-        with exported(exportable, (inputs,), (dynamic,)) as (path, _):
+        program, conditions = export_exactly(exportable, (inputs,), (dynamic,))
+        add_guards(program, conditions)
+        with saved(program) as path:
             engine = build(path, config)
         if (len(engine.inputs), len(engine.outputs)) != (len(inputs), len(self._results) + self._checks_indices):
             raise InvalidError("Exporting changed its inputs or outputs.")

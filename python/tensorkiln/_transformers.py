@@ -14,7 +14,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderC
 
 from ._config import Config
 from ._errors import InvalidError
-from ._torch_export import add_guards, export, first_cause, in_eval_mode, saved
+from ._torch_export import add_guards, export, first_cause, saved
+from ._torch_trials import in_eval_mode
 
 # The exporter fixes a size that is 0 or 1 in the example.
 EXAMPLE_SIZES = {"batch": 2, "sequence": 3, "past": 4, "total": 7, "encoder_sequence": 5, "encoder_past": 6}

@@ -305,3 +305,104 @@ def test_weights_that_a_cuda_graph_updates_are_seen(torch, compiled, net, cuda):
     for _ in range(3):
         assert_same(fast(x), net(x))
         step.replay()
+
+
+HIDDEN_STATE = {
+    "running maximum": lambda self, x: setattr(self, "peak", self.peak.maximum(x.abs().max())) or x / self.peak,
+    "previous input": lambda self, x: (x - (x if self.last is None else self.last), setattr(self, "last", x))[0],
+    "warm-up": lambda self, x: setattr(self, "calls", self.calls + 1) or x * (2 if self.calls < 1000 else 3),
+}
+
+
+@pytest.mark.parametrize("forward", HIDDEN_STATE.values(), ids=HIDDEN_STATE)
+def test_state_that_a_repeated_call_does_not_show_is_refused(torch, forward):
+    module = module_of(torch, forward)
+    module.peak, module.last, module.calls = torch.zeros(()), None, 0
+    with pytest.raises(ValueError, match="state as an argument"):
+        tensorkiln.build(module, example_inputs=torch.randn(2, 4))
+
+
+def test_attributes_that_change_no_answer_are_no_state(torch):
+    def forward(self, x):
+        self.calls, self.rows = self.calls + 1, 2
+        return x.tanh()
+
+    module, x = module_of(torch, forward), torch.randn(3, 4)
+    module.calls = 0
+    assert_same(*tensorkiln.build(module, example_inputs=x[:2]).run([x]).values(), x.tanh())
+
+
+@pytest.mark.parametrize(
+    ("call", "rows"),
+    [
+        (lambda x: x.sum(0) + (100 if x.shape[0] == 0 else 1), 0),
+        (lambda x: x + (1 if x.squeeze().dim() == 2 else 100), 1),
+        (lambda x: x + (100 if x.is_same_size(x.new_empty(3, 8)) else 1), 3),
+    ],
+    ids=["empty", "squeezed", "is_same_size"],
+)
+def test_conditions_that_tracing_takes_for_granted_become_guards(torch, call, rows):
+    engine = tensorkiln.build(module_of(torch, lambda _, x: call(x)), example_inputs=torch.randn(2, 8))
+    x = torch.randn(5, 8)
+    assert_same(*engine.run([x]).values(), call(x))
+    with pytest.raises(ValueError, match=r"x\.shape\[0\].*build again"):
+        engine.run([torch.randn(rows, 8)])
+
+
+def test_a_modules_engine_refuses_a_negative_token(torch):
+    table, ids = torch.nn.Embedding(9, 4), torch.tensor([0, 8])
+    engine = tensorkiln.build(table, example_inputs=ids)
+    assert_same(*engine.run([ids]).values(), table(ids))
+    with pytest.raises(ValueError, match="range"):
+        engine.run([ids - 1])
+
+
+@pytest.mark.parametrize("route", ["compile", "build"])
+def test_ops_that_the_exporter_gets_wrong_are_as_in_eager(torch, compiled, route, caplog):
+    functional, inf = torch.nn.functional, float("inf")
+
+    def function(x, y, tiny, whole, image, index, mask):
+        return (
+            *(torch.logaddexp(x, y), torch.logaddexp2(x, y), torch.atan2(x, y), x.abs().log1p(), x.expm1()),
+            *(tiny.expm1() * 1e9, tiny.log1p() * 1e9),
+            *(torch.div(whole, by, rounding_mode=mode) for mode in ("trunc", "floor") for by in (3, whole.flip(0))),
+            functional.avg_pool2d(image, 3, 2, 1, divisor_override=2),
+            functional.avg_pool2d(image, 2),
+            functional.avg_pool3d(image[None], 2, divisor_override=1),
+            *(
+                image[0, 0, 0].scatter_reduce(0, index, image[0, 1, 1], "mean", include_self=own)
+                for own in (False, True)
+            ),
+            functional.scaled_dot_product_attention(image, image, image, mask),
+            functional.scaled_dot_product_attention(image, image[:, :2], image[:, 2:], mask, enable_gqa=True),
+        )
+
+    inputs = (
+        torch.tensor([-120, 130, 0, -0.0, 0, 2, -2, inf, -inf, 1]),
+        torch.tensor([-119, 131, -1, -1, 0, -2, 0, inf, -inf, -3]),
+        torch.tensor([1e-8, -2e-9, 0]),
+        torch.tensor([2**40 + 1, -7, 2, -(2**24) - 1]),
+        torch.randn(1, 4, 4, 4),
+        torch.tensor([0, 0, 1, 0]),
+        torch.ones(4, 4, dtype=torch.bool).tril(-1),
+    )
+    if route == "compile":
+        actual = compiled(function)(*inputs)
+        assert not said(caplog, "No engine") + said(caplog, "PyTorch r")
+    else:
+        module = type("Module", (torch.nn.Module,), {"forward": lambda _, *given: function(*given)})()
+        fixed = [tensorkiln.Input(shape=tuple(x.shape)) for x in inputs]
+        actual = tuple(tensorkiln.build(module, example_inputs=inputs, inputs=fixed).run(inputs).values())
+    assert_same(actual, function(*inputs))
+
+
+def test_any_op_whose_export_gives_another_answer_is_left_to_pytorch(torch, compiled, monkeypatch, caplog):
+    from tensorkiln import _torch_translations as exact
+
+    def function(x):
+        return ((x.sin() * 2 + 1).cos().tanh() * 3 + x).exp()
+
+    monkeypatch.setattr(exact, "translations", lambda: {torch.ops.aten.cos.default: lambda x: exact.op.Sin(x)})
+    x = torch.randn(3, 4)
+    assert_same(compiled(function)(x), function(x))
+    assert "cos" in said(caplog, "Left to PyTorch")[0]
