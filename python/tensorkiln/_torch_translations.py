@@ -129,8 +129,8 @@ def cpu_attention(
     attn_mask: Any = None,
     scale: float | None = None,
 ) -> Any:
-    _, *for_gradients = nn.aten__scaled_dot_product_flash_attention_for_cpu(query, query, query)
-    return attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa=True), *for_gradients
+    for_gradients = like(0, query)
+    return attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa=True), for_gradients
 
 
 def gpu_attention(
@@ -143,7 +143,7 @@ def gpu_attention(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Any:
-    _, *for_gradients = nn.aten__scaled_dot_product_efficient_attention(query, query, query, None, compute_log_sumexp)
+    for_gradients = [like(0, query) for _ in range(3)]
     return attention(query, key, value, attn_bias, dropout_p, is_causal, scale), *for_gradients
 
 
