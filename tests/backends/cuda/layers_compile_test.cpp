@@ -177,7 +177,7 @@ TEST(GpuKernels, EveryFamilyCompilesForEveryArchitecture) {
       families.merge(seen);
     }
     EXPECT_EQ(std::ranges::count_if(families, [](const std::string& name) { return name.find("wgmma") == name.npos; }),
-              11);
+              12);
   }
 }
 

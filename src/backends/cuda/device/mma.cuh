@@ -1,6 +1,8 @@
 // Asynchronous copies and warp-wide matrix instructions, as sm_80 has them. On sm_75 they are made of its own.
 #pragma once
 
+#include "device/scalar.cuh"
+
 extern __shared__ __align__(1024) char shared_memory[];
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

@@ -1,26 +1,62 @@
-// What generated text builds on.
+// What generated kernels build on.
+//
+// A kernel is a template over a config, `C`, which the host generates (ops/generator.hpp). Its types and constants are
+// static, as `C::kWidth`. Its one object, `p`, holds the launch's parameters, and gives sizes, addresses and readers.
 #pragma once
 
 #include "device/faults.cuh"
 
 #define INLINED __attribute__((always_inline))
-#define READER(name) [&](u32 at, auto* values) INLINED { name(p, at, values); }
-#define KERNEL(name, ...)                                                             \
-  DEV void run_thread(const Params& p);                                               \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Given given) { \
-    const Params p{given};                                                            \
-    run_thread(p);                                                                    \
-    p.faults.report(given.fault_sink);                                                \
-  }                                                                                   \
-  DEV void run_thread(const Params& p)
+#define READER(name) [&](u32 at, auto* values) INLINED { name(at, values); }
+#define KERNEL(name, Kernel, Config)                                                                       \
+  extern "C" __global__ void __launch_bounds__(Kernel<Config>::kMostThreads, Kernel<Config>::kLeastBlocks) \
+      name(const Config::Given given) {                                                                    \
+    const Config p{{given}};                                                                               \
+    Kernel<Config>::run(p);                                                                                \
+    p.faults.report(given.fault_sink);                                                                     \
+  }
+
+/// A launch's parameters. Each array has a spare entry, as none may be empty.
+template <int kInputs, int kOutputs, int kSizes>
+struct Parameters {
+  const void* inputs[kInputs + 1];
+  void* outputs[kOutputs + 1];
+  i64 sizes[kSizes + 1];
+  const void* weights;
+  void* workspace;
+  FaultSink fault_sink;
+};
+
+/// The base of every config.
+template <class Launched>
+struct ConfigBase : Launched {
+  using Given = Launched;
+  mutable Faults faults;
+};
+
+/// The base of every kernel. With kBlocks, the compiler leaves registers for that many on one SM.
+template <int kThreads, int kBlocks = 0>
+struct Bounds {
+  static constexpr int kMostThreads = kThreads, kLeastBlocks = kBlocks;
+};
+
+template <int N>
+struct Width {};
 
 /// The further operands of a kernel's last program, for N neighbouring results.
-template <int N>
-struct Extras;
+template <class C, int N>
+using Extras = decltype(C::extras_for(Width<N>()));
 
 /// One spatial axis of a sliding window. `pitch` is the input's stride in memory.
 struct Axis {
   int in, out, kernel, stride, dilation, pad, pad_end, pitch;
+};
+
+template <int kRank>
+struct Axes {
+  Axis at[kRank];
+
+  DEV const Axis& operator[](int axis) const { return at[axis]; }
 };
 
 DEV u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }

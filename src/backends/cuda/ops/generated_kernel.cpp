@@ -16,8 +16,8 @@ std::string variant_name(const Ints& variant) {
   return join(parts, "x");
 }
 
-Ints parse_variant(std::string_view name, std::size_t knobs) {
-  Ints variant(knobs);
+Ints parse_variant(std::string_view name, std::size_t fields) {
+  Ints variant(fields);
   const char* at = name.data();
   for (std::int64_t& value : variant) {
     const auto [end, error] = std::from_chars(at, name.data() + name.size(), value);
@@ -29,7 +29,7 @@ Ints parse_variant(std::string_view name, std::size_t knobs) {
 
 class GeneratedLaunch final : public Launch {
  public:
-  /// `words` are laid out as the struct Given, with the sizes and the weights filled in.
+  /// `words` are laid out as the struct Parameters, with the sizes and the weights filled in.
   GeneratedLaunch(std::vector<Function> functions, LaunchPlan plan, Ints words)
       : functions_(std::move(functions)), plan_(std::move(plan)), words_(std::move(words)) {}
 
@@ -59,9 +59,12 @@ class GeneratedLaunch final : public Launch {
 
 class GeneratedKernel final : public TunableKernel {
  public:
-  GeneratedKernel(const Generator& g, KernelFamily family)
+  GeneratedKernel(const Generator& g, AnyKernelFamily family)
       : family_(std::move(family)),
-        text_(g.full_text()),
+        preamble_(format("#include \"ops/{}.cuh\"\n{}", family_.name, g.preamble_)),
+        config_head_(format("Config : ConfigBase<Parameters<{}, {}, {}>>", g.step_.inputs.size(),
+                            g.step_.outputs.size(), g.sizes_.size())),
+        config_(g.config_),
         sizes_(g.sizes_),
         weights_(g.weights_),
         shares_weights_(g.shares_weights_),
@@ -80,7 +83,9 @@ class GeneratedKernel final : public TunableKernel {
   }
 
   std::string family() const override { return family_.name.substr(family_.name.rfind('/') + 1); }
-  std::string signature() const override { return format("{:x}", std::hash<std::string>()(text_)); }
+  std::string signature() const override {
+    return format("{:x}", std::hash<std::string>()(preamble_ + config_.members()));
+  }
   std::size_t weight_bytes() const override { return weights_ && !shares_weights_ ? weights_->bytes : 0; }
   std::optional<SharedMatrix> matrix() const override { return SharedMatrix{weights_}; }
 
@@ -94,13 +99,14 @@ class GeneratedKernel final : public TunableKernel {
   }
 
   std::vector<KernelSource> sources(const std::string& name) const override {
-    const Ints variant = parse_variant(name, family_.knobs.size());
-    std::string knobs;
-    for (std::size_t i = 0; i < variant.size(); ++i) knobs += format("#define {} {}\n", family_.knobs[i], variant[i]);
+    const Ints variant = parse_variant(name, family_.fields.size());
     std::vector<KernelSource> result(family_.plan(variant, some_symbols_).phases.size());
     for (std::size_t phase = 0; phase < result.size(); ++phase) {
-      result[phase] = {family(),
-                       format("#define PHASE {}\n{}{}#include \"ops/{}.cuh\"\n", phase, knobs, text_, family_.name)};
+      ConfigStruct config = config_;
+      for (std::size_t i = 0; i < variant.size(); ++i) config.constant("k" + camel_case(family_.fields[i]), variant[i]);
+      config.constant("kPhase", phase);
+      const std::string entry = format("KERNEL({}, {}, Config)\n", family(), camel_case(family()));
+      result[phase] = {family(), preamble_ + config.text(config_head_) + entry};
     }
     return result;
   }
@@ -116,7 +122,7 @@ class GeneratedKernel final : public TunableKernel {
     Ints words(shapes.inputs.size() + shapes.outputs.size() + 2);
     for (const Dim& size : sizes_) words.push_back(size.evaluate(symbols));
     words.insert(words.end(), {0, weights_ ? std::bit_cast<std::int64_t>(weights_->memory.get()) : 0, 0, 0, 0});
-    LaunchPlan plan = family_.plan(parse_variant(choice.variant, family_.knobs.size()), symbols);
+    LaunchPlan plan = family_.plan(parse_variant(choice.variant, family_.fields.size()), symbols);
     return std::make_unique<GeneratedLaunch>(choice.functions, std::move(plan), std::move(words));
   }
 
@@ -126,8 +132,9 @@ class GeneratedKernel final : public TunableKernel {
     std::vector<std::string> variants;
   };
 
-  KernelFamily family_;
-  std::string text_;
+  AnyKernelFamily family_;
+  std::string preamble_, config_head_;
+  ConfigStruct config_;
   Shape sizes_, extents_;
   PackedWeights weights_;
   bool shares_weights_;
@@ -135,7 +142,8 @@ class GeneratedKernel final : public TunableKernel {
   std::vector<Shortlist> shortlists_;  ///< One for each of the profile's shapes.
 };
 
-Step Generator::finish(KernelFamily family) && {
+Step Generator::finish_any(AnyKernelFamily family) && {
+  define_begin();
   step_.kernel = std::make_shared<GeneratedKernel>(*this, std::move(family));
   return std::move(step_);
 }

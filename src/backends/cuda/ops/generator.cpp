@@ -45,6 +45,16 @@ std::size_t operand_slot(std::vector<Operand>& operands, const Operand& operand)
   return operands.size() - 1;
 }
 
+/// Statements, two spaces further in.
+std::string indented(std::string_view lines) {
+  std::string text;
+  for (const char letter : lines) {
+    if (text.empty() || text.back() == '\n') text += "  ";
+    text += letter;
+  }
+  return text;
+}
+
 }  // namespace
 
 bool divides(std::int64_t divisor, const Dim& dim) {
@@ -103,7 +113,7 @@ std::string Generator::long_size(const Dim& dim) {
   if (dim.is_constant()) return format("i64({}ull)", static_cast<std::uint64_t>(dim.value()));
   const auto slot = std::find(sizes_.begin(), sizes_.end(), dim) - sizes_.begin();
   if (slot == std::ssize(sizes_)) sizes_.push_back(dim);
-  return format("p.sizes[{}]", slot);
+  return format("sizes[{}]", slot);
 }
 
 std::string Generator::size(const Dim& dim) {
@@ -131,13 +141,13 @@ std::string Generator::offset(std::string_view index, const Shape& shape, const 
 
 std::string Generator::input(const Operand& operand) {
   extents_.push_back(product(operand.buffer.shape()));
-  return format("static_cast<const {}*>(p.inputs[{}])", device_type(operand.dtype()),
+  return format("static_cast<const {}*>(inputs[{}])", device_type(operand.dtype()),
                 operand_slot(step_.inputs, operand));
 }
 
 std::string Generator::output(const Operand& operand) {
   extents_.push_back(product(operand.buffer.shape()));
-  return format("static_cast<{}*>(p.outputs[{}])", device_type(operand.dtype()), operand_slot(step_.outputs, operand));
+  return format("static_cast<{}*>(outputs[{}])", device_type(operand.dtype()), operand_slot(step_.outputs, operand));
 }
 
 std::string Generator::weights(const Tensor& constant, const TensorView& window, DType dtype) {
@@ -147,34 +157,36 @@ std::string Generator::weights(const Tensor& constant, const TensorView& window,
     return packed.cast(dtype);
   };
   weights_ = device_->upload(static_cast<std::size_t>(window.size()) * size_of(dtype), pack);
-  return format("static_cast<const {}*>(p.weights)", device_type(dtype));
+  return format("static_cast<const {}*>(weights)", device_type(dtype));
 }
 
 std::string Generator::shared_weights(PackedWeights weights) {
   weights_ = std::move(weights);
   shares_weights_ = true;
-  return "static_cast<const char*>(p.weights)";
+  return "static_cast<const char*>(weights)";
 }
 
-void Generator::define(std::string_view macro, std::string_view expression) {
-  text_ += format("#define {} ({})\n", macro, expression);
+void Generator::include(std::string_view path) { preamble_ += format("#include \"{}\"\n", path); }
+
+void Generator::define_size(std::string_view name, const Dim& dim) {
+  config_.function(format("{}()", name), size(dim));
 }
 
-void Generator::define_type(std::string_view name, DType dtype) {
-  text_ += format("using {} = {};\n", name, device_type(dtype));
+void Generator::name_reader(std::string_view name, std::string_view reader) {
+  config_.append(format("  template <class Y> DEV void {}(u32 i, Y* y) const {{ {}(i, y); }}\n", name, reader));
 }
 
 std::string Generator::reader(DType dtype, std::string_view body) {
   std::string name = format("read{}", functions_++);
-  text_ +=
-      format("DEV void {}(const Params& p, u32 i, {}* y) {{\n{}}}\n", name, device_type(compute_type(dtype)), body);
+  config_.append(
+      format("  DEV void {}(u32 i, {}* y) const {{\n{}  }}\n", name, device_type(compute_type(dtype)), indented(body)));
   return name;
 }
 
 std::string Generator::call_program(const Program& program, const std::vector<DType>& inputs) {
   const std::string name = format("program{}", functions_++);
-  text_ += device_function(name, program, inputs);
-  std::vector<std::string> arguments = {"p.faults"};
+  preamble_ += device_function(name, program, inputs);
+  std::vector<std::string> arguments = {"faults"};
   for (std::size_t index = 0; index < inputs.size(); ++index) arguments.push_back(format("x{}[j]", index));
   return format("y[j] = {}({});\n", name, join(arguments));
 }
@@ -184,7 +196,7 @@ std::string Generator::round_result(const Node& producer, int width) const {
   if (!is_half(dtype)) return "";
   const std::string arguments = format("<{}, {}>", device_type(dtype), width);
   const std::string check =
-      reports_overflow(producer, device_->config()) ? format("  note_roundings{}(p.faults, y);\n", arguments) : "";
+      reports_overflow(producer, device_->config()) ? format("  note_roundings{}(faults, y);\n", arguments) : "";
   return format("{}  round_to{}(y);\n", check, arguments);
 }
 
@@ -240,49 +252,30 @@ void Generator::define_write(DType computed, Program program, std::vector<Operan
   for (const Operand& operand : operands) {
     const std::size_t index = types.size();
     fields += format(" {} x{}[{}];", device_type(compute_type(operand.dtype())), index, width);
-    fetches += format("  {}(p, i, extras.x{});\n", read(operand, width), index);
+    fetches += format("  {}(i, extras.x{});\n", read(operand, width), index);
     body += format("  const auto& x{0} = extras.x{0};\n", index);
     types.push_back(operand.dtype());
   }
   body += store_results(program, types, follower_ ? follower_->work.output : result, width);
   if (follower_ && follower_->keeps_operand) body += store_results(own, types, result, width);
-  text_ += format(R"(template <> struct Extras<{0}> {{{1} }};
-DEV void fetch(const Params& p, u32 i, Extras<{0}>& extras) {{
-{2}}}
-DEV void write(const Params& p, u32 i, const Extras<{0}>& extras, const {3}* x0) {{
-{4}}}
-)",
-                  width, fields, fetches, device_type(computed), body);
+  config_.append(
+      format("  struct Extras{0} {{{1} }};\n  static DEV Extras{0} extras_for(Width<{0}>) {{ return {{}}; }}\n", width,
+             fields));
+  config_.append(format("  DEV void fetch(u32 i, Extras{}& extras) const {{\n{}  }}\n", width, indented(fetches)));
+  config_.append(format("  DEV void write(u32 i, const Extras{}& extras, const {}* x0) const {{\n{}  }}\n", width,
+                        device_type(computed), indented(body)));
 }
 
-std::string Generator::full_text() const {
-  std::string prefetches;
-  if (weights_ && weights_->bytes <= kPrefetchBytes)
-    prefetches = format("  prefetch(p.weights, {});\n", weights_->bytes);
+void Generator::define_begin() {
+  std::string body;
+  if (weights_ && weights_->bytes <= kPrefetchBytes) body = format("  prefetch(weights, {});\n", weights_->bytes);
   for (std::size_t slot = 0; slot < step_.inputs.size(); ++slot) {
     const Tensor* constant = step_.inputs[slot].buffer.constant();
     if (constant == nullptr || step_.inputs[slot].offset != 0 || constant->bytes() > kPrefetchBytes) continue;
-    prefetches += format("  prefetch(p.inputs[{}], {});\n", slot, constant->bytes());
+    body += format("  prefetch(inputs[{}], {});\n", slot, constant->bytes());
   }
-  // Each array has a spare entry, as none may be empty.
-  return format(R"(#include "device/prelude.cuh"
-struct Given {{
-  const void* inputs[{}];
-  void* outputs[{}];
-  i64 sizes[{}];
-  const void* weights;
-  void* workspace;
-  FaultSink fault_sink;
-}};
-struct Params : Given {{
-  mutable Faults faults;
-}};
-DEV void begin(const Params& p) {{
-{}  wait_for_previous_kernel();
-  release_next_kernel();
-}}
-{})",
-                step_.inputs.size() + 1, step_.outputs.size() + 1, sizes_.size() + 1, prefetches, text_);
+  body += "  wait_for_previous_kernel();\n  release_next_kernel();\n";
+  config_.append(format("  DEV void begin() const {{\n{}  }}\n", indented(body)));
 }
 
 }  // namespace kiln::cuda

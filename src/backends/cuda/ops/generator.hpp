@@ -1,9 +1,9 @@
 // Writes the source of one kernel, and makes it a Step.
 //
-// A kernel is a .cuh template behind generated text. That text holds its sizes, as literals where the graph fixes them
-// and as parameters elsewhere, and its readers. A reader, `void name(const Params& p, u32 i, Wide<T>* y)`, gives
-// `width` neighbouring elements of a tensor from row-major index `i`, a multiple of `width`. It loads them, or does the
-// work of their producer, if producer_fusion has put that in the region.
+// A kernel is a .cuh template over a generated config (device/prelude.cuh). The config holds its sizes, as literals
+// where the graph fixes them and as parameters elsewhere, and its readers. A reader, `void name(u32 i, Wide<T>* y)`,
+// gives `width` neighbouring elements of a tensor from row-major index `i`, a multiple of `width`. It loads them, or
+// does the work of their producer, if producer_fusion has put that in the region.
 #pragma once
 
 #include <functional>
@@ -13,24 +13,10 @@
 #include <string_view>
 #include <vector>
 
-#include "backends/cuda/device.hpp"
+#include "backends/cuda/jit/config_struct.hpp"
+#include "backends/cuda/ops/kernel_family.hpp"
 
 namespace kiln::cuda {
-
-/// How one variant runs at one set of shapes.
-struct LaunchPlan {
-  /// The template is compiled for each, with PHASE defined as its position. Their number depends on the variant alone.
-  std::vector<LaunchShape> phases;
-  std::size_t workspace_bytes = 0;
-};
-
-struct KernelFamily {
-  std::string name;                ///< Of the template below ops/, without ".cuh". Its last part names the entry point.
-  std::vector<std::string> knobs;  ///< Macros; a variant is a value for each.
-  /// The variants worth timing, the likeliest first. Called only while lowering.
-  std::function<std::vector<Ints>(const Bindings&)> candidates;
-  std::function<LaunchPlan(const Ints& variant, const Bindings&)> plan;
-};
 
 /// A Map or the like that reads nothing of its input `slot` but the element at its own index.
 struct Follower {
@@ -50,7 +36,7 @@ class Generator {
   const Lowering& lowering() const { return *lowering_; }
   const Region& region() const { return *region_; }
 
-  // ---- Expressions, in terms of `const Params& p` ----
+  // ---- Expressions, for the config's member functions ----
 
   /// An int.
   std::string size(const Dim& dim);
@@ -67,10 +53,13 @@ class Generator {
 
   // ---- Definitions ----
 
-  void append(std::string_view text) { text_ += text; }
-  void define(std::string_view macro, std::string_view expression);
-  void define(std::string_view macro, const Dim& dim) { define(macro, size(dim)); }
-  void define_type(std::string_view name, DType dtype);
+  ConfigStruct& config() { return config_; }
+  /// Makes the kernel include a header that its readers need.
+  void include(std::string_view path);
+  /// Defines the member function `name()`.
+  void define_size(std::string_view name, const Dim& dim);
+  /// Gives `reader` the name by which the template calls it.
+  void name_reader(std::string_view name, std::string_view reader);
   /// Defines a reader with this body, and returns its name.
   std::string reader(DType dtype, std::string_view body);
   /// A reader of a window. List it in fusion/producers.cpp, so that its producer can be fused.
@@ -86,13 +75,16 @@ class Generator {
 
   /// Makes the kernel write the result of `node`, whose operand it computes, instead of that operand.
   void follow_with(const Node& node, Follower follower);
-  /// Defines the end of the kernel, at one width. `fetch(p, i, Extras<width>&)` reads `operands`, and
-  /// `write(p, i, extras, x)` stores at `i` what `program` makes of `x`, of type `computed`, and of them.
+  /// Defines the end of the kernel, at one width. `fetch(i, extras)` reads `operands`, and
+  /// `write(i, extras, x)` stores at `i` what `program` makes of `x`, of type `computed`, and of them.
   void define_write(DType computed, Program program, std::vector<Operand> operands, const Operand& result, int width);
   /// The same, to store the elements as they are.
   void define_write(DType computed, const Operand& result, int width);
 
-  Step finish(KernelFamily family) &&;
+  template <class Variant>
+  Step finish(KernelFamily<Variant> family) && {
+    return std::move(*this).finish_any(erase_variant_type(std::move(family)));
+  }
 
  private:
   friend class GeneratedKernel;
@@ -101,14 +93,16 @@ class Generator {
   std::string at_width(const std::string& narrow, DType dtype, int from, int to);
   std::string call_program(const Program& program, const std::vector<DType>& inputs);
   std::string store_results(const Program& program, const std::vector<DType>& inputs, const Operand& target, int width);
-  std::string full_text() const;
+  void define_begin();
+  Step finish_any(AnyKernelFamily family) &&;
 
   const Region* region_;
   const Lowering* lowering_;
   Device* device_;
   Step step_;
   std::optional<Follower> follower_;
-  std::string text_;
+  std::string preamble_;  ///< What stands before the config: includes, and element-wise programs.
+  ConfigStruct config_;
   Shape sizes_;
   Shape extents_;  ///< The element counts that an int must hold.
   PackedWeights weights_;

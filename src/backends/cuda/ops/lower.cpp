@@ -28,17 +28,16 @@ std::optional<std::size_t> transposed_axis(const ElementwiseWork& work) {
 /// A kernel that writes what the reader `read` gives.
 Step write_elements(Generator& g, const Operand& result, int width, const std::string& read) {
   const Dim count = product(result.shape);
-  g.define_type("Computed", compute_type(result.dtype()));
-  g.define("READ", read);
-  g.define("COUNT", count);
-  g.define("WIDTH", width);
+  g.config().type("Computed", compute_type(result.dtype()));
+  g.name_reader("read", read);
+  g.define_size("count", count);
+  g.config().constant("kWidth", width);
   g.define_write(compute_type(result.dtype()), result, width);
-  // A GPU starts only about one block a nanosecond, which smaller ones would be bound by.
-  const auto candidates = [](const Bindings&) { return std::vector<Ints>{{256}}; };
-  const auto plan = [count, width](const Ints& variant, const Bindings& symbols) {
-    return LaunchPlan{{launch_over(count.evaluate(symbols) / width, variant[0])}};
+  const auto plan = [count, width](std::int64_t threads, const Bindings& symbols) {
+    return LaunchPlan{{launch_over(count.evaluate(symbols) / width, threads)}};
   };
-  return std::move(g).finish({"elementwise/elementwise", {"THREADS"}, candidates, plan});
+  // A GPU starts only about one block a nanosecond, which smaller ones would be bound by.
+  return std::move(g).finish(untuned_family("elementwise/elementwise", 256, plan));
 }
 
 Step write_transposed(Generator& g, const ElementwiseWork& work, std::size_t axis) {
@@ -48,17 +47,15 @@ Step write_transposed(Generator& g, const ElementwiseWork& work, std::size_t axi
   while (first > 0 && input.strides[first - 1] == product_of(shape, first, axis + 1)) --first;
   const Dim rows = product_of(shape, first, axis + 1), columns = product_of(shape, axis + 1);
   const Dim tiles = product_of(shape, 0, first) * ceil_div(rows, Dim(32)) * ceil_div(columns, Dim(32));
-  g.define_type("Computed", compute_type(work.output.dtype()));
-  g.define("READ", g.compute(work, 1));
-  g.define("ROWS", rows);
-  g.define("COLUMNS", columns);
+  g.config().type("Computed", compute_type(work.output.dtype()));
+  g.name_reader("read", g.compute(work, 1));
+  g.define_size("rows", rows);
+  g.define_size("columns", columns);
   g.define_write(compute_type(work.output.dtype()), work.output, 1);
-  return std::move(g).finish({"elementwise/transpose",
-                              {"THREADS"},
-                              [](const Bindings&) { return std::vector<Ints>{{128}}; },
-                              [tiles](const Ints& variant, const Bindings& symbols) {
-                                return LaunchPlan{{launch_over(tiles.evaluate(symbols) * variant[0], variant[0])}};
-                              }});
+  const auto plan = [tiles](std::int64_t threads, const Bindings& symbols) {
+    return LaunchPlan{{launch_over(tiles.evaluate(symbols) * threads, threads)}};
+  };
+  return std::move(g).finish(untuned_family("elementwise/transpose", 128, plan));
 }
 
 Step lower_work(Generator g, const ElementwiseWork& work) {

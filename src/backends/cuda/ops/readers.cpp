@@ -53,7 +53,7 @@ bool Generator::is_computed(Value buffer) const {
 
 std::string Generator::at_width(const std::string& narrow, DType dtype, int from, int to) {
   if (from == to) return narrow;
-  return reader(dtype, format("  UNROLL for (int j = 0; j < {}; j += {}) {}(p, i + j, y + j);\n", to, from, narrow));
+  return reader(dtype, format("  UNROLL for (int j = 0; j < {}; j += {}) {}(i + j, y + j);\n", to, from, narrow));
 }
 
 std::string Generator::read(const Operand& window, int width) {
@@ -63,7 +63,7 @@ std::string Generator::read(const Operand& window, int width) {
   std::string body;
   if (is_computed(window.buffer)) {
     take_over(window.buffer.node());
-    body = format("  {}(p, {} + {}, y);\n", compute(window.buffer.node(), loaded), size(window.offset), at);
+    body = format("  {}({} + {}, y);\n", compute(window.buffer.node(), loaded), size(window.offset), at);
     body += round_result(window.buffer.node(), loaded);
   } else {
     body = format("  load<{}>({} + {}, y);\n", loaded, input(window), at);
@@ -76,7 +76,7 @@ std::string Generator::compute(const ElementwiseWork& work, int width) {
   std::string body;
   std::vector<DType> types;
   for (const Operand& operand : work.inputs) {
-    body += format("  {0} x{1}[{2}];\n  {3}(p, i, x{1});\n", device_type(compute_type(operand.dtype())), types.size(),
+    body += format("  {0} x{1}[{2}];\n  {3}(i, x{1});\n", device_type(compute_type(operand.dtype())), types.size(),
                    width, read(broadcast_to(operand, work.output.shape), width));
     types.push_back(operand.dtype());
   }
@@ -110,7 +110,7 @@ std::string Generator::read_concat(const Node& node, int width) {
     }
     const Operand& part = parts[first];
     const std::string index = format("row * {} + at - {}", size(starts[last] - starts[first]), size(starts[first]));
-    if (!in_memory) return format("{}(p, {}, y)", read(part, part_width), index);
+    if (!in_memory) return format("{}({}, y)", read(part, part_width), index);
     const std::string pointer = input(part);
     return format("{} + {}", pointer, offset(index, part.shape, part.strides));
   };

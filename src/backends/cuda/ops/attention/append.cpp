@@ -30,23 +30,22 @@ class PartWriter {
     g_.take_over(node);
     const Operand result = whole(node.output());
     const int width = width_dividing(result.shape.back(), vector_limit(result.dtype()));
-    const std::string body = format("  {}(p, i, y);\n", g_.compute(node, width)) + g_.round_result(node, width);
+    const std::string body = format("  {}(i, y);\n", g_.compute(node, width)) + g_.round_result(node, width);
     add_part(result, width, g_.reader(result.dtype(), body), g_.output(result) + " + i");
   }
 
   Step finish() && {
-    g_.append(format("#define WRITE_PARTS {}\n", statements_));
-    const auto plan = [threads = threads_](const Ints& variant, const Bindings& symbols) {
-      return LaunchPlan{{launch_over(threads.evaluate(symbols), variant[0])}};
+    g_.config().append(format("  DEV void write_parts(int thread) const {{\n{}  }}\n", statements_));
+    const auto plan = [all = threads_](std::int64_t threads, const Bindings& symbols) {
+      return LaunchPlan{{launch_over(all.evaluate(symbols), threads)}};
     };
-    return std::move(g_).finish(
-        {"attention/append", {"THREADS"}, [](const Bindings&) { return std::vector<Ints>{{128}}; }, plan});
+    return std::move(g_).finish(untuned_family("attention/append", 128, plan));
   }
 
  private:
   void add_part(const Operand& window, int width, const std::string& reader, const std::string& address) {
     const Dim threads = floor_div(product(window.shape), width);
-    statements_ += format("write_part<{}, {}>(thread, {}, READER({}), [&](u32 i) INLINED {{ return {}; }}); ",
+    statements_ += format("    write_part<{}, {}>(thread, {}, READER({}), [&](u32 i) INLINED {{ return {}; }});\n",
                           device_type(window.dtype()), width, g_.size(threads), reader, address);
     threads_ = threads_ + threads;
   }

@@ -1,4 +1,7 @@
 // Writes several parts, each by threads of its own: new rows of caches, or the queries that will attend to them.
+#pragma once
+
+#include "device/prelude.cuh"
 
 /// How far before its last possible place an Append starts. It is read from the device, so one graph serves every step.
 DEV int spare_elements(const i64* spare, int stride, int most) {
@@ -17,8 +20,10 @@ DEV void write_part(int& thread, int threads, Read read, Address address_of) {
   thread -= threads;
 }
 
-KERNEL(append, THREADS) {
-  begin(p);
-  int thread = thread_index();
-  WRITE_PARTS
-}
+template <class C>
+struct Append : Bounds<C::kThreads> {
+  static DEV void run(const C& p) {
+    p.begin();
+    p.write_parts(thread_index());
+  }
+};

@@ -11,18 +11,30 @@ namespace {
 /// As in attention.cuh.
 constexpr std::int64_t kMergingLanes = 16;
 
+/// A block has `query_warps` times `key_warps` warps. Each takes 16 queries, and `warp_keys` keys of each tile.
+struct AttentionVariant {
+  std::int64_t query_warps = 1, key_warps = 1, warp_keys = 16;
+  std::int64_t warpgroups = 0;  ///< 1 to multiply with wgmma.
+
+  bool operator==(const AttentionVariant&) const = default;
+  KILN_ATTRIBUTES(query_warps, key_warps, warp_keys, warpgroups)
+};
+
+constexpr AttentionVariant kSmallestAttention = {.query_warps = 2};
+
 struct AttentionSizes {
   /// `heads` counts the groups of every batch, and `queries` those of a whole group.
   Dim heads, queries, keys;
   std::int64_t depth = 0, values = 0, element_bytes = 2;
 
-  /// As attention.cuh lays it out, for {QUERY_WARPS, KEY_WARPS, WARP_KEYS, WARPGROUPS}.
-  std::int64_t shared_bytes(const Ints& variant) const {
+  /// As attention_tile.cuh lays it out.
+  std::int64_t shared_bytes(const AttentionVariant& variant) const {
     const std::int64_t key_bytes = round_up(depth * element_bytes, 128);
     const std::int64_t value_bytes = round_up(values * element_bytes, 128);
-    const std::int64_t rows = variant[0] * 16, tile = variant[1] * variant[2], stages = keys.max() > tile ? 2 : 1;
+    const std::int64_t rows = variant.query_warps * 16, tile = variant.key_warps * variant.warp_keys,
+                       stages = keys.max() > tile ? 2 : 1;
     return std::max(rows * key_bytes + stages * tile * (key_bytes + value_bytes),
-                    variant[1] * rows * (round_up(values, 16) + 8) * 4);
+                    variant.key_warps * rows * (round_up(values, 16) + 8) * 4);
   }
 };
 
@@ -40,43 +52,46 @@ AttentionSizes attention_sizes(const Node& node) {
           node.inputs[2].dim(3).value(), element_bytes};
 }
 
-Ints smallest_attention_variant() { return {2, 1, 16, 0}; }
-
-std::vector<Ints> attention_variants(const AttentionSizes& sizes, const DeviceProperties& gpu,
-                                     const Bindings& symbols) {
+std::vector<AttentionVariant> attention_variants(const AttentionSizes& sizes, const DeviceProperties& gpu,
+                                                 const Bindings& symbols) {
   const std::int64_t queries = sizes.queries.evaluate(symbols), keys = sizes.keys.evaluate(symbols);
   const std::int64_t warps = sizes.heads.evaluate(symbols) * ceil_div(queries, 16);
   const bool single = sizes.element_bytes == 4;
   // Registers hold a warp's scores beside its queries and values, and shared memory the keys of several blocks.
   const std::int64_t many = single || sizes.depth + sizes.values > 256 ? 32 : 64, values = round_up(sizes.values, 16);
-  std::vector<Ints> variants;
+  std::vector<AttentionVariant> variants;
+  const auto add = [&](const AttentionVariant& variant) { variants.push_back(variant); };
   if (keys > 32 && (warps <= 2 * gpu.sm_count || queries <= 16)) {
+    // Too few queries to fill the GPU, so the warps share out the keys.
     const std::int64_t part = keys > 128 ? many : 32;
-    variants = {{1, 4, part, 0}, {2, 4, part, 0}, {2, 2, many, 0}};
+    add({.query_warps = 1, .key_warps = 4, .warp_keys = part});
+    add({.query_warps = 2, .key_warps = 4, .warp_keys = part});
+    add({.query_warps = 2, .key_warps = 2, .warp_keys = many});
   } else if (queries <= 32) {
-    variants = {{queries <= 16 ? 1 : 2, 1, keys <= 32 ? 32 : many, 0}};
+    add({.query_warps = queries <= 16 ? 1 : 2, .warp_keys = keys <= 32 ? 32 : many});
   } else {
     // Blocks of equal size, so that the last one is not nearly empty.
     const auto even = [&](std::int64_t most) { return ceil_div(ceil_div(queries, 16), ceil_div(queries, 16 * most)); };
     // The tuner checks its winner against the first variant, which so is the plainer form.
-    variants = {{even(4), 1, many, 0}};
+    add({.query_warps = even(4), .warp_keys = many});
     if (gpu.uses_warpgroups() && !single && (values <= 32 || values % 64 == 0)) {
-      variants.insert(variants.end(),
-                      {{4, 1, many, 1}, keys >= 512 && many == 64 ? Ints{4, 1, 128, 1} : Ints{8, 1, many, 1}});
+      const bool has_long_tiles = keys >= 512 && many == 64;
+      add({.query_warps = 4, .warp_keys = many, .warpgroups = 1});
+      add({.query_warps = has_long_tiles ? 4 : 8, .warp_keys = has_long_tiles ? 128 : many, .warpgroups = 1});
     } else {
-      variants.push_back({even(8), 1, many, 0});
+      add({.query_warps = even(8), .warp_keys = many});
     }
-    if (warps <= 8 * gpu.sm_count) variants.push_back({2, 2, many, 0});
+    if (warps <= 8 * gpu.sm_count) add({.query_warps = 2, .key_warps = 2, .warp_keys = many});
   }
-  std::vector<Ints> fitting;
-  for (Ints& variant : variants) {
-    while (sizes.shared_bytes(variant) > gpu.shared_per_block && variant[2] > 16) variant[2] /= 2;
+  std::vector<AttentionVariant> fitting;
+  for (AttentionVariant& variant : variants) {
+    while (sizes.shared_bytes(variant) > gpu.shared_per_block && variant.warp_keys > 16) variant.warp_keys /= 2;
     if (sizes.shared_bytes(variant) <= gpu.shared_per_block &&
         std::count(fitting.begin(), fitting.end(), variant) == 0) {
       fitting.push_back(variant);
     }
   }
-  return fitting.empty() ? std::vector<Ints>{smallest_attention_variant()} : fitting;
+  return fitting.empty() ? std::vector<AttentionVariant>{kSmallestAttention} : fitting;
 }
 
 /// Over how many blocks to spread each query's keys. Merging their results takes a second kernel, which few keys do not
@@ -93,20 +108,21 @@ void define_heads(Generator& g, std::string_view name, Value value, const Shape&
   const Dim group = floor_div(queries[2], heads.shape[2]);
   const std::string data = g.input(heads), batch_stride = g.size(heads.shape[0] == 1 ? Dim(0) : heads.strides[0]);
   const std::string sharing = g.size(group);
-  g.define(format("{}_DATA(batch, head)", name),
-           format("{} + (batch * {} + head / {} * {})", data, batch_stride, sharing, g.size(heads.strides[2])));
-  g.define(format("{}_STRIDE", name), heads.strides[1]);
-  if (name == "Q") g.define("Q_HEAD_STRIDE", heads.strides[2]);
+  g.config().function(format("{}(int batch, int head)", name), format("{} + (batch * {} + head / {} * {})", data,
+                                                                      batch_stride, sharing, g.size(heads.strides[2])));
+  g.define_size(format("{}_stride", name), heads.strides[1]);
+  if (name == "q") g.define_size("q_head_stride", heads.strides[2]);
 }
 
 void define_bias(Generator& g, Value value, const Shape& scores) {
   const Operand bias = broadcast_to(strided(value), scores);
   std::vector<std::string> strides;
   for (const Dim& stride : bias.strides) strides.push_back(g.size(stride));
-  g.define_type("Bias", bias.dtype());
-  g.define("BIAS_WIDTH", contiguous_width(bias, width_dividing(scores[3], 4)));
-  g.define("BIAS(batch, head, query, key)", format("{} + (batch * {} + head * {} + query * {} + key * {})",
-                                                   g.input(bias), strides[0], strides[1], strides[2], strides[3]));
+  g.config().type("Bias", bias.dtype());
+  g.config().constant("kBiasWidth", contiguous_width(bias, width_dividing(scores[3], 4)));
+  g.config().function("bias(int batch, int head, int query, int key)",
+                      format("{} + (batch * {} + head * {} + query * {} + key * {})", g.input(bias), strides[0],
+                             strides[1], strides[2], strides[3]));
 }
 
 }  // namespace
@@ -128,7 +144,7 @@ bool fits_attention(const Node& node) {
 }
 
 bool attention_fits_shared_memory(const Node& node, const DeviceProperties& gpu) {
-  return attention_sizes(node).shared_bytes(smallest_attention_variant()) <= gpu.shared_per_block;
+  return attention_sizes(node).shared_bytes(kSmallestAttention) <= gpu.shared_per_block;
 }
 
 Step lower_attention(Generator g, const Node& node) {
@@ -137,37 +153,40 @@ Step lower_attention(Generator g, const Node& node) {
   const DType dtype = node.output().dtype();
   const bool single = dtype == DType::kFloat32, tensor_cores = uses_tensor_cores(dtype, g.device());
   const AttentionSizes sizes = attention_sizes(node);
-  define_heads(g, "Q", node.inputs[0], q);
-  define_heads(g, "K", node.inputs[1], q);
-  define_heads(g, "V", node.inputs[2], q);
+  define_heads(g, "q", node.inputs[0], q);
+  define_heads(g, "k", node.inputs[1], q);
+  define_heads(g, "v", node.inputs[2], q);
   const bool has_bias = node.inputs.size() > (attention.cached ? 4 : 3);
-  g.define("HAS_BIAS", has_bias);
-  if (has_bias) define_bias(g, node.inputs[3], {q[0], q[2], q[1], sizes.keys});
-  g.define_type("T", dtype);
-  g.define("SINGLE", single);
-  g.define("TENSOR_CORES", tensor_cores);
-  g.define("HEADS", q[2]);
-  g.define("QUERIES", q[1]);
-  g.define("GROUP", heads_in_group(node));
-  g.define("CACHED", attention.cached);
-  g.define("CAPACITY", sizes.keys);
-  if (attention.cached) g.define("SPARE", g.input(whole(node.inputs.back())));
-  g.define("ROWS", sizes.heads * sizes.queries);
-  g.define("DEPTH", sizes.depth);
-  g.define("VALUES", sizes.values);
-  g.define("SCALE", format("{:.17e}", attention.scale));
-  g.define("SOFTCAP", format("{:.17e}", attention.softcap));
-  g.define("CAUSAL", attention.causal);
-  g.define("ZERO_HIDDEN", attention.zero_hidden);
+  g.config().constant("kHasBias", has_bias);
+  if (has_bias) {
+    define_bias(g, node.inputs[3], {q[0], q[2], q[1], sizes.keys});
+  } else {
+    g.config().type("Bias", DType::kFloat32);
+    g.config().constant("kBiasWidth", 1);
+  }
+  g.config().type("T", dtype);
+  g.config().constant("kTensorCores", tensor_cores);
+  g.define_size("heads", q[2]);
+  g.define_size("queries", q[1]);
+  g.config().constant("kGroup", heads_in_group(node));
+  g.config().constant("kCached", attention.cached);
+  g.define_size("capacity", sizes.keys);
+  if (attention.cached) g.config().function("spare()", g.input(whole(node.inputs.back())));
+  g.define_size("rows", sizes.heads * sizes.queries);
+  g.config().constant("kDepth", sizes.depth);
+  g.config().constant("kValues", sizes.values);
+  g.config().constant("kScale", attention.scale);
+  g.config().constant("kSoftcap", attention.softcap);
+  g.config().constant("kCausal", attention.causal);
+  g.config().constant("kZeroHidden", attention.zero_hidden);
   g.define_write(DType::kFloat32, whole(node.output()), 8);
   const bool may_split = attention.cached;
-  g.define("MAY_SPLIT", may_split);
   const Dim split_count = may_split ? key_splits(sizes, g.gpu().sm_count) : 1;
-  g.define("KEY_SPLITS", split_count);
-  const auto plan = [sizes, may_split, split_count](const Ints& variant, const Bindings& symbols) {
-    const std::int64_t threads = variant[0] * variant[1] * 32;
+  g.define_size("key_splits", split_count);
+  const auto plan = [sizes, may_split, split_count](const AttentionVariant& variant, const Bindings& symbols) {
+    const std::int64_t threads = variant.query_warps * variant.key_warps * 32;
     const std::int64_t blocks =
-        sizes.heads.evaluate(symbols) * ceil_div(sizes.queries.evaluate(symbols), variant[0] * 16);
+        sizes.heads.evaluate(symbols) * ceil_div(sizes.queries.evaluate(symbols), variant.query_warps * 16);
     LaunchShape shape = launch_over(blocks * threads, threads);
     shape.shared_bytes = static_cast<unsigned>(sizes.shared_bytes(variant));
     if (!may_split) return LaunchPlan{{shape}};
@@ -180,8 +199,7 @@ Step lower_attention(Generator g, const Node& node) {
   const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {
     return attention_variants(sizes, gpu, symbols);
   };
-  Step step = std::move(g).finish(
-      {"attention/attention", {"QUERY_WARPS", "KEY_WARPS", "WARP_KEYS", "WARPGROUPS"}, candidates, plan});
+  Step step = std::move(g).finish(KernelFamily<AttentionVariant>{"attention/attention", candidates, plan});
   if (single && tensor_cores) step.precision = "tf32";
   return step;
 }

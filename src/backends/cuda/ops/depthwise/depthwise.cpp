@@ -13,30 +13,38 @@ namespace {
 constexpr std::int64_t kMaxDepthwiseTaps = 128, kMaxDepthwiseReach = 48;
 constexpr std::int64_t kDepthwiseThreads = 128;
 
+/// The channels and pixels that one thread makes.
+struct DepthwiseVariant {
+  std::int64_t width = 1, tile_y = 1, tile_x = 1;
+
+  bool operator==(const DepthwiseVariant&) const = default;
+  KILN_ATTRIBUTES(width, tile_y, tile_x)
+};
+
 struct DepthwiseSizes {
   Dim images, height, width;
   std::int64_t channels = 0, group = 0;
 
-  std::int64_t blocks(const Ints& variant, const Bindings& symbols) const {
+  std::int64_t blocks(const DepthwiseVariant& variant, const Bindings& symbols) const {
     const std::int64_t together = group > 0 ? group : channels;
-    const std::int64_t tiles = images.evaluate(symbols) * ceil_div(height.evaluate(symbols), variant[1]) *
-                               ceil_div(width.evaluate(symbols), variant[2]);
-    return ceil_div(tiles * (together / variant[0]), kDepthwiseThreads) * (channels / together);
+    const std::int64_t tiles = images.evaluate(symbols) * ceil_div(height.evaluate(symbols), variant.tile_y) *
+                               ceil_div(width.evaluate(symbols), variant.tile_x);
+    return ceil_div(tiles * (together / variant.width), kDepthwiseThreads) * (channels / together);
   }
 };
 
-/// {WIDTH, TILE_Y, TILE_X}. A larger tile loads and converts less for each result, but makes fewer and longer threads.
-std::vector<Ints> depthwise_variants(const DepthwiseSizes& sizes, const Ints& kernel, const Window& window, int limit,
-                                     int sm_count, const Bindings& symbols) {
-  constexpr std::array<std::array<std::int64_t, 3>, 8> kTiles = {
+/// A larger tile loads and converts less for each result, but makes fewer and longer threads.
+std::vector<DepthwiseVariant> depthwise_variants(const DepthwiseSizes& sizes, const Ints& kernel, const Window& window,
+                                                 int limit, int sm_count, const Bindings& symbols) {
+  constexpr std::array<DepthwiseVariant, 8> kTiles = {
       {{2, 1, 1}, {4, 1, 1}, {2, 1, 2}, {4, 1, 2}, {2, 2, 2}, {4, 2, 2}, {4, 2, 4}, {2, 2, 7}}};
-  std::vector<std::pair<double, Ints>> ranked;
+  std::vector<std::pair<double, DepthwiseVariant>> ranked;
   for (const auto& [channels, rows, columns] : kTiles) {
-    const Ints variant = {std::min<std::int64_t>(channels, limit), kernel[0] == 1 ? 1 : rows, columns};
-    const std::int64_t width = variant[0], pixels = variant[1] * variant[2], taps = kernel[0] * kernel[1];
-    const std::int64_t loads = std::min(pixels * taps, ((variant[1] - 1) * window.strides[0] + kernel[0]) *
+    const DepthwiseVariant variant = {std::min<std::int64_t>(channels, limit), kernel[0] == 1 ? 1 : rows, columns};
+    const std::int64_t width = variant.width, pixels = variant.tile_y * variant.tile_x, taps = kernel[0] * kernel[1];
+    const std::int64_t loads = std::min(pixels * taps, ((variant.tile_y - 1) * window.strides[0] + kernel[0]) *
                                                            ((columns - 1) * window.strides[1] + kernel[1]));
-    const std::int64_t live_weights = std::min(kernel[0], (variant[1] - 1) * window.strides[0] + 1) * kernel[1];
+    const std::int64_t live_weights = std::min(kernel[0], (variant.tile_y - 1) * window.strides[0] + 1) * kernel[1];
     const bool listed =
         std::any_of(ranked.begin(), ranked.end(), [&](const auto& entry) { return entry.second == variant; });
     if (listed || (pixels > 1 && (pixels + live_weights) * width > 150)) continue;
@@ -47,7 +55,7 @@ std::vector<Ints> depthwise_variants(const DepthwiseSizes& sizes, const Ints& ke
     ranked.emplace_back(instructions * (warps_per_scheduler + 3), variant);
   }
   std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
-  std::vector<Ints> variants;
+  std::vector<DepthwiseVariant> variants;
   for (std::size_t i = 0; i < std::min<std::size_t>(ranked.size(), 4); ++i) variants.push_back(ranked[i].second);
   return variants;
 }
@@ -76,7 +84,7 @@ Step lower_depthwise(Generator g) {
   Window window = conv.window;
   Ints kernel(weights.shape().begin() + 1, weights.shape().end() - 1);
   Shape out(node.output().shape().begin() + 1, node.output().shape().end() - 1);
-  g.define("INPUT", g.input(x));
+  g.config().function("input()", g.input(x));
   if (kernel.size() == 1) {  // An image of one row.
     window = {{1, window.strides[0]}, {1, window.dilations[0]}, {0, window.pads_begin[0]}, {0, window.pads_end[0]}};
     kernel.insert(kernel.begin(), 1);
@@ -85,36 +93,34 @@ Step lower_depthwise(Generator g) {
     x.strides.insert(x.strides.begin() + 1, 0);
   }
   const DType sum = accumulator_type(x.dtype());
-  g.define("WEIGHTS", g.weights(weights, {weights.data(), weights.dtype(), {taps, channels}, {1, taps}}, sum));
-  g.define_type("T", x.dtype());
-  g.define_type("Sum", sum);
-  g.append(format("#define AXES {}\n", window_axes(g, window, to_shape(kernel), x, out)));
+  g.config().function("filters()",
+                      g.weights(weights, {weights.data(), weights.dtype(), {taps, channels}, {1, taps}}, sum));
+  g.config().type("T", x.dtype());
+  g.config().type("Sum", sum);
+  g.config().function("axes()", format("Axes<2>{{{}}}", window_axes(g, window, to_shape(kernel), x, out)));
   for (const std::size_t axis : {0, 1}) {
     const char letter = axis == 0 ? 'Y' : 'X';
-    g.define(format("KERNEL_{}", letter), kernel[axis]);
-    g.define(format("STRIDE_{}", letter), window.strides[axis]);
-    g.define(format("DILATION_{}", letter), window.dilations[axis]);
+    g.config().constant(format("kKernel{}", letter), kernel[axis]);
+    g.config().constant(format("kStride{}", letter), window.strides[axis]);
+    g.config().constant(format("kDilation{}", letter), window.dilations[axis]);
   }
-  g.define("CHANNELS", channels);
-  g.define("IMAGES", x.shape[0]);
-  g.define("IMAGE_STRIDE", x.strides[0]);
-  g.define("PAD_VALUE", is_float(x.dtype()) ? 0 : conv.pad_value);
+  g.config().constant("kChannels", channels);
+  g.define_size("images", x.shape[0]);
+  g.define_size("image_stride", x.strides[0]);
+  g.config().constant("kPadValue", is_float(x.dtype()) ? 0 : conv.pad_value);
   const int limit = contiguous_width(x, width_dividing(channels, 4));
   for (int width = limit; width >= std::min(limit, 2); width /= 2) define_epilogue(g, width);
 
   const int group = taps > 9 && channels % 16 == 0 ? width_dividing(channels, 32) : 0;
-  g.define("GROUP", group);
+  g.config().constant("kGroup", group);
   const DepthwiseSizes sizes{x.shape[0], out[0], out[1], channels, group};
   const auto candidates = [&, sm_count = g.gpu().sm_count](const Bindings& symbols) {
     return depthwise_variants(sizes, kernel, window, limit, sm_count, symbols);
   };
-  return std::move(g).finish(
-      {"depthwise/depthwise",
-       {"WIDTH", "TILE_Y", "TILE_X"},
-       candidates,
-       [sizes](const Ints& variant, const Bindings& symbols) {
-         return LaunchPlan{{launch_over(sizes.blocks(variant, symbols) * kDepthwiseThreads, kDepthwiseThreads)}};
-       }});
+  const auto plan = [sizes](const DepthwiseVariant& variant, const Bindings& symbols) {
+    return LaunchPlan{{launch_over(sizes.blocks(variant, symbols) * kDepthwiseThreads, kDepthwiseThreads)}};
+  };
+  return std::move(g).finish(KernelFamily<DepthwiseVariant>{"depthwise/depthwise", candidates, plan});
 }
 
 }  // namespace kiln::cuda

@@ -6,11 +6,6 @@
 #include "support/format.hpp"
 
 namespace kiln::cuda {
-namespace {
-
-constexpr std::string_view kIncludeCoordinates = "#include \"device/coordinates.cuh\"\n";
-
-}  // namespace
 
 std::string double_source(double value) {
   return format("__longlong_as_double({}ull)", std::bit_cast<std::uint64_t>(value));
@@ -104,10 +99,10 @@ Reader grid_sample_reader(Generator& g, const Node& node, int limit) {
   for (int axis = 1; axis + 1 < x.rank(); ++axis) sizes.push_back(g.size(x.dim(axis)));
   const std::string channels = g.size(x.dim(-1)), points = g.size(product_of(grid.shape(), 1, sizes.size() + 1));
   const std::string read = g.read(strided(x), width), read_grid = g.read(strided(grid), 1);
-  g.append(kIncludeCoordinates);
+  g.include("device/coordinates.cuh");
   const std::string body = format(
-      "  using Line = GridAxis<Interpolation::k{}, GridPadding::k{}, {}>;\n  const int sizes[] = {{{}}};\n"
-      "  grid_sample<{}, Line, {}>(sizes, {}, {}, i, y, READER({}), READER({}));\n",
+      "  using Line = GridAxis<Interpolation::k{}, GridPadding::k{}, {}>;\n  const int extents[] = {{{}}};\n"
+      "  grid_sample<{}, Line, {}>(extents, {}, {}, i, y, READER({}), READER({}));\n",
       to_string(sample.interpolation), to_string(sample.padding), sample.align_corners, join(sizes), width,
       device_type(compute_type(grid.dtype())), channels, points, read, read_grid);
   return {g.reader(x.dtype(), body), width};
@@ -121,9 +116,9 @@ Reader roi_align_reader(Generator& g, const Node& node, int limit) {
   for (const Dim& size : x.shape()) sizes.push_back(g.size(size));
   const std::vector<std::string> reads = {g.read(strided(x), width), g.read(strided(boxes), 4),
                                           g.read(strided(images), 1)};
-  g.append(kIncludeCoordinates);
+  g.include("device/coordinates.cuh");
   const std::string body = format(
-      "  roi_align<{}, {}, {}>(p.faults, {{{}, {}, {}, {}, {}, {}}}, {{{}}}, i, y, READER({}), READER({}), "
+      "  roi_align<{}, {}, {}>(faults, {{{}, {}, {}, {}, {}, {}}}, {{{}}}, i, y, READER({}), READER({}), "
       "READER({}));\n",
       width, device_type(compute_type(boxes.dtype())), device_type(images.dtype()), roi.fn == PoolFn::kMax,
       roi.half_pixel, roi.height, roi.width, roi.sampling_ratio, double_source(roi.spatial_scale), join(sizes),

@@ -52,15 +52,15 @@ Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit) {
                             device_type(indices.dtype()));
   for (std::size_t j = 0; j < count; ++j) {
     const std::string size = g.size(data[first + j]), stride = g.size(data_strides[first + j]);
-    code += format("  {}(p, {} * {} + {}, &index);\n  found &= advance(at, index, {}, {});\n", read, tuple, count, j,
-                   size, stride);
+    code += format("  {}({} * {} + {}, &index);\n  found &= advance(at, index, {}, {});\n", read, tuple, count, j, size,
+                   stride);
   }
-  return {code + "  p.faults.note(!found, Fault::kIndex);\n", width_dividing(inner, limit)};
+  return {code + "  faults.note(!found, Fault::kIndex);\n", width_dividing(inner, limit)};
 }
 
 Reader gather_reader(Generator& g, const Node& node, int limit) {
   const Lookup lookup = look_up(g, node, node.output().shape(), limit);
-  const std::string body = format("{}  fill<{}>(y, 0);\n  if (found) {}(p, at, y);\n", lookup.code, lookup.width,
+  const std::string body = format("{}  fill<{}>(y, 0);\n  if (found) {}(at, y);\n", lookup.code, lookup.width,
                                   g.read(strided(node.inputs[0]), lookup.width));
   return {g.reader(node.output().dtype(), body), lookup.width};
 }
@@ -85,7 +85,7 @@ Reader pad_reader(Generator& g, const Node& node, int limit) {
   const int width = width_dividing(inner, limit);
   const std::string start = g.offset("i", out, base), data = g.read(strided(node.inputs[0]), width);
   const std::string body = format(
-      "  int at = {0};\n  bool inside = true;\n{1}  {2}(p, 0, y);\n  fill<{3}>(y, *y);\n  if (inside) {4}(p, at, y);\n",
+      "  int at = {0};\n  bool inside = true;\n{1}  {2}(0, y);\n  fill<{3}>(y, *y);\n  if (inside) {4}(at, y);\n",
       start, moves, g.read(strided(node.inputs[1]), 1), width, data);
   return {g.reader(node.output().dtype(), body), width};
 }

@@ -17,7 +17,7 @@ Reader unpack_reader(Generator& g, const Node& node, int limit) {
       "  unpack<{3}, {4}, {5}>({6} + u64(row) * {7}, k, widen({8}[block]), {9}, y);\n",
       std::max<std::int64_t>(unpack.depth, 1), g.size(node.inputs[1].dim(1)), unpack.block, unpack.bits, width,
       device_type(compute_type(unpack.to)), codes, g.size(node.inputs[0].dim(1)), scales, zero);
-  g.append("#include \"device/packed.cuh\"\n");
+  g.include("device/packed.cuh");
   return {g.reader(unpack.to, body), width};
 }
 

@@ -23,6 +23,8 @@ struct MatvecVariant {
   std::int64_t tiles = 1, split = 8, depth = 2;
 
   std::int64_t threads() const { return 32 * tiles * split; }
+  bool operator==(const MatvecVariant&) const = default;
+  KILN_ATTRIBUTES(tiles, split, depth)
 };
 
 struct MatvecSizes {
@@ -60,16 +62,15 @@ bool fits_matvec_codes(const Node& node, std::int64_t depth) {
          (node.inputs.size() == 2 || !is_float(node.inputs[2].dtype()));
 }
 
-std::vector<Ints> matvec_variants(const MatvecSizes& sizes, const DeviceProperties& gpu) {
-  std::vector<Ints> variants;
+std::vector<MatvecVariant> matvec_variants(const MatvecSizes& sizes, const DeviceProperties& gpu) {
+  std::vector<MatvecVariant> variants;
   const auto add = [&](std::int64_t tiles, std::int64_t warps, std::int64_t ring_kib) {
     if (tiles < 1 || tiles > warps) return;
     MatvecVariant variant{tiles, warps / tiles};
     variant.depth = std::min(ceil_div(sizes.steps, variant.split), ring_kib / warps);
     const auto fits = [&] { return sizes.shared_bytes(variant, sizes.rows) + kMatvecSumBytes <= gpu.shared_per_block; };
     while (!fits() && variant.depth > 2) --variant.depth;
-    const Ints knobs = {variant.tiles, variant.split, variant.depth};
-    if (fits() && std::ranges::count(variants, knobs) == 0) variants.push_back(knobs);
+    if (fits() && std::ranges::count(variants, variant) == 0) variants.push_back(variant);
   };
   // Each block stages the rows again, so they should be few, but enough to share the work evenly. Their rings must
   // leave room for the next kernel's.
@@ -87,15 +88,24 @@ std::vector<Ints> matvec_variants(const MatvecSizes& sizes, const DeviceProperti
   return variants;
 }
 
+void define_row_major_chunks(Generator& g, std::int64_t row_bytes) {
+  g.config().static_function("chunk_offset(u32 n, u32 chunk)", format("u64(n) * {} + chunk * 16", row_bytes));
+}
+
+/// Floats have no scales, and so no blocks.
+void define_matvec_blocks(Generator& g, const Node* unpack) {
+  g.config().type("Scale", unpack != nullptr ? unpack->inputs[1].dtype() : DType::kFloat32);
+  g.config().constant("kBlocks", unpack != nullptr ? unpack->inputs[1].dim(1).value() : 0);
+  g.config().constant("kHasZeros", unpack != nullptr && unpack->inputs.size() > 2);
+}
+
 void define_matvec_codes(Generator& g, const Node& unpack) {
   g.take_over(unpack);
-  g.define("WEIGHTS", format("reinterpret_cast<const char*>({})", g.input(whole(unpack.inputs[0]))));
-  g.define("ROW_BYTES", unpack.inputs[0].dim(1));
-  g.define("BLOCK", unpack.op.as<op::Unpack>()->block);
-  g.define("BLOCKS", unpack.inputs[1].dim(1));
-  g.define_type("Scale", unpack.inputs[1].dtype());
-  g.define("SCALES", g.input(whole(unpack.inputs[1])));
-  if (unpack.inputs.size() > 2) g.define("ZEROS", g.input(whole(unpack.inputs[2])));
+  g.config().function("matrix()", format("reinterpret_cast<const char*>({})", g.input(whole(unpack.inputs[0]))));
+  define_row_major_chunks(g, unpack.inputs[0].dim(1).value());
+  g.config().constant("kBlock", unpack.op.as<op::Unpack>()->block);
+  g.config().function("scales()", g.input(whole(unpack.inputs[1])));
+  if (unpack.inputs.size() > 2) g.config().function("zeros()", g.input(whole(unpack.inputs[2])));
 }
 
 void define_matvec_floats(Generator& g, const SharedMatrix& matrix, const MatvecSizes& sizes) {
@@ -106,19 +116,19 @@ void define_matvec_floats(Generator& g, const SharedMatrix& matrix, const Matvec
       : matrix_read_by_rows(g.node())
           ? g.input(whole(weights))
           : g.weights(data, {data.data(), data.dtype(), {sizes.n, sizes.k}, {1, sizes.n}}, data.dtype());
-  g.define("WEIGHTS", format("reinterpret_cast<const char*>({})", first));
-  if (matrix.offset_source.empty()) g.define("ROW_BYTES", sizes.k * sizes.bits / 8);
-  g.append(matrix.offset_source);
+  g.config().function("matrix()", format("reinterpret_cast<const char*>({})", first));
+  if (matrix.offset_source.empty()) define_row_major_chunks(g, sizes.k * sizes.bits / 8);
+  g.config().append(matrix.offset_source);
 }
 
 void define_matvec_norm(Generator& g, const Node& node) {
   const op::Norm& norm = *node.op.as<op::Norm>();
   g.take_over(node);
   if (const Value left = dense(g.node().inputs[0]).buffer; left != node.output()) g.take_over(left.node());
-  g.define("EPSILON", double_source(norm.epsilon));
-  g.define("RMS", norm.rms);
-  if (node.inputs.size() > 1) g.define("READ_GAIN", g.read(whole(node.inputs[1]), 8));
-  if (node.inputs.size() > 2) g.define("READ_BIAS", g.read(whole(node.inputs[2]), 8));
+  g.config().static_function("epsilon()", double_source(norm.epsilon));
+  g.config().constant("kRms", norm.rms);
+  if (node.inputs.size() > 1) g.name_reader("read_gain", g.read(whole(node.inputs[1]), 8));
+  if (node.inputs.size() > 2) g.name_reader("read_bias", g.read(whole(node.inputs[2]), 8));
 }
 
 }  // namespace
@@ -152,19 +162,21 @@ Step lower_matvec(Generator g, const SharedMatrix& matrix) {
   sizes.rows = std::clamp<std::int64_t>(rows.max(), 1, sizes.rows);
   const Value packed = packed_weight_of(node);
   packed ? define_matvec_codes(g, packed.node()) : define_matvec_floats(g, matrix, sizes);
+  define_matvec_blocks(g, packed ? &packed.node() : nullptr);
+  g.config().constant("kNormalizes", norm != nullptr);
+  g.config().constant("kHasGain", norm != nullptr && norm->inputs.size() > 1);
+  g.config().constant("kHasBias", norm != nullptr && norm->inputs.size() > 2);
   if (norm != nullptr) define_matvec_norm(g, *norm);
-  g.define("READ_ROWS", g.read(strided((norm != nullptr ? *norm : node).inputs[0]), 8));
+  g.name_reader("read_rows", g.read(strided((norm != nullptr ? *norm : node).inputs[0]), 8));
   define_epilogue(g, 1);
-  g.define_type("A", node.inputs[0].dtype());
-  // The preprocessor tests BITS.
-  g.append(format("#define BITS {}\n", sizes.bits));
-  g.define("M", rows);
-  g.define("N", sizes.n);
-  g.define("K", sizes.k);
-  g.define("ROWS", sizes.rows);
-  g.define("PITCH", sizes.pitch);
-  const auto plan = [sizes, rows](const Ints& knobs, const Bindings& symbols) {
-    const MatvecVariant variant{knobs[0], knobs[1], knobs[2]};
+  g.config().type("A", node.inputs[0].dtype());
+  g.config().constant("kBits", sizes.bits);
+  g.define_size("m", rows);
+  g.config().constant("kN", sizes.n);
+  g.config().constant("kK", sizes.k);
+  g.config().constant("kRows", sizes.rows);
+  g.config().constant("kRowPitch", sizes.pitch);
+  const auto plan = [sizes, rows](const MatvecVariant& variant, const Bindings& symbols) {
     const std::int64_t count = rows.evaluate(symbols);
     const std::int64_t blocks = ceil_div(sizes.n, kMatvecTile * variant.tiles) * ceil_div(count, sizes.rows);
     LaunchShape shape = launch_over(blocks * variant.threads(), variant.threads());
@@ -172,7 +184,7 @@ Step lower_matvec(Generator g, const SharedMatrix& matrix) {
     return LaunchPlan{{shape}};
   };
   const auto candidates = [&sizes, gpu = g.gpu()](const Bindings&) { return matvec_variants(sizes, gpu); };
-  return std::move(g).finish({"gemm/matvec", {"TILES", "SPLIT", "DEPTH"}, candidates, plan});
+  return std::move(g).finish(KernelFamily<MatvecVariant>{"gemm/matvec", candidates, plan});
 }
 
 }  // namespace kiln::cuda

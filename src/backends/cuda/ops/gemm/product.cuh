@@ -1,28 +1,15 @@
-// Any MatMul, Conv or ConvTranspose. A variant without a tile has WARPS_M threads for each vector of results.
-#include "ops/gemm/product_geometry.cuh"
+// Any MatMul, Conv or ConvTranspose, on any GPU. A variant without a tile has kWarpsM threads for each vector of
+// results.
+#pragma once
 
-#if TILE_M == 0
+#include "ops/gemm/product_accumulators.cuh"
 #include "ops/gemm/product_dots.cuh"
-#elif PHASE == 0
+#include "ops/gemm/product_loader.cuh"
 #include "ops/gemm/product_tiles.cuh"
-#else
 
-/// Adds up the parts of a split product, always in one order, and runs the epilogue.
-KERNEL(product, 128) {
-  begin(p);
-  const u32 i = thread_index() * WIDTH;
-  if (i >= COUNT) return;
-  Extras<WIDTH> extras;
-  fetch(p, i, extras);
-  Sum sums[WIDTH] = {};
-  UNROLL
-  for (int split = 0; split < SPLITS; ++split) {
-    Sum part[WIDTH];
-    load<WIDTH>(static_cast<const Sum*>(p.workspace) + split * u64(COUNT) + i, part);
-    UNROLL
-    for (int j = 0; j < WIDTH; ++j) sums[j] += part[j];
-  }
-  write(p, i, extras, sums);
-}
+template <class C>
+using Accumulators = Either<C::kTensorCores, TensorCoreAccumulators<C>, PlainAccumulators<C>>;
 
-#endif
+template <class C>
+using Product = Either<C::kTileM == 0, DotProducts<C, C::kWarpsM>,
+                       Either<C::kPhase == 0, TiledProduct<C, TileLoader<C>, Accumulators<C>>, SplitSum<C>>>;

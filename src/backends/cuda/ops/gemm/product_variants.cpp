@@ -22,7 +22,7 @@ constexpr std::array<ProductTile, 6> kPlainTiles = {
 constexpr std::int64_t kSlabBytes = 128;
 constexpr std::size_t kProductCandidates = 5;
 
-/// As product_tiles.cuh lays it out.
+/// As product_tile.cuh lays it out.
 std::int64_t tile_shared_bytes(const ProductSizes& sizes, std::int64_t m, std::int64_t n, std::int64_t stages) {
   const std::int64_t b_rows =
       sizes.b_along_n ? round_up(n, kSlabBytes / static_cast<std::int64_t>(size_of(sizes.dtype))) : n;
@@ -31,11 +31,11 @@ std::int64_t tile_shared_bytes(const ProductSizes& sizes, std::int64_t m, std::i
 
 struct RankedVariant {
   double cycles;
-  Ints variant;
+  ProductVariant variant;
 };
 
-std::vector<Ints> rank_products(const ProductSizes& sizes, const DeviceProperties& gpu, std::int64_t workspace_limit,
-                                const Bindings& symbols) {
+std::vector<ProductVariant> rank_products(const ProductSizes& sizes, const DeviceProperties& gpu,
+                                          std::int64_t workspace_limit, const Bindings& symbols) {
   const auto at_least_one = [&](const Dim& dim) { return std::max<std::int64_t>(dim.evaluate(symbols), 1); };
   const std::int64_t batches = at_least_one(sizes.batches), m = at_least_one(sizes.m), n = at_least_one(sizes.n);
   const std::int64_t k = at_least_one(sizes.k), count = at_least_one(sizes.count);
@@ -50,7 +50,7 @@ std::vector<Ints> rank_products(const ProductSizes& sizes, const DevicePropertie
   while (team < 256 && team < vectors && teams * team < std::int64_t{gpu.sm_count} * 256) team *= 2;
   const double dot_cycles =
       kLatency * real(ceil_div(vectors, 2 * team)) + real(count) * real(k) / (12.0 * gpu.sm_count);
-  std::vector<RankedVariant> ranked = {{dot_cycles, {0, 0, team, 0, 0, 1}}};
+  std::vector<RankedVariant> ranked = {{dot_cycles, {.warps_m = team}}};
   if (!sizes.tensor_cores && sizes.dtype != DType::kFloat32) return {ranked[0].variant};
 
   const std::int64_t slabs = ceil_div(k * bytes, kSlabBytes), depth = std::min(k, kSlabBytes / bytes);
@@ -78,32 +78,35 @@ std::vector<Ints> rank_products(const ProductSizes& sizes, const DevicePropertie
     ranked.push_back(best);
   }
   std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) { return a.cycles < b.cycles; });
-  std::vector<Ints> variants;
+  std::vector<ProductVariant> variants;
   for (const RankedVariant& entry : ranked) {
     if (variants.size() < kProductCandidates && entry.cycles < 2 * ranked[0].cycles) variants.push_back(entry.variant);
   }
   return variants;
 }
 
-LaunchPlan plan_product(const ProductSizes& sizes, const Ints& variant, const Bindings& symbols) {
+LaunchPlan plan_product(const ProductSizes& sizes, const ProductVariant& variant, const Bindings& symbols) {
   const std::int64_t batches = sizes.batches.evaluate(symbols), m = sizes.m.evaluate(symbols),
                      n = sizes.n.evaluate(symbols);
-  if (variant[0] == 0) return {{launch_teams(batches * m * n / sizes.width, variant[2], 1, 1)}};
-  const std::int64_t threads = variant[2] * variant[3] * 32, splits = variant[5], count = sizes.count.evaluate(symbols);
-  LaunchShape tiles = launch_over(batches * ceil_div(m, variant[0]) * ceil_div(n, variant[1]) * threads, threads);
+  if (variant.tile_m == 0) return {{launch_teams(batches * m * n / sizes.width, variant.warps_m, 1, 1)}};
+  const std::int64_t threads = variant.warps_m * variant.warps_n * 32, splits = variant.splits,
+                     count = sizes.count.evaluate(symbols);
+  LaunchShape tiles =
+      launch_over(batches * ceil_div(m, variant.tile_m) * ceil_div(n, variant.tile_n) * threads, threads);
   tiles.grid[1] = static_cast<unsigned>(splits);
-  tiles.shared_bytes = static_cast<unsigned>(tile_shared_bytes(sizes, variant[0], variant[1], variant[4]));
+  tiles.shared_bytes = static_cast<unsigned>(tile_shared_bytes(sizes, variant.tile_m, variant.tile_n, variant.stages));
   if (splits == 1) return {{tiles}};
   return {{tiles, launch_over(count / sizes.width, 128)}, static_cast<std::size_t>(count * splits * 4)};
 }
 
 }  // namespace
 
-KernelFamily product_family(const ProductSizes& sizes, const DeviceProperties& gpu, std::int64_t workspace_limit) {
-  return {"gemm/product",
-          {"TILE_M", "TILE_N", "WARPS_M", "WARPS_N", "STAGES", "SPLITS"},
-          [=](const Bindings& symbols) { return rank_products(sizes, gpu, workspace_limit, symbols); },
-          [sizes](const Ints& variant, const Bindings& symbols) { return plan_product(sizes, variant, symbols); }};
+KernelFamily<ProductVariant> product_family(const ProductSizes& sizes, const DeviceProperties& gpu,
+                                            std::int64_t workspace_limit) {
+  return {"gemm/product", [=](const Bindings& symbols) { return rank_products(sizes, gpu, workspace_limit, symbols); },
+          [sizes](const ProductVariant& variant, const Bindings& symbols) {
+            return plan_product(sizes, variant, symbols);
+          }};
 }
 
 }  // namespace kiln::cuda

@@ -16,6 +16,14 @@ struct ProductSizes {
 };
 
 /// The variants of product.cuh, ranked by a model of their cost.
-KernelFamily product_family(const ProductSizes& sizes, const DeviceProperties& gpu, std::int64_t workspace_limit);
+/// A tile, the warps that share it, and how K is divided. With no tile, `warps_m` threads make each vector of results.
+struct ProductVariant {
+  std::int64_t tile_m = 0, tile_n = 0, warps_m = 0, warps_n = 0, stages = 0, splits = 1;
+
+  KILN_ATTRIBUTES(tile_m, tile_n, warps_m, warps_n, stages, splits)
+};
+
+KernelFamily<ProductVariant> product_family(const ProductSizes& sizes, const DeviceProperties& gpu,
+                                            std::int64_t workspace_limit);
 
 }  // namespace kiln::cuda

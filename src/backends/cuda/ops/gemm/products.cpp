@@ -46,7 +46,7 @@ Shape with_matrix(Shape batch, const Shape& matrix) {
   return batch;
 }
 
-/// Defines B_DATA and B_WIDTH for a MatMul, and returns b as [..., N, K]. A constant is turned so that K is last.
+/// Defines `b` and kBWidth for a MatMul, and returns b as [..., N, K]. A constant is turned so that K is last.
 Operand define_right_matrix(Generator& g, ProductSizes& sizes) {
   const Value value = g.node().inputs[1];
   const bool has_k_last = g.node().op.as<op::MatMul>()->transpose_b;
@@ -56,27 +56,27 @@ Operand define_right_matrix(Generator& g, ProductSizes& sizes) {
   if (constant != nullptr && b.strides.back() != 1 && is_static(b.shape) && is_static(b.strides) && b.offset == 0 &&
       product(b.shape) != 0) {
     const TensorView window{constant->data(), b.dtype(), static_sizes(b.shape), static_sizes(b.strides)};
-    g.define("B_DATA", g.weights(*constant, window, b.dtype()));
+    g.config().function("b()", g.weights(*constant, window, b.dtype()));
     b.strides = dense_strides(b.shape);
   } else {
     // Bytes that lie along N would be gathered one by one, so a copy that has K last is better.
     const auto along_n = [&] { return b.strides[b.strides.size() - 2] == 1; };
     if (b.strides.back() != 1 && (!along_n() || (has_k_last && is_8bit(b.dtype())))) b = as_rows(dense(value));
     sizes.b_along_n = b.strides.back() != 1 && along_n() && size_of(b.dtype()) > 1;
-    g.define("B_DATA", g.input(b));
+    g.config().function("b()", g.input(b));
   }
-  g.define("B_CONSTANT", b.buffer.constant() != nullptr);
-  g.define("B_WIDTH", row_width(sizes.b_along_n ? with_last_axes_swapped(b) : b));
+  g.config().constant("kBConstant", b.buffer.constant() != nullptr);
+  g.config().constant("kBWidth", row_width(sizes.b_along_n ? with_last_axes_swapped(b) : b));
   return b;
 }
 
-/// Defines readers in place of B_DATA: for the tiles' loader, and for the narrower vectors of a product without tiles.
+/// Defines readers in place of `b`: for the tiles' loader, and for the narrower vectors of a product without tiles.
 Operand define_packed_matrix(Generator& g, Value weights, int a_width) {
   const int width = row_width(whole(weights));
-  g.define("B_DECODE", g.read(whole(weights), width));
-  g.define("B_DECODE_NARROW", g.read(whole(weights), std::min(width, a_width)));
-  g.define("B_CONSTANT", true);
-  g.define("B_WIDTH", width);
+  g.name_reader("read_b", g.read(whole(weights), width));
+  g.name_reader("read_b_narrow", g.read(whole(weights), std::min(width, a_width)));
+  g.config().constant("kBConstant", true);
+  g.config().constant("kBWidth", width);
   return whole(weights);
 }
 
@@ -95,11 +95,13 @@ Operand define_matmul(Generator& g, ProductSizes& sizes) {
   sizes.m = shared ? product(leading_axes(result, 1)) : result[result.size() - 2];
   sizes.n = result.back();
   sizes.k = a.shape.back();
-  g.append("#define RANK 0\n#define TRANSPOSED 0\n#define PAD_VALUE 0\n");
-  g.define("A_ROW(row)", g.offset("row", leading_axes(all_a.shape, 1), leading_axes(all_a.strides, 1)));
-  g.define("B_BATCH(batch)", g.offset("batch", batch, b_batch));
-  g.define("B_ROW_STRIDE", b.strides[b.strides.size() - 2]);
-  g.define("B_STRIDE", b.strides.back());
+  g.config().constant("kRank", 0);
+  g.config().constant("kTransposed", false);
+  g.config().constant("kPadValue", 0);
+  g.config().function("a_row(u32 row)", g.offset("row", leading_axes(all_a.shape, 1), leading_axes(all_a.strides, 1)));
+  g.config().function("b_batch(u32 batch)", g.offset("batch", batch, b_batch));
+  g.define_size("b_row_stride", b.strides[b.strides.size() - 2]);
+  g.define_size("b_stride", b.strides.back());
   return a;
 }
 
@@ -128,18 +130,22 @@ Operand define_convolution(Generator& g, ProductSizes& sizes) {
     sizes.k = sizes.k * ceil_div(kernel[axis], Dim(step));
     padded = padded || window.pads_begin[axis] != 0 || window.pads_end[axis] != 0;
   }
-  g.append(format("#define RANK {}\n#define AXES {}\n#define TAP_STEPS {{{}}}\n", kernel.size(),
-                  window_axes(g, window, kernel, x, out), join(steps)));
-  g.define("TRANSPOSED", transposed != nullptr);
-  g.define("PADDED", padded);
-  g.define("PAD_VALUE", conv != nullptr && !is_float(x.dtype()) ? conv->pad_value : 0);
-  g.define("GROUPS", groups);
-  g.define("CHANNELS", w.shape.back());
-  g.define("IMAGE_STRIDE", x.strides[0]);
-  g.define("B_DATA", g.input(w));
-  g.define("B_CONSTANT", w.buffer.constant() != nullptr);
-  g.define("B_ROW_STRIDE", product_of(w.shape, 1));
-  g.define("B_WIDTH", width_dividing(w.offset, width_dividing(transposed != nullptr ? w.shape.back() : sizes.k,
+  g.config().constant("kRank", kernel.size());
+  g.config().function("axes()", format("Axes<kRank>{{{}}}", window_axes(g, window, kernel, x, out)));
+  g.config().append(
+      format("  static DEV int tap_step(int axis) {{ constexpr int kSteps[] = {{{}}}; return kSteps[axis]; }}\n",
+             join(steps)));
+  g.config().constant("kTransposed", transposed != nullptr);
+  g.config().constant("kPadded", padded);
+  g.config().constant("kPadValue", conv != nullptr && !is_float(x.dtype()) ? conv->pad_value : 0);
+  g.config().constant("kGroups", groups);
+  g.define_size("channels", w.shape.back());
+  g.define_size("image_stride", x.strides[0]);
+  g.config().function("b()", g.input(w));
+  g.config().constant("kBConstant", w.buffer.constant() != nullptr);
+  g.define_size("b_row_stride", product_of(w.shape, 1));
+  g.config().constant("kBWidth",
+                      width_dividing(w.offset, width_dividing(transposed != nullptr ? w.shape.back() : sizes.k,
                                                               elements_in_chunk(w.dtype()))));
   sizes.channels = w.shape.back();
   return x;
@@ -176,23 +182,24 @@ Step lower_product(Generator g) {
   sizes.width = width_dividing(sizes.n, vector_limit(node.output().dtype()));
   sizes.a_width = node.op.is<op::MatMul>() ? row_width(a) : width_dividing(sizes.channels, row_width(a));
 
-  g.define_type("A", dtype);
-  g.define_type("B", node.inputs[1].dtype());
-  g.define_type("Sum", accumulator_type(dtype));
-  g.define("A_DATA", g.input(a));
-  g.define("A_STRIDE", a.strides.back());
-  g.define("A_WIDTH", sizes.a_width);
-  g.define("B_ALONG_N", sizes.b_along_n);
-  g.define("TENSOR_CORES", sizes.tensor_cores);
-  g.define("MOST_K", std::min(sizes.k.max(), kMaxElements));
-  g.define("WIDTH", sizes.width);
-  g.define("COUNT", sizes.count);
+  g.config().type("A", dtype);
+  g.config().type("B", node.inputs[1].dtype());
+  g.config().type("Sum", accumulator_type(dtype));
+  g.config().function("a()", g.input(a));
+  g.define_size("a_stride", a.strides.back());
+  g.config().constant("kAWidth", sizes.a_width);
+  g.config().constant("kDecodesB", static_cast<bool>(packed_weight_of(node)));
+  g.config().constant("kBAlongN", sizes.b_along_n);
+  g.config().constant("kTensorCores", sizes.tensor_cores);
+  g.config().constant("kMostK", std::min(sizes.k.max(), kMaxElements));
+  g.config().constant("kWidth", sizes.width);
+  g.define_size("count", sizes.count);
   define_epilogue(g, sizes.width);
-  g.define("BATCHES", sizes.batches);
-  g.define("M", sizes.m);
-  g.define("N", sizes.n);
-  g.define("K", sizes.k);
-  KernelFamily family = product_family(sizes, g.gpu(), g.device().config().max_workspace_bytes);
+  g.define_size("batches", sizes.batches);
+  g.define_size("m", sizes.m);
+  g.define_size("n", sizes.n);
+  g.define_size("k", sizes.k);
+  KernelFamily<ProductVariant> family = product_family(sizes, g.gpu(), g.device().config().max_workspace_bytes);
   Step step = std::move(g).finish(std::move(family));
   if (sizes.tensor_cores && dtype == DType::kFloat32) step.precision = "tf32";
   return step;

@@ -46,15 +46,22 @@ struct RecurrentLayout {
   Dim batch, steps;
 };
 
-/// Defines NAME(i, j, ...) as an element of the operand.
+/// The hidden units of one block.
+struct RecurrentVariant {
+  std::int64_t units = 8;
+
+  KILN_ATTRIBUTES(units)
+};
+
+/// Defines `name(i, j, ...)` as an element of the operand.
 void define_element(Generator& g, std::string_view name, Value value) {
   const Operand operand = strided(value);
   std::vector<std::string> indices, terms;
   for (const Dim& stride : operand.strides) {
-    indices.push_back(format("i{}", indices.size()));
-    terms.push_back(format("({}) * {}", indices.back(), g.size(stride)));
+    terms.push_back(format("i{} * {}", indices.size(), g.size(stride)));
+    indices.push_back(format("int i{}", indices.size()));
   }
-  g.define(format("{}({})", name, join(indices)), format("({})[{}]", g.input(operand), join(terms, " + ")));
+  g.config().function(format("{}({})", name, join(indices)), format("({})[{}]", g.input(operand), join(terms, " + ")));
 }
 
 }  // namespace
@@ -70,46 +77,46 @@ Step lower_recurrent(Generator g) {
   const Node& node = g.node();
   const op::Recurrent& recurrent = *node.op.as<op::Recurrent>();
   const RecurrentLayout layout(node);
-  g.define_type("Gate", node.inputs[0].dtype());
-  g.define_type("T", node.inputs[1].dtype());
-  g.define_type("Result", node.output().dtype());
-  g.define("GATES", layout.gates);
-  g.define("RECTIFIES", recurrent.cell == RecurrentCell::kRelu);
-  g.define("REVERSE", recurrent.reverse);
-  g.define("STEPS", layout.steps);
-  g.define("BATCH", layout.batch);
-  g.define("DIRECTIONS", layout.directions);
-  g.define("HIDDEN", node.inputs[1].dim(2));
-  define_element(g, "FROM_INPUT", node.inputs[0]);
-  g.define("WEIGHTS", g.input(dense(node.inputs[1])));
-  define_element(g, "BIAS", node.inputs[2]);
-  define_element(g, "INITIAL", node.inputs[3]);
+  g.config().type("Gate", node.inputs[0].dtype());
+  g.config().type("T", node.inputs[1].dtype());
+  g.config().type("Result", node.output().dtype());
+  g.config().constant("kGates", layout.gates);
+  g.config().constant("kRectifies", recurrent.cell == RecurrentCell::kRelu);
+  g.config().constant("kReverse", recurrent.reverse);
+  g.define_size("steps", layout.steps);
+  g.define_size("batch", layout.batch);
+  g.config().constant("kDirections", layout.directions);
+  g.config().constant("kHidden", node.inputs[1].dim(2).value());
+  define_element(g, "from_input", node.inputs[0]);
+  g.config().function("matrices()", g.input(dense(node.inputs[1])));
+  define_element(g, "bias", node.inputs[2]);
+  define_element(g, "initial", node.inputs[3]);
   if (node.inputs.size() > 4) {
-    define_element(g, "LENGTH", node.inputs[4]);
+    define_element(g, "length", node.inputs[4]);
   } else {
-    g.define("LENGTH(sequence)", layout.steps);
+    g.config().function("length(int)", g.size(layout.steps));
   }
-  g.define("RESULT", g.output(whole(node.output())));
+  g.config().function("result()", g.output(whole(node.output())));
 
   const auto candidates = [layout, gpu = g.gpu()](const Bindings& symbols) {
     Ints units = layout.fitting_units(gpu);
     std::ranges::stable_sort(units, {}, [&](std::int64_t count) {
       return ceil_div(layout.jobs(symbols), layout.teams(count, gpu, symbols));
     });
-    std::vector<Ints> variants;
+    std::vector<RecurrentVariant> variants;
     for (const std::int64_t count : units) variants.push_back({count});
     return variants;
   };
-  const auto plan = [layout, gpu = g.gpu()](const Ints& variant, const Bindings& symbols) {
+  const auto plan = [layout, gpu = g.gpu()](const RecurrentVariant& variant, const Bindings& symbols) {
     constexpr std::int64_t kThreads = RecurrentLayout::kThreads;
     const std::int64_t rows = (layout.steps * layout.batch).evaluate(symbols) * layout.directions;
     const std::int64_t bytes = rows * layout.padded_hidden * layout.element_bytes;
-    const std::int64_t blocks = layout.teams(variant[0], gpu, symbols) * layout.team_blocks(variant[0]);
+    const std::int64_t blocks = layout.teams(variant.units, gpu, symbols) * layout.team_blocks(variant.units);
     LaunchShape sequence = launch_over(blocks * kThreads, kThreads);
     sequence.cooperative = true;
     return LaunchPlan{{launch_over(bytes / 16, kThreads), sequence}, static_cast<std::size_t>(bytes)};
   };
-  return std::move(g).finish({"recurrent/recurrent", {"UNITS"}, candidates, plan});
+  return std::move(g).finish(KernelFamily<RecurrentVariant>{"recurrent/recurrent", candidates, plan});
 }
 
 }  // namespace kiln::cuda

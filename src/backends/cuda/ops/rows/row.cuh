@@ -1,49 +1,56 @@
-// A team's view of its row: the LENGTH elements that are reduced together. A thread reads vectors of WIDTH, which lie
-// ALONG the row, or else hold one element from each of WIDTH rows. It keeps its first KEEP vectors in registers.
+// A team's view of its row: the `length` elements that are reduced together. A thread reads vectors of kWidth, which
+// lie along the row if kAlong, and else hold one element from each of kWidth rows. It keeps its first kKeep vectors in
+// registers.
 #pragma once
 
 #include "device/team.cuh"
 
-constexpr int kRows = ALONG ? 1 : WIDTH, kStep = ALONG ? WIDTH : 1;
+template <class C>
+using RowTeam = Team<C::kTeam, C::kAcross, C::kCluster>;
 
+template <class C>
 struct Row {
-  const Params& p;
+  using Real = Wide<typename C::T>;
+  static constexpr int kWidth = C::kWidth, kKeep = C::kKeep, kLanes = RowTeam<C>::kLanes;
+  static constexpr int kRows = C::kAlong ? 1 : kWidth, kStep = C::kAlong ? kWidth : 1;
+
+  const C& p;
   const int index, lane;  // `index` counts kept elements.
   const bool exists;
   const int base;
-  Wide<T> kept[KEEP + 1][WIDTH];
+  Real kept[kKeep + 1][kWidth];
 
   /// A team beyond the last row repeats that one, as it takes part in shuffles.
-  DEV explicit Row(const Params& params)
+  DEV explicit Row(const C& params)
       : p(params),
-        index(min(team_index() * kRows, ROWS - kRows)),
-        lane(team_lane()),
-        exists(team_index() * kRows < ROWS),
-        base(ROW_OFFSET(index)) {}
+        index(min(RowTeam<C>::index() * kRows, p.rows() - kRows)),
+        lane(RowTeam<C>::lane()),
+        exists(RowTeam<C>::index() * kRows < p.rows()),
+        base(p.row_offset(index)) {}
 
   DEV int column(int turn) const { return (lane + turn * kLanes) * kStep; }
   /// The tensor's index of the vector of one turn, or of the last one if that is beyond the row.
-  DEV int at(int turn) const { return base + COLUMN_OFFSET(min(column(turn), LENGTH - kStep)); }
+  DEV int at(int turn) const { return base + p.column_offset(min(column(turn), p.length() - kStep)); }
 
   DEV void read() {
-    if (LENGTH == 0) return;
+    if (p.length() == 0) return;
     UNROLL
-    for (int turn = 0; turn < KEEP; ++turn) READ(p, at(turn), kept[turn]);
+    for (int turn = 0; turn < kKeep; ++turn) p.read(at(turn), kept[turn]);
   }
 
   /// Calls `visit(turn, values)` on each of the thread's vectors that are not kept.
   template <class Visit>
   DEV void each_further(Visit visit) {
-    if (LENGTH <= KEEP * kLanes * kStep) return;
+    if (p.length() <= kKeep * kLanes * kStep) return;
     constexpr int kTogether = 4;
     NO_UNROLL
-    for (int turn = KEEP; column(turn) < LENGTH; turn += kTogether) {
-      Wide<T> values[kTogether][WIDTH];
+    for (int turn = kKeep; column(turn) < p.length(); turn += kTogether) {
+      Real values[kTogether][kWidth];
       UNROLL
-      for (int j = 0; j < kTogether; ++j) READ(p, at(turn + j), values[j]);
+      for (int j = 0; j < kTogether; ++j) p.read(at(turn + j), values[j]);
       UNROLL
       for (int j = 0; j < kTogether; ++j) {
-        if (column(turn + j) < LENGTH) visit(turn + j, values[j]);
+        if (column(turn + j) < p.length()) visit(turn + j, values[j]);
       }
     }
   }
@@ -52,40 +59,40 @@ struct Row {
   template <class Total, class Term, class Merge>
   DEV void reduce(Total (&totals)[kRows], Total identity, Term term, Merge merge) {
     fill<kRows>(totals, identity);
-    const auto visit = [&](int turn, const Wide<T>* values) INLINED {
+    const auto visit = [&](int turn, const Real* values) INLINED {
       UNROLL
-      for (int j = 0; j < WIDTH; ++j) {
+      for (int j = 0; j < kWidth; ++j) {
         totals[j % kRows] = merge(totals[j % kRows], term(values[j], j % kRows, column(turn) + j % kStep));
       }
     };
     UNROLL
-    for (int turn = 0; turn < KEEP; ++turn) {
-      if (column(turn) < LENGTH) visit(turn, kept[turn]);
+    for (int turn = 0; turn < kKeep; ++turn) {
+      if (column(turn) < p.length()) visit(turn, kept[turn]);
     }
     each_further(visit);
-    team_merge(totals, identity, merge);
+    RowTeam<C>::merge_all(totals, identity, merge);
   }
 
   /// Writes `result(element, row)` for every element, after `statistics()`, during which the extras are on their way.
   template <class Statistics, class Result>
   DEV void transform(Statistics statistics, Result result) {
-    Extras<WIDTH> extras[KEEP + 1];
+    Extras<C, kWidth> extras[kKeep + 1];
     UNROLL
-    for (int turn = 0; turn < KEEP; ++turn) fetch(p, at(turn), extras[turn]);
+    for (int turn = 0; turn < kKeep; ++turn) p.fetch(at(turn), extras[turn]);
     statistics();
     if (!exists) return;
-    const auto finish = [&](int turn, Wide<T>* values, const Extras<WIDTH>& fetched) INLINED {
+    const auto finish = [&](int turn, Real* values, const Extras<C, kWidth>& fetched) INLINED {
       UNROLL
-      for (int j = 0; j < WIDTH; ++j) values[j] = result(values[j], j % kRows);
-      write(p, at(turn), fetched, values);
+      for (int j = 0; j < kWidth; ++j) values[j] = result(values[j], j % kRows);
+      p.write(at(turn), fetched, values);
     };
     UNROLL
-    for (int turn = 0; turn < KEEP; ++turn) {
-      if (column(turn) < LENGTH) finish(turn, kept[turn], extras[turn]);
+    for (int turn = 0; turn < kKeep; ++turn) {
+      if (column(turn) < p.length()) finish(turn, kept[turn], extras[turn]);
     }
-    each_further([&](int turn, Wide<T>* values) INLINED {
-      fetch(p, at(turn), extras[KEEP]);
-      finish(turn, values, extras[KEEP]);
+    each_further([&](int turn, Real* values) INLINED {
+      p.fetch(at(turn), extras[kKeep]);
+      finish(turn, values, extras[kKeep]);
     });
   }
 };

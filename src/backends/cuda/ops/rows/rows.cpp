@@ -38,19 +38,18 @@ Ints reduced_axes(const Node& node) {
   return axis_range(1, node.inputs[0].rank() - 1);
 }
 
-/// Defines Total, MERGE and IDENTITY, and returns the first.
+/// Defines Total, `merge` and its `identity`, and returns the first.
 DType define_merge(Generator& g, ReduceFn fn, DType dtype) {
   const bool extreme = fn == ReduceFn::kMin || fn == ReduceFn::kMax;
   const DType total = is_float(dtype) || extreme || dtype == DType::kUInt64 ? compute_type(dtype) : DType::kInt64;
-  g.define_type("Total", total);
-  g.define("MERGE(a, b)", format("fn_{}(a, b)", extreme                 ? lowercase(to_string(fn))
-                                                : fn == ReduceFn::kProd ? "mul"
-                                                                        : "add"));
-  g.define("IDENTITY", fn == ReduceFn::kMin    ? "highest<Total>()"
-                       : fn == ReduceFn::kMax  ? "lowest<Total>()"
-                       : fn == ReduceFn::kProd ? "1"
-                                               : "0");
-  g.define("MEAN", fn == ReduceFn::kMean);
+  g.config().type("Total", total);
+  const std::string function = extreme ? lowercase(to_string(fn)) : fn == ReduceFn::kProd ? "mul" : "add";
+  g.config().static_function("merge(Total a, Total b)", format("fn_{}(a, b)", function));
+  g.config().static_function("identity()", fn == ReduceFn::kMin    ? "highest<Total>()"
+                                           : fn == ReduceFn::kMax  ? "lowest<Total>()"
+                                           : fn == ReduceFn::kProd ? "Total(1)"
+                                                                   : "Total(0)");
+  g.config().constant("kMean", fn == ReduceFn::kMean);
   return total;
 }
 
@@ -58,7 +57,7 @@ DType define_merge(Generator& g, ReduceFn fn, DType dtype) {
 std::string read_and_keep(Generator& g, Value x, int width) {
   g.take_over(x.node());
   const std::string compute = g.compute(x.node(), width);
-  const std::string body = format("  {}(p, i, y);\n  store<{}>({} + i, y);\n", compute, width, g.output(whole(x)));
+  const std::string body = format("  {}(i, y);\n  store<{}>({} + i, y);\n", compute, width, g.output(whole(x)));
   return g.reader(x.dtype(), body + g.round_result(x.node(), width));
 }
 
@@ -75,13 +74,27 @@ void define_norm(Generator& g, const Node& node, int width) {
     operands.push_back(strided(node.inputs[index]));
   }
   g.define_write(real, std::move(affine), std::move(operands), whole(node.output()), width);
-  g.define("RMS", norm.rms);
-  g.define("EPSILON", format("{:.17e}", norm.epsilon));
+  g.config().constant("kRms", norm.rms);
+  g.config().constant("kEpsilon", norm.epsilon);
 }
 
-/// {TEAM, ACROSS, CLUSTER, KEEP} for `teams` rows of `vectors` vectors, `neighbours` of which lie side by side.
-std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams, std::int64_t vectors,
-                                std::int64_t neighbours, bool keeps) {
+/// As team.cuh and row.cuh name them.
+struct TeamVariant {
+  std::int64_t team = 1, across = 1, cluster = 1, keep = 0;
+
+  KILN_ATTRIBUTES(team, across, cluster, keep)
+};
+
+/// The threads that scan one row.
+struct ScanVariant {
+  std::int64_t lanes = 1;
+
+  KILN_ATTRIBUTES(lanes)
+};
+
+/// For `teams` rows of `vectors` vectors, `neighbours` of which lie side by side.
+std::vector<TeamVariant> team_variants(const DeviceProperties& gpu, std::int64_t teams, std::int64_t vectors,
+                                       std::int64_t neighbours, bool keeps) {
   constexpr std::int64_t kMaxKept = 4, kMaxThreads = 512, kMaxCluster = 8;
   // Neighbouring teams read 128 bytes together, or as few as 32 where that spreads the rows over more of the GPU.
   std::int64_t across = std::min<std::int64_t>(8, std::bit_ceil<std::uint64_t>(neighbours));
@@ -90,7 +103,7 @@ std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams,
   const auto turns = [&](std::int64_t lanes) { return ceil_div(vectors, lanes); };
   const auto variant = [&](std::int64_t team, std::int64_t cluster) {
     const std::int64_t count = turns(team * cluster);
-    return Ints{team, across, cluster, count <= kMaxKept ? count : keeps ? kMaxKept : 0};
+    return TeamVariant{team, across, cluster, count <= kMaxKept ? count : keeps ? kMaxKept : 0};
   };
   // Shuffles are cheap, so a team fills a warp if that helps to fill the GPU; beyond that only long rows widen it.
   std::int64_t team = 1, cluster = 1;
@@ -100,7 +113,7 @@ std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams,
          ceil_div(teams, across) * cluster * 2 <= gpu.sm_count) {
     cluster *= 2;
   }
-  std::vector<Ints> variants = {variant(team, cluster)};
+  std::vector<TeamVariant> variants = {variant(team, cluster)};
   if (cluster > 1) variants.push_back(variant(team, 1));
   for (const std::int64_t narrower : {team / 2, team / 4}) {
     if (!keeps && narrower * across >= 128) variants.push_back(variant(narrower, cluster));
@@ -111,17 +124,17 @@ std::vector<Ints> team_variants(const DeviceProperties& gpu, std::int64_t teams,
   return variants;
 }
 
-/// Defines the sizes of [..., LENGTH, INNER] and its reader, and returns the number of rows.
+/// Defines the sizes of [..., length, inner] and its reader, and returns the number of rows.
 Dim define_scan_axis(Generator& g, int axis_index) {
   const Value x = g.node().inputs[0];
   const auto axis = static_cast<std::size_t>(axis_index);
   const Dim inner = product_of(x.shape(), axis + 1);
   Dim rows = product_of(x.shape(), 0, axis) * inner;
-  g.define_type("T", x.dtype());
-  g.define("ROWS", rows);
-  g.define("LENGTH", x.shape()[axis]);
-  g.define("INNER", inner);
-  g.define("READ", g.read(strided(x), 1));
+  g.config().type("T", x.dtype());
+  g.define_size("rows", rows);
+  g.define_size("length", x.shape()[axis]);
+  g.define_size("inner", inner);
+  g.name_reader("read", g.read(strided(x), 1));
   return rows;
 }
 
@@ -132,13 +145,13 @@ Step lower_rows(Generator g, const Node& node) {
   const RowLayout layout(x.shape(), reduced_axes(node));
   const Dim rows = product(layout.kept), length = product(layout.reduced);
   const int width = width_dividing(layout.run, vector_limit(x.dtype())), together = layout.along ? 1 : width;
-  g.define_type("T", x.dtype());
-  g.define("WIDTH", width);
-  g.define("ALONG", layout.along);
-  g.define("ROWS", rows);
-  g.define("LENGTH", length);
-  g.define("ROW_OFFSET(row)", g.offset("row", layout.kept, layout.kept_strides));
-  g.define("COLUMN_OFFSET(column)", g.offset("column", layout.reduced, layout.reduced_strides));
+  g.config().type("T", x.dtype());
+  g.config().constant("kWidth", width);
+  g.config().constant("kAlong", layout.along);
+  g.define_size("rows", rows);
+  g.define_size("length", length);
+  g.config().function("row_offset(u32 row)", g.offset("row", layout.kept, layout.kept_strides));
+  g.config().function("column_offset(u32 column)", g.offset("column", layout.reduced, layout.reduced_strides));
 
   const bool keeps = is_composite(node.op);
   std::string name = "rows/reduce";
@@ -147,12 +160,12 @@ Step lower_rows(Generator g, const Node& node) {
     define_norm(g, node, width);
   } else if (const auto* softmax = node.op.as<op::Softmax>()) {
     name = "rows/softmax";
-    g.define("LOG", softmax->log);
+    g.config().constant("kLog", softmax->log);
     g.define_write(compute_type(x.dtype()), whole(node.output()), width);
   } else if (const auto* arg = node.op.as<op::ArgReduce>()) {
-    g.define_type("Total", DType::kInt64);
-    g.define("LARGEST", arg->largest);
-    g.define("LAST", arg->last);
+    name = "rows/arg_reduce";
+    g.config().constant("kLargest", arg->largest);
+    g.config().constant("kLast", arg->last);
     g.define_write(DType::kInt64, whole(node.output()), together);
   } else {
     const auto* pool = node.op.as<op::Pool>();
@@ -162,17 +175,17 @@ Step lower_rows(Generator g, const Node& node) {
     g.define_write(define_merge(g, fn, x.dtype()), whole(node.output()), together);
   }
   const bool stores_input = g.region().fused_into(node, DevicePass::kResidualFusion) != nullptr;
-  g.define("READ", stores_input ? read_and_keep(g, x, width) : g.read(strided(x), width));
+  g.name_reader("read", stores_input ? read_and_keep(g, x, width) : g.read(strided(x), width));
 
   const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {
     const std::int64_t neighbours = layout.along ? 1 : std::max<std::int64_t>(layout.run.evaluate(symbols) / width, 1);
     return team_variants(gpu, rows.evaluate(symbols) / together, length.evaluate(symbols) * together / width,
                          neighbours, keeps);
   };
-  const auto plan = [rows, together](const Ints& variant, const Bindings& symbols) {
-    return LaunchPlan{{launch_teams(rows.evaluate(symbols) / together, variant[0], variant[1], variant[2])}};
+  const auto plan = [rows, together](const TeamVariant& variant, const Bindings& symbols) {
+    return LaunchPlan{{launch_teams(rows.evaluate(symbols) / together, variant.team, variant.across, variant.cluster)}};
   };
-  return std::move(g).finish({name, {"TEAM", "ACROSS", "CLUSTER", "KEEP"}, candidates, plan});
+  return std::move(g).finish(KernelFamily<TeamVariant>{name, candidates, plan});
 }
 
 LaunchShape launch_teams(std::int64_t teams, std::int64_t team, std::int64_t across, std::int64_t cluster) {
@@ -188,37 +201,37 @@ Step lower_cumulate(Generator g) {
   const Value result = g.node().output();
   const Dim rows = define_scan_axis(g, scan.axis),
             inner = product_of(result.shape(), static_cast<std::size_t>(scan.axis) + 1);
-  g.define("EXCLUSIVE", scan.exclusive);
-  g.define("REVERSE", scan.reverse);
+  g.config().constant("kExclusive", scan.exclusive);
+  g.config().constant("kReverse", scan.reverse);
   g.define_write(define_merge(g, scan.fn, result.dtype()), whole(result), 1);
   const auto candidates = [&](const Bindings& symbols) {
-    return std::vector<Ints>{{inner.evaluate(symbols) >= 8 && rows.evaluate(symbols) >= 4096 ? 1 : 32}};
+    return std::vector<ScanVariant>{{inner.evaluate(symbols) >= 8 && rows.evaluate(symbols) >= 4096 ? 1 : 32}};
   };
-  return std::move(g).finish(
-      {"rows/cumulate", {"LANES"}, candidates, [rows](const Ints& variant, const Bindings& symbols) {
-         return LaunchPlan{{launch_over(rows.evaluate(symbols) * variant[0], 128)}};
-       }});
+  const auto plan = [rows](const ScanVariant& variant, const Bindings& symbols) {
+    return LaunchPlan{{launch_over(rows.evaluate(symbols) * variant.lanes, 128)}};
+  };
+  return std::move(g).finish(KernelFamily<ScanVariant>{"rows/cumulate", candidates, plan});
 }
 
 Step lower_top_k(Generator g) {
   const Node& node = g.node();
   const op::TopK& top = *node.op.as<op::TopK>();
   const Dim rows = define_scan_axis(g, top.axis), k = node.output().dim(top.axis);
-  g.define("K", k);
-  g.define("LARGEST", top.largest);
-  g.define("VALUES", g.output(whole(node.output(0))));
-  g.define("INDICES", g.output(whole(node.output(1))));
+  g.define_size("k", k);
+  g.config().constant("kLargest", top.largest);
+  g.config().function("values()", g.output(whole(node.output(0))));
+  g.config().function("indices()", g.output(whole(node.output(1))));
   const auto candidates = [&](const Bindings& symbols) {
     const std::int64_t length = node.inputs[0].dim(top.axis).evaluate(symbols);
-    return std::vector<Ints>{{length > 4096 ? 1024 : length > 256 ? 256 : 64}};
+    return std::vector<BlockSize>{{length > 4096 ? 1024 : length > 256 ? 256 : 64}};
   };
-  const auto plan = [rows, k](const Ints& variant, const Bindings& symbols) {
+  const auto plan = [rows, k](const BlockSize& block, const Bindings& symbols) {
     constexpr std::int64_t kEntryBytes = 16;
-    const std::int64_t threads = variant[0], entries = (rows * k).evaluate(symbols);
+    const std::int64_t threads = block.threads, entries = (rows * k).evaluate(symbols);
     return LaunchPlan{{launch_over(rows.evaluate(symbols) * threads, threads), launch_over(entries, 64)},
                       static_cast<std::size_t>(entries * kEntryBytes)};
   };
-  return std::move(g).finish({"rows/top_k", {"THREADS"}, candidates, plan});
+  return std::move(g).finish(KernelFamily<BlockSize>{"rows/top_k", candidates, plan});
 }
 
 }  // namespace kiln::cuda

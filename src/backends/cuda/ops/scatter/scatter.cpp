@@ -83,26 +83,24 @@ Step lower_scatter(Generator g) {
   const bool in_vectors = scatter.method == Scatter::kInOrder || scatter.method == Scatter::kLastStays;
   const Lookup lookup = look_up(g, node, used.shape, in_vectors ? vector_limit(updates.dtype()) : 1);
   scatter.width = lookup.width;
-  g.append(format("DEV int locate(const Params& p, u32 i) {{\n{}  return found ? at : -1;\n}}\n", lookup.code));
-  g.define_type("T", updates.dtype());
-  g.define("READ", g.read(used, lookup.width));
-  g.define("RESULT", g.output(whole(node.output())));
-  g.define("METHOD", static_cast<int>(scatter.method));
-  g.define("COUNT", scatter.columns * scatter.length);
-  g.define("COLUMNS", scatter.columns);
-  g.define("LENGTH", scatter.length);
-  g.define("INNER", scatter.inner);
-  g.define("SLICE", scatter.slice);
-  g.define("RESULT_COUNT", scatter.result_count);
-  g.define("WIDTH", lookup.width);
-  g.define("REPORTS_OVERFLOW", reports_overflow(node, g.device().config()));
-  g.define("ADDS", fn == ScatterFn::kAdd);
-  g.define("COMBINE(a, b)", fn == ScatterFn::kReplace ? "b" : format("fn_{}(a, b)", lowercase(to_string(fn))));
-  return std::move(g).finish(
-      {"scatter/scatter",
-       {"THREADS"},
-       [](const Bindings&) { return std::vector<Ints>{{256}}; },
-       [scatter](const Ints& variant, const Bindings& symbols) { return scatter.plan(variant[0], symbols); }});
+  g.config().append(format("  DEV int locate(u32 i) const {{\n{}  return found ? at : -1;\n  }}\n", lookup.code));
+  g.config().type("T", updates.dtype());
+  g.name_reader("read", g.read(used, lookup.width));
+  g.config().function("result()", g.output(whole(node.output())));
+  g.config().constant("kMethod", static_cast<int>(scatter.method));
+  g.define_size("count", scatter.columns * scatter.length);
+  g.define_size("columns", scatter.columns);
+  g.define_size("length", scatter.length);
+  g.define_size("inner", scatter.inner);
+  g.define_size("slice", scatter.slice);
+  g.define_size("result_count", scatter.result_count);
+  g.config().constant("kWidth", lookup.width);
+  g.config().constant("kReportsOverflow", reports_overflow(node, g.device().config()));
+  g.config().constant("kAdds", fn == ScatterFn::kAdd);
+  g.config().static_function(format("combine({0} a, {0} b)", device_type(compute_type(updates.dtype()))),
+                             fn == ScatterFn::kReplace ? "b" : format("fn_{}(a, b)", lowercase(to_string(fn))));
+  const auto plan = [scatter](std::int64_t threads, const Bindings& symbols) { return scatter.plan(threads, symbols); };
+  return std::move(g).finish(untuned_family("scatter/scatter", 256, plan));
 }
 
 }  // namespace kiln::cuda

@@ -69,15 +69,22 @@ DEV void send_to_block(u32 block, u32 address, u32 barrier, const u32* words) {
                : "memory");
 }
 
-// An instruction's text cannot come from a template, so the host defines MMA_TEXT, whose operands are two descriptors
-// and then the sums; MMA_SUMS, one of the lists below; and SUM_CONSTRAINT.
-#define SUMS_4(i) SUM_CONSTRAINT(d[i]), SUM_CONSTRAINT(d[i + 1]), SUM_CONSTRAINT(d[i + 2]), SUM_CONSTRAINT(d[i + 3])
-#define SUMS_OF_32(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_OF_64(i) SUMS_OF_32(i), SUMS_OF_32(i + 16)
-#define SUMS_OF_96(i) SUMS_OF_64(i), SUMS_OF_32(i + 32)
-#define SUMS_OF_128(i) SUMS_OF_64(i), SUMS_OF_64(i + 32)
-#define SUMS_OF_192(i) SUMS_OF_128(i), SUMS_OF_64(i + 64)
-#define SUMS_OF_256(i) SUMS_OF_128(i), SUMS_OF_128(i + 64)
+// An instruction's text cannot come from a template, so a config holds this macro. The operands of `text` are two
+// descriptors and then the sums, which `sums`, one of the lists below, binds to registers of the kind `constraint`.
+// `multiply_add` adds the product of 64 rows and all the tile's columns, over 32 bytes of K. `pin` keeps the compiler
+// from moving a use of the sums across such an asynchronous product.
+#define WGMMA_MEMBERS(text, sums, constraint)                                                                  \
+  template <class Sums> static DEV void multiply_add(Sums& d, u64 a, u64 b) {                                  \
+    asm volatile(text : "+l"(a), "+l"(b), sums(constraint, 0));                                                \
+  }                                                                                                            \
+  template <class Sums> static DEV void pin(Sums& d) { asm volatile("" : sums(constraint, 0)::"memory"); }
+#define SUMS_4(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define SUMS_OF_32(c, i) SUMS_4(c, i), SUMS_4(c, i + 4), SUMS_4(c, i + 8), SUMS_4(c, i + 12)
+#define SUMS_OF_64(c, i) SUMS_OF_32(c, i), SUMS_OF_32(c, i + 16)
+#define SUMS_OF_96(c, i) SUMS_OF_64(c, i), SUMS_OF_32(c, i + 32)
+#define SUMS_OF_128(c, i) SUMS_OF_64(c, i), SUMS_OF_64(c, i + 32)
+#define SUMS_OF_192(c, i) SUMS_OF_128(c, i), SUMS_OF_64(c, i + 64)
+#define SUMS_OF_256(c, i) SUMS_OF_128(c, i), SUMS_OF_128(c, i + 64)
 // clang-format on
 
 // A transposed operand lies in squares of 64 by 64 16-bit elements, each of whose rows is one position of K.
@@ -93,15 +100,3 @@ DEV u64 operand_descriptor(u32 address) {
 // What one product, over 32 bytes of K, adds to a descriptor.
 template <bool kTransposed>
 constexpr int kDescriptorStep = (kTransposed ? 16 * 128 : 32) >> 4;
-
-// Adds the product of 64 rows and all the tile's columns, over 32 bytes of K.
-template <class T, int N>
-DEV void multiply_add(T (&d)[N], u64 a, u64 b) {
-  asm volatile(MMA_TEXT : "+l"(a), "+l"(b), MMA_SUMS);
-}
-
-// Keeps the compiler from moving a use of the sums across an asynchronous product.
-template <class T, int N>
-DEV void pin(T (&d)[N]) {
-  asm volatile("" : MMA_SUMS::"memory");
-}

@@ -107,7 +107,7 @@ std::vector<std::uint32_t> constant_words(const Tensor& values) {
 
 // Its column undoes `channel_of`.
 std::string chunk_offset_source(const Problem& problem) {
-  return format(R"(DEV u64 chunk_offset(u32 n, u32 chunk) {{
+  return format(R"(static DEV u64 chunk_offset(u32 n, u32 chunk) {{
   constexpr u32 kGroup = {}, kColumns = {}, kChunks = {};
   const u32 quarter = n % kGroup / (kGroup / 4), rest = n % (kGroup / 4);
   const u32 column = n / kGroup * kGroup + rest / 8 * 32 + rest % 8 / 2 * 8 + quarter * 2 + rest % 2;

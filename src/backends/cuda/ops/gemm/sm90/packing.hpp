@@ -1,4 +1,4 @@
-// Weights and epilogue constants in the order in which product.cuh reads them.
+// Weights and epilogue constants in the order in which gemm.cuh reads them.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// How a Conv or MatMul maps onto product.cuh.
+// How a Conv or MatMul maps onto gemm.cuh.
 #pragma once
 
 #include <array>

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/jit/codegen.hpp"
+#include "backends/cuda/jit/config_struct.hpp"
 #include "backends/cuda/ops/gemm/sm90/rounding.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -53,13 +54,13 @@ bool keep_unpacked(Program& program, int input) {
 }
 
 std::string argument_source(const EpilogueInput& input) {
-  if (input.kind == EpilogueInput::kSum) return "sum";
-  if (input.kind == EpilogueInput::kSecondSum) return "second_sum";
-  if (input.kind == EpilogueInput::kResidual) return "residual";
+  if (input.kind == EpilogueInput::kSum) return "e.sum";
+  if (input.kind == EpilogueInput::kSecondSum) return "e.second_sum";
+  if (input.kind == EpilogueInput::kResidual) return "e.residual()";
   if (input.kind == EpilogueInput::kStrided)
-    return format("STRIDED({}, {}, {})", device_type(input.dtype), input.slot, input.in_vectors ? 4 : 1);
+    return format("e.template strided<{}, {}>({})", device_type(input.dtype), input.in_vectors ? 4 : 1, input.slot);
   return format("{}({}({}))", is_float(input.dtype) ? "__uint_as_float" : "i32",
-                input.kind == EpilogueInput::kScalar ? "SCALAR" : "CONSTANT", input.slot);
+                input.kind == EpilogueInput::kScalar ? "e.scalar" : "e.constant", input.slot);
 }
 
 // Packed weights always have K last.
@@ -80,9 +81,15 @@ std::string mma_text(const Plan& plan, int columns) {
   return format("wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, %0, %1, 1{};", columns, kind, join(sums, ","), flags);
 }
 
-}  // namespace
+/// The config's element-wise functor, which calls `program`.
+void define_result(ConfigStruct& config, const Program& program, std::span<const DType> types,
+                   const std::vector<std::string>& arguments) {
+  config.append("static " + device_function("program", program, types));
+  config.append("  template <class Element>\n");
+  config.static_function("result(Faults& faults, const Element& e)", format("program({})", join(arguments)));
+}
 
-std::string plan_source(const Plan& plan) {
+void define_epilogue(ConfigStruct& config, const Plan& plan) {
   const Problem& problem = plan.problem;
   TrimmedEpilogue epilogue = trim(plan);
   std::vector<DType> types;
@@ -98,30 +105,56 @@ std::string plan_source(const Plan& plan) {
     if (is_residual) residual = input.dtype;
     if (input.kind == EpilogueInput::kStrided) row_axes = plan.output.shape.size() - 1;
   }
-  return format(
-      "#include \"device/faults.cuh\"\n"
-      "using Sum = {}; using Out = {}; using Residual = {};\n"
-      "constexpr int kInBytes = {}, kStepBytes = {}, kGroup = {}, kTerms = {}, kSumSets = {};\n"
-      "constexpr int kConstants = {}, kRowAxes = {};\n"
-      "constexpr bool kHasResidual = {}, kRagged = {}, kRelu = {}, kSaturate = {};\n"
-      "constexpr bool kBatched = {}, kLeftTransposed = {}, kRightTransposed = {};\n"
-      "constexpr bool kReportsOverflow = {}, kSpreadsNan = {};\n"
-      "{}#define EPILOGUE epilogue({})\n#define SUM_CONSTRAINT \"+{}\"\n",
-      device_type(types[0]), device_type(plan.output.dtype()), device_type(residual), plan.element_bytes(),
-      problem.step_bytes, problem.group, plan.terms.size(), problem.sum_sets, problem.constants, row_axes,
-      problem.has_residual, problem.ragged, epilogue.relu, epilogue.saturate, problem.batched,
-      plan.terms[0].input_transposed, is_right_transposed(plan), plan.reports_overflow, plan.spreads_nan(),
-      device_function("epilogue", epilogue.program, types), join(arguments), is_float(plan.input_type) ? 'f' : 'r');
+  config.type("Sum", types[0]);
+  config.type("Out", plan.output.dtype());
+  config.type("Residual", residual);
+  config.constant("kConstants", problem.constants);
+  config.constant("kRowAxes", row_axes);
+  config.constant("kHasResidual", problem.has_residual);
+  config.constant("kRelu", epilogue.relu);
+  config.constant("kSaturate", epilogue.saturate);
+  config.constant("kReportsOverflow", plan.reports_overflow);
+  config.constant("kSpreadsNan", plan.spreads_nan());
+  define_result(config, epilogue.program, types, arguments);
 }
 
+/// All of the config that is the same for every tile.
+ConfigStruct problem_config(const Plan& plan) {
+  const Problem& problem = plan.problem;
+  ConfigStruct config;
+  config.constant("kInBytes", plan.element_bytes());
+  config.constant("kStepBytes", problem.step_bytes);
+  config.constant("kGroup", problem.group);
+  config.constant("kTerms", plan.terms.size());
+  config.constant("kSumSets", problem.sum_sets);
+  config.constant("kRagged", problem.ragged);
+  config.constant("kBatched", problem.batched);
+  config.constant("kLeftTransposed", plan.terms[0].input_transposed);
+  config.constant("kRightTransposed", is_right_transposed(plan));
+  define_epilogue(config, plan);
+  return config;
+}
+
+}  // namespace
+
+std::string plan_source(const Plan& plan) { return problem_config(plan).members(); }
+
 KernelSource product_source(const Plan& plan, const Tile& tile) {
+  ConfigStruct config = problem_config(plan);
+  config.constant("kColumns", tile.columns);
+  config.constant("kWarpgroups", tile.warpgroups);
+  config.constant("kSlabs", tile.slabs);
+  config.constant("kStaged", tile.staged);
+  config.constant("kTeams", tile.teams);
+  config.constant("kSplit", tile.split);
+  config.constant("kBoxBytes", tile.box_bytes(plan.problem));
+  config.constant("kBlocksPerSm", tile.blocks_per_sm(plan.problem));
+  config.append(format("  WGMMA_MEMBERS(\"{}\", SUMS_OF_{}, \"+{}\")\n", mma_text(plan, tile.columns), tile.columns,
+                       is_float(plan.input_type) ? 'f' : 'r'));
+  const char* loader = plan.problem.batched ? "BatchLoader" : "ImplicitGemmLoader";
   return {"hopper_product",
-          format("{}constexpr int kColumns = {}, kWarpgroups = {}, kSlabs = {}, kTeams = {}, kSplit = {};\n"
-                 "constexpr int kBoxBytes = {}, kBlocksPerSm = {};\nconstexpr bool kStaged = {};\n"
-                 "#define MMA_TEXT \"{}\"\n#define MMA_SUMS SUMS_OF_{}(0)\n#include \"ops/gemm/sm90/product.cuh\"\n",
-                 plan_source(plan), tile.columns, tile.warpgroups, tile.slabs, tile.teams, tile.split,
-                 tile.box_bytes(plan.problem), tile.blocks_per_sm(plan.problem), tile.staged,
-                 mma_text(plan, tile.columns), tile.columns)};
+          format("#include \"ops/gemm/sm90/gemm.cuh\"\n{}GEMM_KERNEL(hopper_product, Config, {}, {})\n",
+                 config.text("Config"), loader, tile.staged ? "StagedStore" : "DirectStore")};
 }
 
 KernelSource repack_source(const Plan& plan) {
@@ -130,16 +163,20 @@ KernelSource repack_source(const Plan& plan) {
   std::vector<std::string> arguments = {"faults"};
   for (std::size_t i = 0; i < term.input_count; ++i) {
     types.push_back(plan.inputs[i].dtype());
-    arguments.push_back(format("INPUT({}, {})", device_type(types[i]), i));
+    arguments.push_back(format("e.template input<{}>({})", device_type(types[i]), i));
   }
-  return {"hopper_repack",
-          format("#include \"device/faults.cuh\"\nusing Out = {};\n"
-                 "constexpr unsigned kChannels = {}, kFoldY = {}, kFoldX = {}, kPackedChannels = {};\n"
-                 "constexpr unsigned kStrideY = {}, kStrideX = {}, kStrideChannel = {};\n"
-                 "{}#define ELEMENT element({})\n#include \"ops/gemm/sm90/repack.cuh\"\n",
-                 device_type(plan.input_type), term.channels(), term.axes[0].fold, term.axes[1].fold,
-                 term.packed_channels, term.packed_strides[0], term.packed_strides[1], term.packed_strides[2],
-                 device_function("element", term.repack, types), join(arguments))};
+  ConfigStruct config;
+  config.type("Out", plan.input_type);
+  config.constant("kChannels", term.channels());
+  config.constant("kFoldY", term.axes[0].fold);
+  config.constant("kFoldX", term.axes[1].fold);
+  config.constant("kPackedChannels", term.packed_channels);
+  config.constant("kStrideY", term.packed_strides[0]);
+  config.constant("kStrideX", term.packed_strides[1]);
+  config.constant("kStrideChannel", term.packed_strides[2]);
+  define_result(config, term.repack, types, arguments);
+  return {"hopper_repack", format("#include \"ops/gemm/sm90/repack.cuh\"\n{}REPACK_KERNEL(hopper_repack, Config)\n",
+                                  config.text("Config"))};
 }
 
 }  // namespace kiln::cuda::hopper

@@ -1,4 +1,4 @@
-// The text that instantiates product.cuh and repack.cuh.
+// The text that instantiates gemm.cuh and repack.cuh.
 #pragma once
 
 #include "backends/cuda/ops/gemm/sm90/plan.hpp"

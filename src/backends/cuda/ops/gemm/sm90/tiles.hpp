@@ -23,7 +23,7 @@ struct Problem {
   bool ragged = false;  ///< The output's rows are not aligned for bulk stores.
 };
 
-/// See product.cuh. The fields from `stages` on are set at launch, and need no code of their own.
+/// See tile.cuh. The fields from `stages` on are set at launch, and need no code of their own.
 struct Tile {
   int columns = 64, warpgroups = 1, slabs = 1, teams = 1, split = 1;
   bool staged = false;

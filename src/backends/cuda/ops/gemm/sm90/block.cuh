@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ops/gemm/sm90/scheduler.cuh"
+#include "ops/gemm/sm90/shared_memory.cuh"
+
+/// What each part of a GEMM is given.
+template <class C>
+struct Block {
+  const ProductParameters& p;
+  SharedMemory<C> memory{p};
+  TileScheduler<C> work{p};
+};

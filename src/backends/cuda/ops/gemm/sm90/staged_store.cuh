@@ -1,0 +1,93 @@
+// The store of a persistent block. A tile passes through a ring in shared memory, which one thread fills with the
+// residual and empties into the output, in bulk.
+#pragma once
+
+#include "ops/gemm/sm90/block.cuh"
+#include "ops/gemm/sm90/epilogue.cuh"
+
+template <class C>
+struct StagedStore {
+  using Tile = GemmTile<C>;
+  using Finisher = Epilogue<C>;
+  using Piece = typename Finisher::Piece;
+
+  /// One thread brings the table and the residual in, and sends finished tiles out.
+  static DEV void move(const Block<C>& b) {
+    const ProductParameters& p = b.p;
+    const auto box = [&](int buffer, int column) {
+      return b.memory.base + b.memory.output_at + buffer * Tile::kTileBytes + column * Tile::kRows * Tile::kOutBytes;
+    };
+    const auto fill = [&](int round, int buffer) {
+      const int2 at = b.work.origin(round);
+      const u32 ready = b.memory.ready + 8 * buffer;
+      barrier_expect(ready, Tile::kTableBytes + C::kHasResidual * Tile::kTileBytes);
+      load_bytes(b.memory.base + b.memory.table_at + buffer * Tile::kTableBytes, p.table + at.x * 4 * C::kConstants,
+                 Tile::kTableBytes, ready);
+      if (!C::kHasResidual) return;
+      UNROLL
+      for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns)
+        load_tile(box(buffer, i), p.residual_map, at.x + i, at.y, ready);
+    };
+    prefetch_map(p.output_map);
+    if (C::kHasResidual) prefetch_map(p.residual_map);
+    wait_for_previous_kernel();
+    for (int round = 0; round < min(b.work.tiles, p.output_buffers); ++round) fill(round, round);
+    for (int round = 0, buffer = 0, parity = 0; round < b.work.tiles; ++round) {
+      const int2 at = b.work.origin(round);
+      barrier_wait(b.memory.done + 8 * buffer, parity);
+      UNROLL
+      for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns) store_tile(p.output_map, at.x + i, at.y, box(buffer, i));
+      asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+      if (round + p.output_buffers < b.work.tiles) fill(round + p.output_buffers, buffer);
+      if (++buffer == p.output_buffers) buffer = 0, parity ^= 1;
+    }
+  }
+
+  static DEV void before_wait(const Block<C>&) {}
+  DEV void after_wait(const Block<C>&, int2, int) {}
+
+  /// Turns the residual tile in shared memory into the output tile.
+  DEV void store(const Block<C>& b, const typename Tile::Sums& sums, int round, int2, int warp) {
+    const int lane = threadIdx.x % 32, quarter = lane % 4, buffer = u32(round) % b.p.output_buffers;
+    const int swizzle = C::kBoxBytes == 128 ? lane / 4 * 16 : 0;
+    const int2 at = b.work.origin(round);
+    using Chunk = Either<Tile::kOutBytes == 1, uint2, uint4>;
+    constexpr int kChunks = sizeof(Piece) / sizeof(Chunk);
+    Faults faults;
+    barrier_wait(b.memory.ready + 8 * buffer, u32(round) / b.p.output_buffers & 1);
+    UNROLL
+    for (int piece = 0; piece < Tile::kPieces; ++piece) {
+      const u32 channel = first_channel(piece, quarter, C::kGroup);
+      const int box = first_channel(piece, 0, C::kGroup) / Tile::kBoxColumns;
+      char* const tile = shared + b.memory.output_at + buffer * Tile::kTileBytes + box * Tile::kRows * C::kBoxBytes;
+      const auto unit = [&](int j) { return (j / 2 * Tile::kPieces + piece) * 2 + j % 2; };
+      const auto cell = [&](int j, int chunk) -> Chunk& {
+        const int byte = (channel - box * Tile::kBoxColumns) * Tile::kOutBytes + 16 * chunk;
+        return *reinterpret_cast<Chunk*>(tile + Tile::unit_row(warp, unit(j)) * C::kBoxBytes + (byte ^ swizzle));
+      };
+      Piece io[2 * C::kSlabs] = {};
+      UNROLL
+      for (int i = 0; i < 2 * C::kSlabs * kChunks * C::kHasResidual; ++i) {
+        reinterpret_cast<Chunk*>(io)[i] = cell(i / kChunks, i % kChunks);
+      }
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto constants =
+            Finisher::load_constants(shared + b.memory.table_at + buffer * Tile::kTableBytes, piece, half, quarter);
+        UNROLL
+        for (int j = 0; j < 2 * C::kSlabs; ++j) {
+          Finisher::finish(b.p, io[j], half, Finisher::gather(sums, unit(j), half),
+                           Finisher::gather(sums, unit(j), half, C::kSumSets - 1), constants,
+                           at.y + Tile::unit_row(warp, unit(j)), b.p.rows, at.x + channel, faults);
+        }
+      }
+      UNROLL
+      for (int i = 0; i < 2 * C::kSlabs * kChunks; ++i)
+        cell(i / kChunks, i % kChunks) = reinterpret_cast<Chunk*>(io)[i];
+    }
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    // Every lane arrives: racecheck does not see one lane's arrival as covering the reads of the others.
+    barrier_arrive(b.memory.done + 8 * buffer);
+    faults.report(b.p.fault_sink);
+  }
+};
