@@ -9,7 +9,7 @@ PYTHON := PYTHONPATH=$(abspath $(BUILD)/python) $(abspath $(VENV))/bin/python
 CONFIGURE := cmake --preset default --log-level=NOTICE -DKILN_WERROR=$(if $(CI),ON,OFF)
 
 .NOTPARALLEL:
-.PHONY: build demo install test test-random test-sanitize test-threads test-gpu-sanitize fuzz test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
+.PHONY: build demo install test test-random test-sanitize test-threads test-arm test-gpu-sanitize fuzz test-frameworks test-packages test-integrations lint format bench clean help configure-all build-all
 
 build: ## Build the library and the kiln command, in build/default
 	@scripts/install-packages.sh build
@@ -53,6 +53,13 @@ test-threads: ## Run eight threads, refits and live calibration on one engine un
 	@cmake --preset threads --log-level=NOTICE >/dev/null
 	@cmake --build build/threads --target kiln_threads_test
 	build/threads/bin/kiln_threads_test --gtest_filter='*/0' --gtest_repeat=5 --gtest_brief=1
+
+test-arm: build ## Cross-compile for aarch64; run the C++ tests, and engines that were saved here, under qemu-user
+	@scripts/install-packages.sh arm
+	@scripts/fetch-arm-libraries.sh build/arm/libraries
+	@cmake --preset arm --log-level=WARNING --no-warn-unused-cli -DKILN_WERROR=$(if $(CI),ON,OFF) >/dev/null
+	@cmake --build build/arm
+	scripts/test-arm.sh build/arm $(KILN)
 
 fuzz: build-all ## Fuzz the parsers; TARGETS="onnx engine" and DURATION=600 (seconds each) narrow it
 	@scripts/install-packages.sh sanitize

@@ -36,9 +36,9 @@ kiln_header_library(cli11 CLI/CLI.hpp include ${github}/CLIUtils/CLI11/archive/r
 find_package(Threads REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
-find_package(Snappy REQUIRED)
 kiln_system_library(exif libexif/exif-data.h)
 kiln_system_library(minizip minizip/unzip.h)
+kiln_system_library(snappy snappy.h)
 
 find_path(KILN_NVTX_INCLUDE nvtx3/nvToolsExt.h HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include)
 if(NOT KILN_NVTX_INCLUDE)

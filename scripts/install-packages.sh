@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the system packages that each named job (build, python, test, lint, sanitize, integrations) needs and
-# this machine lacks.
+# Installs the system packages that each named job (build, python, test, lint, sanitize, arm, integrations) needs
+# and this machine lacks.
 set -euo pipefail
 
 python_is_complete() {
@@ -20,6 +20,7 @@ packages_for() {
       ;;
     lint) echo clang-format-19 clang-tidy-19 shellcheck ;;
     sanitize) echo clang-19 libclang-rt-19-dev llvm-19 ;;
+    arm) echo g++-aarch64-linux-gnu qemu-user ;;
     integrations)
       echo dataset-fashion-mnist libgl1 libglib2.0-dev
       command -v chromium >/dev/null || echo chromium

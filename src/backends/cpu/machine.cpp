@@ -11,10 +11,12 @@
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace kiln::cpu {
@@ -66,9 +68,22 @@ bool is_granted_tiles() { return false; }
 
 }  // namespace
 
+std::vector<std::string> instruction_set_names() {
+#ifdef __aarch64__
+  return {"portable", "neon", "neon_dot"};
+#else
+  return {"portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_amx"};
+#endif
+}
+
 std::vector<InstructionSet> available_instruction_sets() {
   std::vector<InstructionSet> sets = {{"portable", &portable_routines}};
-#ifdef __x86_64__
+#if defined(__aarch64__)
+  sets[0].name = "neon";
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) {
+    sets.push_back({.name = "neon_dot", .routines = &portable_routines, .sdot = true});
+  }
+#elif defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
   sets.push_back({"avx2", &avx2_routines});
   unsigned a = 0, b = 0, c = 0, d = 0;
@@ -95,17 +110,23 @@ std::vector<InstructionSet> available_instruction_sets() {
 InstructionSet chosen_instruction_set() {
   std::vector<InstructionSet> sets = available_instruction_sets();
   const char* cap = std::getenv("KILN_MAX_ISA");
-  const std::vector<std::string> names = {"portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_amx"};
+  const std::vector<std::string> names = instruction_set_names();
   const bool is_capped = cap != nullptr && *cap != '\0';
   const auto limit = std::find(names.begin(), names.end(), is_capped ? lowercase(cap) : names.back());
   if (limit == names.end()) refuse("KILN_MAX_ISA is '{}', but must be one of {}", printable(cap), join(names));
-  while (std::find(names.begin(), names.end(), sets.back().name) > limit) sets.pop_back();
+  while (sets.size() > 1 && std::find(names.begin(), names.end(), sets.back().name) > limit) sets.pop_back();
   if (sets.back().amx && !is_granted_tiles()) sets.pop_back();
   return sets.back();
 }
 
 std::string processor_name() {
-#ifdef __x86_64__
+#if defined(__aarch64__)
+  // Arm's cores have no name to read, only their maker's and their design's numbers.
+  const std::string text = read_small_file("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1");
+  if (const unsigned long long id = std::strtoull(text.c_str(), nullptr, 16); id != 0) {
+    return format("Arm CPU (implementer {:#x}, part {:#x})", id >> 24 & 0xff, id >> 4 & 0xfff);
+  }
+#elif defined(__x86_64__)
   unsigned words[13] = {};
   for (unsigned* part = words; part < words + 12; part += 4) {
     __get_cpuid(0x80000002 + static_cast<unsigned>(part - words) / 4, part, part + 1, part + 2, part + 3);

@@ -18,8 +18,14 @@ struct InstructionSet {
   bool spare_adders = false;
   /// Whether such units take a 512-bit vector whole, rather than in two turns.
   bool wide_units = false;
+  /// Arm's dot products of signed bytes.
+  bool sdot = false;
+
+  bool has_byte_dots() const { return vnni || sdot; }
 };
 
+/// What KILN_MAX_ISA takes, the best last.
+std::vector<std::string> instruction_set_names();
 /// Those that this processor runs, the best last.
 std::vector<InstructionSet> available_instruction_sets();
 /// The best one that KILN_MAX_ISA and the system allow. Refuses an unknown name there.

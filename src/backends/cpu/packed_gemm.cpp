@@ -112,7 +112,7 @@ void PackedGemm::multiply_strip(const Arguments& arguments, const Block& block, 
                         .ahead_step = ceil_div(ahead_bytes, block.count * ceil_div(layout_.depth, layout_.block))};
   if (rounds_) {
     packed.groups = rounded_.in<RoundedGroup>(arguments.workspace) + first * groups_;
-    return routines_->multiply_rounded(layout_.codes, count, device_->set.vnni)(packed);
+    return routines_->multiply_rounded(layout_.codes, count, device_->set.has_byte_dots())(packed);
   }
   for (int r = 0; r < count; ++r) packed.rows[r] = row_at(arguments, first + r);
   routines_->multiply_floats(layout_.codes, count)(packed);

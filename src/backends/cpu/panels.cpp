@@ -44,7 +44,7 @@ void PanelLayout::pack(const MatrixSource& source, Index panel, std::byte* matri
       for (Index col = 0; shifted && col < count; ++col) {
         int sum = 0;
         for (Index i = 0; i < elements; ++i) sum += static_cast<std::int8_t>(piece[col][i]);
-        initial[col] = static_cast<std::int32_t>(initial[col] - Index{128} * sum);
+        initial[col] = static_cast<std::int32_t>(initial[col] - kSignShift * sum);
       }
     }
   }

@@ -5,6 +5,8 @@
 
 namespace kiln::cpu {
 
+constexpr Index kSignShift = kSignedDots ? -128 : 128;
+
 /// A matrix of `cols` columns and `taps * depth` elements in each.
 struct MatrixSource {
   const std::byte* data;
@@ -17,8 +19,8 @@ struct PanelLayout {
   const Routines* routines = nullptr;
   Word word = Word::kFloat;
   Index cols = 0, taps = 1, depth = 0;
-  /// Signed activations are multiplied as bytes with 128 added. Sums start from what cancels that, kept after the
-  /// panels.
+  /// Activations of the signedness that the instruction does not take are multiplied with `kSignShift` added. Sums
+  /// start from what cancels that, kept after the panels.
   bool shifted = false;
   /// Floats for a paired product: each panel has a header. After the panels come `padded_words` factors, and the number
   /// of sizeable words that a row must exceed.

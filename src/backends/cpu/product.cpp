@@ -80,17 +80,17 @@ std::vector<Slide> Product::slides(const Ints& left, const Ints& output, const B
 }
 
 PanelLayout Product::layout(const Device& device, const Ints& right_shape) const {
-  const bool vnni = device.set.vnni && right.dtype() == DType::kInt8;
+  const bool dots = device.set.has_byte_dots() && right.dtype() == DType::kInt8;
   // Less than half a tile deep, VNNI is faster.
   const Word bytes = device.set.amx && right_shape.back() >= 2 * kTileWords ? Word::kTileBytes : Word::kBytes;
-  const Word integers = vnni ? bytes : excess ? Word::kSmallBytes : Word::kShorts;
+  const Word integers = dots ? bytes : excess ? Word::kSmallBytes : Word::kShorts;
   const Index taps = element_count(kernel);
   return {.routines = &device.routines,
           .word = left_type() == DType::kFloat32 ? Word::kFloat : integers,
           .cols = right_shape[right_shape.size() - 2],
           .taps = taps,
           .depth = right_shape.back() / taps,
-          .shifted = integers != Word::kShorts && left_type() == DType::kInt8,
+          .shifted = integers != Word::kShorts && left_type() == (kSignedDots ? DType::kUInt8 : DType::kInt8),
           .paired = paired};
 }
 

@@ -49,7 +49,7 @@ void ProductKernel::pack(WeightArena& arena, const std::function<void(const Tens
 void ProductKernel::pack_panels(WeightArena& arena) {
   const TensorView& weights = *product_.weights;
   std::shared_ptr<ExcessWeights> excess;
-  if (weights.dtype == DType::kInt8 && !device().set.vnni &&
+  if (weights.dtype == DType::kInt8 && !device().set.has_byte_dots() &&
       device().routines.multiply(Word::kSmallBytes, 1) != nullptr && has_few_large_pairs(weights)) {
     product_.excess = excess = std::make_shared<ExcessWeights>();
   }

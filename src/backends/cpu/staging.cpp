@@ -21,8 +21,9 @@ Staging::Staging(const Product& product, const PanelLayout& layout, std::vector<
       depth_(layout.depth),
       element_bytes_(layout.element_bytes()),
       group_bytes_(4 * layout.tap_words()),
-      pad_value_(product.conv && layout.word != Word::kFloat ? product.conv->pad_value + (layout.shifted ? 128 : 0)
-                                                             : 0),
+      pad_value_(product.conv && layout.word != Word::kFloat
+                     ? product.conv->pad_value + (layout.shifted ? kSignShift : 0)
+                     : 0),
       bytes_(groups_ * group_bytes_) {
   for (std::size_t axis = slides_.size(); axis-- > 0;) {
     staged_strides_[axis] = bytes_;

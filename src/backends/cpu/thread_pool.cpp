@@ -30,6 +30,17 @@ class FlushDenormals {
 
  private:
   unsigned saved_;
+#elif defined(__aarch64__)
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    set_mode(saved_ | 1U << 24);
+  }
+  ~FlushDenormals() { set_mode(saved_); }
+
+ private:
+  static void set_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+
+  std::uint64_t saved_ = 0;
 #endif
 };
 
@@ -37,7 +48,7 @@ void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // Most cores run `yield` as no instruction at all.
 #endif
 }
 

@@ -96,7 +96,10 @@ Algorithm cheapest(const std::function<double(Algorithm)>& cost) {
 }
 
 void evict([[maybe_unused]] std::span<const std::byte> memory) {
-#ifdef __x86_64__
+#if defined(__aarch64__)
+  for (std::size_t at = 0; at < memory.size(); at += 64) asm volatile("dc civac, %0" : : "r"(memory.data() + at));
+  asm volatile("dsb ish" : : : "memory");
+#elif defined(__x86_64__)
   for (std::size_t at = 0; at < memory.size(); at += 64) __builtin_ia32_clflush(memory.data() + at);
   __builtin_ia32_mfence();
 #endif

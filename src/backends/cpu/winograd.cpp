@@ -308,7 +308,8 @@ bool suits_winograd(const Product& product, const Operand& output, Index lanes) 
 }
 
 int integer_winograd_tile(const Product& product, const Device& device, const Ints& out) {
-  if (device.set.amx || product.right.dtype() != DType::kInt8 || !is_plain_3x3(product, device.routines.lanes))
+  if (device.set.amx || device.set.sdot || product.right.dtype() != DType::kInt8 ||
+      !is_plain_3x3(product, device.routines.lanes))
     return 0;
   const Index channels = channels_of(product);
   if (channels % 2 != 0 || channels > 1 << 16 || element_count(out) == 0) return 0;

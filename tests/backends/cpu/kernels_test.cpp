@@ -42,8 +42,8 @@ bool uses_kernel(const Engine& engine, std::string_view prefix) {
                      [&](const Layer& layer) { return layer.kernel.starts_with(prefix); });
 }
 
-/// AMX multiplies directly in less time than the transforms take.
-bool has_integer_winograd() { return !cpu::chosen_instruction_set().amx; }
+/// AMX and Arm's dot products multiply directly in less time than the transforms take.
+bool has_integer_winograd() { return !cpu::chosen_instruction_set().amx && !cpu::chosen_instruction_set().sdot; }
 
 class CpuKernels : public ::testing::TestWithParam<std::string> {
  protected:
@@ -72,8 +72,7 @@ class CpuKernels : public ::testing::TestWithParam<std::string> {
   std::string saved_cap_ = std::getenv("KILN_MAX_ISA") != nullptr ? std::getenv("KILN_MAX_ISA") : "";
 };
 
-INSTANTIATE_TEST_SUITE_P(On, CpuKernels,
-                         ::testing::Values("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_amx"),
+INSTANTIATE_TEST_SUITE_P(On, CpuKernels, ::testing::ValuesIn(cpu::instruction_set_names()),
                          [](const auto& test) { return test.param; });
 
 TEST_P(CpuKernels, PassTheOpSuite) {

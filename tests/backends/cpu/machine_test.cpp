@@ -74,7 +74,6 @@ TEST(CpuThreads, ComeBackInAForkedChild) {
   EXPECT_TRUE(has_helper(*pool));
 }
 
-#ifdef __x86_64__
 TEST(CpuThreads, FlushDenormalsOnlyInsideARun) {
   ThreadPool pool(1);
   const volatile float tiny = 1e-30F;
@@ -83,7 +82,6 @@ TEST(CpuThreads, FlushDenormalsOnlyInsideARun) {
   EXPECT_EQ(result, 0);
   EXPECT_GT(tiny * 1e-10F, 0);
 }
-#endif
 
 TEST(CpuMachine, CountsOnlyTheCoresOfItsAffinity) {
   std::thread([] {
@@ -124,7 +122,7 @@ TEST(CpuMachine, RefusesAnUnknownInstructionSet) {
           _exit(0);
         }
       },
-      ::testing::ExitedWithCode(0), "KILN_MAX_ISA is 'sse9', but must be one of portable, avx2");
+      ::testing::ExitedWithCode(0), "KILN_MAX_ISA is 'sse9', but must be one of portable, ");
 }
 
 }  // namespace

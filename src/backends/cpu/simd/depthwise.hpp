@@ -116,7 +116,7 @@ void depthwise_sized(const DepthwiseRow& row) {
 }
 
 inline void depthwise_row(const DepthwiseRow& row) {
-  if constexpr (kLanes > 4) {
+  if constexpr (!kIsPortable) {
     if (row.dilation == 1 && row.stride == 1) {
       if (row.kernel_width == 3) return depthwise_sized<3, 1>(row);
       if (row.kernel_width == 5) return depthwise_sized<5, 1>(row);

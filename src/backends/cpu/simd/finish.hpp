@@ -45,6 +45,9 @@ struct Columns {
     const __m256i pairs = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[Vectors - 1]));
     const __m256i quads = kSigned ? _mm256_packs_epi16(pairs, pairs) : _mm256_packus_epi16(pairs, pairs);
     store(to, _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(quads, _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0))));
+#elif defined(__aarch64__)
+    const auto whole = [](Floats value) { return vcvtnq_s32_f32(vmaxnmq_f32(value, splat(kSigned ? -128 : 0))); };
+    store(to, vmovn_s16(vmovn_high_s32(vmovn_s32(whole(x[0])), whole(x[Vectors - 1]))));
 #else
     const Floats lowest = splat(kSigned ? -128 : 0);
     for (int v = 0; v < Vectors; ++v) {

@@ -9,7 +9,7 @@ namespace kiln::cpu {
 namespace {
 
 /// With two vectors a row, enough sums to keep two multiply-add units busy while fitting the registers.
-constexpr int kStripRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
+constexpr int kStripRows = kRegisters == 32 ? 8 : kLanes == 8 ? 6 : 4;
 constexpr int kPanelCols = 2 * kLanes;
 constexpr int kPanelRowBytes = 2 * kVectorBytes;
 /// Enough for two strips to fetch the next block of weights between them.
@@ -45,6 +45,11 @@ KILN_INLINE Floats accumulated(Floats sum, Floats a, Floats b) {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   }
   return sum;
+#elif defined(__aarch64__)
+  if constexpr (Kind == Word::kFloat) return mul_add(a, b, sum);
+  if constexpr (Kind == Word::kBytes) return from_bits(add_signed_quads<0>(bits(sum), bits(b), bits(a)));
+  const int16x8_t x = vreinterpretq_s16_f32(a), y = vreinterpretq_s16_f32(b);
+  return from_bits(vaddq_s32(bits(sum), vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y))));
 #else
   const Words x = bits(a), y = bits(b);
   return Kind == Word::kFloat ? mul_add(a, b, sum)
@@ -83,6 +88,36 @@ KILN_INLINE void multiply_word(Floats (&sums)[Rows][Vectors], const std::byte* c
   }
 }
 
+#ifdef __aarch64__
+/// NEON multiplies by any lane of a register, so one load serves a row's four words.
+template <Word Kind, int Lane, int Rows, int Vectors>
+KILN_INLINE void multiply_lanes(Floats (&sums)[Rows][Vectors], const Floats (&left)[Rows], const std::byte* b) {
+  KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const Floats right = load(b + v * kVectorBytes);
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) {
+      if constexpr (Kind == Word::kBytes) {
+        sums[r][v] = from_bits(add_signed_quads<Lane>(bits(sums[r][v]), bits(right), bits(left[r])));
+      } else {
+        accumulate<Kind>(sums[r][v], vdupq_laneq_f32(left[r], Lane), right);
+      }
+    }
+  }
+  if constexpr (Lane < 3) multiply_lanes<Kind, Lane + 1>(sums, left, b + kPanelRowBytes);
+}
+#endif
+
+template <Word Kind, int Rows, int Vectors>
+KILN_INLINE void multiply_four_words(Floats (&sums)[Rows][Vectors], const std::byte* const (&a)[Rows], Index at,
+                                     const std::byte* b) {
+#ifdef __aarch64__
+  Floats left[Rows];
+  KILN_UNROLL for (int r = 0; r < Rows; ++r) left[r] = load(a[r] + at);
+  multiply_lanes<Kind, 0>(sums, left, b);
+#else
+  KILN_UNROLL for (int k = 0; k < 4; ++k) multiply_word<Kind>(sums, a, at + 4 * k, b + k * kPanelRowBytes);
+#endif
+}
+
 template <int Rows, int Vectors>
 KILN_INLINE void multiply_excess(Floats (&sums)[Rows][Vectors], const std::byte* const (&a)[Rows], const Excess& excess,
                                  Index col) {
@@ -118,7 +153,7 @@ KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], 
       }
     } else if (!is_bytes(Kind) && head.offsets == nullptr && head.scales.values == nullptr) {
       return store_rows(sums, strip.out, strip.out_stride, at);
-    } else if constexpr (kLanes > 4 && Vectors == 2 && Rows + 1 >= kStripRows) {
+    } else if constexpr (!kIsPortable && Vectors == 2 && Rows + 1 >= kStripRows) {
       return finish_rows(sums, head, 0, at, strip.out, strip.out_stride);
     }
   }
@@ -170,7 +205,7 @@ __attribute__((noinline)) void multiply_panels(const Strip& strip, Index col, In
           KILN_UNROLL for (int line = 1; line < kMaxAheadLines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
         }
         ahead += step;
-        KILN_UNROLL for (int k = 0; k < 4; ++k) multiply_word<Kind>(sums, a, at + 4 * k, b + k * kPanelRowBytes);
+        multiply_four_words<Kind>(sums, a, at, b);
       }
       for (Index left = strip.run_words & 3; left > 0; --left, at += 4, b += kPanelRowBytes) {
         asm("" : "+r"(at));
@@ -351,10 +386,12 @@ inline Multiply find_multiply(Word word, int rows) {
   if (word == Word::kFloat) return multiply_for<Word::kFloat>(rows);
   if (word == Word::kShorts) return multiply_for<Word::kShorts>(rows);
   if (word == Word::kTileBytes) return find_tile_multiply(rows);
+#if defined(__AVX2__) || defined(__aarch64__)
+  if (word == Word::kBytes) return multiply_for<Word::kBytes>(rows);
+#endif
 #ifdef __AVX2__
   if (word == Word::kPaired) return multiply_for<Word::kPaired, kPairing.strip_rows>(rows);
   if (word == Word::kSmallBytes) return multiply_for<Word::kSmallBytes>(rows);
-  if (word == Word::kBytes) return multiply_for<Word::kBytes>(rows);
   if (word == Word::kVnniShorts) return multiply_for<Word::kVnniShorts>(rows);
 #endif
   return nullptr;

@@ -6,7 +6,7 @@
 namespace kiln::cpu {
 namespace {
 
-constexpr int kFloatRows = kLanes == 16 ? 8 : 4;
+constexpr int kFloatRows = kRegisters == 32 ? 8 : 4;
 
 /// Calls `use(k, weights)` for the elements of the block that starts at `k`, with two vectors of columns each.
 template <Codes Kind, class Use>

@@ -7,7 +7,7 @@ namespace kiln::cpu {
 namespace {
 
 /// Each result takes two registers: one for a group's integer sum, and one for the total.
-constexpr int kRoundedRows = kLanes == 16 ? 6 : 3;
+constexpr int kRoundedRows = kRegisters == 32 ? 6 : 3;
 
 /// A sum that starts from these bits is, as a float, this number plus the sum. That saves converting it.
 constexpr std::int32_t kBiasBits = 0x4b400000;
@@ -58,12 +58,14 @@ KILN_INLINE Words four_codes(const RoundedGroup& group, int word) {
 KILN_INLINE Words low_nibbles(Words x) { return x & kLowNibbles; }
 KILN_INLINE Words high_nibbles(Words x) { return x >> 4 & kLowNibbles; }
 
-/// Adds the products of four unsigned bytes with four signed ones to each lane.
+/// Adds the products of four weights with four signed bytes to each lane. Weights are unsigned, but on Arm signed.
 KILN_INLINE Words add_quads(Words sums, [[maybe_unused]] Words weights, [[maybe_unused]] Words codes) {
 #if defined(__AVX512F__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(codes));
 #elif defined(__AVX2__)
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(codes));
+#elif defined(__aarch64__)
+  sums = add_signed_quads<0>(sums, weights, codes);
 #endif
   return sums;
 }
@@ -101,16 +103,20 @@ KILN_INLINE void add_by_pairs(Words (&sums)[Rows][2], const RoundedGroup* groups
   KILN_EACH_ROW KILN_EACH_VECTOR sums[r][v] += join_halves(halves[r][v]) << shift;
 }
 
-template <Codes Kind, bool Vnni, int Rows>
+template <Codes Kind, bool Dots, int Rows>
 KILN_INLINE void add_group(Words (&sums)[Rows][2], const RoundedGroup* groups, const std::byte* codes) {
   const auto weights = [codes](int word, int v) __attribute__((always_inline)) {
     if (Kind == Codes::kBytes) return load<Words>(codes + word * kWordRowBytes + v * kVectorBytes);
     const Words both = load<Words>(codes + word / 2 * kWordRowBytes + v * kVectorBytes);
     return word % 2 == 0 ? low_nibbles(both) : high_nibbles(both);
   };
-  if constexpr (Vnni) {
+  if constexpr (Dots) {
+    // Whole bytes become signed by giving up 128 each.
+    constexpr bool kFlips = kSignedDots && Kind == Codes::kBytes;
+    constexpr std::int32_t kSigns = kFlips ? ~0x7f7f7f7f : 0;
+    if (kFlips) KILN_EACH_ROW KILN_EACH_VECTOR sums[r][v] += 128 * groups[r].sum;
     KILN_UNROLL for (int word = 0; word < kRoundedGroup / 4; ++word) {
-      const Words right[2] = {weights(word, 0), weights(word, 1)};
+      const Words right[2] = {weights(word, 0) ^ kSigns, weights(word, 1) ^ kSigns};
       KILN_EACH_ROW KILN_EACH_VECTOR sums[r][v] = add_quads(sums[r][v], right[v], four_codes(groups[r], word));
     }
   } else if constexpr (Kind == Codes::kNibbles) {
@@ -126,7 +132,7 @@ KILN_INLINE Floats short_scales(Stored stored, const std::byte* block, int v) {
   return from_bits(bits(load_stored(stored, block, v)) & ~3);
 }
 
-template <Codes Kind, bool Vnni, int Rows>
+template <Codes Kind, bool Dots, int Rows>
 void multiply_rounded(const PackedStrip& strip) {
   constexpr int kGroupBytes = (Kind == Codes::kNibbles ? 4 : 8) * kWordRowBytes;
   const PackedLayout layout = *strip.layout;
@@ -149,11 +155,11 @@ void multiply_rounded(const PackedStrip& strip) {
             KILN_EACH_ROW sums[r][v] = kBiasBits - zeros * groups[r].sum;
           }
         }
-        add_group<Kind, Vnni>(sums, groups, codes);
+        add_group<Kind, Dots>(sums, groups, codes);
         KILN_EACH_VECTOR {
           const Floats scales = short_scales(layout.scales, block, v);
           KILN_EACH_ROW {
-#if defined(__AVX2__) || defined(__FP_FAST_FMAF)
+#if defined(__AVX2__) || defined(__aarch64__)
             const Floats scaled = mul_add(from_bits(sums[r][v]), scales, scales * -kBias);
 #else
             const Floats scaled = (from_bits(sums[r][v]) - kBias) * scales;
@@ -170,14 +176,15 @@ void multiply_rounded(const PackedStrip& strip) {
 }
 
 template <int Rows = kRoundedRows>
-PackedMultiply find_rounded_multiply(Codes codes, int rows, [[maybe_unused]] bool vnni) {
+PackedMultiply find_rounded_multiply(Codes codes, int rows, bool dots) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return find_rounded_multiply<Rows - 1>(codes, rows, vnni);
+    if (rows < Rows) return find_rounded_multiply<Rows - 1>(codes, rows, dots);
   }
   const bool bytes = codes == Codes::kBytes;
-#ifdef __AVX2__
-  if (vnni) return bytes ? multiply_rounded<Codes::kBytes, true, Rows> : multiply_rounded<Codes::kNibbles, true, Rows>;
-#endif
+  if constexpr (!kIsPortable) {
+    if (dots)
+      return bytes ? multiply_rounded<Codes::kBytes, true, Rows> : multiply_rounded<Codes::kNibbles, true, Rows>;
+  }
   return bytes ? multiply_rounded<Codes::kBytes, false, Rows> : multiply_rounded<Codes::kNibbles, false, Rows>;
 }
 

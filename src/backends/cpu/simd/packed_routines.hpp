@@ -56,7 +56,7 @@ struct PackedRoutines {
   int float_rows, rounded_rows;  ///< The most in a strip.
   PackedMultiply (*multiply_floats)(Codes codes, int rows);
   /// For blocks of whole groups, and zero points that are codes.
-  PackedMultiply (*multiply_rounded)(Codes codes, int rows, bool vnni);
+  PackedMultiply (*multiply_rounded)(Codes codes, int rows, bool dots);
   /// Its groups lie `stride` apart.
   void (*round_row)(const RowRounding& rounding, const float* row, RoundedGroup* groups, Index stride);
   /// To a panel of `Word::kFloat`.

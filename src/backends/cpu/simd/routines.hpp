@@ -18,6 +18,12 @@ constexpr int kTileStripRows = 32, kTileWords = 16;
 /// A single row of floats takes this many panels at a time.
 constexpr int kVectorPanels = 4;
 constexpr int kMaxDepthwiseRows = 32;
+/// Whether the dot product of four bytes takes both operands as signed, as Arm's does. VNNI takes one as unsigned.
+#ifdef __aarch64__
+constexpr bool kSignedDots = true;
+#else
+constexpr bool kSignedDots = false;
+#endif
 
 /// A block of elements. `stride` and `step` are the bytes between its rows and between its columns.
 struct Slot {
@@ -88,7 +94,7 @@ enum class Word {
   kPaired,      ///< One balanced float, for the method of pairing.hpp.
   kShorts,      ///< Two int16: exact at full 8-bit range, where a byte multiply-add would saturate.
   kVnniShorts,  ///< The same, for VNNI.
-  kBytes,       ///< Four bytes, unsigned on the left and signed on the right, for VNNI.
+  kBytes,       ///< Four bytes, signed on the right. On the left they are unsigned for VNNI, and signed for Arm.
   kSmallBytes,  ///< The same without VNNI, for weights that have had their Excess taken out.
   kTileBytes,   ///< The same for AMX, in panels that are padded to whole tiles.
 };
@@ -247,6 +253,7 @@ struct Routines {
                     bool rms);
 };
 
+/// Every aarch64 processor has NEON, so there the portable table is built with it.
 extern const Routines portable_routines, avx2_routines, avx512_routines;
 
 }  // namespace kiln::cpu

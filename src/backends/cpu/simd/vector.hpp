@@ -2,8 +2,10 @@
 // uses no library templates, so that no instruction set's code can stand in for another's.
 #pragma once
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "backends/cpu/simd/routines.hpp"
@@ -20,6 +22,16 @@ constexpr int kLanes = 16;
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
+#endif
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool kIsPortable = false;
+#else
+constexpr bool kIsPortable = true;  ///< Such a unit favours small code over speed.
+#endif
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
 #endif
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr float kInfinity = __builtin_inff();
@@ -85,15 +97,14 @@ KILN_INLINE void store_first(float* to, Floats x, Index count) {
   if (count == kLanes) return store(to, x);
   _mm256_maskstore_ps(to, reinterpret_cast<__m256i>(first_lanes(count)), x);
 }
-#else
-#ifdef __FP_FAST_FMAF
-KILN_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
-  KILN_UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-  return c;
-}
+#elif defined(__aarch64__)
+KILN_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+KILN_INLINE Floats at_least(Floats x, Floats low) { return low > x ? low : x; }
+KILN_INLINE Floats at_most(Floats x, Floats high) { return high < x ? high : x; }
+KILN_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+KILN_INLINE Floats nearest(Floats x) { return vrndnq_f32(x); }
 #else
 KILN_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
-#endif
 KILN_INLINE Floats at_least(Floats x, Floats low) { return low > x ? low : x; }
 KILN_INLINE Floats at_most(Floats x, Floats high) { return high < x ? high : x; }
 KILN_INLINE Floats square_root(Floats x) {
@@ -104,6 +115,8 @@ KILN_INLINE Floats nearest(Floats x) {
   for (int i = 0; i < kLanes; ++i) x[i] = __builtin_rintf(x[i]);
   return x;
 }
+#endif
+#ifndef __AVX2__
 inline Floats load_first(const float* from, Index count) {
   Floats x = {};
   for (Index i = 0; i < count; ++i) x[i] = from[i];
@@ -111,6 +124,20 @@ inline Floats load_first(const float* from, Index count) {
 }
 inline void store_first(float* to, Floats x, Index count) {
   for (Index i = 0; i < count; ++i) to[i] = x[i];
+}
+#endif
+
+#ifdef __aarch64__
+/// Adds the products of four signed bytes with those of word `Lane` of `b`. Assembly keeps the dot-product extension
+/// out of the unit's other code.
+template <int Lane>
+KILN_INLINE Words add_signed_quads(Words sums, Words a, Words b) {
+#ifdef __ARM_FEATURE_DOTPROD
+  return vdotq_laneq_s32(sums, vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b), Lane);
+#else
+  asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.4b[%3]" : "+w"(sums) : "w"(a), "w"(b), "n"(Lane));
+  return sums;
+#endif
 }
 #endif
 
