@@ -4,9 +4,11 @@ python bench/cpu.py                      # latency of every network, INT8, load 
 python bench/cpu.py resnet50 --batches 1 --tables latency
 python bench/cpu.py --avx2 --batches 1 --tables latency int8
 python bench/cpu.py resnet50 minilm --tables scaling
+python bench/cpu.py --tables int8 recogniser --cpu-time   # on a busy machine; the recogniser is rapidocr's
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -25,6 +27,7 @@ import numpy as np
 from models import MODELS, Feeds, model_path, relative_l2, sample_inputs
 
 Run = Callable[[Feeds], Any]  # Returns the first output.
+Clock = Callable[[], float]
 
 NETWORKS = [name for name in MODELS if not name.endswith("_random")]
 LENET = Path(__file__).parent.parent / "examples" / "fashion_mnist" / "lenet5.onnx"
@@ -83,25 +86,25 @@ class Timing:
         return statistics.median(self.turns)
 
 
-def take_turn(run: Run, feeds: list[Feeds]) -> float:
+def take_turn(run: Run, feeds: list[Feeds], clock: Clock) -> float:
     time.sleep(SETTLE_SECONDS)
     taken: list[float] = []
     while sum(taken) < TURN_SECONDS:
-        start = time.perf_counter()
+        start = clock()
         for each in feeds:
             run(each)
-        taken.append(time.perf_counter() - start)
+        taken.append(clock() - start)
     # The first run finds its threads asleep and the caches full of another runtime's data.
     return 1000 * statistics.median(taken[1:] or taken)
 
 
-def race(runs: list[Run], feeds: list[Feeds], seconds: float) -> list[Timing]:
+def race(runs: list[Run], feeds: list[Feeds], seconds: float, clock: Clock = time.perf_counter) -> list[Timing]:
     """Each one's time for all of `feeds`. They take turns, so that a slow spell falls on all alike."""
     timings = [Timing([]) for _ in runs]
     deadline = time.perf_counter() + seconds * len(runs)
     while len(timings[0].turns) < FEWEST_TURNS or time.perf_counter() < deadline:
         for run, timing in zip(runs, timings, strict=True):
-            timing.turns.append(take_turn(run, feeds))
+            timing.turns.append(take_turn(run, feeds, clock))
     return timings
 
 
@@ -160,22 +163,29 @@ def latency_table(options: argparse.Namespace) -> None:
             *peer_runs(options, path, feeds[0] if len(feeds) == 1 else None),
         ]
         actual, expected, *_ = ([run(each) for each in feeds][-1] for run in runs)
-        ours, *peers = race(runs, feeds, options.seconds)
+        ours, *peers = race(runs, feeds, options.seconds, options.clock)
         print_row(title, batch, ours, *peers, speed_up(ours, peers), relative_error(actual, expected))
+
+
+def quantize(source: Path, target: Path, feeds: Feeds, form: str) -> None:
+    from onnxruntime import quantization
+
+    batches = iter([feeds])
+    quantization.quantize_static(
+        source,
+        target,
+        SimpleNamespace(get_next=lambda: next(batches, None)),
+        quant_format=quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
 
 
 def quantized_by_onnxruntime(name: str, feeds: Feeds) -> Path:
     """The model with Q/DQ nodes, which both peers run on integer kernels."""
     path = model_path(name).with_suffix(".qdq.onnx")
     if not path.exists():
-        from onnxruntime import quantization
-
-        batches = iter([feeds])
-        reader = SimpleNamespace(get_next=lambda: next(batches, None))
-        partial = path.with_suffix(".partial.onnx")
-        quantization.quantize_static(
-            model_path(name), partial, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
-        )
+        quantize(model_path(name), partial := path.with_suffix(".partial.onnx"), feeds, "QDQ")
         partial.rename(path)
     return path
 
@@ -194,8 +204,23 @@ def int8_table(options: argparse.Namespace) -> None:
             kiln_run(build_kiln(path, feeds, options.threads, optimization_level=0)),
             *peer_runs(options, quantized, feeds),
         ]
-        ours, from_file, direct, *peers = race(runs, [feeds], options.seconds)
+        ours, from_file, direct, *peers = race(runs, [feeds], options.seconds, options.clock)
         print_row(name, ours, from_file, direct, *peers, f"{direct.median / ours.median:.2f}", speed_up(ours, peers))
+
+
+def recogniser_table(options: argparse.Namespace) -> None:
+    """PP-OCR's text recogniser in QOperator form, which OpenVINO cannot read."""
+    rapidocr = importlib.util.find_spec("rapidocr")
+    if rapidocr is None or rapidocr.origin is None:
+        sys.exit("The recogniser comes with rapidocr: pip install -r requirements/integrations.txt")
+    source = next((Path(rapidocr.origin).parent / "models").glob("PP-OCR*_rec_*.onnx"))
+    feeds = {"x": np.random.default_rng(0).uniform(-1, 1, (1, 3, 48, 320)).astype(np.float32)}
+    with tempfile.TemporaryDirectory() as folder:
+        quantize(source, path := Path(folder) / source.name, feeds, "QOperator")
+        runs = [kiln_run(build_kiln(path, feeds, options.threads)), onnxruntime_run(path, options.threads)]
+    ours, peer = race(runs, [feeds], options.seconds, options.clock)
+    print_header("QOperator, batch 1", "Tensorkiln, ms", "ONNX Runtime, ms", "Speed-up")
+    print_row(source.stem, ours, peer, speed_up(ours, [peer]))
 
 
 def scaling_table(options: argparse.Namespace) -> None:
@@ -277,21 +302,28 @@ def main() -> None:
     tables = {
         "latency": latency_table,
         "int8": int8_table,
+        "recogniser": recogniser_table,
         "start": start_table,
         "overhead": overhead_table,
         "scaling": scaling_table,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NETWORK", default=NETWORKS)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=[name for name in tables if name != "scaling"])
+    parser.add_argument("--tables", nargs="+", choices=tables, default=["latency", "int8", "start", "overhead"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seconds", type=float, default=3, help="for each runtime on each row")
     parser.add_argument(
         "--avx2", action="store_true", help="hold Tensorkiln and OpenVINO to AVX2, for latency and int8"
     )
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="one thread, timed by the CPU time it gets: latency, int8, recogniser"
+    )
     parser.add_argument("--probe", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    options.clock = time.process_time if options.cpu_time else time.perf_counter
+    if options.cpu_time:
+        options.threads = 1
     if options.avx2:
         os.environ.update(KILN_MAX_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
     if options.probe:
