@@ -1,6 +1,5 @@
 #include "backends/cpu/depthwise.hpp"
 
-#include <cmath>
 #include <utility>
 
 #include "backends/cpu/gemm.hpp"
@@ -41,8 +40,6 @@ class DepthwiseKernel final : public CpuKernel {
   Product product;
   std::optional<ProductKernel> expand, project;
   std::shared_ptr<std::byte> weights;
-  /// An integer input has its padding value taken off, so that padding is zero; this puts that back, by channel.
-  std::vector<float> corrections;
 
  private:
   std::size_t own_bytes() const {
@@ -72,11 +69,6 @@ void DepthwiseKernel::pack(WeightArena& arena, const std::function<void(const Te
       }
     }
   }
-  if (product.left_type() != DType::kFloat32) {
-    corrections.assign(static_cast<std::size_t>(channels), 0);
-    for (Index i = 0; i < channels * taps; ++i)
-      corrections[i / taps] += source[i] * static_cast<float>(product.conv->pad_value);
-  }
   if (project) project->pack(arena, release);
 }
 
@@ -101,19 +93,10 @@ class DepthwiseRun {
     images_ = slides[0].out;
     strides_ = {in.strides[0], in.strides[1], in.strides[slides.size() - 1]};
     const bool integers = in.dtype != DType::kFloat32;
+    if (integers) pixels_ = in.dtype == DType::kUInt8 ? Pixels::kUInt8 : Pixels::kInt8;
     const auto inputs = all.subspan(own_inputs_, product.inputs.size());
     epilogue_ = Epilogue(device.routines, product.epilogue, product.sum_type(), inputs, out,
                          integers ? Epilogue::Reach::kBytes : Epilogue::Reach::kFloats);
-    if (integers) {
-      Program widen;
-      const int value = widen.cast(widen.input(0, in.dtype), DType::kFloat32);
-      if (product.conv->pad_value != 0) {
-        widen.binary(BinaryFn::kSub, value,
-                     widen.literal(DType::kFloat32, static_cast<double>(product.conv->pad_value)));
-      }
-      widen_.emplace(device.routines, widen, std::span(&in.dtype, 1), DType::kFloat32,
-                     operand_grid({&in, 1}, dense_view(DType::kFloat32, in.shape), false));
-    }
     if (kernel.expand && in.size() > 0) {
       const Product& first = kernel.expand->product();
       expand_.emplace(device, first, all.first(own_inputs_ + 1), first.weights->shape, in, symbols, workspace, true);
@@ -130,10 +113,11 @@ class DepthwiseRun {
   void operator()(const Arguments& arguments) const {
     const std::byte* left = address(arguments.inputs[0]);
     if (expand_) left = expand_->stage(left, arguments.workspace);
+    const Head head = epilogue_.head({arguments.inputs.data() + own_inputs_});
     const Index rows = images_ * down_.out;
     kernel_->device().pool.run(row_parts_ * col_parts_, [&](Index task, int thread) {
       const Index r = task / col_parts_, c = task % col_parts_;
-      Band band = {arguments, left, thread, across_.out * c / col_parts_, across_.out * (c + 1) / col_parts_};
+      Band band = {arguments, head, left, thread, across_.out * c / col_parts_, across_.out * (c + 1) / col_parts_};
       for (Index row = rows * r / row_parts_; row < rows * (r + 1) / row_parts_; ++row) run_row(band, row);
     });
   }
@@ -141,6 +125,7 @@ class DepthwiseRun {
  private:
   struct Band {
     const Arguments& arguments;
+    const Head& head;
     const std::byte* left;
     int thread;
     Index first_x, end_x;
@@ -151,7 +136,7 @@ class DepthwiseRun {
     const Device& device = kernel_->device();
     const Index rows = images_ * down_.out, threads = device.pool.threads();
     Index wanted = device.tasks_for(rows * across_.out * channels_ * (kernel_->product.weights->shape[2] + 8) / 12);
-    if (expand_ || widen_) {
+    if (expand_) {
       // Each band makes the rows at its edges again, so bands are tall.
       ring_rows_ = (down_.kernel - 1) * down_.dilation + 1;
       ring_ = workspace.per_thread(4 * ring_rows_ * across_.in * channels_);
@@ -161,12 +146,14 @@ class DepthwiseRun {
     }
     row_parts_ = std::min(rows, wanted);
     const Index row_bytes = 4 * ceil_div(across_.out, col_parts_) * channels_;
-    if (widen_ || !epilogue_.is_direct()) results_ = workspace.per_thread(row_bytes);
+    if (pixels_ != Pixels::kFloats) sums_ = workspace.per_thread(4 * channels_ * kDepthwiseTile);
+    if (!epilogue_.is_direct()) results_ = workspace.per_thread(row_bytes);
     if (project_) middle_ = workspace.per_thread(row_bytes);
   }
 
-  const float* input_row(Band& band, Index image, Index y) const {
-    if (ring_rows_ == 0) return reinterpret_cast<const float*>(band.left) + image * strides_[0] + y * strides_[1];
+  const void* input_row(Band& band, Index image, Index y) const {
+    if (ring_rows_ == 0)
+      return band.left + (image * strides_[0] + y * strides_[1]) * (pixels_ == Pixels::kFloats ? 4 : 1);
     const Index row = image * down_.in + y, row_size = across_.in * channels_;
     float* ring = ring_.in<float>(band.arguments.workspace, band.thread);
     // With dilation, the rows between this output row's taps are made too: the next ones need them.
@@ -175,25 +162,17 @@ class DepthwiseRun {
       // The output's base is placed so that row `r` lands in its place in the ring.
       const Addresses addresses = {band.arguments.inputs.data(),
                                    reinterpret_cast<std::byte*>(ring + (r % ring_rows_ - r) * row_size)};
-      if (widen_) {
-        widen_->run(addresses, {r * across_.in, across_.in, 0, channels_});
-      } else {
-        expand_->run_rows({band.left, kernel_->expand->packed().data(), addresses, band.arguments.workspace},
-                          r * across_.in, across_.in, band.thread);
-      }
+      expand_->run_rows({band.left, kernel_->expand->packed().data(), addresses, band.arguments.workspace},
+                        r * across_.in, across_.in, band.thread);
     }
     return ring + row % ring_rows_ * row_size;
   }
 
-  void run_row(Band& band, Index row) const {
-    const Arguments& arguments = band.arguments;
-    const Index pixel = row * across_.out + band.first_x, width = band.end_x - band.first_x;
-    std::byte* out = address(arguments.outputs[0]);
-    if (project_) out = middle_.in(arguments.workspace, band.thread) - 4 * pixel * channels_;
-    const Addresses addresses = {arguments.inputs.data() + own_inputs_, out};
-    const bool direct = epilogue_.is_direct();
-
+  /// All but where its results go.
+  DepthwiseRow task_for(Band& band, Index row) const {
     DepthwiseRow task;
+    task.pixels = pixels_;
+    task.padding = static_cast<float>(kernel_->product.conv->pad_value);
     for (Index tap = 0; tap < down_.kernel; ++tap) {
       const Index y = row % down_.out * down_.stride + tap * down_.dilation - down_.pad;
       task.rows[tap] = y >= 0 && y < down_.in && across_.in > 0 ? input_row(band, row / down_.out, y) : nullptr;
@@ -205,26 +184,27 @@ class DepthwiseRun {
     task.dilation = across_.dilation;
     task.pad = across_.pad - band.first_x * across_.stride;
     task.width = across_.in;
+    task.out_width = band.end_x - band.first_x;
     task.pixel_stride = ring_rows_ == 0 ? strides_[2] : channels_;
-    task.out_width = width;
     task.channels = channels_;
     task.group = group_size(kernel_->product);
-    float* const results = results_.in<float>(arguments.workspace, band.thread);
-    task.out = direct ? epilogue_.output_at(addresses, pixel, 0) : results;
+    task.head = band.head;
+    task.sums = sums_.in<float>(band.arguments.workspace, band.thread);
+    return task;
+  }
+
+  void run_row(Band& band, Index row) const {
+    const Arguments& arguments = band.arguments;
+    const Index pixel = row * across_.out + band.first_x, width = band.end_x - band.first_x;
+    std::byte* out = address(arguments.outputs[0]);
+    if (project_) out = middle_.in(arguments.workspace, band.thread) - 4 * pixel * channels_;
+    const Addresses addresses = {arguments.inputs.data() + own_inputs_, out};
+    const bool direct = epilogue_.is_direct();
+    DepthwiseRow task = task_for(band, row);
+    task.out = direct ? epilogue_.output_at(addresses, pixel, 0) : results_.in<float>(arguments.workspace, band.thread);
     task.out_stride = direct ? epilogue_.output_stride() : channels_;
-    task.head = epilogue_.head_at(addresses, pixel, 0);
-    const Routines& routines = kernel_->device().routines;
-    if (widen_) {
-      const Sums sums = {Sums::kWholeFloats, results, channels_, width, 0, channels_, task.out, task.out_stride};
-      const Head head =
-          std::exchange(task.head, {.addends = {kernel_->corrections.data()}, .low = -HUGE_VALF, .high = HUGE_VALF});
-      task.out = results;
-      task.out_stride = channels_;
-      routines.depthwise(task);
-      routines.finish(head, sums);
-    } else {
-      routines.depthwise(task);
-    }
+    epilogue_.place_head(task.head, addresses, pixel, 0);
+    kernel_->device().routines.depthwise(task);
     if (!direct) epilogue_.finish(addresses, {pixel, width, 0, channels_}, task.out, channels_);
     if (!project_) return;
     project_->run_rows({out,
@@ -237,12 +217,12 @@ class DepthwiseRun {
   const DepthwiseKernel* kernel_;
   Index channels_, images_ = 0, ring_rows_ = 0, row_parts_ = 1, col_parts_ = 1;
   std::size_t own_inputs_ = 0, project_inputs_ = 0;
+  Pixels pixels_ = Pixels::kFloats;
   Slide down_ = {}, across_ = {};
   Ints strides_;
   Epilogue epilogue_;
-  std::optional<Pointwise> widen_;
   std::optional<Gemm> expand_, project_;
-  Workspace::Part ring_, results_, middle_;
+  Workspace::Part ring_, sums_, results_, middle_;
 };
 
 Runner DepthwiseKernel::plan(const Arguments& shapes, const Bindings& symbols) const {

@@ -1,5 +1,6 @@
 #include "backends/cpu/epilogue.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 namespace kiln::cpu {
@@ -39,6 +40,7 @@ class Epilogue::Matcher {
     }
     if (reach == Reach::kBytes) {
       take_round_trip();
+      if (is_one_row(input_of(partner(BinaryFn::kAdd)))) sources_.late_bias = take_input(BinaryFn::kAdd);
       take_residual();
     }
     while (take_bound()) at_ = reader();
@@ -205,6 +207,22 @@ Epilogue::Epilogue(const Routines& routines, const Program& program, DType sums,
   tail_ = Pointwise(routines, tail, dtypes, output.dtype, std::move(grid));
 }
 
+Head Epilogue::head(const Addresses& addresses) const {
+  const Sources& from = sources_;
+  const Encoding& to = head_.result.encoding;
+  Head head = head_;
+  const bool has_only_bias = from.offsets == 0 && from.addends[0] != 0 && head.strides[0] == 0 &&
+                             from.addends[1] == 0 && from.to_bytes.scales == 0 && from.late_bias == 0 &&
+                             from.residual_bytes == 0;
+  if (has_only_bias && head.low <= 0 && head.high > 0 && from.result.scales != 0 && from.result.zero == 0 &&
+      !to.is_signed) {
+    const std::span scales(addresses.inputs[from.result.scales].as<float>(),
+                           to.scales.varies ? tail_.grid().cols() : 1);
+    head.is_plain = std::ranges::all_of(scales, [](float scale) { return scale > 0; });
+  }
+  return head;
+}
+
 void Epilogue::place_head(Head& head, const Addresses& addresses, Index row, Index col) const {
   const auto floats = [&](int input) { return input != 0 ? addresses.inputs[input].as<float>() : nullptr; };
   const auto place = [&](Factors& factors, int input) { factors.values = floats(input) + (factors.varies ? col : 0); };
@@ -221,6 +239,7 @@ void Epilogue::place_head(Head& head, const Addresses& addresses, Index row, Ind
     place_encoding(head.to_bytes, sources_.to_bytes);
     place_encoding(head.from_bytes, sources_.from_bytes);
   }
+  if (sources_.late_bias != 0) head.late_bias = floats(sources_.late_bias) + col;
   if (sources_.residual_bytes != 0) {
     head.residual.data = address(addresses.inputs[sources_.residual_bytes]) + row * head.residual.stride + col;
     place_encoding(head.residual.encoding, sources_.residual);

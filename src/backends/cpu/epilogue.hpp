@@ -25,6 +25,8 @@ class Epilogue {
 
   /// The head without its addresses, which `place_head` fills in.
   const Head& head() const { return head_; }
+  /// The same, marked if it is plain. That takes a look at each column.
+  Head head(const Addresses& addresses) const;
   void place_head(Head& head, const Addresses& addresses, Index row, Index col) const;
   Head head_at(const Addresses& addresses, Index row, Index col) const {
     Head head = head_;
@@ -44,7 +46,7 @@ class Epilogue {
     int scales = 0, zero = 0;
   };
   struct Sources {
-    int offsets = 0, scales = 0, addends[2] = {}, residual_bytes = 0;
+    int offsets = 0, scales = 0, addends[2] = {}, late_bias = 0, residual_bytes = 0;
     EncodingSources to_bytes, from_bytes, residual, result;
   };
 

@@ -195,29 +195,33 @@ const std::byte* Gemm::stage(const std::byte* left, void* workspace) const {
   return staged_.in(workspace);
 }
 
-void Gemm::point_at_rows(Strip& strip, const std::byte* left, Index row, Index count) const {
+void Gemm::point_at_rows(Strip& strip, const std::byte* left, Index row, Index count, EvenRows& known) const {
   const Index stride = left_rows_.stride(0);
-  for (Index done = 0; done < count;) {
-    const Index rows = std::min(count - done, left_rows_.even_rows(row + done));
-    const std::byte* first = left + left_rows_.offset(0, row + done);
-    for (Index r = 0; r < rows; ++r) strip.a[done++] = first + r * stride;
+  const std::byte** pointer = strip.a;
+  for (const Index end = row + count; row < end;) {
+    if (row < known.first || row >= known.end) {
+      known = {row, row + left_rows_.even_rows(row), left_rows_.offset(0, row)};
+    }
+    const std::byte* at = left + known.offset + (row - known.first) * stride;
+    for (const Index stop = std::min(end, known.end); row < stop; ++row, at += stride) *pointer++ = at;
   }
 }
 
 void Gemm::prepare(const Operands& operands, Strip& strip, const std::byte* left, const std::byte* matrix, Index row,
                    Index count, std::byte* to) const {
+  EvenRows known;
   if (prologue_) {
     prologue_->run({operands.prologue_inputs, to - row * prepared_stride_}, {row, count, 0, layout_.depth});
     for (Index r = 0; r < count; ++r) strip.a[r] = to + r * prepared_stride_;
   }
   if (layout_.paired) {
     const auto* factors = reinterpret_cast<const float*>(matrix + layout_.panels() * layout_.panel_bytes());
-    if (!prologue_) point_at_rows(strip, left, row, count);
+    if (!prologue_) point_at_rows(strip, left, row, count, known);
     device_->routines.balance_rows(strip, count, factors, factors[layout_.padded_words()], reinterpret_cast<float*>(to),
                                    prepared_stride_ / 4);
   }
   if (layout_.is_tiled() && widen_ == nullptr) {
-    point_at_rows(strip, left, row, count);
+    point_at_rows(strip, left, row, count, known);
     device_->routines.tiles.gather_rows(strip, count, to, prepared_stride_);
   }
   if (widen_ == nullptr) return;
@@ -251,12 +255,16 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
   const bool fetches_rows = !fetches && !prologue_ && blocks == 1 && runs_.size() == 1 && left_rows_.is_even(0) &&
                             left_rows_.stride(0) == row_bytes;
 
+  // A small part would not repay the look at every column.
+  const bool is_short = rows.count * (end_panel - first_panel) < panels * std::ssize(matrices_);
+
+  EvenRows known;
   Index live_runs[kMaxSkippableTaps];
   const TileClaim tiles(layout_);
   Strip strip;
   strip.a_stride = prepared_stride_;
   strip.is_large = has_large_output_;
-  strip.head = epilogue_.head();
+  strip.head = is_short ? epilogue_.head() : epilogue_.head(operands.addresses);
   strip.runs = skips ? live_runs : runs_.data();
   strip.run_count = std::ssize(runs_);
   strip.run_words = run_words_;
@@ -289,7 +297,7 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
         if (block == 0 && !rows.are_prepared) prepare(operands, strip, left, matrix, row, count, first);
         for (Index r = 0; r < count; ++r) strip.a[r] = first + r * prepared_stride_;
       } else {
-        point_at_rows(strip, left, row, count);
+        point_at_rows(strip, left, row, count, known);
       }
       strip.rows = count;
       strip.out =

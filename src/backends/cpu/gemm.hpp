@@ -36,13 +36,18 @@ class Gemm {
     bool are_prepared;  ///< In this thread's memory, by its last call.
   };
 
+  /// Rows of the left operand that are evenly spaced, and where the first lies. Finding that out takes divisions.
+  struct EvenRows {
+    Index first = 0, end = 0, offset = 0;
+  };
+
   void locate_left(const Product& product, const TensorView& left, std::vector<Slide> slides, Workspace& workspace);
   void find_live_taps(const std::vector<Slide>& slides);
   /// Lists the runs of `row`, without its padding, and returns for how many of `most` rows from there they hold.
   Index skip_padding(Index row, Index most, Index* runs) const;
   void divide_work();
   void multiply(const Operands& operands, const Rows& rows, Index first_panel, Index end_panel, int thread) const;
-  void point_at_rows(Strip& strip, const std::byte* left, Index row, Index count) const;
+  void point_at_rows(Strip& strip, const std::byte* left, Index row, Index count, EvenRows& known) const;
   /// Brings a strip's rows into the form that the register tile reads: a prologue's results, balanced floats, or whole
   /// words of integers.
   void prepare(const Operands& operands, Strip& strip, const std::byte* left, const std::byte* matrix, Index row,

@@ -127,6 +127,9 @@ class Translator {
   bool is_only_use(int index, BinaryFn fn) const {
     return uses_[index] == 1 && code_[index].code == Opcode::kBinary && code_[index].binary == fn;
   }
+  bool is_only_use(int index, UnaryFn fn) const {
+    return uses_[index] == 1 && code_[index].code == Opcode::kUnary && code_[index].unary == fn;
+  }
 
   /// One cheaper operation for `fn(a, b)` on floats, or -1.
   int fused(BinaryFn fn, int a, int b) {
@@ -134,8 +137,14 @@ class Translator {
     if (fn == BinaryFn::kAdd && is_only_use(a, BinaryFn::kMul)) {
       return emit(Micro::kMulAdd, line_of(left.a), line_of(left.b), line_of(b));
     }
-    if (fn == BinaryFn::kMul && uses_[b] == 1 && right.code == Opcode::kUnary && right.unary == UnaryFn::kSigmoid) {
+    if (fn == BinaryFn::kMul && is_only_use(b, UnaryFn::kSigmoid)) {
       return emit(Micro::kMulSigmoid, line_of(a), line_of(right.a));
+    }
+    if (fn == BinaryFn::kMul && is_only_use(a, BinaryFn::kSub)) {
+      return emit(Micro::kSubMul, line_of(left.a), line_of(left.b), line_of(b));
+    }
+    if (fn == BinaryFn::kAdd && is_only_use(a, UnaryFn::kRound) && is_only_use(left.a, BinaryFn::kMul)) {
+      return emit(Micro::kMulRoundAdd, line_of(code_[left.a].a), line_of(code_[left.a].b), line_of(b));
     }
     if (!is_number(b)) return -1;
     if (fn == BinaryFn::kMin && is_only_use(a, BinaryFn::kMax) && is_number(left.b)) {
@@ -245,6 +254,14 @@ int copied_input(const Program& program, std::span<const DType> inputs, DType ou
 }
 
 }  // namespace
+
+bool may_fault(const Program& program) {
+  return std::ranges::any_of(program.code, [](const Instruction& step) {
+    const bool divides =
+        step.binary == BinaryFn::kDiv || step.binary == BinaryFn::kMod || step.binary == BinaryFn::kRem;
+    return step.reports_overflow || (step.code == Opcode::kBinary && divides && !is_float(step.type));
+  });
+}
 
 std::vector<int> use_counts(const Program& program) {
   std::vector<int> uses(program.code.size(), 0);

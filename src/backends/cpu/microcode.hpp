@@ -43,6 +43,9 @@ struct Microcode {
 std::optional<Microcode> translate(const Routines& routines, const Program& program, std::span<const DType> inputs,
                                    DType output);
 
+/// Whether some values of its inputs would make it refuse to run.
+bool may_fault(const Program& program);
+
 /// For each instruction, how many operands of later ones read it.
 std::vector<int> use_counts(const Program& program);
 

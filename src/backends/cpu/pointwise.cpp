@@ -1,6 +1,7 @@
 #include "backends/cpu/pointwise.hpp"
 
 #include <cstdlib>
+#include <numeric>
 
 namespace kiln::cpu {
 namespace {
@@ -9,6 +10,16 @@ namespace {
 constexpr Index kRegisterFileBytes = Microcode::kMaxValues * kMaxLanes * 8;
 constexpr Index kPreferredRegisterBytes = 12 << 10;
 constexpr Index kTransposingWidth = 32;
+constexpr Index kTableEntries = 256;
+
+/// Whether the output is many bytes that depend on nothing but those of input 0 and on single numbers.
+bool suits_table(const Grid& grid, std::span<const DType> inputs, DType output) {
+  if (inputs.empty() || !is_8bit(inputs[0]) || !is_8bit(output) || grid.step(0) != 1 || grid.step(1) != 1) return false;
+  for (std::size_t t = 2; t <= inputs.size(); ++t) {
+    if (!grid.is_even(t) || grid.stride(t) != 0 || grid.step(t) != 0) return false;
+  }
+  return grid.rows() * grid.cols() >= 2 * kTableEntries;
+}
 
 }  // namespace
 
@@ -26,7 +37,10 @@ Grid operand_grid(std::span<const TensorView> inputs, const TensorView& output, 
 
 Pointwise::Pointwise(const Routines& routines, const Program& program, std::span<const DType> inputs, DType output,
                      Grid grid)
-    : code_(translate(routines, program, inputs, output).value()), grid_(std::move(grid)), lanes_(routines.lanes) {
+    : routines_(&routines),
+      code_(translate(routines, program, inputs, output).value()),
+      grid_(std::move(grid)),
+      lanes_(routines.lanes) {
   const Index elements = kPreferredRegisterBytes / (code_.registers * code_.widest_lane);
   max_width_ = capacity_ = std::clamp<Index>(elements / kMaxLanes, 1, 64) * kMaxLanes;
   for (std::size_t t = 0; t <= inputs.size(); ++t) {
@@ -35,6 +49,7 @@ Pointwise::Pointwise(const Routines& routines, const Program& program, std::span
       max_width_ =
           std::min(max_width_, std::max(kTransposingWidth, capacity_ / grid_.even_rows(0) / kMaxLanes * kMaxLanes));
   }
+  uses_table_ = code_.lines.size() > 1 && suits_table(grid_, inputs, output) && !may_fault(program);
 }
 
 Pointwise::Pointwise(const Routines& routines, const Program& program, std::span<const TensorView> inputs,
@@ -101,10 +116,28 @@ void Pointwise::run(const Addresses& addresses, Patch patch, const Slot* first) 
   }
 }
 
+void Pointwise::look_up(const Addresses& addresses, const Patch& patch, const std::uint8_t* table) const {
+  for (Index row = patch.row, rows = 0; row < patch.row + patch.rows; row += rows) {
+    rows = std::min(patch.row + patch.rows - row, grid_.even_rows(row));
+    routines_->look_up(table, locate(0, addresses.output, row, patch.col),
+                       locate(1, address(addresses.inputs[0]), row, patch.col), rows, patch.cols);
+  }
+}
+
 void Pointwise::run_all(Device& device, const Addresses& addresses) const {
+  std::uint8_t table[kTableEntries];
+  if (uses_table_) {
+    std::uint8_t codes[kTableEntries];
+    std::iota(std::begin(codes), std::end(codes), 0);
+    const Slot every_code = {reinterpret_cast<std::byte*>(codes), kTableEntries, 1};
+    // As a job, for the floating-point mode of one.
+    device.pool.run(1, [&](Index /*task*/, int /*thread*/) {
+      run({addresses.inputs, reinterpret_cast<std::byte*>(table)}, {0, 1, 0, kTableEntries}, &every_code);
+    });
+  }
   constexpr Index kColumnUnit = 4 * kMaxLanes;
   const Index rows = grid_.rows(), cols = grid_.cols(), units = ceil_div(cols, kColumnUnit);
-  const Index wanted = device.tasks_for(rows * cols * std::ssize(code_.lines) / 4);
+  const Index wanted = device.tasks_for(rows * cols * (uses_table_ ? 2 : std::ssize(code_.lines)) / 4);
   // A few long rows are cut across instead.
   const Index row_parts = rows < 4 * wanted && units >= wanted ? 1 : std::min(rows, wanted);
   const Index col_parts = std::min(units, wanted / row_parts);
@@ -112,7 +145,8 @@ void Pointwise::run_all(Device& device, const Addresses& addresses) const {
     const Index r = task / col_parts, c = task % col_parts;
     const Index row = rows * r / row_parts, col = units * c / col_parts * kColumnUnit;
     const Index col_end = std::min(cols, units * (c + 1) / col_parts * kColumnUnit);
-    run(addresses, {row, rows * (r + 1) / row_parts - row, col, col_end - col});
+    const Patch part = {row, rows * (r + 1) / row_parts - row, col, col_end - col};
+    uses_table_ ? look_up(addresses, part, table) : run(addresses, part);
   });
 }
 

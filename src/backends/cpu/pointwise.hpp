@@ -40,10 +40,14 @@ class Pointwise {
     return {base + grid_.offset(tensor, row) + col * grid_.step(tensor), grid_.stride(tensor), grid_.step(tensor)};
   }
   void run_block(const Addresses& addresses, const Patch& block, const Slot* first) const;
+  void look_up(const Addresses& addresses, const Patch& patch, const std::uint8_t* table) const;
 
+  const Routines* routines_ = nullptr;
   Microcode code_;
   Grid grid_;
   Index lanes_ = 1, capacity_ = 0, max_width_ = 0;
+  /// Whether `run_all` computes only the 256 results that the bytes of input 0 can have, and looks the rest up.
+  bool uses_table_ = false;
 };
 
 std::vector<DType> dtypes_of(std::span<const TensorView> views);

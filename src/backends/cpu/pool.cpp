@@ -9,6 +9,7 @@ namespace {
 struct PoolTaps {
   Index offset = 0, count = 0;  ///< Of those inside the input.
   Index counted = 0;            ///< By an average.
+  Index alike = 1;              ///< How many positions from this one on have the same taps, each a stride further.
 };
 
 class PoolRun {
@@ -38,6 +39,8 @@ class PoolRun {
         position += op.window.strides[axis];
       }
     }
+    window_step_ = op.window.strides.back() * in.strides[op.kernel.size()];
+    count_alike(axes_.back());
     offsets_ = workspace.per_thread(8 * taps_);
   }
 
@@ -46,23 +49,26 @@ class PoolRun {
     device_->for_ranges(pixels_, taps_ * (channels_ * size / 32 + 2), [&](Index first, Index end, int thread) {
       Index* offsets = offsets_.in<Index>(arguments.workspace, thread);
       FoldRows rows = {.fold = fold_, .offsets = offsets, .cols = channels_};
-      Index origin = 0;
-      const PoolTaps* listed = nullptr;
-      for (Index pixel = first, x = first % width; pixel < end; ++pixel, x = x + 1 == width ? 0 : x + 1) {
-        // Along a row, the list of taps changes only at the borders.
-        const PoolTaps& along = axes_.back()[x];
-        if (x == 0 || listed == nullptr || listed->count != along.count || listed->counted != along.counted) {
-          origin = list_taps(pixel, offsets, rows) - along.offset;
-          listed = &along;
-        }
-        rows.in = address(arguments.inputs[0]) + (origin + along.offset) * size;
+      for (Index pixel = first, count = 0; pixel < end; pixel += count) {
+        const PoolTaps& along = axes_.back()[pixel % width];
+        count = std::min(along.alike, end - pixel);
+        rows.in = address(arguments.inputs[0]) + list_taps(pixel, offsets, rows) * size;
         rows.out = address(arguments.outputs[0]) + output_.offset(0, pixel);
-        device_->routines.fold_rows(rows);
+        device_->routines.fold_windows(rows, count, window_step_ * size, output_.stride(0));
       }
     });
   }
 
  private:
+  void count_alike(std::vector<PoolTaps>& line) const {
+    for (Index x = std::ssize(line) - 2; x >= 0; --x) {
+      const PoolTaps &taps = line[x], &next = line[x + 1];
+      if (next.count == taps.count && next.counted == taps.counted && next.offset == taps.offset + window_step_) {
+        line[x].alike = next.alike + 1;
+      }
+    }
+  }
+
   /// Fills in the taps' offsets from the first one, their count and the scale, and returns where the first one is.
   Index list_taps(Index pixel, Index* offsets, FoldRows& rows) const {
     Index origin = 0, count = 1, counted = 1;
@@ -80,7 +86,7 @@ class PoolRun {
   }
 
   Device* device_;
-  Index channels_, pixels_, taps_, image_stride_;
+  Index channels_, pixels_, taps_, image_stride_, window_step_;
   Grid output_;
   Fold fold_;
   std::vector<std::vector<PoolTaps>> axes_;

@@ -12,7 +12,8 @@ namespace kiln::cpu {
 /// Under `strict_types`, each result is still rounded to its own type's values.
 std::optional<Graph> widen_halves(const Graph& graph, const Config& config);
 
-/// Spells out transposed convolutions, and reductions and normalisations over awkward axes, in quicker ops.
+/// Spells out transposed convolutions, and reductions and normalisations over awkward axes, in quicker ops, and gathers
+/// functions of bytes.
 std::optional<Graph> simplify_for_kernels(const Graph& graph);
 
 /// The concat_chaining pass: Concat(a, b, c) becomes Concat(ab, c) where the graph already has ab = Concat(a, b).

@@ -1,3 +1,4 @@
+#include "backends/cpu/byte_functions.hpp"
 #include "backends/cpu/microcode.hpp"
 #include "backends/cpu/phases.hpp"
 #include "backends/cpu/prepare.hpp"
@@ -80,12 +81,28 @@ Simplifier simplifier_for(const Node& node) {
   if (node.inputs.empty()) return nullptr;
   const Value x = node.inputs[0];
   if (node.op.is<op::ConvTranspose>()) return Phases::suit(node) ? convolve_by_phases : nullptr;
-  if (is_product(node.op)) return has_quick_epilogue(node) || is_half(x.dtype()) ? nullptr : detach_epilogue;
+  if (is_product(node.op)) {
+    if (is_half(x.dtype())) return nullptr;
+    if (!has_quick_epilogue(node)) return detach_epilogue;
+    return ends_in_byte_function(node) ? detach_byte_function : nullptr;
+  }
   if (x.dtype() != DType::kFloat32) return nullptr;
   if (node.op.is<op::Norm>() && !is_row_norm(node)) return spell_out_norm;
   if (node.op.is<op::Softmax>() && !is_row_softmax(node)) return spell_out_softmax;
   const auto* reduce = node.op.as<op::Reduce>();
   return reduce != nullptr && !reduce->axes.empty() && !is_one_run(reduce->axes) ? split_reduce : nullptr;
+}
+
+std::optional<Graph> simplify_nodes(const Graph& graph) {
+  if (std::none_of(graph.nodes().begin(), graph.nodes().end(),
+                   [](const Node* node) { return simplifier_for(*node); })) {
+    return std::nullopt;
+  }
+  return rewrite(graph, reference::evaluate, [](Rewriter& rewriter, const Node& old) -> std::vector<Value> {
+    const Simplifier simplify = simplifier_for(old);
+    if (simplify == nullptr) return {};
+    return {simplify(rewriter.builder(), old, rewriter.operands(old))};
+  });
 }
 
 }  // namespace
@@ -99,15 +116,9 @@ bool has_quick_epilogue(const Node& node) {
 }
 
 std::optional<Graph> simplify_for_kernels(const Graph& graph) {
-  if (std::none_of(graph.nodes().begin(), graph.nodes().end(),
-                   [](const Node* node) { return simplifier_for(*node); })) {
-    return std::nullopt;
-  }
-  return rewrite(graph, reference::evaluate, [](Rewriter& rewriter, const Node& old) -> std::vector<Value> {
-    const Simplifier simplify = simplifier_for(old);
-    if (simplify == nullptr) return {};
-    return {simplify(rewriter.builder(), old, rewriter.operands(old))};
-  });
+  std::optional<Graph> simple = simplify_nodes(graph);
+  std::optional<Graph> joined = join_byte_functions(simple ? *simple : graph);
+  return joined ? std::move(joined) : std::move(simple);
 }
 
 }  // namespace kiln::cpu

@@ -252,6 +252,130 @@ TEST_P(CpuKernels, RequantiseInEveryEncoding) {
   }
 }
 
+/// Appends a round trip through bytes, with the scale, its inverse and the zero point as inputs from `first` on.
+int through_bytes(Program& p, int x, DType type, int first) {
+  const int steps = p.unary(UnaryFn::kRound, p.binary(BinaryFn::kMul, x, p.input(first + 1, kF32)));
+  const int codes = p.saturate(p.binary(BinaryFn::kAdd, steps, p.input(first + 2, kF32)), type);
+  const int centred = p.binary(BinaryFn::kSub, p.cast(codes, kF32), p.input(first + 2, kF32));
+  return p.binary(BinaryFn::kMul, centred, p.input(first, kF32));
+}
+
+TEST_P(CpuKernels, AddABiasAndActivateBetweenRoundTrips) {
+  for (const DType type : {kU8, kI8}) {
+    Program p;
+    const int sums = p.cast(p.input(0, kI32), kF32);
+    int x = through_bytes(p, p.binary(BinaryFn::kMul, sums, p.input(1, kF32)), type, 3);
+    x = through_bytes(p, p.binary(BinaryFn::kAdd, x, p.input(2, kF32)), type, 3);
+    p.saturate(p.binary(BinaryFn::kMul, x, p.unary(UnaryFn::kAbs, x)), type);
+    check_cpu([&](Model& m) {
+      const Value image = m.input(type, {1, m.dynamic("height", {5, 1}), 7, 43});
+      for (const std::int64_t groups : {1, 43}) {
+        m.output(m.add(op::Conv{sliding(1, 1), groups, 17, p},
+                       {image, m.weight(kI8, {43, 3, 3, 43 / groups}), m.weight(kF32, {43}, {1e-5, 1e-4}),
+                        m.weight(kF32, {43}), scalar(m, kF32, 0.1), scalar(m, kF32, 10), scalar(m, kF32, 61)}));
+      }
+    });
+  }
+}
+
+TEST_P(CpuKernels, BoundWhatBecomesBytesAtAnyScale) {
+  const Tensor values =
+      Tensor::from_doubles(kF32, {12, 1}, {-INFINITY, -3e38, -9, -1.3, -0.2, 0, 0.26, 2, 5.9, 7, 3e38, NAN});
+  for (const DType type : {kU8, kI8}) {
+    check_cpu([&](Model& m) {
+      const Value x = m.input(values);
+      for (const double low : {-1.25, 0.0, 3.0}) {
+        Program p;
+        const int sums = p.binary(BinaryFn::kAdd, p.input(0, kF32), p.input(2, kF32));
+        const int above = p.binary(BinaryFn::kMax, sums, p.literal(kF32, low));
+        const int bounded = p.binary(BinaryFn::kMin, above, p.literal(kF32, 6));
+        p.saturate(p.binary(BinaryFn::kMul, bounded, p.input(1, kF32)), type);
+        for (std::int64_t cols = 1; const double scale : {10.0, 100.0, -10.0, 0.0, 1e30, 0.4}) {
+          m.output(m.add(op::MatMul{false, p},
+                         {x, m.weight(kF32, {1, cols}), scalar(m, kF32, scale), m.weight(kF32, {cols})}));
+          cols += 5 + cols;
+        }
+      }
+    });
+  }
+}
+
+TEST_P(CpuKernels, RequantiseByChannelWithScalesOfEitherSign) {
+  for (const Range inverses : {Range{20, 90}, Range{-3, 90}}) {
+    check_cpu([&](Model& m) {
+      for (const DType type : {kU8, kI8, kF32}) {
+        const bool floats = type == kF32;
+        Program p;
+        int x = floats ? p.input(0, kF32) : p.binary(BinaryFn::kMul, p.cast(p.input(0, kI32), kF32), p.input(3, kF32));
+        x = p.unary(UnaryFn::kRelu, p.binary(BinaryFn::kAdd, x, p.input(1, kF32)));
+        p.saturate(p.binary(BinaryFn::kMul, p.binary(BinaryFn::kMin, x, p.literal(kF32, 6)), p.input(2, kF32)), kU8);
+        // Whole numbers keep a sum of floats exact.
+        const Value codes = m.input(floats ? kI8 : type, {1, 3, 19, 43}, floats ? Range{-2, 2} : Range{});
+        for (const std::int64_t groups : {1, 43}) {
+          const Value filters = m.weight(kI8, {43, 3, 3, 43 / groups}, floats ? Range{-1, 1} : Range{});
+          std::vector operands = {floats ? cast(m, codes, kF32) : codes, floats ? cast(m, filters, kF32) : filters,
+                                  m.weight(kF32, {43}), m.weight(kF32, {43}, inverses)};
+          if (!floats) operands.push_back(m.weight(kF32, {43}, {1e-5, 3e-4}));
+          m.output(m.add(op::Conv{sliding(groups == 1 ? 2 : 1, 1), groups, 0, p}, operands));
+        }
+      }
+    });
+  }
+}
+
+TEST_P(CpuKernels, RunAChainFromBytesToBytesAsOneLayer) {
+  for (const DType type : {kU8, kI8}) {
+    const Engine engine = check_cpu([&](Model& m) {
+      const Value codes = m.input(type, {m.dynamic("rows", {90, 1}), 77});
+      const Value x = mul(m, sub(m, cast(m, codes, kF32), 31.0), m.weight(kF32, {}, {0.04, 0.05}));
+      Value y = x;
+      for (int i = 0; i < 5; ++i) {
+        Program p;
+        const int one = p.input(0, kF32), other = p.input(1, kF32);
+        through_bytes(p, p.binary(BinaryFn::kSub, p.unary(UnaryFn::kAbs, one), other), type, 2);
+        y = m.add(op::Map{p}, {y, x, m.weight(kF32, {}, {0.05, 0.1}), m.weight(kF32, {}, {9, 11}), scalar(m, kF32, i)});
+      }
+      Program p;
+      p.saturate(p.input(0, kF32), type == kU8 ? kI8 : kU8);
+      m.output(m.add(op::Map{p}, {mul(m, y, 9.0)}));
+    });
+    EXPECT_EQ(engine.layers().size(), 1U);
+  }
+}
+
+TEST_P(CpuKernels, LookUpBytesInWindowsButNeverDivideByAnAbsentZero) {
+  check_cpu([](Model& m) {
+    const Value x = m.input(kU8, {3, 9, 100}, {1, 255}), part = narrow(m, narrow(m, x, 2, 5, 70), 1, 1, 7);
+    m.output(concat(m, {mul(m, part, part), add(m, part, m.input(kU8, {}))}, 2));
+    m.output(divide(m, 200.0, x));
+  });
+}
+
+TEST_P(CpuKernels, PoolAnyNumberOfChannels) {
+  for (const DType type : {kU8, kI8, kF32}) {
+    check_cpu([&](Model& m) {
+      for (const std::int64_t channels : {1, 2, 3, 6, 13, 21, 37, 70}) {
+        const Value x = m.input(type, {2, 5, 11, channels});
+        m.output(m.add(op::Pool{PoolFn::kMax, {3, 3}, sliding(2, 1), {0, 0}}, {x}));
+        m.output(m.add(op::Pool{PoolFn::kMax, {2, 3}, sliding(1, 1, 2), {0, 0}}, {x}));
+      }
+    });
+  }
+}
+
+TEST_P(CpuKernels, SumBytesDepthwiseWithAnyPadding) {
+  for (const DType type : {kU8, kI8}) {
+    check_cpu([&](Model& m) {
+      const Value x = m.input(type, {1, 4, m.dynamic("w", {28, 37, 3}), 203});
+      for (const std::int64_t size : {3, 4, 5, 7}) {
+        const Value filters = m.weight(kI8, {203, size, size, 1});
+        m.output(m.add(op::Conv{sliding(1, size / 2), 203, 101}, {x, filters}));
+        m.output(m.add(op::Conv{sliding(2, size - 1), 203, size == 3 ? 0 : 7}, {x, filters}));
+      }
+    });
+  }
+}
+
 TEST_P(CpuKernels, PairProducts) {
   if (!cpu::chosen_instruction_set().spare_adders) return SUCCEED() << "never chosen here";
   const Engine engine = check_cpu([](Model& m) {

@@ -6,6 +6,38 @@
 namespace kiln::cpu {
 namespace {
 
+/// Rounds four vectors, of values no larger than a `Byte` holds, to one of bytes. A NaN gives the lowest.
+template <class Byte>
+KILN_INLINE Words packed_bytes(const Floats (&x)[4]) {
+  constexpr bool kSigned = Byte(-1) < 0;
+#ifdef __AVX2__
+#ifdef __AVX512F__
+  const auto whole = [&](int i) { return _mm512_maskz_cvtps_epi32(kAllLanes, x[i]); };
+  const __m512i first = _mm512_packs_epi32(whole(0), whole(1)), second = _mm512_packs_epi32(whole(2), whole(3));
+  const __m512i quads = kSigned ? _mm512_packs_epi16(first, second) : _mm512_packus_epi16(first, second);
+#else
+  const auto whole = [&](int i) { return _mm256_cvtps_epi32(x[i]); };
+  const __m256i first = _mm256_packs_epi32(whole(0), whole(1)), second = _mm256_packs_epi32(whole(2), whole(3));
+  const __m256i quads = kSigned ? _mm256_packs_epi16(first, second) : _mm256_packus_epi16(first, second);
+#endif
+  // Each 128 bits now hold one word from each of the four.
+  constexpr int kParts = kLanes / 4;
+  return bits(permuted(reinterpret_cast<Floats>(quads), lane_numbers() % kParts * 4 + lane_numbers() / kParts));
+#elif defined(__aarch64__)
+  const auto whole = [&](int i) { return vcvtnq_s32_f32(vmaxnmq_f32(x[i], splat(kSigned ? -128 : 0))); };
+  const auto halves = [&](int i) { return vmovn_high_s32(vmovn_s32(whole(i)), whole(i + 1)); };
+  return vreinterpretq_s32_s8(vmovn_high_s16(vmovn_s16(halves(0)), halves(2)));
+#else
+  const Floats lowest = splat(kSigned ? -128 : 0);
+  Words result = {};
+  for (int i = 0; i < 4; ++i) {
+    const Words whole = __builtin_convertvector(nearest(x[i] > lowest ? x[i] : lowest), Words);
+    result[i] = __builtin_bit_cast(std::int32_t, __builtin_convertvector(whole, typename VectorOf<Byte, kLanes>::Type));
+  }
+  return result;
+#endif
+}
+
 /// Up to two vectors of columns. With `Ragged`, it is one vector that holds only `count`.
 template <int Vectors, bool Ragged>
 struct Columns {
@@ -22,40 +54,8 @@ struct Columns {
   template <class Byte>
   KILN_INLINE Floats bytes(const std::byte* row, int v) const {
     std::byte part[kLanes] = {};
-    if (Ragged) __builtin_memcpy(part, row + first, count);
-    Words wide;
-    convert_vector<Byte, std::int32_t>(reinterpret_cast<std::byte*>(&wide), Ragged ? part : row + first + v * kLanes);
-    return to_floats(wide);
-  }
-
-  /// Rounds and stores values that are no larger than a `Byte` holds. A NaN gives the lowest.
-  template <class Byte>
-  KILN_INLINE void store_bytes(std::byte* row, const Floats (&x)[Vectors]) const {
-    std::byte part[2 * kLanes];
-    std::byte* to = Vectors == 2 ? row + first : part;
-    constexpr bool kSigned = Byte(-1) < 0;
-#if defined(__AVX512F__)
-    const __m512i pairs = _mm512_packs_epi32(_mm512_maskz_cvtps_epi32(kAllLanes, x[0]),
-                                             _mm512_maskz_cvtps_epi32(kAllLanes, x[Vectors - 1]));
-    const __m512i quads = kSigned ? _mm512_packs_epi16(pairs, pairs) : _mm512_packus_epi16(pairs, pairs);
-    const Words order = {0, 4, 8, 12, 1, 5, 9, 13};
-    const __m512i sorted = _mm512_maskz_permutexvar_epi32(kAllLanes, reinterpret_cast<__m512i>(order), quads);
-    store(to, load<__m256i>(&sorted));
-#elif defined(__AVX2__)
-    const __m256i pairs = _mm256_packs_epi32(_mm256_cvtps_epi32(x[0]), _mm256_cvtps_epi32(x[Vectors - 1]));
-    const __m256i quads = kSigned ? _mm256_packs_epi16(pairs, pairs) : _mm256_packus_epi16(pairs, pairs);
-    store(to, _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(quads, _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0))));
-#elif defined(__aarch64__)
-    const auto whole = [](Floats value) { return vcvtnq_s32_f32(vmaxnmq_f32(value, splat(kSigned ? -128 : 0))); };
-    store(to, vmovn_s16(vmovn_high_s32(vmovn_s32(whole(x[0])), whole(x[Vectors - 1]))));
-#else
-    const Floats lowest = splat(kSigned ? -128 : 0);
-    for (int v = 0; v < Vectors; ++v) {
-      const Words whole = __builtin_convertvector(nearest(x[v] > lowest ? x[v] : lowest), Words);
-      store(to + v * kLanes, __builtin_convertvector(whole, typename VectorOf<Byte, kLanes>::Type));
-    }
-#endif
-    if (Vectors == 1) __builtin_memcpy(row + first, part, Ragged ? count : kLanes);
+    if (Ragged) copy_few(part, row + first, count);
+    return floats_of_bytes<Byte>(Ragged ? part : row + first + v * kLanes);
   }
 };
 
@@ -68,11 +68,8 @@ KILN_INLINE void encode(Floats (&x)[Rows][Vectors], const Encoding& to, Columns<
   KILN_EACH_SUM x[r][v] *= scales[v];
   if (to.rounds_first) KILN_EACH_SUM x[r][v] = nearest(x[r][v]);
   if (to.zero != nullptr) KILN_EACH_SUM x[r][v] += *to.zero;
-  if (to.is_signed) {
-    KILN_EACH_SUM x[r][v] = from_bits(bits(at_most(x[r][v], splat(127))) & (x[r][v] == x[r][v]));  // NOLINT
-  } else {
-    KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(255));
-  }
+  KILN_EACH_SUM x[r][v] = at_most(x[r][v], splat(to.is_signed ? 127 : 255));
+  if (to.is_signed) KILN_EACH_SUM x[r][v] = from_bits(bits(x[r][v]) & (x[r][v] == x[r][v]));  // NOLINT
 }
 
 template <int Rows, int Vectors, bool Ragged>
@@ -125,18 +122,52 @@ KILN_INLINE void store_rows(const Floats (&x)[Rows][Vectors], float* out, Index 
                        : store(out + r * stride + v * kLanes, x[r][v]);
 }
 
+template <class Byte, int Rows, int Vectors, bool Ragged>
+KILN_INLINE void store_bytes(const Floats (&x)[Rows][Vectors], std::byte* out, Index stride,
+                             Columns<Vectors, Ragged> at) {
+  constexpr int kRowBytes = Vectors * kLanes, kPackedRows = 4 / Vectors;
+  out += at.first;
+  KILN_UNROLL for (int first = 0; first < Rows; first += kPackedRows) {
+    Floats four[4];
+    KILN_UNROLL for (int i = 0; i < 4; ++i) four[i] = x[smaller(first + i / Vectors, Rows - 1)][i % Vectors];
+    const Words packed = packed_bytes<Byte>(four);
+    KILN_UNROLL for (int r = 0; r < kPackedRows; ++r, out += stride) {
+      if (first + r >= Rows) break;
+      const std::byte* row = reinterpret_cast<const std::byte*>(&packed) + r * kRowBytes;
+      Ragged ? copy_few(out, row, at.count) : store(out, load<typename VectorOf<Byte, kRowBytes>::Type>(row));
+    }
+  }
+}
+
+/// Positive scales keep the order of values, so the upper bound can follow them, and saturation is the lower one.
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE void finish_plainly(Floats (&x)[Rows][Vectors], const Head& head, Index row, Columns<Vectors, Ragged> at) {
+  KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
+    const Floats bias = at.floats(head.addends[0], v), inverse = at.factors(head.result.encoding.scales, v);
+    const Floats top = at_most(inverse * head.high, splat(255));
+    KILN_UNROLL for (int r = 0; r < Rows; ++r) x[r][v] = at_most((x[r][v] + bias) * inverse, top);
+  }
+  store_bytes<std::uint8_t>(x, head.result.data + row * head.result.stride, head.result.stride, at);
+}
+
 /// Several rows at a time, so that each of the head's options costs one branch for them all.
 template <int Rows, int Vectors, bool Ragged>
 KILN_INLINE void finish_rows(Floats (&x)[Rows][Vectors], const Head& head, Index row, Columns<Vectors, Ragged> at,
-                             float* out, Index out_stride) {
+                             float* out, Index out_stride, Sums::Kind kind = Sums::kAsTheyAre) {
+  if (kind == Sums::kWholeFloats && (head.offsets != nullptr || head.scales.values == nullptr)) {
+    KILN_EACH_SUM x[r][v] = from_bits(__builtin_convertvector(x[r][v], Words));
+    kind = Sums::kAsTheyAre;
+  }
   if (head.offsets != nullptr) {
     const Words offsets[2] = {bits(at.floats(head.offsets, 0)), bits(at.floats(head.offsets, Vectors - 1))};
     KILN_EACH_SUM x[r][v] = from_bits(bits(x[r][v]) + offsets[v]);
   }
   if (head.scales.values != nullptr) {
     const Floats scales[2] = {at.factors(head.scales, 0), at.factors(head.scales, Vectors - 1)};
-    KILN_EACH_SUM x[r][v] = to_floats(bits(x[r][v])) * scales[v];
+    if (kind == Sums::kAsTheyAre) KILN_EACH_SUM x[r][v] = to_floats(bits(x[r][v]));
+    KILN_EACH_SUM x[r][v] *= scales[v];
   }
+  if (head.is_plain) return finish_plainly(x, head, row, at);
   add_addends(x, head, row, at);
   if (head.to_bytes.scales.values != nullptr) {
     encode(x, head.to_bytes, at);
@@ -144,6 +175,7 @@ KILN_INLINE void finish_rows(Floats (&x)[Rows][Vectors], const Head& head, Index
     KILN_EACH_SUM x[r][v] = nearest(x[r][v] > lowest ? x[r][v] : lowest);
     decode(x, head.from_bytes, at);
   }
+  if (head.late_bias != nullptr) add_rows(x, head.late_bias, 0, at);
   if (const ByteTensor& residual = head.residual; residual.data != nullptr) {
     residual.encoding.is_signed ? add_bytes<std::int8_t>(x, residual, row, at)
                                 : add_bytes<std::uint8_t>(x, residual, row, at);
@@ -153,13 +185,9 @@ KILN_INLINE void finish_rows(Floats (&x)[Rows][Vectors], const Head& head, Index
   const ByteTensor& result = head.result;
   if (result.data == nullptr) return store_rows(x, out + row * out_stride, out_stride, at);
   encode(x, result.encoding, at);
-  const Index stride = result.stride;
-  std::byte* bytes = result.data + row * stride;
-  if (result.encoding.is_signed) {
-    KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::int8_t>(bytes + r * stride, x[r]);
-  } else {
-    KILN_UNROLL for (int r = 0; r < Rows; ++r) at.template store_bytes<std::uint8_t>(bytes + r * stride, x[r]);
-  }
+  std::byte* bytes = result.data + row * result.stride;
+  result.encoding.is_signed ? store_bytes<std::int8_t>(x, bytes, result.stride, at)
+                            : store_bytes<std::uint8_t>(x, bytes, result.stride, at);
 }
 
 template <int Rows, int Vectors, bool Ragged>
@@ -167,8 +195,7 @@ KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors
   Floats x[Rows][Vectors];
   const Columns<Vectors, Ragged> in_block = {at.first - sums.first_col, at.count};
   KILN_EACH_SUM x[r][v] = in_block.floats(sums.data + (row + r) * sums.stride, v);
-  if (sums.kind == Sums::kWholeFloats) KILN_EACH_SUM x[r][v] = from_bits(__builtin_convertvector(x[r][v], Words));
-  finish_rows(x, head, row, at, sums.out, sums.out_stride);
+  finish_rows(x, head, row, at, sums.out, sums.out_stride, sums.kind);
 }
 
 #undef KILN_EACH_SUM
@@ -177,7 +204,7 @@ KILN_INLINE void finish_rows(const Head& head, const Sums& sums, Columns<Vectors
 template <int Vectors, bool Ragged>
 KILN_INLINE void finish_columns(const Head& head, const Sums& sums, Columns<Vectors, Ragged> at) {
   constexpr int kMany = kLanes == 16 ? 7 : kLanes == 8 ? 6 : 3;
-  Index row = 0;
+  Index row = sums.first_row;
   for (; row + kMany <= sums.rows; row += kMany) finish_rows<kMany>(head, sums, at, row);
   for (; row + 2 <= sums.rows; row += 2) finish_rows<2>(head, sums, at, row);
   if (row < sums.rows) finish_rows<1>(head, sums, at, row);

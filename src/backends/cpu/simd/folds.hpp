@@ -37,36 +37,64 @@ KILN_INLINE void fold_columns(const FoldRows& rows, Index col) {
 }
 
 template <Fold Kind>
-void fold_floats(const FoldRows& rows) {
+KILN_INLINE void fold_floats(const FoldRows& rows) {
   Index col = 0;
   for (; col + 4 * kLanes <= rows.cols; col += 4 * kLanes) fold_columns<Kind, 4>(rows, col);
   for (; col + kLanes <= rows.cols; col += kLanes) fold_columns<Kind, 1>(rows, col);
   if (col < rows.cols) fold_columns<Kind, 0>(rows, col);
 }
 
+/// Two vectors of columns, which may overlap.
 template <class Byte, class T>
-KILN_INLINE void largest_bytes(const FoldRows& rows, Index col) {
-  T result = T{} + static_cast<Byte>(Byte(-1) < 0 ? -128 : 0);
+KILN_INLINE void largest_bytes(const FoldRows& rows, Index first, Index second) {
+  T one = T{} + static_cast<Byte>(Byte(-1) < 0 ? -128 : 0), other = one;
   for (Index r = 0; r < rows.count; ++r) {
-    const T x = load<T>(static_cast<const Byte*>(rows.in) + rows.offsets[r] + col);
-    result = x > result ? x : result;
+    const Byte* row = static_cast<const Byte*>(rows.in) + rows.offsets[r];
+    const T x = load<T>(row + first), y = load<T>(row + second);
+    one = x > one ? x : one;
+    other = y > other ? y : other;
   }
-  store(static_cast<Byte*>(rows.out) + col, result);
+  store(static_cast<Byte*>(rows.out) + first, one);
+  store(static_cast<Byte*>(rows.out) + second, other);
 }
 
-template <class Byte>
-void fold_bytes(const FoldRows& rows) {
-  Index col = 0;
-  for (; col + 16 <= rows.cols; col += 16) largest_bytes<Byte, typename VectorOf<Byte, 16>::Type>(rows, col);
-  for (; col < rows.cols; ++col) largest_bytes<Byte, Byte>(rows, col);
+/// By the widest vectors that the columns fill.
+template <class Byte, int Width = kVectorBytes>
+KILN_INLINE void fold_bytes(const FoldRows& rows) {
+  if constexpr (Width > 1) {
+    if (rows.cols < Width) return fold_bytes<Byte, Width / 2>(rows);
+  }
+  const Index last = rows.cols - Width;
+  for (Index col = 0; col < rows.cols; col += 2 * Width) {
+    largest_bytes<Byte, typename VectorOf<Byte, Width>::Type>(rows, smaller(col, last), smaller(col + Width, last));
+  }
 }
 
-inline void fold_rows(const FoldRows& rows) {
-  if (rows.fold == Fold::kSum) return fold_floats<Fold::kSum>(rows);
-  if (rows.fold == Fold::kMin) return fold_floats<Fold::kMin>(rows);
-  if (rows.fold == Fold::kMax) return fold_floats<Fold::kMax>(rows);
-  rows.fold == Fold::kUInt8Max ? fold_bytes<std::uint8_t>(rows) : fold_bytes<std::int8_t>(rows);
+inline void fold_windows(FoldRows rows, Index count, Index in_step, Index out_step) {
+  for (; count > 0; --count) {
+    switch (rows.fold) {
+      case Fold::kSum:
+        fold_floats<Fold::kSum>(rows);
+        break;
+      case Fold::kMin:
+        fold_floats<Fold::kMin>(rows);
+        break;
+      case Fold::kMax:
+        fold_floats<Fold::kMax>(rows);
+        break;
+      case Fold::kUInt8Max:
+        fold_bytes<std::uint8_t>(rows);
+        break;
+      case Fold::kInt8Max:
+        fold_bytes<std::int8_t>(rows);
+        break;
+    }
+    rows.in = static_cast<const std::byte*>(rows.in) + in_step;
+    rows.out = static_cast<std::byte*>(rows.out) + out_step;
+  }
 }
+
+inline void fold_rows(const FoldRows& rows) { fold_windows(rows, 1, 0, 0); }
 
 /// Folds `term` of each element. Blocks keep the rounding error of a long sum small.
 template <Fold Kind, class Term>

@@ -42,10 +42,12 @@ KILN_INLINE void convert_vector(std::byte* to, const std::byte* from) {
 template <class From, class To, int Count, class Vector, class Scalar>
 KILN_INLINE void move_block(Slot out, Slot in, Index rows, Index cols, Vector vector, Scalar scalar) {
   constexpr Index kFrom = sizeof(From), kTo = sizeof(To);
-  const bool dense = in.step == kFrom && out.step == kTo;
+  const bool dense = cols == 1 || (in.step == kFrom && out.step == kTo);
   if (dense && in.stride == cols * kFrom && out.stride == cols * kTo) {
     cols *= rows;
     rows = 1;
+    in.step = kFrom;
+    out.step = kTo;
   }
   for (; rows > 0; --rows, in.data += in.stride, out.data += out.stride) {
     if (dense && cols >= Count) {
@@ -65,14 +67,16 @@ void convert(const Slot& out, const Slot& in, const Slot& /*b*/, const Slot& /*c
 }
 
 template <class Byte>
+KILN_INLINE Floats floats_of_bytes(const std::byte* from) {
+  Words wide;
+  convert_vector<Byte, std::int32_t>(reinterpret_cast<std::byte*>(&wide), from);
+  return to_floats(wide);
+}
+
+template <class Byte>
 void bytes_to_floats(const Slot& out, const Slot& in, const Slot& /*b*/, const Slot& /*c*/, Index rows, Index cols) {
   move_block<Byte, float, kLanes>(
-      out, in, rows, cols,
-      [](std::byte* to, const std::byte* from) {
-        Words wide;
-        convert_vector<Byte, std::int32_t>(reinterpret_cast<std::byte*>(&wide), from);
-        store(to, to_floats(wide));
-      },
+      out, in, rows, cols, [](std::byte* to, const std::byte* from) { store(to, floats_of_bytes<Byte>(from)); },
       [](Byte x) { return static_cast<float>(x); });
 }
 

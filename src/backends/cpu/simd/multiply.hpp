@@ -139,6 +139,22 @@ KILN_INLINE void multiply_excess(Floats (&sums)[Rows][Vectors], const std::byte*
   }
 }
 
+/// Returns false for a head that takes more than the usual steps.
+template <int Rows, int Vectors, bool Ragged>
+KILN_INLINE bool finish_floats(const Strip& strip, Floats (&sums)[Rows][Vectors], Columns<Vectors, Ragged> at) {
+  const Head& head = strip.head;
+  if (head.residual.data == nullptr && head.result.data == nullptr && head.to_bytes.scales.values == nullptr &&
+      head.late_bias == nullptr) {
+    add_addends(sums, head, 0, at);
+    clamp_rows(sums, head);
+    store_rows(sums, strip.out, strip.out_stride, at);
+    return true;
+  }
+  if (Rows < kStripRows || !head.is_plain) return false;
+  finish_plainly(sums, head, 0, at);
+  return true;
+}
+
 /// The usual tiles are finished in their registers. To keep the code small, the rest go through memory.
 template <Word Kind, int Rows, int Vectors>
 KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], Index col) {
@@ -146,16 +162,14 @@ KILN_INLINE void finish_tile(const Strip& strip, Floats (&sums)[Rows][Vectors], 
   const Columns<Vectors, false> at = {col};
   if (col + Vectors * kLanes <= strip.cols) {
     if constexpr (Kind == Word::kFloat) {
-      if (head.residual.data == nullptr && head.result.data == nullptr && head.to_bytes.scales.values == nullptr) {
-        add_addends(sums, head, 0, at);
-        clamp_rows(sums, head);
-        return store_rows(sums, strip.out, strip.out_stride, at);
-      }
+      if (finish_floats(strip, sums, at)) return;
     } else if (!is_bytes(Kind) && head.offsets == nullptr && head.scales.values == nullptr) {
       return store_rows(sums, strip.out, strip.out_stride, at);
     } else if constexpr (!kIsPortable && Vectors == 2 && Rows + 1 >= kStripRows) {
       return finish_rows(sums, head, 0, at, strip.out, strip.out_stride);
     }
+  } else if constexpr (Kind == Word::kFloat && Vectors == 1 && Rows == kStripRows) {
+    if (finish_floats(strip, sums, Columns<1, true>{col, strip.cols - col})) return;
   }
   Floats spilled[Rows][2];
   KILN_EACH_SUM spilled[r][v] = sums[r][v];

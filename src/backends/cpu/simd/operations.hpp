@@ -50,6 +50,8 @@ inline Operation find_operation(Micro micro) {
     KILN_OPERATION(Min, Floats, 2, minimum(a, b))
     KILN_OPERATION(Max, Floats, 2, maximum(a, b))
     KILN_OPERATION(MulAdd, Floats, 3, a * b + c)
+    KILN_OPERATION(SubMul, Floats, 3, (a - b) * c)
+    KILN_OPERATION(MulRoundAdd, Floats, 3, nearest(a * b) + c)
     KILN_OPERATION(Clamp, Floats, 3, at_most(at_least(a, b), c))
     KILN_OPERATION(Equal, Floats, 2, (a == b) & 1)
     KILN_OPERATION(Less, Floats, 2, (a < b) & 1)

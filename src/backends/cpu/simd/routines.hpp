@@ -18,6 +18,7 @@ constexpr int kTileStripRows = 32, kTileWords = 16;
 /// A single row of floats takes this many panels at a time.
 constexpr int kVectorPanels = 4;
 constexpr int kMaxDepthwiseRows = 32;
+constexpr int kDepthwiseTile = 8;  ///< The most pixels in one.
 /// Whether the dot product of four bytes takes both operands as signed, as Arm's does. VNNI takes one as unsigned.
 #ifdef __aarch64__
 constexpr bool kSignedDots = true;
@@ -37,7 +38,7 @@ using Operation = void (*)(const Slot& out, const Slot& a, const Slot& b, const 
 
 // clang-format off
 enum class Micro {
-  kAdd, kSub, kMul, kDiv, kMin, kMax, kMulAdd, kClamp, kEqual, kLess, kLessEqual,
+  kAdd, kSub, kMul, kDiv, kMin, kMax, kMulAdd, kSubMul, kMulRoundAdd, kClamp, kEqual, kLess, kLessEqual,
   kAbs, kNeg, kFloor, kCeil, kRound, kSqrt, kReciprocal, kExp, kErf, kTanh, kSigmoid, kMulSigmoid, kSoftplus, kGelu,
   kGeluTanh,
   kIntAdd, kIntSub, kIntMul, kIntMin, kIntMax, kIntEqual, kIntLess, kIntLessEqual, kAnd, kOr, kXor, kWhere,
@@ -73,10 +74,14 @@ struct Head {
   Factors scales;               ///< Multiplies integer sums; without it they stay integers.
   const float* addends[2];
   Index strides[2];               ///< Between the addends' rows.
-  Encoding to_bytes, from_bytes;  ///< A round trip, which quantised models make before they add a residual.
+  Encoding to_bytes, from_bytes;  ///< A round trip, which quantised models make before they add a bias or a residual.
+  const float* late_bias;
   ByteTensor residual;
   float low, high;
   ByteTensor result;  ///< In place of the 32-bit output.
+  /// As in most calibrated layers, it is no more than scales, a bias, bounds around 0, and then unsigned bytes with
+  /// positive scales and no zero point.
+  bool is_plain;
 };
 
 /// A block of sums, and where their 32-bit results go. `out` and a Head's pointers are those of column 0.
@@ -86,6 +91,7 @@ struct Sums {
   Index stride, rows, first_col, end_col;
   float* out;
   Index out_stride;
+  Index first_row;  ///< Those before it are left alone.
 };
 
 /// What one 32-bit word of a product's operands holds.
@@ -163,10 +169,14 @@ struct WeightPanels {
   Index count, stride;
 };
 
+enum class Pixels { kFloats, kUInt8, kInt8 };
+
 /// One output row of a depthwise convolution with at least `lanes` channels. Small groups of channels run as one such
 /// convolution for each member, between which the sums rotate within their group.
 struct DepthwiseRow {
-  const float* rows[kMaxDepthwiseRows];  ///< The input under each kernel row; null in the padding.
+  Pixels pixels;                        ///< Bytes are summed as floats.
+  float padding;                        ///< For bytes.
+  const void* rows[kMaxDepthwiseRows];  ///< The input under each kernel row; null in the padding.
   /// [channel vector, turn, tap, lane]. The last vector overlaps its neighbour, to end at the last channel.
   const float* weights;
   Index kernel_height, kernel_width, stride, dilation, pad;
@@ -174,12 +184,11 @@ struct DepthwiseRow {
   float* out;
   Index out_stride;
   Head head;
+  float* sums;  ///< For bytes, room for a tile.
 };
 
-/// Bytes are transformed as int16, two to a word, and summed as int32.
-enum class Pixels { kFloats, kUInt8, kInt8 };
-
-/// The input of one Winograd tile, with at least a vector of words.
+/// The input of one Winograd tile, with at least a vector of words. Bytes are transformed as int16, two to a word, and
+/// summed as int32.
 struct WinogradInput {
   const std::byte* pixels[36];
   Index channels;
@@ -225,6 +234,8 @@ struct Routines {
   Pairing pairing;
   TileRoutines tiles;
   Operation (*operation)(Micro micro);
+  /// From dense rows of bytes to their entries in a `table` of 256.
+  void (*look_up)(const std::uint8_t* table, Slot out, Slot in, Index rows, Index cols);
   /// Null for a word that this instruction set cannot multiply.
   Multiply (*multiply)(Word word, int rows);
   /// Lists the words of one vector of a panel's columns that hold a pair of bytes whose sum is beyond +-128.
@@ -236,11 +247,13 @@ struct Routines {
   /// Gathers a strip's left operand into rows that have a vector to spare on either side. A row suits pairing if
   /// more than `fewest` of its words are sizeable.
   void (*balance_rows)(const Strip& strip, Index rows, const float* factors, float fewest, float* out, Index stride);
-  /// This and Winograd's output take only the addends and the bounds of a Head.
+  /// For floats, this and Winograd's output take only the addends and the bounds of a Head.
   void (*depthwise)(const DepthwiseRow& row);
   /// `tile` is 2 or 4.
   WinogradTransforms (*winograd)(int tile, Pixels pixels);
   void (*fold_rows)(const FoldRows& rows);
+  /// Repeats that `count` times, with its input and its output moving on by these bytes.
+  void (*fold_windows)(FoldRows rows, Index count, Index in_step, Index out_step);
   float (*fold_run)(Fold fold, const float* in, Index count);
   /// The dot products of `vector` with `count` rows of that `length`, which lie `stride` elements apart.
   void (*dot_rows)(const float* vector, Index length, const float* rows, Index stride, Index count, float* out);

@@ -51,6 +51,17 @@ KILN_INLINE void store(void* to, T value) {
   *static_cast<Unaligned*>(to) = value;
 }
 
+/// Copies fewer than twice `Most` elements, as two pieces that may overlap.
+template <class T, int Most = kLanes / 2>
+KILN_INLINE void copy_few(T* to, const T* from, Index count) {
+  if (count >= Most) {
+    __builtin_memcpy(to, from, Most * sizeof(T));
+    __builtin_memcpy(to + count - Most, from + count - Most, Most * sizeof(T));
+  } else if constexpr (Most > 1) {
+    copy_few<T, Most / 2>(to, from, count);
+  }
+}
+
 KILN_INLINE Floats splat(float value) { return value - Floats{}; }
 KILN_INLINE Words bits(Floats value) { return reinterpret_cast<Words>(value); }
 KILN_INLINE Floats from_bits(Words value) { return reinterpret_cast<Floats>(value); }
@@ -94,8 +105,9 @@ KILN_INLINE Floats load_first(const float* from, Index count) {
   return _mm256_maskload_ps(from, reinterpret_cast<__m256i>(first_lanes(count)));
 }
 KILN_INLINE void store_first(float* to, Floats x, Index count) {
-  if (count == kLanes) return store(to, x);
-  _mm256_maskstore_ps(to, reinterpret_cast<__m256i>(first_lanes(count)), x);
+  if (count >= kLanes) return store(to, x);
+  // AMD's cores take many times as long for a masked store.
+  copy_few(to, reinterpret_cast<const float*>(&x), count);
 }
 #elif defined(__aarch64__)
 KILN_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
