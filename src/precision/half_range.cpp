@@ -31,6 +31,17 @@ bool has_faint_channel(const Tensor& weights, int axis) {
   return std::ranges::any_of(peaks, is_faint);
 }
 
+/// Whether some of its elements are those of an input.
+bool holds_raw_features(Value value) {
+  const auto origin = [](Value x) {
+    while (is_view(x.node().op) || x.as<op::Cast>()) x = x.input(0);
+    return x;
+  };
+  const auto is_input = [&](Value x) { return origin(x).as<op::Input>() != nullptr; };
+  return is_input(value) ||
+         (origin(value).as<op::Concat>() && std::ranges::any_of(origin(value).node().inputs, is_input));
+}
+
 /// The largest constant that a node's element-wise work may multiply by.
 double largest_factor(const Node& node) {
   const Program program = program_of(node);
@@ -108,7 +119,7 @@ class HalfRange {
     const int last = weights.rank() - 1, outputs = is_left ? last - 1 : output_axis(product);
     const int inputs = product.op.is<op::MatMul>() && outputs == last ? last - 1 : last;
     // Nothing is known of the size of each of an input's features.
-    if (x.as<op::Input>() && has_faint_channel(*weights.constant(), inputs)) return true;
+    if (holds_raw_features(x) && has_faint_channel(*weights.constant(), inputs)) return true;
     const auto is_constant = [](Value operand) { return operand.constant() != nullptr; };
     const bool is_shown =
         graph.is_output(result) && std::ranges::all_of(product.inputs | std::views::drop(2), is_constant);

@@ -55,6 +55,13 @@ def test_weights_too_small_for_fp16_stay_wide(device, caplog):
     assert "too small for FP16" in caplog.text
 
 
+def test_small_weights_of_a_large_feature_stay_wide_behind_a_concat(device):
+    net = Net()
+    features = net.Concat(net.input("large", ["n", 2]), net.input("small", ["n", 2]), axis=1)
+    model = net.model(net.MatMul(features, np.concatenate([net.normal(2, 8, scale=3e-8), net.normal(2, 8)])))
+    assert error(half(model, device), model, normal(4, 2) * 1e4, normal(4, 2, seed=1) * 1e-3) < 5e-3
+
+
 def test_a_dead_channel_widens_nothing():
     net = Net()
     weights = net.normal(32, 32, scale=0.2)
