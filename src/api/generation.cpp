@@ -5,6 +5,7 @@
 #include "api/loan.hpp"
 #include "backends/reference/random.hpp"
 #include "execute/decoder_inputs.hpp"
+#include "ir/compose.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -18,10 +19,25 @@ void check_generation(const std::vector<Ints>& prompts, const GenerationOptions&
   if (options.top_k < 0) refuse("top_k must not be negative, but is {}", options.top_k);
   if (!(options.top_p > 0 && options.top_p <= 1)) refuse("top_p must be above 0 and at most 1, not {}", options.top_p);
   if (prompts.empty() || std::ranges::any_of(prompts, std::ranges::empty)) refuse("a prompt needs at least one token");
-  for (const Ints& prompt : prompts) {
-    if (std::ranges::min(prompt) < 0)
-      refuse("a prompt holds the token {}, which is negative", std::ranges::min(prompt));
+}
+
+void check_sharing_a_state(bool is_padded, bool is_one_batch, bool stops) {
+  if (!is_padded && is_one_batch && !stops) return;
+  refuse("these prompts cannot share a state, because {}; give each a call and a state of its own",
+         is_padded ? "a state holds texts of one length"
+         : stops   ? "`stop` may end them apart, and a state holds texts of one length"
+                   : "the engine takes no batch of so many");
+}
+
+/// For each row of a mask, the places of its zeros.
+std::vector<Ints> padding_in(const Tensor& mask) {
+  const std::vector<double> marks = mask.to_doubles();
+  const std::int64_t length = mask.shape()[1];
+  std::vector<Ints> padding(mask.shape()[0]);
+  for (std::int64_t i = 0; i < std::ssize(marks); ++i) {
+    if (marks[i] == 0) padding[i / length].push_back(i % length);
   }
+  return padding;
 }
 
 }  // namespace
@@ -32,26 +48,27 @@ class Generation::Impl {
       : engine_(std::move(impl)), options_(std::move(options)), has_ended_(prompts.size()) {
     check_generation(prompts, options_);
     const DecoderInputs inputs(*engine_->compiled(), options_.inputs);
+    for (const Ints& prompt : prompts) {
+      for (const std::int64_t token : prompt) inputs.check_token(token);
+    }
     std::random_device entropy;
     seed_ = options_.seed ? *options_.seed : std::uniform_int_distribution<std::int64_t>()(entropy);
 
     const std::int64_t texts = std::ssize(prompts),
                        longest = std::ssize(std::ranges::max(prompts, {}, std::ranges::size));
-    Ints padding;
-    for (const Ints& prompt : prompts) padding.push_back(longest - std::ssize(prompt));
-    const bool is_padded = std::ranges::max(padding) > 0, is_one_batch = inputs.can_batch(texts, is_padded);
-    if (options_.state && texts > 1 && (is_padded || !is_one_batch || !options_.stop.empty())) {
-      refuse(
-          "a state holds texts of one length, so these prompts cannot share it; give each a call and a state of its "
-          "own");
-    }
+    std::vector<Ints> padding;
+    for (const Ints& prompt : prompts) padding.push_back(axis_range(0, longest - std::ssize(prompt)));
+    const bool is_padded = !std::ranges::all_of(padding, std::ranges::empty);
+    const bool is_one_batch = inputs.can_batch(texts, is_padded);
+    if (options_.state && texts > 1) check_sharing_a_state(is_padded, is_one_batch, !options_.stop.empty());
     if (is_one_batch) {
-      for (std::int64_t i = 0; i < texts; ++i) prompts[i].insert(prompts[i].begin(), padding[i], prompts[i][0]);
+      for (std::int64_t i = 0; i < texts; ++i) prompts[i].insert(prompts[i].begin(), padding[i].size(), prompts[i][0]);
       batches_.push_back({inputs, options_.state ? *options_.state : engine.state(), 0, padding, std::move(prompts)});
       return;
     }
     for (std::size_t i = 0; i < prompts.size(); ++i) {
-      batches_.push_back({inputs.for_text(static_cast<std::int64_t>(i), texts), engine.state(), i, {0}, {prompts[i]}});
+      batches_.push_back(
+          {inputs.for_text(static_cast<std::int64_t>(i), texts), engine.state(), i, {Ints()}, {prompts[i]}});
     }
   }
 
@@ -80,8 +97,9 @@ class Generation::Impl {
     DecoderInputs inputs;
     State state;
     std::size_t first_text = 0;
-    Ints padding;
-    std::vector<Ints> unread;  ///< For each text, as many tokens that the model has yet to see.
+    std::vector<Ints> padding;       ///< As in a TokenStep.
+    std::vector<Ints> unread;        ///< For each text, as many tokens that the model has yet to see.
+    std::int64_t state_changes = 0;  ///< After its last step.
   };
 
   struct NoResults final : OutputSink {
@@ -100,9 +118,40 @@ class Generation::Impl {
     for (std::size_t row = 0; row < tokens.size(); ++row) draws_.push_back(draw_for(batch.first_text + row, step));
     const Loan session(*engine_);
     const StateTurn state(batch.state, *engine_, &*session);
-    const std::int64_t unread = std::ssize(batch.unread[0]);
-    if (unread > batch.inputs.longest_step()) state->check_length(state->length() + unread);  // Before any part of it.
     session->use_sampling(draws_, tokens);
+    if (step == 0) {
+      read_prompts(batch, *session, state);
+    } else if (state->changes() == batch.state_changes) {
+      read_unread(batch, *session, state);
+    } else {
+      refuse("the state was reset or run since this generation's last token; call `generate` again");
+    }
+    batch.state_changes = state->changes();
+    for (std::size_t row = 0; row < tokens.size(); ++row) {
+      if (tokens[row] < 0) refuse("the model's logits hold a NaN or an infinity at position {}", state->length() - 1);
+      batch.unread[row] = {tokens[row]};
+    }
+  }
+
+  /// All or nothing, also if they take several runs.
+  void read_prompts(TextBatch& batch, Session& session, const StateTurn& state) {
+    session.queue().use_stream({});
+    const std::optional<Tensor> mask = state->kept_mask(session.queues());
+    if (mask && mask->shape()[0] == std::ssize(batch.unread)) batch.padding = padding_in(*mask);
+    const std::int64_t length = std::ssize(batch.unread[0]);
+    if (length <= batch.inputs.longest_step()) return read_unread(batch, session, state);
+    state->check_length(state->length() + length);
+    StateStore before = state->checkpoint(session.queues());
+    try {
+      read_unread(batch, session, state);
+    } catch (...) {
+      state->roll_back(std::move(before));
+      throw;
+    }
+  }
+
+  void read_unread(TextBatch& batch, Session& session, const StateTurn& state) {
+    const std::int64_t unread = std::ssize(batch.unread[0]);
     run_.padding = batch.padding;
     for (std::int64_t done = 0; done < unread; done += run_.length) {
       run_.past = state->length();
@@ -113,11 +162,7 @@ class Generation::Impl {
       }
       NoResults none;
       const auto weights = engine_->hold_weights();
-      run_session(*session, batch.inputs.fill(run_), {}, none);
-    }
-    for (std::size_t row = 0; row < tokens.size(); ++row) {
-      if (tokens[row] < 0) refuse("the model's logits hold a NaN or an infinity at position {}", state->length() - 1);
-      batch.unread[row] = {tokens[row]};
+      run_session(session, batch.inputs.fill(run_), {}, none);
     }
   }
 

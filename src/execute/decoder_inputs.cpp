@@ -29,6 +29,17 @@ bool is_summed(const Graph& graph, Value mask) {
   });
 }
 
+/// The rows of the table in which the model looks its tokens up as they are, if it does.
+std::int64_t vocabulary_size(const Graph& graph, Value tokens) {
+  std::int64_t size = Dim::kUnbounded;
+  for (const Node* user : graph.users(tokens)) {
+    const auto* gather = user->op.as<op::Gather>();
+    if (gather && user->inputs[1] == tokens) size = std::min(size, user->inputs[0].dim(gather->axis).max());
+    if (user->op.is<op::Reshape>()) size = std::min(size, vocabulary_size(graph, user->output()));
+  }
+  return size;
+}
+
 }  // namespace
 
 DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::string, Tensor>& given) {
@@ -85,7 +96,13 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
            printable(ports[layout.decoder->tokens].name), printable(to_string(tokens.type())));
   }
   batch_ = tokens.dim(0);
+  vocabulary_ = vocabulary_size(*compiled.model.graph, tokens);
   longest_step_ = std::clamp<std::int64_t>(tokens.dim(1).max(), 1, kLongestStep);
+}
+
+void DecoderInputs::check_token(std::int64_t token) const {
+  if (token < 0) refuse("a prompt holds the token {}, which is negative", token);
+  if (token >= vocabulary_) refuse("a prompt holds the token {}, but the vocabulary has only {}", token, vocabulary_);
 }
 
 bool DecoderInputs::has(Role role) const { return std::ranges::count(feeds_, role, &Feed::role) > 0; }
@@ -125,14 +142,19 @@ void DecoderInputs::fill(Feed& feed, const TokenStep& step) {
       break;
     case Role::kMask:
       shape = {texts, end};
-      for (const std::int64_t padding : step.padding) {
-        for (std::int64_t at = 0; at < end; ++at) numbers.push_back(at >= padding ? 1 : 0);
+      numbers.assign(texts * end, 1);
+      for (std::int64_t text = 0; text < texts; ++text) {
+        for (const std::int64_t at : step.padding[text]) {
+          if (at < end) numbers[text * end + at] = 0;
+        }
       }
       break;
     case Role::kPositions:
       shape = {texts, step.length};
-      for (const std::int64_t padding : step.padding) {
-        for (std::int64_t at = step.past; at < end; ++at) numbers.push_back(std::max<std::int64_t>(at - padding, 0));
+      for (const Ints& padding : step.padding) {
+        for (std::int64_t at = step.past; at < end; ++at) {
+          numbers.push_back(at - (std::ranges::lower_bound(padding, at) - padding.begin()));
+        }
       }
       break;
     case Role::kCachePositions:

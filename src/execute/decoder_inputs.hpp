@@ -8,12 +8,12 @@
 
 namespace kiln {
 
-/// The tokens of one run, for a batch of texts that have been padded on the left to one length.
+/// The tokens of one run, for a batch of texts that have been padded to one length.
 struct TokenStep {
-  std::int64_t past = 0;    ///< Positions before this run, padding included.
-  std::int64_t length = 0;  ///< Positions in this run.
-  Ints tokens;              ///< [texts, length]
-  Ints padding;             ///< Of each text.
+  std::int64_t past = 0;      ///< Positions before this run, padding included.
+  std::int64_t length = 0;    ///< Positions in this run.
+  Ints tokens;                ///< [texts, length]
+  std::vector<Ints> padding;  ///< For each text, in order, the places that hold none of its tokens.
 };
 
 class DecoderInputs {
@@ -25,6 +25,8 @@ class DecoderInputs {
   bool can_batch(std::int64_t texts, bool is_padded) const;
   /// The most tokens of a prompt that one run takes.
   std::int64_t longest_step() const { return longest_step_; }
+  /// Refuses a token that the model's table lacks.
+  void check_token(std::int64_t token) const;
   /// The same for one of `texts`: the given inputs that have a row for each keep only its own.
   DecoderInputs for_text(std::int64_t text, std::int64_t texts) const;
 
@@ -47,7 +49,7 @@ class DecoderInputs {
   std::vector<Feed> feeds_;
   std::vector<const TensorView*> views_;
   Dim batch_;
-  std::int64_t longest_step_ = 1;
+  std::int64_t longest_step_ = 1, vocabulary_ = Dim::kUnbounded;
   bool counts_mask_ = false;
 };
 

@@ -8,6 +8,10 @@
 namespace kiln {
 namespace {
 
+constexpr std::string_view kBroadcastRemedy =
+    ". Axes of one name are equal. For one to broadcast, name it otherwise in the model, or fix it at 1 in `inputs` "
+    "and give the other a range";
+
 /// The first axis of any input that has this symbol.
 std::pair<std::size_t, std::size_t> first_use(std::span<const Port> inputs, const Dim& symbol) {
   for (std::size_t i = 0;; ++i) {
@@ -65,8 +69,9 @@ void match_shapes(std::span<const Port> inputs, std::span<const Ints> shapes, Bi
       }
       const auto [input, first_axis] = first_use(inputs, dim);
       if (shapes[input][first_axis] != given[axis]) {
-        reject(format(", and {} is {} in '{}'", printable(to_string(dim)), shapes[input][first_axis],
-                      printable(inputs[input].name)));
+        const bool would_broadcast = input != i && (given[axis] == 1 || shapes[input][first_axis] == 1);
+        reject(format(", and {} is {} in '{}'{}", printable(to_string(dim)), shapes[input][first_axis],
+                      printable(inputs[input].name), would_broadcast ? kBroadcastRemedy : ""));
       }
       symbols.set(dim.symbol_name(), given[axis]);
     }

@@ -186,13 +186,20 @@ void Session::run(OutputSink& sink, std::vector<double>* times) {
   raise_reported_fault(queue(), kEarlierRun);
   try {
     executor.run(addresses_, own, times);
-  } catch (const ValueError&) {
+  } catch (const ValueError& error) {
     // A kernel's fault may be the cause, and must not be left for the next run.
     if (!queue().is_captured()) synchronize();
+    refuse_if_requirement_failed(error.what());
     throw;
   }
   raise_reported_fault(queue());
-  if (state_) state_->commit(*compiled_, queues_, symbols_);
+  if (!state_) return;
+  const std::optional<Decoder>& decoder = compiled_->state.decoder;
+  if (decoder && decoder->mask && tokens_.empty()) {
+    const std::size_t mask = *decoder->mask;
+    state_->keep_mask(queues_, compiled_->model.graph->inputs()[mask].value.dtype(), shapes_[mask], addresses_[mask]);
+  }
+  state_->commit(*compiled_, queues_, symbols_);
 }
 
 void Session::synchronize() {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "execute/feed.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -14,7 +15,14 @@ DType stored_type(const Graph& graph, const StateSlot& slot) {
   return slot.cache ? slot.cache->dtype : graph.inputs()[slot.input].value.dtype();
 }
 
-/// The sizes of a state's first run: those of the other inputs, 0 where it grows, and else those that the run will give
+bool starts_empty(const StateSlot& slot, int axis) {
+  return axis == slot.growing_axis || std::ranges::count(slot.length_axes, axis) > 0;
+}
+
+/// Optimum's merged decoders give an empty tensor for a cache that is to stay as it is.
+bool is_merged_decoder(const Graph& graph) { return find_port(graph.inputs(), "use_cache_branch").has_value(); }
+
+/// The sizes of a state's first run: those of the other inputs, 0 for a length, and else those that the run will give
 /// it. Any other is the batch of the first input, as the model may have given that another name.
 Bindings first_sizes(const Graph& graph, const StateLayout& layout, std::span<const Ints> shapes) {
   Bindings sizes;
@@ -32,8 +40,12 @@ Bindings first_sizes(const Graph& graph, const StateLayout& layout, std::span<co
     for (int axis = 0; axis < input.rank(); ++axis) {
       const std::string_view name = input.dim(axis).symbol_name();
       if (name.empty() || sizes.find(name)) continue;
-      const std::optional<std::int64_t> next = graph.outputs()[slot.output].value.dim(axis).try_evaluate(sizes);
-      sizes.set(name, axis == slot.growing_axis ? 0 : next.value_or(batch.value_or(1)));
+      const Dim& next = graph.outputs()[slot.output].value.dim(axis);
+      if (starts_empty(slot, axis) && next == input.dim(axis)) {
+        refuse("the state '{}' keeps the length '{}', which nothing gives. Fix its sizes in the setting `inputs`",
+               printable(graph.inputs()[slot.input].name), printable(name));
+      }
+      sizes.set(name, starts_empty(slot, axis) ? 0 : next.try_evaluate(sizes).value_or(batch.value_or(1)));
     }
   }
   return sizes;
@@ -42,13 +54,19 @@ Bindings first_sizes(const Graph& graph, const StateLayout& layout, std::span<co
 /// A size of the first state may have been a guess, which the model must bear out.
 void check_first_shape(const Compiled& compiled, const StateSlot& slot, const Ints& fed, const Ints& made) {
   for (int axis = 0; axis < std::ssize(fed); ++axis) {
-    if (axis == slot.growing_axis || fed[axis] == made[axis]) continue;
+    if (starts_empty(slot, axis) || fed[axis] == made[axis]) continue;
     refuse("the first shape of the state '{}' is not known: {} became {}. Fix its sizes in the setting `inputs`",
            printable(compiled.model.graph->inputs()[slot.input].name), to_string(fed), to_string(made));
   }
 }
 
 }  // namespace
+
+std::size_t StateStore::Held::bytes() const {
+  Ints whole = shape;
+  if (capacity) whole[growing_axis] = *capacity;
+  return static_cast<std::size_t>(element_count(whole)) * size_of(dtype);
+}
 
 void StateStore::wait_for_last_run(const Queues& queues) const {
   if (wait_for_last_run_) queues[Place::kDevice].with_stream(wait_for_last_run_);
@@ -60,20 +78,43 @@ void StateStore::mark_last_run(const Queues& queues) {
       [&](void* stream) { wait_for_last_run_ = queues.backend(Place::kDevice).mark(stream); });
 }
 
-StateStore StateStore::copy(const Queues& queues) const {
+void StateStore::reset() {
+  is_started_ = false;
+  mask_.reset();
+  ++changes_;
+}
+
+StateStore StateStore::copied(const Queues& queues, bool shares_caches) const {
   if (!is_started_) return StateStore(max_length_);
   StateStore other = *this;
   wait_for_last_run(queues);
-  for (Held& held : other.held_) {
-    const Block shared = std::exchange(held.memory, {});
+  const auto part_from_original = [&](Held& held) {
     held.next_memory = {};
-    if (shared.capacity() == 0) continue;
-    const std::size_t bytes = shared.capacity() - 1;
-    queues.copy(queues.reserve(held.memory, bytes, queues.device_memory()), {shared.data(), queues.device_memory()},
-                bytes);
-  }
+    if (shares_caches && held.capacity) return;
+    const Block shared = std::exchange(held.memory, {});
+    const Memory memory = queues.device_memory();
+    queues.copy(queues.reserve(held.memory, held.bytes(), memory), {shared.data(), memory}, held.bytes());
+  };
+  std::ranges::for_each(other.held_, part_from_original);
+  if (other.mask_) part_from_original(*other.mask_);
   queues[Place::kDevice].synchronize();  // The original's next run may be in any stream.
   return other;
+}
+
+StateStore StateStore::copy(const Queues& queues) const { return copied(queues, false); }
+StateStore StateStore::checkpoint(const Queues& queues) const { return copied(queues, true); }
+
+void StateStore::roll_back(StateStore checkpoint) {
+  checkpoint.wait_for_last_run_ = std::move(wait_for_last_run_);
+  checkpoint.changes_ = changes_ + 1;
+  *this = std::move(checkpoint);
+}
+
+std::optional<Tensor> StateStore::kept_mask(const Queues& queues) const {
+  if (!mask_) return std::nullopt;
+  wait_for_last_run(queues);
+  return host_copy({mask_->memory.data(), mask_->dtype, mask_->shape, {}, queues.device_memory()},
+                   queues[Place::kDevice]);
 }
 
 void StateStore::start(const Compiled& compiled, const Queues& queues, std::span<const Ints> shapes) {
@@ -88,6 +129,7 @@ void StateStore::start(const Compiled& compiled, const Queues& queues, std::span
     held.dtype = stored_type(graph, slots[i]);
     held.shape = evaluate(graph.inputs()[slots[i].input].value.shape(), sizes);
     held.capacity = slots[i].cache ? std::optional<std::int64_t>(0) : std::nullopt;
+    held.growing_axis = slots[i].growing_axis.value_or(0);
     if (slots[i].cache && element_count(held.shape) > 0) {
       refuse("the state '{}' must start empty, but another input has a size of the same name",
              printable(graph.inputs()[slots[i].input].name));
@@ -175,7 +217,8 @@ std::optional<Address> StateStore::reserve(const Compiled& compiled, const Queue
   for (std::size_t i = 0; i < held_.size(); ++i) {
     const StateSlot& slot = compiled.state.slots[i];
     if (slot.output != output) continue;
-    if (!is_started_ && bytes > 0) check_first_shape(compiled, slot, held_[i].shape, shape);
+    const bool stays = bytes == 0 && is_merged_decoder(*compiled.model.graph);
+    if (!is_started_ && !stays) check_first_shape(compiled, slot, held_[i].shape, shape);
     if (i == counted_slot_) check_length(shape.at(*slot.growing_axis));
     held_[i].next_shape = shape;
     // With room to spare, so that a state that grows seldom allocates.
@@ -185,6 +228,13 @@ std::optional<Address> StateStore::reserve(const Compiled& compiled, const Queue
   return std::nullopt;
 }
 
+void StateStore::keep_mask(const Queues& queues, DType dtype, const Ints& shape, Address address) {
+  Held& mask = mask_ ? *mask_ : mask_.emplace();
+  mask.dtype = dtype;
+  mask.shape = shape;
+  queues.copy(queues.reserve(mask.memory, std::bit_ceil(mask.bytes()), queues.device_memory()), address, mask.bytes());
+}
+
 void StateStore::commit(const Compiled& compiled, const Queues& queues, const Bindings& symbols) {
   mark_last_run(queues);
   for (std::size_t i = 0; i < held_.size(); ++i) {
@@ -192,13 +242,14 @@ void StateStore::commit(const Compiled& compiled, const Queues& queues, const Bi
     Held& held = held_[i];
     if (slot.cache) {
       held.shape[*slot.growing_axis] = slot.cache->length.evaluate(symbols);
-    } else if (element_count(held.next_shape) > 0) {  // A merged decoder gives nothing for a cache that is to stay.
+    } else if (element_count(held.next_shape) > 0 || !is_merged_decoder(*compiled.model.graph)) {
       std::swap(held.shape, held.next_shape);
       std::swap(held.memory, held.next_memory);
     }
     if (i == counted_slot_) length_ = held.shape[*slot.growing_axis];
   }
   is_started_ = true;
+  ++changes_;
 }
 
 }  // namespace kiln

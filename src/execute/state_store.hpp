@@ -19,8 +19,15 @@ class StateStore {
   std::int64_t length() const { return is_started_ ? length_ : 0; }
   /// Refuses a length beyond `max_length`.
   void check_length(std::int64_t length) const;
-  void reset() { is_started_ = false; }
+  void reset();
+  /// Counts its runs and resets.
+  std::int64_t changes() const { return changes_; }
   StateStore copy(const Queues& queues) const;
+  /// A copy that serves only `roll_back`. It shares the caches, since runs only append to those.
+  StateStore checkpoint(const Queues& queues) const;
+  void roll_back(StateStore checkpoint);
+  /// On the host, the last mask that was kept; nothing if there is none.
+  std::optional<Tensor> kept_mask(const Queues& queues) const;
 
   // The steps of a run, in order.
 
@@ -33,6 +40,8 @@ class StateStore {
   /// Where an output of the plan goes, if it is any other state's.
   std::optional<Address> reserve(const Compiled& compiled, const Queues& queues, std::size_t output, const Ints& shape,
                                  std::size_t bytes);
+  /// Notes a decoder's mask, so that generation can go on from a padded batch.
+  void keep_mask(const Queues& queues, DType dtype, const Ints& shape, Address address);
   void commit(const Compiled& compiled, const Queues& queues, const Bindings& symbols);
 
  private:
@@ -41,8 +50,13 @@ class StateStore {
     Ints shape, next_shape;
     Block memory, next_memory;
     std::optional<std::int64_t> capacity;  ///< Of a cache, on its growing axis.
+    int growing_axis = 0;                  ///< Of a cache.
+
+    /// Those of `memory` that it spans.
+    std::size_t bytes() const;
   };
 
+  StateStore copied(const Queues& queues, bool shares_caches) const;
   void start(const Compiled& compiled, const Queues& queues, std::span<const Ints> shapes);
   void grow(Held& held, int axis, std::int64_t capacity, const Queues& queues) const;
   void wait_for_last_run(const Queues& queues) const;
@@ -51,7 +65,8 @@ class StateStore {
   std::optional<std::int64_t> max_length_;
   std::vector<Held> held_;        ///< By slot.
   std::size_t counted_slot_ = 0;  ///< The first that grows, whose length is the state's.
-  std::int64_t length_ = 0;
+  std::optional<Held> mask_;
+  std::int64_t length_ = 0, changes_ = 0;
   bool is_started_ = false;
   std::function<void(void*)> wait_for_last_run_;  ///< The next run may be in another stream.
 };

@@ -37,6 +37,13 @@ std::string suspects(Fault fault, const Step& step) {
 
 }  // namespace
 
+void refuse_if_requirement_failed(std::string_view message, std::string_view when) {
+  constexpr std::string_view kBefore = "node '", kAfter = "' (Require)";
+  const std::size_t end = message.find(kAfter), node = message.rfind(kBefore, end);
+  if (end == std::string_view::npos || node == std::string_view::npos) return;
+  refuse("{}{}", when, message.substr(node + kBefore.size(), end - node - kBefore.size()));
+}
+
 void listen_for_faults(std::span<Call> calls, const Queue& queue) {
   for (Call& call : calls) {
     call.arguments.fault_word = queue.fault_word();
@@ -52,6 +59,7 @@ void raise_reported_fault(Queue& queue, std::string_view when) {
   const std::uint64_t report = word.exchange(0);
   const auto fault = static_cast<Fault>(report & kFaultBits);
   const auto* step = reinterpret_cast<const Step*>(report & ~kFaultBits);  // NOLINT(performance-no-int-to-ptr)
+  refuse_if_requirement_failed(suspects(fault, *step), when);
   with_context([&] { return format("{}{}", when, suspects(fault, *step)); }, [&] { refuse_fault(fault); });
 }
 

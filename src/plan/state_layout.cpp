@@ -59,6 +59,36 @@ std::optional<int> growing_axis(const Graph& graph, const StateSlot& slot, const
   return std::nullopt;
 }
 
+/// Adds the symbols that are lengths, and not batches: those on an axis of a Concat that also takes new elements.
+void add_joined_symbols(const Graph& graph, const SymbolSet& of_state, SymbolSet& joined) {
+  for (const Node* node : graph.nodes()) {
+    for (const auto& subgraph : subgraphs_of(node->op)) add_joined_symbols(*subgraph, of_state, joined);
+    const auto* concat = node->op.as<op::Concat>();
+    if (!concat) continue;
+    const auto is_new = [&](Value part) { return !mentions(Shape{part.dim(concat->axis)}, of_state); };
+    if (std::ranges::none_of(node->inputs, is_new)) continue;
+    for (const Value part : node->inputs) {
+      const Dim& size = part.dim(concat->axis);
+      if (!is_new(part) && size.symbols().size() == 1) add_symbols(Shape{size}, joined);
+    }
+  }
+}
+
+void find_length_axes(const Graph& graph, StateLayout& layout) {
+  SymbolSet of_state, of_others, joined;
+  for (std::size_t i = 0; i < graph.inputs().size(); ++i) {
+    add_symbols(graph.inputs()[i].value.shape(), layout.is_state_input(i) ? of_state : of_others);
+  }
+  std::erase_if(of_state, [&](const auto& entry) { return of_others.contains(entry.first); });
+  add_joined_symbols(graph, of_state, joined);
+  for (StateSlot& slot : layout.slots) {
+    const Value input = graph.inputs()[slot.input].value;
+    for (int axis = 0; axis < input.rank(); ++axis) {
+      if (axis != slot.growing_axis && mentions(Shape{input.dim(axis)}, joined)) slot.length_axes.push_back(axis);
+    }
+  }
+}
+
 /// The port with the first of these names; or else the only one that `fits`.
 std::optional<std::size_t> port_in_role(const std::vector<Port>& ports, std::initializer_list<std::string_view> names,
                                         const std::function<bool(std::size_t)>& fits) {
@@ -81,7 +111,10 @@ std::optional<Decoder> find_decoder(const Graph& graph, const StateLayout& layou
     const Value value = graph.outputs()[index].value;
     return !layout.is_state_output(index) && is_float(value.dtype()) && (value.rank() == 2 || value.rank() == 3);
   });
-  return tokens && logits ? std::optional(Decoder{*tokens, *logits}) : std::nullopt;
+  if (!tokens || !logits) return std::nullopt;
+  const bool has_prefix = graph.inputs()[*tokens].name.starts_with("decoder_");
+  const auto mask = port_named(graph.inputs(), has_prefix ? "decoder_attention_mask" : "attention_mask");
+  return Decoder{*tokens, *logits, mask && graph.inputs()[*mask].value.rank() == 2 ? mask : std::nullopt};
 }
 
 }  // namespace
@@ -135,6 +168,7 @@ StateLayout find_state(const Model& model) {
   std::ranges::sort(layout.slots, {}, &StateSlot::input);
   const SymbolSet of_inputs = input_symbols(graph);
   for (StateSlot& slot : layout.slots) slot.growing_axis = growing_axis(graph, slot, of_inputs);
+  find_length_axes(graph, layout);
   layout.decoder = find_decoder(graph, layout);
   return layout;
 }

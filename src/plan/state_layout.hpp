@@ -25,6 +25,8 @@ struct Cache {
 struct StateSlot {
   std::size_t input = 0, output = 0;
   std::optional<int> growing_axis = {};
+  /// Other dynamic axes along which the model joins it with new elements, as it does a buffer of samples.
+  Ints length_axes = {};
   std::optional<Cache> cache = {};  ///< The plan has one more input for each, in order: the same elements, or none.
 };
 
@@ -32,6 +34,7 @@ struct StateSlot {
 /// output the tokens.
 struct Decoder {
   std::size_t tokens = 0, logits = 0;
+  std::optional<std::size_t> mask = {};  ///< Of the texts' tokens, over the past and the new ones.
 };
 
 struct StateLayout {

@@ -55,6 +55,42 @@ def test_a_state_continues_a_text(engine):
     assert list(engine.generate(PROMPTS[1], max_new_tokens=3, state=state)) == Oracle(MODEL).greedy(PROMPTS[1], 3)
 
 
+@pytest.mark.parametrize("mask", [[0, 0, 1, 1], [1, 1, 0, 0]])
+def test_generation_goes_on_from_a_padded_run(engine, mask):
+    masks, tokens = np.array([mask, [1] * 4]), np.array([[3, 1, 4, 1], [5, 9, 2, 6]])
+    positions = np.maximum(masks.cumsum(1) - 1, 0)
+    state = engine.state()
+    engine.run({"input_ids": tokens, "attention_mask": masks, "position_ids": positions}, state=state)
+    expected = [Oracle(MODEL).greedy([*row[shown == 1], 7], 6) for row, shown in zip(tokens, masks, strict=True)]
+    for each in (state.copy(), state):
+        assert np.transpose(list(engine.generate([[7], [7]], max_new_tokens=6, state=each))).tolist() == expected
+    state.reset()
+    steps = engine.generate(tokens, max_new_tokens=3, state=state)
+    assert np.transpose(list(steps)).tolist() == [Oracle(MODEL).greedy(row, 3) for row in tokens]
+
+
+def test_a_prompt_that_is_refused_in_a_later_part_leaves_the_state_as_it_was(device):
+    engine = tensorkiln.build(MODEL, device=device, dims={"new": (1, 2, 300)}, optimization_level=0)
+    state, text = engine.state(), list(PROMPTS[0])
+    text += engine.generate(text, max_new_tokens=1, state=state)
+    for prompt, cause in (([1] * POSITIONS, "out of range"), ([1] * 400 + [VOCABULARY], "vocabulary has only 50")):
+        with pytest.raises(ValueError, match=cause):
+            list(engine.generate(prompt, max_new_tokens=1, state=state))
+    assert state.length == len(text) - 1
+    assert list(engine.generate(text[-1:], max_new_tokens=5, state=state)) == Oracle(MODEL).greedy(text, 5)
+
+
+def test_a_state_that_cannot_serve_is_refused_with_the_cause(engine):
+    state = engine.state()
+    tokens = engine.generate(PROMPTS[0], max_new_tokens=3, state=state)
+    next(tokens)
+    state.reset()
+    with pytest.raises(ValueError, match="reset or run"):
+        next(tokens)
+    with pytest.raises(ValueError, match="`stop` may end them apart"):
+        engine.generate([[1, 2], [3, 4]], max_new_tokens=3, stop=[5], state=state)
+
+
 def shares(logits, temperature, top_k=VOCABULARY, top_p=1):
     order = np.argsort(-logits)[:top_k]
     weights = np.exp((logits[order] - logits.max()) / temperature)

@@ -247,3 +247,46 @@ def test_what_is_refused(recurrent):
     with pytest.raises(ValueError, match="at least 1"):
         other.state(max_length=0)
     assert other.run([x], state=state)["y"].shape == (1, 4)
+
+
+def test_a_copy_holds_every_byte_of_a_state_that_has_filled_its_memory(device, text_model):
+    model = text_model(WINDOW, start=np.array([-64]), end=np.array([2**62]), one=np.array([1]))
+    engine = tensorkiln.build(model, device=device, state={"recent": "next"})
+    chunks, state = np.random.default_rng(0).normal(size=(12, 1, 8)).astype(np.float32), engine.state()
+    expected = by_hand(model, chunks, "recent", np.zeros((1, 0), np.float32))
+    for turn, x in enumerate(chunks):
+        np.testing.assert_allclose(engine.run([x], state=state)["y"], expected[turn], atol=1e-5)
+        if turn == 1:
+            state = state.copy()
+
+
+BUFFERS = {
+    "whole_frames": """length = Shape<start = 1>(all)  rest = Mod(length, four)  cut = Sub(length, rest)
+        y = Slice(all, zero, cut, one)  next = Slice(all, cut, length, one)""",
+    "last_chunk": "y = Identity(all)  next = Identity(x)",
+    "by_data": """y = Identity(all)  least = ReduceMin<keepdims = 0>(x, one)  wide = Cast<to = 7>(least)
+        cut = Mod(wide, four)  next = Slice(all, zero, cut, one)""",
+    "same_length": "y = Identity(all)  cut = Shape<start = 1>(recent)  next = Slice(all, zero, cut, one)",
+}
+
+
+def buffer_model(text_model, kind):
+    text = f"""(float[1, n] x, float[1, kept] recent) => (float[1, ?] y, float[1, ?] next) {{
+        all = Concat<axis = 1>(recent, x)  {BUFFERS[kind]}
+    }}"""
+    return text_model(text, zero=np.array([0]), one=np.array([1]), four=np.array([4]))
+
+
+@pytest.mark.parametrize("kind", ["whole_frames", "last_chunk", "by_data"])
+def test_a_buffer_starts_empty_and_may_become_so_again(device, text_model, kind):
+    model = buffer_model(text_model, kind)
+    engine = tensorkiln.build(model, device=device, state={"recent": "next"})
+    chunks, state = np.split(np.arange(1, 21, dtype=np.float32)[None], [3, 8, 8 + 3, 13], axis=1), engine.state()
+    for x, expected in zip(chunks, by_hand(model, chunks, "recent", np.zeros((1, 0), np.float32)), strict=True):
+        np.testing.assert_array_equal(engine.run([x], state=state)["y"], expected, strict=True)
+
+
+def test_a_buffer_whose_length_nothing_gives_is_refused(text_model):
+    engine = tensorkiln.build(buffer_model(text_model, "same_length"), device="cpu", state={"recent": "next"})
+    with pytest.raises(ValueError, match="Fix its sizes"):
+        engine.run([np.ones((1, 3), np.float32)], state=engine.state())
