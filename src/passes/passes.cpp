@@ -37,6 +37,9 @@ constexpr Pass kProjections{"projection_merging", "Joins matrix products of one 
                             merge_projections};
 constexpr Pass kEpilogues{"epilogue_fusion", "Runs element-wise work on a product's accumulators", fuse_epilogues};
 constexpr Pass kElementwise{"elementwise_fusion", "Joins element-wise ops into one kernel", fuse_elementwise};
+/// The ONNX reader does this one.
+constexpr Pass kAppending{"cache_appending", "Has GroupQueryAttention append to its cache, which rules out padding",
+                          nullptr};
 
 Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const PassContext& context) {
   std::optional<Graph> current;
@@ -57,7 +60,7 @@ Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const
 std::vector<Pass> all_passes() {
   return {kDeadCode,  kFolding,    kSubexpressions, kAlgebra,     kGathers,   kCancellation, kNorms,    kGelus,
           kSoftmaxes, kLogarithms, kAttentions,     kCausalMasks, kLayout,    kReshapes,     kKeyHeads, kRotations,
-          kPads,      kScales,     kProjections,    kSlices,      kEpilogues, kElementwise};
+          kPads,      kScales,     kProjections,    kSlices,      kEpilogues, kElementwise,  kAppending};
 }
 
 std::string plain_pass_name(std::string_view typed) {

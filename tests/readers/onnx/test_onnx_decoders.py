@@ -96,18 +96,42 @@ def test_group_query_attention_with_lengths_and_spare_room(device, form):
                 np.testing.assert_allclose(cache[row, :, :length], wanted_cache[row, :, :length], atol=2e-5)
 
 
-@pytest.mark.parametrize("prompt_mask", [[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]])
-def test_padding_in_a_batch_changes_no_sequence(device, prompt_mask):
-    model = group_query(True, **FORMS["window"])
-    engine = tensorkiln.build(model, device=device, optimization_level=0)
-    (prompt, *empty), token = step(2, 5, 0), step(2, 1, 0)[0]
-    mask = np.int64([[1] * 6, [*prompt_mask, 1]])
-    _, *caches = run_in_order(engine, prompt, *empty, mask[:, :5])
-    y = run_in_order(engine, token, *caches, mask)[0]
-    for row, is_token in enumerate(mask == 1):
-        alone = np.concatenate([prompt, token], 1)[row, is_token][None]
-        wanted = oracle_in_order(model, alone, *step(1, 1, 0)[1:], np.ones(alone.shape[:2], np.int64))[0]
-        np.testing.assert_allclose(y[row, 0], wanted[0, -1], atol=2e-5)
+PADDED = {
+    "right": (3, [[1, 1, 1, 1], [1, 1, 0, 0]]),
+    "left": (3, [[1, 1, 1, 1], [0, 0, 1, 1]]),
+    "appended": (3, [[1, 1, 1, 1], [1, 0, 0, 1]]),
+    "static": (8, [[1] * 4 + [0] * 5]),
+    "spare_room": (8, [[1] * 4]),
+}
+
+
+@pytest.mark.parametrize("case", PADDED)
+def test_a_padded_cache_is_refused_with_a_remedy_that_gives_onnx_runtimes_answer(device, case):
+    model, (past, mask) = group_query(True, **FORMS["window"]), PADDED[case]
+    feed = [*step(len(mask), 1, past), np.int64(mask)]
+    with pytest.raises(tensorkiln.Error, match=r"(all ones|no spare room)\. .* set to cache_appending") as refusal:
+        run_in_order(tensorkiln.build(model, device=device, optimization_level=0), *feed)
+    assert "out of range" not in str(refusal.value)
+    engine = tensorkiln.build(model, device=device, optimization_level=0, disable_passes=["cache_appending"])
+    (y, *caches), (wanted, *wanted_caches) = run_in_order(engine, *feed), oracle_in_order(model, *feed)
+    np.testing.assert_allclose(y, wanted, atol=2e-5)
+    for row, length in enumerate(np.sum(mask, 1)):
+        for cache, wanted_cache in zip(caches, wanted_caches, strict=True):
+            np.testing.assert_allclose(cache[row, :, :length], wanted_cache[row, :, :length], atol=2e-5)
+
+
+@pytest.mark.parametrize("mask", [[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]])
+def test_a_first_prompt_may_be_padded(device, mask):
+    model, feed = group_query(True, **FORMS["rotary"]), [*step(2, 5, 0), np.int64([[1] * 5, mask])]
+    y = run_in_order(tensorkiln.build(model, device=device, optimization_level=0), *feed)[0]
+    np.testing.assert_allclose(y[:, :3], oracle_in_order(model, *feed)[0][:, :3], atol=2e-5)
+
+
+def test_a_past_of_a_fixed_length_may_have_spare_room(device):
+    model, feed = group_query(True), [*step(1, 1, 8), np.int64([[1, 1, 1]])]
+    pasts = [tensorkiln.Input(shape=feed[1].shape, name=f"past_key_values.0.{part}") for part in ("key", "value")]
+    y = run_in_order(tensorkiln.build(model, device=device, inputs=pasts, optimization_level=0), *feed)[0]
+    np.testing.assert_allclose(y, oracle_in_order(model, *feed)[0], atol=2e-5)
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 2e-5), ("fp16", 5e-3)])
@@ -121,14 +145,6 @@ def test_heads_share_a_long_cache_that_a_state_holds(device, precision, error):
         results.append(engine.run({"x": part, "attention_mask": mask}, state=state)["y"])
     wanted = oracle_in_order(model, x, *step(2, 1, 0)[1:], mask)[0]
     np.testing.assert_allclose(np.concatenate(results, 1), wanted, atol=error)
-
-
-def test_a_mask_that_describes_another_cache_is_refused(device):
-    engine = tensorkiln.build(group_query(True), device=device, optimization_level=0)
-    with pytest.raises(tensorkiln.Error, match="must end in 1"):
-        run_in_order(engine, *step(1, 1, 4), np.int64([[1, 1, 1, 0, 0]]))
-    with pytest.raises(tensorkiln.Error, match="no spare room"):
-        run_in_order(engine, *step(1, 1, 8), np.int64([[1, 1, 1]]))
 
 
 def test_attention_reads_the_cache_in_place(tmp_path):

@@ -1,4 +1,5 @@
 // ONNX Runtime's GroupQueryAttention, which is a decoder's whole attention: rotary embedding, cache and causal mask.
+#include <algorithm>
 #include <cmath>
 
 #include "readers/onnx/ops/common.hpp"
@@ -30,9 +31,9 @@ enum GroupQueryInput {
 struct CacheLayout {
   Dim length;
   Value query_positions;  ///< int64 [B, S]
-  Value key_positions;    ///< int64 [B or 1, length]
+  Value key_positions;    ///< int64 [1, length]
   Value is_token;         ///< bool [B, length]
-  /// Whether the new tokens follow the whole past. If not, their positions are their places.
+  /// Whether the new tokens follow the whole past.
   bool appends = false;
 };
 
@@ -52,37 +53,54 @@ Value summed_mask(Builder& b, Value last_positions) {
   return sums_rows ? sum.input(0) : Value();
 }
 
-/// Zeros, unless a row of the mask hides its newest token although there is a past. Such a mask describes a cache with
-/// its padding at the end. An index out of range is the one error that needs no wait for the device.
-Value refusing_end_padding(Builder& b, Value is_token, const Dim& past) {
+constexpr std::string_view kAppendingRemedy =
+    "To lay the cache out as ONNX Runtime does, build with `disable_passes` set to cache_appending";
+
+/// Appending serves a state without a copy. It suits a cache that may grow, and whose lengths follow from a mask.
+bool can_append(Builder& b, const Call& c) {
+  const std::vector<std::string>& disabled = c.scope().import().context.config.disable_passes;
+  const auto names_it = [](const std::string& pass) { return lowercase(pass).starts_with("cache_appending"); };
+  const bool has_fixed_room = c.optional(kPastKey) && c[kPastKey].dim(2).is_constant() && c[kPastKey].dim(2) != 0;
+  return summed_mask(b, c[kLastPositions]) && !has_fixed_room && std::ranges::none_of(disabled, names_it);
+}
+
+Value last_positions(Builder& b, const Call& c, Value q) {
+  return reshape(b, cast(b, c[kLastPositions], DType::kInt64), {q.dim(0), 1});
+}
+
+/// Zeros, unless there is a past that some row does not fill, so that its new tokens do not belong at the end.
+Value refusing_padded_past(Builder& b, Value last, const Dim& past, const Dim& length) {
+  const Value is_padded = cast(b, logical_not(b, equal_to(b, last, dim_scalar(b, length - 1))), DType::kInt64);
+  const Value index = mul(b, is_padded, dim_scalar(b, past));
   const std::vector<SourceNode> sources = b.sources();
-  b.set_sources({{"with a past, each row of the mask must end in 1", "GroupQueryAttention"}});
-  const Value is_hidden = cast(b, logical_not(b, narrow(b, is_token, 1, is_token.dim(1) - 1, 1)), DType::kInt64);
-  const Value zeros =
-      gather(b, b.literal(Tensor::zeros(DType::kInt64, {1})), mul(b, is_hidden, dim_scalar(b, past)), 0);
+  b.set_sources({{format("GroupQueryAttention appends to its cache, so with a past its mask must be all ones. {}",
+                         kAppendingRemedy),
+                  "Require"}});
+  const Value zeros = gather(b, b.literal(Tensor::zeros(DType::kInt64, {1})), index, 0);
   b.set_sources(sources);
   return zeros;
 }
 
-/// The padding stays where the mask has it, so that the cache only ever grows at its end.
-CacheLayout layout_by_mask(Builder& b, Value mask, Value q, const Dim& past) {
+/// The new tokens follow the whole past. What would give another answer than the layout below is refused.
+CacheLayout appending_layout(Builder& b, const Call& c, Value q, const Dim& past) {
+  const Value mask = summed_mask(b, c[kLastPositions]);
   const Dim length = past + q.dim(1);
   b.require(mask.dim(0), Relation::kEqual, q.dim(0), "the mask must have a row for each sequence");
   b.require(mask.dim(1), Relation::kEqual, length,
-            "the mask must span the past and the new tokens, and the past must hold no spare room");
-  const Value is_token = cast(b, reshape(b, mask, {q.dim(0), length}), DType::kBool);
-  const Value counts = b.add(op::Cumulate{ReduceFn::kSum, 1}, {cast(b, is_token, DType::kInt64)});
-  const Value new_positions = sub(b, narrow(b, counts, 1, past, q.dim(1)), 1.0);
-  const Value zeros = refusing_end_padding(b, is_token, past);
-  return {length, maximum(b, new_positions, zeros), sub(b, counts, 1.0),
-          binary(b, BinaryFn::kAnd, is_token, equal_to(b, zeros, 0.0)), true};
+            format("the mask must span the past and the new tokens, and the past must hold no spare room. {}",
+                   kAppendingRemedy));
+  const Value last = last_positions(b, c, q), zeros = refusing_padded_past(b, last, past, length);
+  const Value places = reshape(b, counting(b, length, 0, 1), {1, length});
+  const Value first = add(b, zeros, dim_scalar(b, past));
+  return {length, add(b, first, counting(b, q.dim(1), 1, 2)), places,
+          binary(b, BinaryFn::kLessEqual, places, add(b, last, zeros)), true};
 }
 
 /// Each sequence's tokens lie together at the start of its row.
 CacheLayout layout_by_lengths(Builder& b, const Call& c, Value q, const Dim& past) {
-  if (c.flag("sliding_window_cache")) refuse_form("sliding_window_cache needs seqlens_k to come from a mask");
+  if (c.flag("sliding_window_cache")) refuse_form("sliding_window_cache needs a cache that is appended to");
   const Dim length = max(c.dim(kTotalLength, 1), past);
-  const Value last = reshape(b, cast(b, c[kLastPositions], DType::kInt64), {q.dim(0), 1});
+  const Value last = last_positions(b, c, q);
   const Value first = maximum(b, sub(b, last, dim_scalar(b, q.dim(1) - 1)), 0.0);
   const Value places = reshape(b, counting(b, length, 0, 1), {1, length});
   return {length, add(b, first, counting(b, q.dim(1), 1, 2)), places, binary(b, BinaryFn::kLessEqual, places, last)};
@@ -162,8 +180,7 @@ Items group_query_attention_op(Builder& b, const Call& c) {
   Values qkv = projected_heads(b, c);
   b.require(qkv[1].dim(1), Relation::kEqual, qkv[0].dim(1), "there must be a new key for each query");
   const Dim past = c.optional(kPastKey) ? c[kPastKey].dim(2) : 0;
-  const Value mask = summed_mask(b, c[kLastPositions]);
-  const CacheLayout layout = mask ? layout_by_mask(b, mask, qkv[0], past) : layout_by_lengths(b, c, qkv[0], past);
+  const CacheLayout layout = (can_append(b, c) ? appending_layout : layout_by_lengths)(b, c, qkv[0], past);
   for (const int i : {0, 1}) {
     if (const Value scale = c.optional(kQueryNorm + i)) {
       const double epsilon = c.real(i == 0 ? "q_norm_epsilon" : "k_norm_epsilon", c.real("qk_norm_epsilon", 1e-6));
