@@ -1,10 +1,14 @@
 """Tensorkiln as an execution provider of ONNX Runtime 1.23 and later. docs/from-onnxruntime.md describes it."""
 
+import functools
+import hashlib
 import json
+import logging
 import sys
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import onnxruntime
@@ -16,8 +20,21 @@ from ._paths import plugin_path
 
 __all__ = ["PROVIDER", "InferenceSession", "library_path", "patch", "register"]
 
+logger = logging.getLogger("tensorkiln")
 PROVIDER = "TensorkilnExecutionProvider"
+_LIMITING_SETTINGS = {"dims", "inputs", "max_batch_size"}
 _registering = threading.Lock()
+_their_add_initializer = onnxruntime.SessionOptions.add_initializer
+
+
+@functools.wraps(_their_add_initializer)
+def _add_initializer(options: Any, name: str, value: Any) -> None:
+    """ONNX Runtime does not tell a provider of these, whose engine would then compute with the model's own value."""
+    _their_add_initializer(options, name, value)
+    options.add_session_config_entry(f"tensorkiln.shared_initializer.{hashlib.sha256(name.encode()).hexdigest()}", name)
+
+
+onnxruntime.SessionOptions.add_initializer = _add_initializer
 
 
 def library_path() -> str:
@@ -54,7 +71,7 @@ def _as_options(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def _options_by_provider(providers: Sequence[Any], options: Sequence[Any] | None) -> dict[str, Mapping[str, Any]]:
     """ONNX Runtime takes names, pairs of a name and its options, or names and a list of options beside them."""
-    if options is not None:
+    if options:
         return dict(zip(providers, options, strict=True))
     return dict((each, {}) if isinstance(each, str) else each for each in providers)
 
@@ -81,10 +98,21 @@ def _settings_implied(providers: Mapping[str, Mapping[str, Any]], options: Any) 
     tensorrt = providers.get("TensorrtExecutionProvider", {})
     if str(tensorrt.get("trt_fp16_enable")).lower() in ("1", "true"):
         settings["precision"] = "fp16"
-    for each in (providers.get("CUDAExecutionProvider", {}), tensorrt, providers.get(PROVIDER, {})):
-        if int(each.get("device_id", 0)) > 0:
+    # Without a GPU, ONNX Runtime drops its providers for one, whatever their options.
+    has_gpu = any(device.ep_metadata["tensors"] != "cpu" for device in _devices())
+    for each in (providers.get("CUDAExecutionProvider", {}), tensorrt) * has_gpu + (providers.get(PROVIDER, {}),):
+        if int(each.get("device_id") or 0) > 0:
             settings["device"] = f"cuda:{each['device_id']}"
     return settings
+
+
+@contextmanager
+def _saving_no_model(options: Any) -> Iterator[None]:
+    path, options.optimized_model_filepath = options.optimized_model_filepath, ""
+    try:
+        yield
+    finally:
+        options.optimized_model_filepath = path
 
 
 class InferenceSession(_TheirSession):
@@ -95,6 +123,27 @@ class InferenceSession(_TheirSession):
 
     _default_settings: Mapping[str, Any] = {}
     _sess_options: Any
+    _their_providers: Sequence[Any] | None = None  # Those of a session without ours, if one may stand in.
+    _stand_in: Any = None
+
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        """What an engine refuses, ONNX Runtime may yet run. Its own `enable_fallback` turns that off."""
+        try:
+            return super().run(output_names, input_feed, run_options)
+        except Exception as refusal:
+            if not self._enable_fallback or self._their_providers is None or PROVIDER not in str(refusal):
+                raise
+            with suppress(Exception):
+                self._stand_in = self._stand_in or self._without_engines()
+                results = self._stand_in.run(output_names, input_feed, run_options)
+                logger.warning("ONNX Runtime ran an input by itself, since an engine refused it: %s", refusal)
+                return results
+            raise
+
+    def _without_engines(self, saves_model: bool = False) -> Any:
+        model, options = self._model_path or self._model_bytes, self._sess_options
+        with nullcontext() if saves_model else _saving_no_model(options):
+            return _TheirSession(model, options, self._their_providers or ["CPUExecutionProvider"])
 
     def _create_inference_session(
         self, providers: Sequence[Any] | None, provider_options: Sequence[Any] | None, *more: Any
@@ -115,7 +164,13 @@ class InferenceSession(_TheirSession):
         if PROVIDER in available:
             others = [(name, each) for name, each in named.items() if name in available and name != PROVIDER]
             chosen = [(PROVIDER, settings | {"device_id": device.ep_metadata["cuda_device_id"]}), *others]
-            super()._create_inference_session(chosen, None, *more)
+            self._their_providers, self._stand_in = others, None
+            if options.optimized_model_filepath:  # ONNX Runtime cannot save a graph that holds engines.
+                self._without_engines(saves_model=True)
+            if _LIMITING_SETTINGS & settings.keys():
+                self._their_providers = None
+            with _saving_no_model(options):
+                super()._create_inference_session(chosen, None, *more)
         else:
             # Older releases take a plugin only through the session's options, and then only the CPU beside it.
             if not options.has_providers():

@@ -138,6 +138,68 @@ def test_an_initializer_that_is_also_an_input_can_be_overridden(compare):
     compare(model, {"x": normal(2, 4)}, {"x": normal(2, 4), "w": normal(4, 4, seed=1)})
 
 
+DENSE = "g (float[n, 4] x) => (float[n, 4] y) { a = MatMul(x, w) b = Tanh(a) c = Neg(b) y = Exp(c) }"
+
+
+def test_an_initializer_that_the_options_replace_has_the_given_value():
+    options, given, feed = onnxruntime.SessionOptions(), normal(4, 4, seed=1), {"x": normal(2, 4)}
+    options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(given))
+    session = InferenceSession(parse(DENSE, w=normal(4, 4)).SerializeToString(), options, enable_fallback=False)
+    np.testing.assert_allclose(
+        session.run(None, feed), oracle(parse(DENSE, w=value.numpy())).run(None, feed), atol=2e-5
+    )
+
+
+def test_a_compiled_model_keeps_initializers_that_were_inputs_too(tmp_path):
+    model, feed = parse(DENSE.replace("] x)", "] x, float[4, 4] w)"), w=normal(4, 4)), {"x": normal(2, 4)}
+    onnx.save(model, tmp_path / "model.onnx")
+    InferenceSession(tmp_path / "model.onnx", session_options(context_enable=1), enable_fallback=False)
+    session = InferenceSession(tmp_path / "model_ctx.onnx", enable_fallback=False)
+    np.testing.assert_allclose(session.run(None, feed), oracle(model).run(None, feed), atol=2e-5)
+
+
+def test_onnx_runtime_saves_its_optimised_model(tmp_path):
+    model, feed, options = parse(DENSE, w=normal(4, 4)), {"x": normal(2, 4)}, onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    session = InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], provider_options=[])
+    assert session.get_providers()[0] == PROVIDER and options.optimized_model_filepath
+    for each in (session, oracle((tmp_path / "optimised.onnx").read_bytes())):
+        np.testing.assert_allclose(each.run(None, feed), oracle(model).run(None, feed), atol=2e-5)
+
+
+def test_a_gpu_that_is_named_on_a_machine_with_none_is_dropped(lenet):
+    if any(device.ep_metadata.get("tensors", "cpu") != "cpu" for device in onnxruntime.get_ep_devices()):
+        pytest.skip("this machine has a GPU")
+    session = InferenceSession(lenet / "lenet5.onnx", providers=[("CUDAExecutionProvider", {"device_id": 1})])
+    assert session.get_providers()[0] == PROVIDER
+
+
+def test_onnx_runtime_runs_an_input_that_an_engine_refuses(caplog):
+    model = parse("g (float[1, n, 1] x) => (float[1, n, 2] y) { a = Relu(x) b = DFT(a) y = Neg(b) }")
+    feed = {"x": normal(1, 16384, 1)}
+    with pytest.raises(Exception, match="longer than is supported"):
+        InferenceSession(model.SerializeToString(), enable_fallback=False).run(None, feed)
+    session = InferenceSession(model.SerializeToString())
+    np.testing.assert_allclose(session.run(None, feed), oracle(model).run(None, feed), atol=1e-3)
+    assert "an engine refused it" in caplog.text
+
+
+@pytest.mark.parametrize(("past", "mask"), [(3, [[1] * 4, [0, 0, 1, 1]]), (3, [[1] * 4, [1, 1, 0, 0]]), (8, [[1] * 4])])
+def test_group_query_attention_takes_padded_caches(compare, past, mask):
+    model = parse(
+        """g (float[n, s, 64] x, float[n, 1, p, 16] keys, float[n, 1, p, 16] values, int64[n, t] mask)
+            => (float[n, s, 32] y) {
+        count = ReduceSum<keepdims = 0>(mask, one)  wide = Sub(count, one)  last = Cast<to = 6>(wide)
+        size = Shape<start = 1>(mask)  total = Cast<to = 6>(size)
+        y, new_keys, new_values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+            x, "", "", keys, values, last, total)
+    }""",
+        one=[1],
+    )
+    caches = {name: normal(len(mask), 1, past, 16, seed=len(name)) for name in ("keys", "values")}
+    assert compare(model, {"x": normal(len(mask), 1, 64), "mask": np.int64(mask)} | caches) == (1, {})
+
+
 def test_weights_in_an_external_file(lenet, images, lenet_logits, tmp_path):
     onnx.save(onnx.load(lenet / "lenet5.onnx"), tmp_path / "model.onnx", save_as_external_data=True)
     session = InferenceSession(tmp_path / "model.onnx", providers=[(PROVIDER, QUICK)])

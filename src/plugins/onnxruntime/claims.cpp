@@ -107,6 +107,9 @@ class Claimer {
     if (!known_ops_.contains(op)) return format("the op {} is not supported", op);
     for (const auto& values : {values_read_by(node), results_of(node)}) {
       for (const Ort::ConstValueInfo& value : values) {
+        if (options_.shared_initializers.contains(value.GetName())) {
+          return format("the session's options replace '{}'", value.GetName());
+        }
         const ONNXTensorElementDataType element = type_of(value, options_.host_knows_ranks).element;
         if (dtype_of(element) || is_four_bit(element)) continue;
         return format("the type of '{}' is not supported", value.GetName());

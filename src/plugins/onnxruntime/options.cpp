@@ -27,6 +27,7 @@ Options read_options(const OrtSessionOptions* session, const OrtLogger* logger, 
   for (const auto& [key, value] : entries) {
     // With `device_id` ONNX Runtime has chosen among our devices.
     if (key.starts_with(prefix) && key != prefix + "device_id") config.set(key.substr(prefix.size()), value);
+    if (key.starts_with("tensorkiln.shared_initializer.")) options.shared_initializers.insert(value);
   }
   if (!config.outputs.empty() || !config.constants.empty()) {
     refuse("`outputs` and `constants` cannot be provider options: a session keeps its model's inputs and outputs");

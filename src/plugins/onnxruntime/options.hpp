@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 
 #include "kiln/config.hpp"
@@ -12,6 +13,8 @@ namespace kiln::ort {
 struct Options {
   Config config;  ///< From the provider options. Its `log` is the session's.
   bool host_knows_ranks = false;
+  /// Those that `AddInitializer` replaces. ONNX Runtime shows a provider only the model's own values of them.
+  std::set<std::string> shared_initializers;
 
   /// Whether the session writes an EPContext model, and if so, where, and whether engines go inside it.
   bool writes_context = false, embeds_engines = true;

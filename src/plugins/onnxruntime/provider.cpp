@@ -17,8 +17,9 @@ void require_among(const std::string& name, const std::vector<std::string>& name
 
 void add_claim(const std::vector<Ort::ConstNode>& nodes, OrtEpGraphSupportInfo* claims) {
   const std::vector<const OrtNode*> handles(nodes.begin(), nodes.end());
-  // An engine has its own copy of the weights.
-  const OrtNodeFusionOptions fusion{.ort_version_supported = kAbiVersion, .drop_constant_initializers = true};
+  // An engine has its own copy of the weights. But the initializers that a context node names are inputs of its engine.
+  const OrtNodeFusionOptions fusion{.ort_version_supported = kAbiVersion,
+                                    .drop_constant_initializers = !is_our_context_node(nodes[0])};
   Ort::ThrowOnError(Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(claims, handles.data(), handles.size(), &fusion));
 }
 

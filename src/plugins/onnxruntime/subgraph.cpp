@@ -163,6 +163,7 @@ void add_constants(const Subgraph& part, pbf_writer& graph, Config& config) {
 Config settings_for(const Subgraph& part, const std::vector<std::string>& model_inputs, const Options& options) {
   Config config = options.config;
   config.exclude.clear();
+  config.disable_passes.emplace_back("cache_appending");  // The caches are ONNX Runtime's, in its layout.
   std::erase_if(config.layer_precisions, [&](const auto& entry) { return !names_any(entry.first, part.nodes); });
   std::set<std::string> names, dims;
   for (const Ort::ConstValueInfo& value : part.inputs) {
