@@ -38,6 +38,10 @@ def names_node(pattern: str, node: Any) -> bool:
     return pattern in (node.name, node.op) or fnmatchcase(node.name, pattern)
 
 
+def squeezes_every_axis(node: Any) -> bool:
+    return node.op == "Squeeze" and not ("squeeze_dims" in node.attr and node.attr["squeeze_dims"].list.i)
+
+
 @dataclass
 class Segment:
     """`model` is a GraphDef of `nodes`, with the edges that are `outputs`, and a placeholder for each of `inputs`."""
@@ -74,9 +78,17 @@ class Segmenter:
             not node.op.startswith("Placeholder")
             and node.op not in TF1_CONTROL_FLOW
             and not operation.op_def.is_stateful
+            and not self.may_change_rank(node)
             and all(tensor.dtype in NUMERIC_TYPES for tensor in (*operation.inputs, *operation.outputs))
             and not any(names_node(pattern, node) for pattern in self.config.exclude or ())
         )
+
+    def may_change_rank(self, node: Any) -> bool:
+        """A Squeeze without axes may, by a size that only the run knows. An engine's tensors have one rank."""
+        if squeezes_every_axis(node):
+            return not self.operations[node.name].inputs[0].shape.is_fully_defined()
+        bodies = self.flat.graph_def([node]).library.function if node.op.endswith(("If", "While")) else ()
+        return any(squeezes_every_axis(inner) for body in bodies for inner in body.node_def)
 
     def leave(self, node: Any, reason: str) -> None:
         logger.info("node %r (%s) is left to TensorFlow: %s", node.name, node.op, reason)

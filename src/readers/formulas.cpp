@@ -118,6 +118,12 @@ Value replace_axes(Builder& b, Value x, int first, int last, const Shape& sizes)
   return reshape(b, x, shape);
 }
 
+Shape inferred_at_run_time(Builder& b, Value x, Value target) {
+  const Value given = reduce(b, ReduceFn::kProd, unary(b, UnaryFn::kAbs, target), {0}, true);
+  const Value rest = divide(b, dim_scalar(b, product(x.shape())), maximum(b, given, 1.0));
+  return b.dims(where(b, equal_to(b, target, -1.0), rest, target), 0);
+}
+
 Value slice_at(Builder& b, Value x, std::int64_t axis, const Dim& index) {
   return squeeze(b, narrow(b, x, axis, index, 1), {axis});
 }

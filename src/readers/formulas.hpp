@@ -38,6 +38,8 @@ Shape sizes_between(Value x, int first, int last);
 Shape joined(Shape front, const Shape& back);
 /// With the axes from `first` to `last` - 1 replaced by `sizes`.
 Value replace_axes(Builder& b, Value x, int first, int last, const Shape& sizes);
+/// The sizes in `target`, an int64 vector that only the run knows, with a -1 standing for what is left of `x`.
+Shape inferred_at_run_time(Builder& b, Value x, Value target);
 /// x[..., index, ...]
 Value slice_at(Builder& b, Value x, std::int64_t axis, const Dim& index);
 Values split_evenly(Builder& b, Value x, std::int64_t axis, std::int64_t parts);

@@ -181,6 +181,29 @@ def test_a_supported_op_in_a_form_that_we_refuse_stays(tmp_path):
     assert_same(original, copy, *({"x": normal(2, 3), "axes": axes} for axes in ([0, 1], [1, 0])))
 
 
+def test_a_squeeze_whose_rank_depends_on_the_run_stays(tmp_path):
+    def serve(x):
+        return {"y": tf.exp(tf.abs(tf.sin(tf.squeeze(tf.exp(tf.tanh(x * 2))))))}
+
+    original = saved(tmp_path / "original", serve, x=([None, 4], tf.float32))
+    copy = converted(original)
+    assert len(engines_in(copy)) == 1
+    assert_same(original, copy, *({"x": normal(rows, 4)} for rows in (0, 1, 3)))
+
+
+def test_a_loop_whose_variable_grows_and_a_reshape_by_data_are_converted(tmp_path):
+    def serve(x, shape):
+        invariants = tf.TensorShape([]), tf.TensorShape([None, 4])
+        _, rows = tf.while_loop(lambda i, a: i < 2, lambda i, a: (i + 1, tf.concat([a, a * 2], 0)), (0, x), invariants)
+        return {"y": tf.nn.softmax(tf.reshape(tf.tanh(rows), shape))}
+
+    original = saved(tmp_path / "original", serve, x=([None, 4], tf.float32), shape=([2], tf.int32))
+    copy = converted(original)
+    (engine,) = engines_in(copy)
+    assert "Loop" in {layer.op for layer in engine.layers}
+    assert_same(original, copy, *({"x": normal(3, 4), "shape": shape} for shape in ([2, -1], [-1, 3], [6, 8])))
+
+
 def test_an_input_of_unknown_rank_is_converted_once_it_is_described(tmp_path):
     original = saved(tmp_path / "original", lambda x: {"y": tf.exp(tf.tanh(x * 2))}, x=(None, tf.float32))
     assert engines_in(converted(original)) == []

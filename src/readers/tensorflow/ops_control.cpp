@@ -1,6 +1,7 @@
 // Constants, variables, branches and loops.
+#include <algorithm>
 #include <limits>
-#include <memory>
+#include <utility>
 
 #include "readers/subgraphs.hpp"
 #include "readers/tensorflow/converter.hpp"
@@ -51,18 +52,6 @@ std::vector<Value> call_attribute(Call& c, std::string_view attribute, Builder& 
   return c.converter.call_function(c.def.function(attribute), format("{}/{}/", c.node.name, attribute), builder, args);
 }
 
-/// Whether a subgraph can have its own copy of a value, so that weights and sizes stay known inside it.
-bool is_portable(Value x) { return x.as<op::Constant>() != nullptr || x.as<op::Dims>() != nullptr; }
-
-Value pass_in(Builder& inner, Value x, std::size_t position) {
-  return is_portable(x) ? inner.add(x.node().op) : inner.input(format("argument{}", position), x.type());
-}
-
-std::shared_ptr<const Graph> finish_subgraph(Builder& inner, const std::vector<Value>& results) {
-  for (std::size_t i = 0; i < results.size(); ++i) inner.output(format("result{}", i), results[i]);
-  return std::make_shared<const Graph>(std::move(inner).finish_pruned());
-}
-
 Value convert_merges(Call& c, const Merges& merges, Value condition, const Values& captured) {
   const auto branch = [&](Builder& inner, const Values& seen, bool taken) {
     try {
@@ -108,58 +97,43 @@ std::vector<std::size_t> changing_variables(const Call& c) {
   return differing(body, body.arguments(), results);
 }
 
+/// Gives each list that the body fills its type and shape, which only a trace of the body shows.
+void fill_lists(Call& c, Values& state, const std::vector<std::size_t>& changing) {
+  if (std::ranges::none_of(changing, [&](std::size_t i) { return state[i].dtype() == kUnfilledList; })) return;
+  Builder inner = c.b.nested();
+  Values variables = enter_subgraph(inner, state);
+  for (const std::size_t i : changing) variables[i] = inner.input(format("variable{}", i), state[i].type());
+  const Values next = call_attribute(c, "body", inner, variables);
+  for (const std::size_t i : changing) {
+    if (state[i].dtype() == kUnfilledList && next[i].dtype() != kUnfilledList) {
+      state[i] = full(c.b, next[i].dtype(), next[i].shape(), 0);
+    }
+  }
+}
+
 Value convert_while(Call& c) {
   const std::vector<std::size_t> changing = changing_variables(c);
-  std::vector<Value> state = c.inputs;
-  const auto goes_on = [&](Builder& builder, const std::vector<Value>& variables) {
-    const std::vector<Value> results = call_attribute(c, "cond", builder, variables);
+  const auto goes_on = [&](Builder& builder, const Values& variables) {
+    const Values results = call_attribute(c, "cond", builder, variables);
     if (results.size() != 1) refuse("its condition gives {} results", results.size());
     return truth_of(builder, results[0]);
   };
-  // A first trace may only show the shapes of the lists that the body fills.
-  for (int trace = 0; trace < 2; ++trace) {
-    Builder inner = c.b.nested();
-    inner.input("iteration", {DType::kInt64, {}});
-    inner.input("condition", {DType::kBool, {}});
-    std::vector<Value> variables(state.size()), operands;
-    for (const std::size_t i : changing) {
-      variables[i] = inner.input(format("argument{}", i), state[i].type());
-      operands.push_back(state[i]);
-    }
-    for (std::size_t i = 0; i < state.size(); ++i) {
-      if (variables[i]) continue;
-      variables[i] = pass_in(inner, state[i], i);
-      if (!is_portable(state[i])) operands.push_back(state[i]);
-    }
-    std::vector<Value> next = call_attribute(c, "body", inner, variables);
-
-    op::Loop loop{nullptr, static_cast<int>(changing.size()), {}};
-    bool settled = true;
-    for (const std::size_t i : changing) {
-      if (state[i].dtype() == kUnfilledList && next[i].dtype() != kUnfilledList) {
-        state[i] = full(c.b, next[i].dtype(), next[i].shape(), 0);
-        settled = false;
-      }
-      if (next[i].rank() != state[i].rank()) refuse("variable {} changes its rank in the loop", i);
-      for (int axis = 0; axis < next[i].rank(); ++axis) {
-        inner.require(next[i].dim(axis), Relation::kEqual, state[i].dim(axis),
-                      "a loop's variables must keep their shapes");
-      }
-      next[i] = reshape(inner, next[i], state[i].shape());
-      loop.results.push_back(state[i].type());
-    }
-    if (!settled) continue;
-    std::vector<Value> results = {goes_on(inner, next)};
+  Values state = c.inputs;
+  fill_lists(c, state, changing);
+  Values carried, unchanging = state;
+  for (const std::size_t i : changing) carried.push_back(std::exchange(unchanging[i], {}));
+  const auto body = [&](Builder& inner, const Iteration& step) {
+    Values variables = step.shared;
+    for (std::size_t k = 0; k < changing.size(); ++k) variables[changing[k]] = step.carried[k];
+    const Values next = call_attribute(c, "body", inner, variables);
+    Values results = {goes_on(inner, next)};
     for (const std::size_t i : changing) results.push_back(next[i]);
-    loop.body = finish_subgraph(inner, results);
-    const Value no_limit =
-        c.b.literal(Tensor::from_ints(DType::kInt64, {}, {std::numeric_limits<std::int64_t>::max()}));
-    operands.insert(operands.begin(), {no_limit, goes_on(c.b, state)});
-    const std::vector<Value> finals = c.b.add_multi(loop, operands);
-    for (std::size_t i = 0; i < changing.size(); ++i) state[changing[i]] = finals[i];
-    return c.several(state);
-  }
-  refuse("the shapes of its lists cannot be told");
+    return results;
+  };
+  const Value no_limit = c.b.literal(Tensor::from_ints(DType::kInt64, {}, {std::numeric_limits<std::int64_t>::max()}));
+  const Values finals = build_loop(c.b, no_limit, goes_on(c.b, state), carried, unchanging, body);
+  for (std::size_t k = 0; k < changing.size(); ++k) state[changing[k]] = finals[k];
+  return c.several(state);
 }
 
 constexpr OpRule kControlRules[] = {

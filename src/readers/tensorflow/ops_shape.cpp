@@ -1,6 +1,7 @@
 // Ops that make tensors, or move elements by a rule that does not depend on the data.
 #include <algorithm>
 
+#include "readers/subgraphs.hpp"
 #include "readers/tensorflow/call.hpp"
 
 namespace kiln::tensorflow {
@@ -21,11 +22,24 @@ Value convert_squeeze(Call& c) {
     if (x.dim(axis) == Dim(1)) axes.push_back(axis);
     // Were an open size 1, the result would have another rank.
     if (!x.dim(axis).is_constant()) {
-      c.b.require(2, Relation::kLessEqual, x.dim(axis),
-                  "a Squeeze without axes would drop this dimension; fix its size at 1 when building");
+      c.b.require(is_one(c.b, x.dim(axis)), Relation::kEqual, 0,
+                  "a Squeeze without axes would drop a dimension of size 1; fix that size in `inputs`");
     }
   }
   return axes.empty() ? x : squeeze(c.b, x, axes);
+}
+
+Value convert_reshape(Call& c) {
+  Shape shape = c.dims(1, -1);
+  const auto may_be_open = [](const Dim& size) { return !size.is_constant() && size.min() < 0; };
+  if (!c.in(1).as<op::Dims>() && std::ranges::any_of(shape, may_be_open)) {
+    const Value target = reshape(c.b, cast(c.b, c.in(1), DType::kInt64), {std::ssize(shape)});
+    const Shape found = inferred_at_run_time(c.b, c.in(0), target);
+    for (std::size_t i = 0; i < shape.size(); ++i) {
+      if (may_be_open(shape[i])) shape[i] = found[i];
+    }
+  }
+  return reshape_inferred(c.b, c.in(0), shape);
 }
 
 /// `variant` is 1 where the axis comes last.
@@ -207,7 +221,7 @@ constexpr OpRule kShapeRules[] = {
     {"PadV2", convert_pad},
     {"Range", convert_range},
     {"Rank", [](Call& c) { return dim_scalar(c.b, c.in(0).rank(), DType::kInt32); }},
-    {"Reshape", [](Call& c) { return reshape_inferred(c.b, c.in(0), c.dims(1, -1)); }},
+    {"Reshape", convert_reshape},
     {"ReverseV2", convert_reverse},
     {"Roll", convert_roll},
     {"Shape", [](Call& c) { return shape_of(c, c.in(0)); }},

@@ -54,9 +54,7 @@ Shape resolved_at_run_time(Builder& b, Value x, Value target, std::size_t rank, 
   Shape kept = x.shape();
   kept.resize(rank, 0);
   if (copy_zeros) target = where(b, equal_to(b, target, 0.0), dims_tensor(b, kept), target);
-  const Value given = reduce(b, ReduceFn::kProd, unary(b, UnaryFn::kAbs, target), {0}, true);
-  const Value rest = divide(b, dim_scalar(b, product(x.shape())), maximum(b, given, 1.0));
-  return b.dims(where(b, equal_to(b, target, -1.0), rest, target), 0);
+  return inferred_at_run_time(b, x, target);
 }
 
 Value reshape_op(Builder& b, const Call& c) {
