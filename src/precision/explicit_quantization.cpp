@@ -6,6 +6,7 @@
 
 #include "passes/axes.hpp"
 #include "passes/channel_affine.hpp"
+#include "precision/dequantized_weights.hpp"
 #include "precision/integer_ops.hpp"
 #include "precision/layer_rules.hpp"
 #include "support/format.hpp"
@@ -114,6 +115,7 @@ class ExplicitLowering {
       parts[i] = per_output_channel(b, ReduceFn::kMax, product, parts[i]);
       if (least.constant()->to_doubles() != parts[i].constant()->to_doubles()) return std::nullopt;
     }
+    b.pin(parts[2]);
     IntegerWeights weights{parts[0], parts[1], parts[2].constant()->to_ints()};
     if (weights.values.dtype() == DType::kUInt8) {
       const Value shifted = b.fold(op::Binary{BinaryFn::kXor}, {weights.values, scalar(b, DType::kUInt8, 128)})[0];
@@ -200,7 +202,8 @@ bool is_quantized(const Graph& graph) {
 
 Graph lower_explicit_quantization(const Graph& graph, const Config& config, const PassContext& context) {
   return transform_with_subgraphs(graph, context.evaluator, [&](const Graph& part) {
-    return rewrite(part, context.evaluator, ExplicitLowering(part, config, context.reporter));
+    const Graph lowered = rewrite(part, context.evaluator, ExplicitLowering(part, config, context.reporter));
+    return pack_dequantized_weights(lowered, context);
   });
 }
 

@@ -9,7 +9,8 @@ bool is_quantized(const Graph& graph);
 bool has_integer_products(const Graph& graph);
 
 /// Turns each product between Dequantize nodes into an integer product, and runs pools, concatenations and views
-/// between a Dequantize and a Quantize on the integers. Takes a graph that is simplified but not fused.
+/// between a Dequantize and a Quantize on the integers. The 8-bit weights of other MatMuls stay packed. Takes a graph
+/// that is simplified but not fused.
 Graph lower_explicit_quantization(const Graph& graph, const Config& config, const PassContext& context);
 
 }  // namespace kiln

@@ -201,12 +201,50 @@ def test_a_refit_packs_the_new_weights(device):
         engine.refit({"first": np.full((WIDTH, 256), np.nan, np.float32)})
 
 
-def test_a_refit_changes_the_scales_of_a_quantised_file(tmp_path):
-    model = n_bits(64, 40)
-    engine = tensorkiln.build(model, device="cpu")
-    model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(normal(80, seed=5), "w1"))
-    onnx.save(model, path := tmp_path / "rescaled.onnx")
-    engine.refit(path)
+QUANTISED = {
+    "per_column": (TensorProto.INT8, "DequantizeLinear<axis = 1>", (250,), "MatMul(x, w)"),
+    "per_tensor": (TensorProto.UINT8, "DequantizeLinear", (), "MatMul(x, w)"),
+    "per_row": (TensorProto.UINT8, "DequantizeLinear<axis = 0>", (250,), "Gemm<transB = 1>(x, w)"),
+    "table": (TensorProto.INT8, "DequantizeLinear<axis = 0>", (250,), "Gather(w, rows)"),
+    "blocks": (TensorProto.INT4, "DequantizeLinear<axis = 0, block_size = 64>", (4, 250), "MatMul(x, w)"),
+}
+
+
+def quantised(layout, seed):
+    kind, dequantize, shape, layer = QUANTISED[layout]
+    text = f"""g (float[N, 250] x, int64[N] rows) => (float[N, 250] y) {{
+        w = {dequantize}(codes, scales, zeros)  y = {layer}
+    }}"""
+    codes, zeros = (np.roll(integers(kind, *each)[1], seed) for each in ((250, 250), shape))
+    model = parse(text, 21, scales=np.abs(normal(*shape, seed=seed if shape else 0)) / 999)
+    return with_integers(model, codes=(kind, codes), zeros=(kind, zeros if shape else np.array(120)))
+
+
+@pytest.mark.parametrize("layout", QUANTISED)
+def test_dequantized_weights_stay_packed_and_take_a_refit(layout, device, tmp_path):
+    old, new, feed = quantised(layout, 0), quantised(layout, 1), {"x": normal(3, 250), "rows": np.int64([249, 0, 7])}
+    engine = assert_matches_on(device, old, list(feed.values()), optimization_level=0)
+    if device != "cuda":  # That engine holds code too.
+        assert len(engine.serialize()) < 250 * 250 * (0.6 if layout == "blocks" else 1.1) + 8000
+    onnx.save(new, tmp_path / "new.onnx")
+    engine.refit(tmp_path / "new.onnx")
+    np.testing.assert_allclose(engine.run(feed)["y"], oracle(new).run(None, feed)[0], rtol=1e-4, atol=1e-4)
+    arrays = {each.name: onnx.numpy_helper.to_array(each) for each in old.graph.initializer}
+    engine.refit(
+        {spec.name: arrays[spec.name].astype(spec.dtype) for spec in engine.weights} | {"scales": arrays["scales"]}
+    )
+    np.testing.assert_allclose(engine.run(feed)["y"], oracle(old).run(None, feed)[0], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_refit_changes_the_codes_scales_and_zero_points_of_matmul_n_bits(by_name, device, tmp_path):
+    model = n_bits(64, 40, zeros="packed")
+    engine = tensorkiln.build(model, device=device)
+    arrays = {each.name: np.roll(onnx.numpy_helper.to_array(each), 1) for each in model.graph.initializer}
+    for each in model.graph.initializer:
+        each.CopyFrom(onnx.numpy_helper.from_array(arrays[each.name], each.name))
+    onnx.save(model, path := tmp_path / "new.onnx")
+    engine.refit(arrays if by_name else path)
     x = normal(1, 2, 64)
     np.testing.assert_allclose(answer(engine, x), oracle(model).run(None, {"x": x})[0], rtol=1e-4, atol=1e-4)
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "readers/onnx/custom.hpp"
+#include "readers/onnx/ops/packed.hpp"
 #include "readers/onnx/ops/rules.hpp"
 #include "readers/onnx/scope.hpp"
 #include "support/format.hpp"
@@ -22,7 +23,8 @@ std::string remedy_for(const NodeDef& node) {
   }
   // Only numeric tensors pass to and from the fallback.
   for (const std::string_view word : {"String", "Regex", "Tokenizer", "CastMap", "CategoryMapper", "DictVectorizer"}) {
-    if (node.op.find(word) != std::string::npos) return "An engine holds no strings or maps.";
+    if (node.op.find(word) != std::string::npos)
+      return format("An engine holds no strings or maps{}.", kProviderRemedy);
   }
   if (listed({"", "ai.onnx.ml", "com.microsoft"}, node.domain)) {
     return "In Python, fallback=\"onnxruntime\" leaves ONNX's and Microsoft's ops to ONNX Runtime.";
@@ -81,6 +83,7 @@ class MainGraph {
  public:
   MainGraph(const Model& model, const ModelSource& source, ReadContext& context)
       : graph_(model.graph), context_(context), import_{model, context, TensorReader(source)} {
+    import_.weight_codes = names_of_weight_codes(graph_);
     // Old exporters list every weight as an input too.
     for (const std::string_view name : graph_.inputs) {
       if (!graph_.initializers.contains(name)) model_inputs_.push_back(name);
@@ -106,8 +109,8 @@ class MainGraph {
       const Item& item = results[i];
       const std::string name(outputs[i]);
       if (!item.tensor) {
-        refuse("output '{}' is {}, and only numeric tensors are supported; name others with `outputs`", printable(name),
-               item.is_sequence() ? "a sequence" : "empty or text");
+        refuse("output '{}' is {}, and only numeric tensors are supported; name others with `outputs`{}",
+               printable(name), item.is_sequence() ? "a sequence" : "empty or text", kProviderRemedy);
       }
       context_.builder.output(name, item.tensor);
       if (!is_static(item.absent_axes)) context_.absent_axes[name] = item.absent_axes;

@@ -2,6 +2,7 @@
 
 #include "readers/onnx/custom.hpp"
 #include "readers/onnx/fork.hpp"
+#include "readers/onnx/ops/packed.hpp"
 #include "readers/onnx/ops/rules.hpp"
 #include "support/format.hpp"
 #include "support/pattern.hpp"
@@ -62,16 +63,18 @@ Value Scope::constant(std::string_view name, const Initializer& stored) {
                                      return in_memory == given.end() ? import_->tensors.read(stored)
                                                                      : in_place_of(stored, in_memory->second);
                                    });
-  if (data.size() == 0 || !is_float(data.dtype())) return builder_->literal(data);
+  const bool is_codes =
+      size_of(data.dtype()) == 1 && is_integer(data.dtype()) && data.size() > 1 && import_->weight_codes.contains(name);
+  if (data.size() == 0 || !(is_float(data.dtype()) || is_codes)) return builder_->literal(data);
   std::string& unique = import_->weight_names[stored.proto.encoded().data()];
   if (unique.empty()) {
     unique = prefix_ + std::string(name);
     while (!import_->taken_names.insert(unique).second) unique += format("#{}", import_->taken_names.size());
   }
-  if (data.size() > 1) return builder_->weight(unique, data);
-  const Value number = builder_->literal(data);
-  builder_->name(number, unique);
-  return number;
+  if (data.size() > 1 && !is_codes) return builder_->weight(unique, data);
+  const Value value = is_codes ? param_without_copy(*builder_, unique, data) : builder_->literal(data);
+  builder_->name(value, unique);
+  return value;
 }
 
 void Scope::take_as_weights(Items& inputs) {

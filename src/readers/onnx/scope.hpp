@@ -34,7 +34,9 @@ struct Import {
   std::int64_t nodes_read = 0;
   /// Subgraphs may reuse a name, but a weight's must be unique. The key is where its bytes are.
   std::map<const char*, std::string> weight_names = {};
-  std::set<std::string> taken_names = {};
+  std::set<std::string> taken_names = {}, warnings = {};
+  /// The tensors that are the integers of quantised weights, which a refit may change as it does floats.
+  std::set<std::string_view> weight_codes = {};
 };
 
 /// The named values of one graph or function body.

@@ -105,7 +105,7 @@ DType element_type(std::int64_t code) {
   if (code < 0 || code >= std::ssize(kTypeNames)) refuse("the element type with code {} is not supported", code);
   const std::string_view name = kTypeNames[static_cast<std::size_t>(code)];
   if (const std::optional<DType> dtype = parse_dtype(name)) return *dtype;
-  refuse("the element type {} is not supported", name);
+  refuse("the element type {} is not supported{}", name, name == "string" ? kProviderRemedy : "");
 }
 
 std::int64_t element_type_code(DType dtype) {
@@ -118,9 +118,11 @@ DeclaredInput parse_type(std::string_view name, const Message& type) {
   constexpr int kTensor = 1, kSequence = 4, kMap = 5, kOptional = 9;
   const Message held = type.has(kOptional) ? type.message(kOptional).message(1) : type;
   if (!held.has(kTensor)) {
-    refuse("it is {}, and only tensors are supported", held.has(kSequence) ? "a sequence"
-                                                       : held.has(kMap)    ? "a map"
-                                                                           : "not a dense tensor");
+    refuse("it is {}, and only tensors are supported{}",
+           held.has(kSequence) ? "a sequence"
+           : held.has(kMap)    ? "a map"
+                               : "not a dense tensor",
+           kProviderRemedy);
   }
   const Message tensor = held.message(kTensor);
   DeclaredInput declared{std::string(name), element_type(tensor.integer(1)), std::nullopt};

@@ -8,6 +8,10 @@
 
 namespace kiln::onnx {
 
+/// Ends the refusal of a value that is no numeric tensor, which the fallback cannot take either.
+constexpr std::string_view kProviderRemedy =
+    ". In Python, tensorkiln.onnxruntime.InferenceSession leaves such values to ONNX Runtime";
+
 /// Refuses a TensorProto.DataType that has no DType, by name.
 DType element_type(std::int64_t code);
 std::int64_t element_type_code(DType dtype);

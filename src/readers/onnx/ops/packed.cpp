@@ -1,5 +1,7 @@
 #include "readers/onnx/ops/packed.hpp"
 
+#include <algorithm>
+
 #include "readers/onnx/ops/common.hpp"
 #include "support/numeric.hpp"
 
@@ -48,21 +50,66 @@ int checked_bits(std::int64_t bits) {
   return static_cast<int>(bits);
 }
 
-/// The rows of a matrix of integers, each plus `offset`, as `row_bytes` of codes.
-Tensor codes_of(const Tensor& integers, int offset, int bits, std::int64_t row_bytes) {
-  const std::int64_t rows = integers.shape()[0], depth = integers.shape()[1];
-  Tensor codes = Tensor::zeros(DType::kUInt8, {rows, row_bytes});
-  for (std::int64_t row = 0; row < rows; ++row) {
-    const std::uint8_t* from = integers.as<std::uint8_t>() + row * depth;
-    std::uint8_t* to = codes.as<std::uint8_t>() + row * row_bytes;
-    for (std::int64_t k = 0; k < depth; ++k) {
-      to[k * bits / 8] |= ((from[k] + offset) & ((1 << bits) - 1)) << (k * bits % 8);
+/// A matrix of integers as codes of `bits` bits from 0 up, in rows of `length`. They are folded, so a refit can do the
+/// same.
+Value codes_of(Builder& b, Value integers, bool transposed, int bits, int codes_in_byte, const Dim& length) {
+  Builder own = b.nested();  // So that the steps between do not outlive this call.
+  const auto fold = [&](const Op& op, const Values& operands) { return own.fold(op, operands)[0]; };
+  const auto with = [&](BinaryFn fn, Value x, int y) {
+    return fold(op::Binary{fn}, {x, scalar(own, DType::kUInt8, y)});
+  };
+  Value codes = own.add(integers.node().op);
+  if (transposed) codes = fold(op::Transpose{{1, 0}}, {codes});
+  if (codes.dtype() != DType::kUInt8) codes = fold(op::Cast{DType::kUInt8}, {codes});
+  if (is_signed(integers.dtype())) codes = with(BinaryFn::kAdd, codes, 1 << (bits - 1));
+  if (codes.dim(1) != length) {
+    codes =
+        fold(op::Pad{PadMode::kConstant, {0, 0}, {0, length - codes.dim(1)}}, {codes, scalar(own, DType::kUInt8, 0)});
+  }
+  if (codes_in_byte == 2) {
+    const auto half = [&](int first) {
+      return fold(op::Slice{{0, first}, {codes.dim(0), floor_div(length, 2)}, {1, 2}}, {codes});
+    };
+    codes = fold(op::Binary{BinaryFn::kOr}, {half(0), with(BinaryFn::kShiftLeft, half(1), 4)});
+  }
+  return b.add(codes.node().op);
+}
+
+void add_nodes_within(const GraphDef& graph, std::vector<const NodeDef*>& nodes) {
+  for (const NodeDef& node : graph.nodes) {
+    nodes.push_back(&node);
+    for (const Attribute& attribute : node.attributes) {
+      if (attribute.graph) add_nodes_within(*attribute.graph, nodes);
     }
   }
-  return codes;
 }
 
 }  // namespace
+
+std::set<std::string_view> names_of_weight_codes(const GraphDef& graph) {
+  std::vector<const NodeDef*> nodes;
+  add_nodes_within(graph, nodes);
+  // The integers of a layer that computes in them are tied to the scales of its activations.
+  const bool rounds_activations =
+      std::ranges::any_of(nodes, [](const NodeDef* node) { return node->op == "QuantizeLinear"; });
+  std::set<std::string_view> names;
+  for (const NodeDef* node : nodes) {
+    const auto add_inputs = [&](std::size_t codes, std::size_t zeros) {
+      for (const std::size_t index : {codes, zeros}) {
+        if (index < node->inputs.size()) names.insert(node->inputs[index]);
+      }
+    };
+    if (node->op == "com.microsoft.MatMulNBits") add_inputs(1, 3);
+    if (node->op == "com.microsoft.GatherBlockQuantized") add_inputs(0, 3);
+    if (node->op == "DequantizeLinear" && !rounds_activations) add_inputs(0, 2);
+  }
+  return names;
+}
+
+Value param_without_copy(Builder& b, const std::string& name, const Tensor& data) {
+  return b.add(
+      op::Constant{data, std::make_shared<const Recipe>(Recipe{name, {data.dtype(), to_shape(data.shape())}})});
+}
 
 Value as_packed_weights(Builder& b, const QuantizedTensor& x, DType dtype) {
   const DType stored = x.values.dtype();
@@ -81,13 +128,17 @@ Value as_packed_weights(Builder& b, const QuantizedTensor& x, DType dtype) {
   const auto by_row = [&](Value v) {
     return v.rank() == 1 ? in_rows(b, v, rows) : transposed ? b.fold(op::Transpose{{1, 0}}, {v})[0] : v;
   };
-  const int middle = 1 << (bits - 1), offset = is_signed(stored) ? middle : 0;
-  const Tensor codes = codes_of(*by_row(x.values).constant(), offset, bits, blocks * block * bits / 8);
-  const Tensor given = x.zeros ? *by_row(x.zeros).constant() : Tensor::zeros(stored, {rows.value(), blocks});
-  const Tensor zeros = codes_of(given, offset, 8, blocks);
-  std::vector<Value> operands = {b.literal(codes), by_row(x.scales)};
-  if (std::count(zeros.as<std::uint8_t>(), zeros.as<std::uint8_t>() + zeros.size(), middle) != zeros.size()) {
-    operands.push_back(b.literal(zeros));
+  const std::string param = x.scales.is_weight() ? x.scales.as<op::Constant>()->recipe->param : "";
+  const Value scales = param.empty() ? x.scales : param_without_copy(b, param, *x.scales.constant());
+  std::vector<Value> operands = {codes_of(b, x.values, transposed, bits, 8 / bits, blocks * block), by_row(scales)};
+  const Value given = x.zeros ? by_row(x.zeros) : b.literal(Tensor::zeros(stored, {rows.value(), blocks}));
+  const Value zeros = codes_of(b, given, false, bits, 1, blocks);
+  const Tensor& points = *zeros.constant();
+  if (std::count(points.as<std::uint8_t>(), points.as<std::uint8_t>() + points.size(), 1 << (bits - 1)) ==
+      points.size()) {
+    b.pin(zeros);
+  } else {
+    operands.push_back(zeros);
   }
   const Value real = b.add(op::Unpack{bits, block, depth, dtype}, operands);
   return transposed ? transpose(b, real, {1, 0}) : real;
