@@ -7,6 +7,8 @@
 
 #include "backends/reference/reference.hpp"
 #include "ir/reflection.hpp"
+#include "passes/bare_mean.hpp"
+#include "passes/match.hpp"
 #include "passes/passes.hpp"
 #include "precision/hazards.hpp"
 #include "precision/narrowing.hpp"
@@ -225,13 +227,22 @@ void require_same_parts(const Signer& given, Hash whole, const std::unordered_se
   refuse_difference(differs == given.parts.end() ? "the list of its outputs" : describe_part(*differs));
 }
 
+Graph with_bare_means(const Graph& graph) {
+  const auto bypass = [](Rewriter& rewriter, const Node& node) -> Replacement {
+    if (node.results.size() != 1 || bare_mean(node.output()) == node.output()) return {};
+    return {rewriter[bare_mean(node.output())]};
+  };
+  return transform_with_subgraphs(graph, reference::evaluate,
+                                  [&](const Graph& each) { return rewrite(each, reference::evaluate, bypass); });
+}
+
 /// For an engine of release 0.1: optimises the model as its build did, in float32.
 void require_same_optimised_graph(const Graph& given, const Model& model) {
   PassContext context{reference::evaluate, {}, resolve_pass_names(model.config.disable_passes)};
   // That release lacked these.
   context.disabled.insert(context.disabled.end(), {"log_fusion", "key_head_sharing", "rotary_recognition"});
   context.stored_elements = stored_elements(given);
-  const Graph optimised = optimize_for_precision(given, {}, context, {}).graph;
+  const Graph optimised = optimize_for_precision(with_bare_means(given), {}, context, {}).graph;
 
   const Leeway leeway{default_float_type(model.config).value_or(DType::kFloat32), !model.report.method.empty()};
   const Signer engine(*model.graph, leeway);

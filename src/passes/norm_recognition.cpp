@@ -1,19 +1,21 @@
 #include <algorithm>
 
 #include "passes/axes.hpp"
+#include "passes/bare_mean.hpp"
 #include "passes/match.hpp"
 #include "passes/rules.hpp"
 
 namespace kiln {
 namespace {
 
+/// A norm of nothing is empty, whatever its mean.
 const Ints* mean_axes(Value value) {
-  const auto* reduce = value.as<op::Reduce>();
+  const auto* reduce = bare_mean(value).as<op::Reduce>();
   return reduce && reduce->fn == ReduceFn::kMean && !reduce->axes.empty() ? &reduce->axes : nullptr;
 }
 
 bool is_mean_of(Value mean, Value x, const Ints& axes) {
-  return mean_axes(mean) && *mean_axes(mean) == axes && mean.input(0) == x;
+  return mean_axes(mean) && *mean_axes(mean) == axes && bare_mean(mean).input(0) == x;
 }
 
 bool is_square(Value value) { return is(value, BinaryFn::kMul) && value.input(0) == value.input(1); }
@@ -61,7 +63,7 @@ struct NormMatch {
       // Keras writes relu(mean(d * d) - mean(d) * mean(d)).
       const Value difference = is(spread, UnaryFn::kRelu) ? spread.input(0) : spread;
       const bool corrected = is(difference, BinaryFn::kSub);
-      const Value mean = corrected ? difference.input(0) : difference;
+      const Value mean = bare_mean(corrected ? difference.input(0) : difference);
       if (!mean_axes(mean) || mean.type() != value.type() || !is_square(mean.input(0))) continue;
       const Value d = mean.input(0).input(0), correction = corrected ? difference.input(1) : Value();
       if (corrected && !(is_square(correction) && is_mean_of(correction.input(0), d, *mean_axes(mean)))) continue;

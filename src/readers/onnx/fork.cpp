@@ -19,6 +19,11 @@ bool usual_truth(const Dim& condition) {
   return condition.evaluate(usual) != 0;
 }
 
+/// Each side of the forks around a node reads it anew.
+void warn_once(Import& import, const std::string& message) {
+  if (import.warnings.insert(message).second) import.context.reporter.warn(message);
+}
+
 /// Gives `item` the rank of `higher`, with absent axes of size 1 where their shapes part.
 void pad_rank(Builder& b, Item& item, const Shape& higher) {
   Shape shape = item.tensor.shape();
@@ -96,12 +101,13 @@ bool Fork::advance() {
       if (is_refused_form(error)) {
         if (open_.is_data) throw;
         const std::string node = schedule_.nodes[start_]->describe();
-        scope_.import().context.reporter.warn(format("{}: at some sizes {}", node, reason));
+        warn_once(scope_.import(), format("{}: at some sizes {}", node, reason));
       }
       keep_only(!truth, reason);
       return false;
     }
-  } while (sides_[0].position != sides_[1].position);
+    // A side that has only settled a further condition has not moved.
+  } while (sides_[0].position != sides_[1].position || sides_[0].position == start_);
   return true;
 }
 
@@ -164,7 +170,7 @@ void Fork::keep_the_usual_side(std::string_view cause) {
   if (open_.is_data)
     refuse("{}: its branches cannot both be kept, because {}; pin its condition with `constants`", node, cause);
   const std::string reason = format("only the path for sizes above 1 is in the engine, because {}", cause);
-  scope_.import().context.reporter.warn(format("{}: {}", node, reason));
+  warn_once(scope_.import(), format("{}: {}", node, reason));
   keep_only(usual_truth(open_.condition), reason);
 }
 

@@ -306,3 +306,41 @@ def test_a_partial_rotation_reads_whole_rows_of_a_wide_cache():
         return one_node("com.microsoft.RotaryEmbedding", x, [[0, 2, 4]], *caches, rotary_embedding_dim=4, num_heads=2)
 
     assert_matches_on("cpu", rotation(4), [x], expected=lambda x: oracle(rotation(2)).run(None, {"x": x}))
+
+
+@pytest.mark.parametrize("keep", [0, 1])
+def test_the_mean_of_nothing_is_zero(device, keep):
+    model = parse(f"g (float[n, 3] x) => (float[] y) {{ y = ReduceMean<keepdims = {keep}>(x, axes) }}", axes=[0])
+    assert_matches_on(device, model, [normal(0, 3)], [normal(4, 3)])
+
+
+def test_a_norm_over_an_axis_that_may_be_empty_is_recognised():
+    text = """g (float[3, n] x) => (float[3, n] y) {
+        mean = ReduceMean(x, axes)  centred = Sub(x, mean)  square = Mul(centred, centred)
+        variance = ReduceMean(square, axes)  sum = Add(variance, epsilon)  root = Sqrt(sum)  y = Div(centred, root)
+    }"""
+    engine = assert_matches_on("cpu", parse(text, axes=[1], epsilon=np.float32(1e-5)), [normal(3, 9)])
+    assert [layer.op for layer in engine.layers] == ["Norm"]
+
+
+def test_a_refusal_names_what_would_run_the_model():
+    for text in (
+        "g (string[n] x) => (int64[1] y) { y = Shape(x) }",
+        "g (seq(int64[3]) s) => (int64[m] y) { y = ConcatFromSequence<axis = 0>(s) }",
+    ):
+        with pytest.raises(ValueError, match=r"tensorkiln\.onnxruntime\.InferenceSession"):
+            tensorkiln.build(parse(text))
+    model, feed = parse("g (float[1, 9000, 1] x) => (float[1, 9000, 2] y) { y = DFT(x) }"), {"x": normal(1, 9000, 1)}
+    with pytest.raises(ValueError, match='fallback="onnxruntime"'):
+        tensorkiln.build(model)
+    actual = tensorkiln.build(model, device="cpu", fallback="onnxruntime").run(feed)["y"]
+    np.testing.assert_allclose(actual, oracle(model).run(None, feed)[0], atol=1e-3)
+
+
+def test_axes_of_one_name_broadcast_as_their_refusal_says():
+    model = parse("g (float[n, 3] a, float[n, 3] b) => (float[n, 3] y) { y = Add(a, b) }")
+    feed = [normal(2, 3), normal(1, 3)]
+    with pytest.raises(ValueError, match="fix it at 1 in `inputs` and give the other a range"):
+        tensorkiln.build(model, device="cpu").run(feed)
+    inputs = [tensorkiln.Input(name="a", min=(1, 3), max=(8, 3)), tensorkiln.Input(name="b", shape=(1, 3))]
+    assert_matches_on("cpu", model, feed, inputs=inputs)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import assert_matches_on, normal, parse
+from onnx_models import assert_matches_on, normal, oracle, parse
 
 import tensorkiln
 from tensorkiln import Input
@@ -151,3 +151,12 @@ def test_axes_that_meet_through_a_third_size_keep_their_name():
 
 def test_one_input_may_repeat_a_name(device):
     assert_matches_on(device, parse("g (float[n,n] x) => (float[] y) { y = Relu(x) }"), [normal(2, 5)])
+
+
+def test_more_open_ranks_than_are_kept_warn_once(caplog):
+    model = parse("g (float[a, b, c, d, e, f, g] x) => (float[] y) { less = Squeeze(x)  y = Exp(less) }")
+    engine, x = tensorkiln.build(model, device="reference"), normal(2, 1, 1, 3, 1, 1, 2)
+    np.testing.assert_allclose(engine.run([x])["y"], oracle(model).run(None, {"x": x})[0], rtol=1e-5, strict=True)
+    assert caplog.text.count("more than 6 ranks") == 1
+    with pytest.raises(ValueError, match="sizes above 1"):
+        engine.run([x[..., :1]])

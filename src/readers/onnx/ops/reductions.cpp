@@ -15,6 +15,14 @@ Value plain_reduction(Builder& b, Value x, const Ints& axes) {
   return over(b, fn, x, axes);
 }
 
+/// The mean of nothing is 0, as in ONNX Runtime. PyTorch's export of an EmbeddingBag relies on it.
+Value mean_of(Builder& b, Value x, const Ints& axes) {
+  Dim fewest = 1;
+  for (const std::int64_t axis : axes) fewest = min(fewest, x.dim(axis));
+  const Value mean = over(b, ReduceFn::kMean, x, axes);
+  return fewest.min() > 0 ? mean : keep_where(b, b.add(op::Dims{DType::kBool, {}, {fewest}}), mean, 0);
+}
+
 Value as_float(Builder& b, Value x) { return is_float(x.dtype()) ? widen(b, x) : cast(b, x, DType::kFloat64); }
 
 Value sum_of_magnitudes(Builder& b, Value x, const Ints& axes) {
@@ -83,7 +91,7 @@ Rules reduction_rules() {
   const char* attributes = "axes keepdims noop_with_empty_axes";
   return {
       {"ReduceSum", reduction_op<plain_reduction<ReduceFn::kSum>>, attributes},
-      {"ReduceMean", reduction_op<plain_reduction<ReduceFn::kMean>>, attributes},
+      {"ReduceMean", reduction_op<mean_of>, attributes},
       {"ReduceProd", reduction_op<plain_reduction<ReduceFn::kProd>>, attributes},
       {"ReduceMin", reduction_op<plain_reduction<ReduceFn::kMin>>, attributes},
       {"ReduceMax", reduction_op<plain_reduction<ReduceFn::kMax>>, attributes},

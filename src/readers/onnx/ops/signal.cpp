@@ -18,7 +18,10 @@ Value angle_of(Builder& b, Value turns, const Dim& period) {
 
 /// [..., samples, 1 or 2] to [..., bins, 2]. Samples past `length` are dropped, and missing ones are zeros.
 Value fourier(Builder& b, Value signal, const Dim& length, const Dim& bins, bool inverse) {
-  b.require(length, Relation::kLessEqual, kLongestTransform, "a Fourier transform is longer than is supported");
+  constexpr std::string_view kTooLong = "a Fourier transform is longer than is supported";
+  if (length.min() > kLongestTransform) refuse_form(kTooLong);
+  b.require(length, Relation::kLessEqual, kLongestTransform,
+            format("{}. In Python, fallback=\"onnxruntime\" runs it if `exclude` names its node", kTooLong));
   const Dim used = min(signal.dim(-2), length), &parts = signal.dim(-1);
   if (parts != 1 && parts != 2) refuse("the signal's last axis must have size 1 or 2, not {}", to_string(parts));
   const Value turns = mul(b, counting(b, used, 0, 2), counting(b, bins, 1, 2));
