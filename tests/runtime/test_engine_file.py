@@ -10,6 +10,7 @@ from onnx_models import normal, parse
 import tensorkiln
 
 FORMAT_1 = Path(__file__).parent / "format_1"
+RELEASE_0_2 = Path(__file__).parent / "format_1_release_0_2"
 
 
 def lookup():
@@ -102,3 +103,43 @@ def test_engines_of_format_1_open_whole(precision, error, device):
     assert_gives("")
     engine.refit({"mean": recorded["new_mean"], "filters": recorded["filters"]})
     assert_gives("refitted_")
+
+
+def recorded_in_0_2(name, kind):
+    recorded, prefix = np.load(RELEASE_0_2 / "recorded.npz"), f"{name}/{kind}/"
+    return {key.removeprefix(prefix): recorded[key] for key in recorded if key.startswith(prefix)}
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "settings"),
+    [
+        ("quantised", 1e-5, {}),
+        ("weights_int4", 0.015, {"weight_precision": "int4"}),
+        ("weights_int8", 0.015, {"weight_precision": "int8"}),
+        ("recurrent", 1e-5, {"state": {"hidden": "next"}}),
+        ("attention", 1e-5, {}),
+        ("random", 0.01, {"seed": 7}),
+        ("boxes", 0, {}),
+    ],
+)
+def test_engines_of_release_0_2_open_whole(name, error, settings, device):
+    engine = tensorkiln.load(RELEASE_0_2 / f"{name}.kiln", device=device)
+    assert engine.metadata == {"name": name}
+    assert {key: getattr(engine.config, key) for key in settings} == settings
+
+    def assert_gives(kind):
+        actual, expected = engine.run(recorded_in_0_2(name, "in"))["y"], recorded_in_0_2(name, kind)["y"]
+        assert actual.shape == expected.shape
+        assert np.linalg.norm(actual - expected) <= error * np.linalg.norm(expected)
+
+    assert_gives("out")
+    if weights := recorded_in_0_2(name, "weight"):
+        engine.refit(weights)
+        assert_gives("refitted")
+
+
+def test_an_engine_of_release_0_2_keeps_a_state(device):
+    engine = tensorkiln.load(RELEASE_0_2 / "attention.kiln", device=device)
+    state, parts = engine.state(), np.split(recorded_in_0_2("attention", "in")["x"], [4, 5], axis=1)
+    actual = np.concatenate([engine.run({"x": part}, state=state)["y"] for part in parts], 1)
+    np.testing.assert_allclose(actual, recorded_in_0_2("attention", "out")["y"], atol=2e-5)
