@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ._custom_ops import CustomNode, ResultType
+from ._errors import InvalidError
 from ._specs import TensorSpec, ones_like
 
 # Each type's name in PIR and its number in a legacy program.
@@ -26,6 +27,7 @@ TYPES = {
     "uint8": ("ui8", 20),
     "int8": ("i8", 21),
 }
+COMPLEX_TAGS = ('"0.t_c64"', '"0.t_c128"')
 # Paddle Inference refuses a program without parameters, so each has one float that nothing reads. This is its record.
 UNUSED_PARAMETER = bytes(16) + b"\4\0\0\0\x08\5\x10\1" + bytes(4)
 Source = Mapping[str, Any]
@@ -134,6 +136,8 @@ class PaddleNode:
 
         self.inference = inference
         self.source = json.loads(node.source)
+        if any(tag in json.dumps(self.source["node"]) for tag in COMPLEX_TAGS):
+            raise InvalidError("It gives complex numbers, which cannot pass to or from the fallback.")
         self.predictor: Any = None
         self.turn = threading.Lock()
 

@@ -55,6 +55,10 @@ kiln_status kiln_generate(const kiln_engine* engine, const int64_t* const* promp
                                      given.top_p == 0 ? 1 : given.top_p};
     if (given.seed) settings.seed = *given.seed;
     if (given.stop_count > 0) settings.stop.assign(required(given.stop, "stop"), given.stop + given.stop_count);
+    if (given.input_count > 0) {
+      required(given.input_names, "input_names");
+      required(given.inputs, "inputs");
+    }
     settings.inputs = named_tensors(decoder, given.input_names, given.inputs, given.input_count);
     if (given.state) settings.state = required(given.state, "state")->value;
     *generation = new kiln_generation{.value = decoder.generate(std::move(texts), std::move(settings)), .texts = count};

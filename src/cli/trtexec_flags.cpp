@@ -86,7 +86,9 @@ constexpr std::string_view kIdleFlags =
     "persistentCacheRatio pi pluginInstanceNorm preview profilingVerbosity remoteAutoTuningConfig restricted "
     "runtimePlatform safe separateProfileRun setPluginsToSerialize sleepTime stripAllWeights stripWeights "
     "tacticSources tempdir tempfileControls threads tilingOptimizationLevel uint8AsymmetricQuantizationDLA "
-    "useManagedMemory useRuntime useSpinWait vc versionCompatible weightStreamingBudget weightless ";
+    "useManagedMemory useRuntime useSpinWait vc versionCompatible weightStreamingBudget weightless "
+    "adjustForDLA cpuOnly enablePluginOverride enableUInt8AsymmetricQuantizationDLA reportCapabilityDLA "
+    "skipConsistency ";
 constexpr std::string_view kRefusedFlags =
     " batch buildDLAStandalone deploy fp8 int4 maxBatch model output safetyPlugins saveAllDebugTensors "
     "saveDebugTensors sparsity uff uffInput useDLACore ";

@@ -119,7 +119,7 @@ void read(const Json& json, std::int64_t& value) {
                         std::trunc(json.get<double>()) == json.get<double>();
   const auto number =
       is_whole ? json.get<std::int64_t>() : number_in<std::int64_t>(json.is_number() ? json.dump() : text_of(json));
-  if (!number) reject(json, "a whole number");
+  if (!number) reject(json, "a whole number from -2^63 to 2^63 - 1");
   value = *number;
 }
 

@@ -79,6 +79,15 @@ void apply_entry(Config& config, const Setting& setting, const Entry& entry) {
   with_context([&] { return entry.spelled; }, work);
 }
 
+/// Adlik's `signature_keys` may be a list.
+void unwrap_signature_keys(Entries& entries) {
+  const auto keys = entries.find("signature_keys");
+  if (keys == entries.end() || !keys->second.text.starts_with('[')) return;
+  const std::vector<std::string> names = keys->second.as_words();
+  if (names.size() > 1) refuse("'{}' names several signatures, but an engine has one", keys->second.spelled);
+  keys->second = {keys->second.spelled, names.empty() ? "" : names[0]};
+}
+
 /// Drops the bare entries that a KILN_ one overrides, under whichever spelling.
 void drop_overridden(Entries& bare, const Entries& ours) {
   const auto has = [&](std::string_view key) { return ours.contains(key); };
@@ -97,8 +106,9 @@ void drop_overridden(Entries& bare, const Entries& ours) {
 }  // namespace
 
 std::vector<std::string> request_keys() {
-  return {"model_name",   "input_model",  "export_path",   "version",          "serving_type",     "input_names",
-          "output_names", "input_shapes", "input_formats", "input_signatures", "output_signatures"};
+  return {"model_name",        "input_model",       "export_path",       "version",       "serving_type",
+          "input_names",       "output_names",      "input_shapes",      "input_formats", "input_signatures",
+          "output_signatures", "input_layer_names", "output_layer_names"};
 }
 
 Entries json_entries(std::string_view json, const std::vector<std::string>& more_keys) {
@@ -142,6 +152,7 @@ Config config_of(Entries entries) {
   config.precision = take_precision(entries);
   // Either value is met: every engine is built before it is served.
   if (const auto offline = take_entry(entries, {"optimize_offline"})) offline->as_flag();
+  unwrap_signature_keys(entries);
   for (const auto& spellings : kSynonyms) {
     if (auto entry = take_entry(entries, spellings)) entries[std::string(spellings[0])] = *std::move(entry);
   }

@@ -9,8 +9,8 @@
 namespace kiln {
 namespace {
 
-std::vector<std::string> take_names(Entries& entries, std::string_view key) {
-  const auto entry = take_entry(entries, {key});
+std::vector<std::string> take_names(Entries& entries, const std::vector<std::string_view>& keys) {
+  const auto entry = take_entry(entries, keys);
   std::vector<std::string> names = entry ? entry->as_words() : std::vector<std::string>();
   if (std::count(names.begin(), names.end(), "") > 0) refuse("'{}' holds an empty name", entry->spelled);
   return names;
@@ -39,10 +39,10 @@ BuildRequest request_of(Entries entries) {
       request.destination.input_formats.push_back(label == "null" || label == "none" ? "" : label);
     }
   }
-  request.destination.input_signatures = take_names(entries, "input_signatures");
-  request.destination.output_signatures = take_names(entries, "output_signatures");
-  const std::vector<std::string> inputs = take_names(entries, "input_names"),
-                                 outputs = take_names(entries, "output_names");
+  request.destination.input_signatures = take_names(entries, {"input_signatures"});
+  request.destination.output_signatures = take_names(entries, {"output_signatures"});
+  const std::vector<std::string> inputs = take_names(entries, {"input_names", "input_layer_names"}),
+                                 outputs = take_names(entries, {"output_names", "output_layer_names"});
   request.config = config_of(std::move(entries));
 
   if (!inputs.empty() && !request.config.inputs.empty()) refuse("give 'input_names' or 'inputs', not both");

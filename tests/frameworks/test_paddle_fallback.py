@@ -72,3 +72,15 @@ def test_a_legacy_program_runs_on_this_paddle(tmp_path):
         [os.environ["KILN_PADDLE2_PYTHON"], "-c", program, tmp_path], cwd=os.path.dirname(__file__), check=True
     )
     assert "kthvalue" in check(tmp_path, *pickle.loads((tmp_path / "case").read_bytes()))
+
+
+def test_a_refusal_names_the_fallback(tmp_path):
+    saved(several_kinds, tmp_path)
+    with pytest.raises(tensorkiln.Error, match='fallback="paddle"'):
+        tensorkiln.build(tmp_path / "model")
+
+
+def test_complex_numbers_are_refused(tmp_path):
+    saved(lambda x, _: [paddle.fft.fft(x).abs()], tmp_path)
+    with pytest.raises(tensorkiln.Error, match=r"complex numbers|is not supported"):
+        tensorkiln.build(tmp_path / "model", fallback="paddle")

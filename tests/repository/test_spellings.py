@@ -156,3 +156,12 @@ def test_adliks_signature_keys_choose_the_signature():
     assert Config.from_env(variables | {"KILN_SIGNATURE": "other"}).signature == "other"
     with pytest.raises(ValueError, match="contradicts"):
         Config.from_json({"signature": "one", "signature_keys": "other"})
+
+
+def test_adliks_lists_of_signatures_and_layers():
+    assert Config.from_json({"signature_keys": ["other"]}) == Config(signature="other")
+    with pytest.raises(ValueError, match="several signatures"):
+        Config.from_json({"signature_keys": ["one", "other"]})
+    request = {"model_name": "m", "input_model": "m.onnx", "export_path": "repository"}
+    theirs = BuildRequest.from_json(request | {"input_layer_names": ["x"], "output_layer_names": ["y"]})
+    assert ([each.name for each in theirs.config.inputs], list(theirs.config.outputs)) == (["x"], ["y"])

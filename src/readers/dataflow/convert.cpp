@@ -64,7 +64,8 @@ class Converter {
     find_needed(network_.operations);
     UnsupportedOps unknown;
     find_unknown(network_.operations, unknown);
-    unknown.refuse_if_any(framework_);
+    unknown.refuse_if_any(framework_,
+                          format("In Python, fallback=\"{}\" leaves them to {}.", lowercase(framework_), framework_));
     add_parameters();
     declare_inputs();
     const std::vector<Operation>& operations = network_.operations;

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "readers/paddle/rules.hpp"
+#include "readers/subgraphs.hpp"
 
 namespace kiln::paddle {
 namespace {
@@ -92,8 +93,9 @@ Value squeeze_rule(Builder& b, const Call& c) {
   for (const std::int64_t axis : axes_or_all(c[0], named)) {
     const Dim& size = c[0].dim(axis);
     if (size == 1 || (!size.is_constant() && !named.empty())) axes.push_back(axis);
-    if (!size.is_constant() && named.empty())
-      b.require(2, Relation::kLessEqual, size, "a squeeze without axes would change the rank here");
+    if (size.is_constant()) continue;
+    b.require(is_one(b, size), Relation::kEqual, named.empty() ? 0 : 1,
+              "at this size a squeeze gives another rank than the engine has; fix the size in `inputs`");
   }
   return squeeze(b, c[0], axes);
 }
