@@ -40,10 +40,24 @@ ValueRange range_of_pixels(const Preprocess& steps) {
   return {std::min(prepared(0), prepared(255)), std::max(prepared(0), prepared(255))};
 }
 
+/// Whether integers made from `input` are checked as the model runs, as the mask of a cache that takes no padding is.
+bool is_checked_mask(const Graph& graph, Value input) {
+  std::vector<bool> follows(graph.value_count());
+  follows[input.id()] = true;
+  for (const Node* node : graph.nodes()) {
+    const auto passes_it_on = [&](Value operand) { return follows[operand.id()] && !is_float(operand.dtype()); };
+    if (std::ranges::none_of(node->inputs, passes_it_on)) continue;
+    if (std::ranges::count(node->sources, "Require", &SourceNode::op) > 0 && node->op.is<op::Gather>()) return true;
+    for (const Value result : node->outputs()) follows[result.id()] = true;
+  }
+  return false;
+}
+
 std::optional<ValueRange> known_range(const Graph& graph, std::size_t index, const Config& config, const IdUses& uses) {
   const DType dtype = graph.inputs()[index].value.dtype();
   const Input* declared = declaration_of(graph, index, config);
   if (declared && declared->value_range) return ValueRange{declared->value_range->first, declared->value_range->second};
+  if (is_checked_mask(graph, graph.inputs()[index].value)) return ValueRange{1, 1};
   if (uses.table_rows > 0) return std::nullopt;
   if (uses.divides) return ValueRange{1, 8};
   // Short integers are pixels or sound. Long ones are masks, lengths and the like, for which 0 and 1 are safe.
@@ -103,6 +117,7 @@ Tensor MadeUpInputs::make(std::size_t input, const Ints& shape, const Draw& draw
     return Tensor::from_doubles(dtype, shape, ids);
   }
   const ValueRange range = known.range.value_or(draw.floats);
+  if (range.low == range.high) return Tensor::from_doubles(dtype, shape, {range.low});
   Tensor made = Input{.shape = shape, .dtype = dtype, .value_range = {{range.low, range.high}}}.generate(seed)[0];
   if (is_float(dtype) || range.low != 0 || range.high != 1) return made;
   // A mask must let something through, and in every other round it hides nothing.

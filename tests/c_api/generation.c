@@ -41,11 +41,14 @@ int main(int count, char** words) {
   kiln_generation* generation;
   int64_t tokens[2];
   int has_tokens = 1;
+  kiln_generation_options unnamed = options;
   EXPECT(count == 2);
   WORKS(kiln_build(words[1], NULL, &engine));
   check_state(engine);
   REFUSED(kiln_generate(engine, prompts, NULL, 2, &options, &generation), "`lengths` is null");
   REFUSED(kiln_generate(engine, prompts, lengths, 0, &options, &generation), "at least one token");
+  unnamed.input_count = 2;
+  REFUSED(kiln_generate(engine, prompts, lengths, 2, &unnamed, &generation), "`input_names` is null");
   WORKS(kiln_generate(engine, prompts, lengths, 2, &options, &generation));
   kiln_engine_destroy(engine);
   REFUSED(kiln_generation_next(generation, tokens, 1, &has_tokens), "2 texts");

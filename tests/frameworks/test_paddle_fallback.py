@@ -84,3 +84,10 @@ def test_complex_numbers_are_refused(tmp_path):
     saved(lambda x, _: [paddle.fft.fft(x).abs()], tmp_path)
     with pytest.raises(tensorkiln.Error, match=r"complex numbers|is not supported"):
         tensorkiln.build(tmp_path / "model", fallback="paddle")
+
+
+def test_a_squeeze_of_an_open_axis_is_refused_with_a_remedy_that_works(tmp_path):
+    feeds, expected = saved(lambda x, _: [paddle.squeeze(x, 0)], tmp_path)
+    with pytest.raises(tensorkiln.Error, match="fix the size in `inputs`"):
+        tensorkiln.build(tmp_path / "model").run([feeds[1]])
+    check(tmp_path, feeds[1:2], expected[1:2], inputs=[tensorkiln.Input(shape=feeds[1].shape)])

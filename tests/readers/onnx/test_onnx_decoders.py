@@ -127,6 +127,13 @@ def test_a_first_prompt_may_be_padded(device, mask):
     np.testing.assert_allclose(y[:, :3], oracle_in_order(model, *feed)[0][:, :3], atol=2e-5)
 
 
+def test_made_up_inputs_fill_the_mask(kiln, tmp_path):
+    (model := tmp_path / "model.onnx").write_bytes(group_query(True).SerializeToString())
+    tensorkiln.build(model, device="cpu", optimization_level=0).save(engine := tmp_path / "engine")
+    kiln("bench", engine, "--iterations", 1)
+    kiln("check", engine, "--against", model)
+
+
 def test_a_past_of_a_fixed_length_may_have_spare_room(device):
     model, feed = group_query(True), [*step(1, 1, 8), np.int64([[1, 1, 1]])]
     pasts = [tensorkiln.Input(shape=feed[1].shape, name=f"past_key_values.0.{part}") for part in ("key", "value")]
