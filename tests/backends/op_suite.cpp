@@ -51,8 +51,9 @@ const bool kOpTestsRegistered = [] {
 }();
 
 TEST(OpSuite, CoversEveryOpThatABackEndRuns) {
-  // Random numbers differ from run to run, so random_test.cpp has them.
-  std::set<std::string> seen = {"If", "Loop", "Opaque", "RandomState", "Random"};
+  // Random numbers differ from run to run, so random_test.cpp has them. No engine's graph holds a Pack, an Append or a
+  // Sample, which the tests of packed weights and of state reach.
+  std::set<std::string> seen = {"If", "Loop", "Opaque", "RandomState", "Random", "Pack", "Append", "Sample"};
   const OpCases cases = all_op_cases();
   for (const OpCases::Case& each : cases.all()) {
     Model model;

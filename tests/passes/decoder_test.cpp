@@ -30,7 +30,7 @@ TEST(KeyHeads, AreSharedOnlyWhereNeighboursAreEqual) {
 }
 
 TEST(RotaryEmbedding, BecomesOneKernelBesideTheSignsOfItsSines) {
-  expect_ops("Slice Binary Map", [](Model& m) {
+  expect_ops("Binary Slice Map", [](Model& m) {
     const Dim length = m.dynamic("length", {3, 1});
     const Value x = m.input(kF32, {2, length, 4, 8});
     const Value turned = concat(m, {unary(m, UnaryFn::kNeg, narrow(m, x, 3, 4, 4)), narrow(m, x, 3, 0, 4)}, 3);

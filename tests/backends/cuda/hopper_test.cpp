@@ -186,7 +186,7 @@ TEST_P(HopperProduct, CompilesWithoutAGpu) {
   const Graph graph = std::move(m).finish();
   std::vector<Bindings> shapes(1);
   for (const char* symbol : {"n", "t", "w"}) shapes[0].set(symbol, 67);
-  const Lowering lowering{graph, shapes, [](Value) { return true; }, [](const Tensor&) {}};
+  const Lowering lowering{graph, shapes, [&](Value value) { return graph.is_output(value); }, [](const Tensor&) {}};
   Fuser fuser(*backend, {m.config}, lowering, [](const Node&) { return true; });
   std::vector<Step> steps = backend->lower(fuser.form_region(result.node()), lowering);
   std::vector<Step*> pointers;

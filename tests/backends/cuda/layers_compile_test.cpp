@@ -145,7 +145,7 @@ TEST(GpuKernels, NoNameFromTheModelReachesTheirSource) {
   const auto named = [](const std::string& name) { return [=](Model& m) { define_named_layers(m, name); }; };
   for (const int capability : {80, 90}) {
     const std::string text = all_source_text(named("marker\"*/\n#error "), capability);
-    EXPECT_NE(text.find(capability == 90 ? "ops/gemm/sm90/product.cuh" : "ops/gemm/product.cuh"), text.npos);
+    EXPECT_NE(text.find(capability == 90 ? "ops/gemm/sm90/gemm.cuh" : "ops/gemm/product.cuh"), text.npos);
     EXPECT_EQ(text.find("marker"), text.npos);
     EXPECT_EQ(text.size(), all_source_text(named("x"), capability).size());
   }
