@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -254,6 +255,16 @@ def test_append_fusion_writes_both_caches_and_the_queries(plan):
     assert before_and_after(fused, "append_fusion") == [[], ["Unary Append Append Attention"]]
     apart, _ = plan(parse(text, opset=23), "cuda", *state, "--disable-passes", "append_fusion")
     assert (fused["steps"].count("= append"), apart["steps"].count("= append")) == (1, 2)
+
+
+@needs_stand_in
+def test_the_architecture_page_shows_a_real_build(plan, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    (source,) = re.findall(r"```onnx\n(.*?)```", page, re.DOTALL)
+    plan(parse(source, w=normal(64, 64)), "cuda")
+    dumps = [set(path.read_text().splitlines()) for path in tmp_path.glob("build0/*")]
+    excerpts = re.findall(r"```(?:text|cuda)\n(.*?)```", page, re.DOTALL)
+    assert excerpts and [text for text in excerpts if not any(set(text.splitlines()) <= dump for dump in dumps)] == []
 
 
 def test_every_device_pass_is_tested_and_listed(plan, kiln):
