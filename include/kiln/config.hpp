@@ -81,6 +81,7 @@ struct Config {
   /// Inputs, each with the output that feeds it in the next run. `past_key_values.*` and `present.*` pair by
   /// themselves.
   std::map<std::string, std::string> state;
+  std::string padding_mask;  ///< The input whose zeros mark positions to skip.
   /// The setting `params`: an MXNet or Paddle model's parameter file, or else its parameters by name.
   std::string params;
   std::map<std::string, Tensor> param_arrays;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "backends/reference/reference.hpp"
+#include "compile/skip_padding.hpp"
 #include "engine_file/source_record.hpp"
 #include "execute/feed.hpp"
 #include "execute/session.hpp"
@@ -73,6 +74,7 @@ Model optimize_model(Model model) {
 }
 
 Model decided_model(Model model, DecidedGraph decided) {
+  decided.graph = skip_padding(std::move(decided.graph), model.config, precision_host_for(model));
   const auto source = std::exchange(model.graph, std::make_shared<const Graph>(std::move(decided.graph)));
   model.report = std::move(decided.report);
   note_source(*source, model);

@@ -12,7 +12,7 @@ PrecisionHost precision_host_for(const Model& model);
 
 /// Runs the passes and decides every precision.
 Model optimize_model(Model model);
-/// A model as it was read, with `decided` in the place of its graph.
+/// A model as it was read, with `decided` in the place of its graph, and any padding skipped.
 Model decided_model(Model model, DecidedGraph decided);
 
 }  // namespace kiln

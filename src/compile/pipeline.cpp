@@ -1,8 +1,23 @@
+// The stages of a build, in order, after read_model.cpp has made a graph:
+//
+//   simplify        passes/passes.cpp          cleans the graph, and recognises norms and attention
+//   precision       precision/precision.cpp    chooses each tensor's type, and quantises
+//   fuse            passes/passes.cpp          epilogues and element-wise chains, for every device
+//   skip padding    skip_padding.cpp           under `padding_mask`
+//   save and load   engine_file/               so that a built engine cannot differ from a loaded one
+//   prepare         plan/compiled.cpp          the device's own forms of ops, caches and sampling
+//   partition       plan/partition.cpp         segments, cut where data decides a size or the device changes
+//   regions, lower  plan/plan.cpp              the device's fusion passes, and steps for each region
+//   place buffers   plan/aliasing.cpp          a Concat's parts go inside its result
+//   tune            Backend::finish            compiles and times kernels, and packs weights
+//
+// A load runs those from `prepare` on, and times nothing.
 #include "compile/pipeline.hpp"
 
 #include <algorithm>
 
 #include "compile/optimize_model.hpp"
+#include "compile/skip_padding.hpp"
 #include "engine_file/engine_file.hpp"
 #include "plan/describe.hpp"
 #include "plan/dump.hpp"
@@ -29,6 +44,7 @@ Build compile(Model model) {
   check_device_works(model.config.device);
   check_exclusions(*model.graph, model.config, reporter_of(model.config));
   find_state(model);  // Refuses a wrong setting before the long steps.
+  check_padding_mask(model);
   std::unique_ptr<LiveCalibration> live;
   if (is_live(model.config)) {
     live = std::make_unique<LiveCalibration>(model);

@@ -47,6 +47,7 @@ constexpr std::array kSettingRows{
     row<&Config::max_batch_size>("max_batch_size", "N", "Dimension 0 of every input runs from 1 to this"),
     row<&Config::outputs>("outputs", "NAME,...", "The tensors to give, inner ones included"),
     row<&Config::constants>("constants", "NAME=VALUE,...", "Inputs pinned to a value"),
+    row<&Config::padding_mask>("padding_mask", "NAME", "The input whose zeros mark padding, which is then skipped"),
     row<&Config::state>("state", "INPUT=OUTPUT,...", "Inputs, each with the output that feeds it in the next run"),
     row<&Config::params>("params", "FILE", "An MXNet or Paddle model's parameters"),
     row<&Config::signature>("signature", "NAME", "A SavedModel's signature"),

@@ -392,7 +392,9 @@ struct Attention {
   double softcap = 0;
   /// Whether k, v and the bias are Append's results. Its `spare` is then the last operand, and does not count in Sk.
   bool cached = false;
-  KILN_ATTRIBUTES(scale, causal, zero_hidden, softcap, cached)
+  /// A hint, with `zero_hidden`: the bias is -inf for whole queries and keys, which are finite and so may be skipped.
+  bool padded = false;
+  KILN_ATTRIBUTES(scale, causal, zero_hidden, softcap, cached, padded)
 };
 
 /// (the input's share of the gates [T, B, D, G * H], weights [D, G * H, H], bias [D, G * H], first state [S, B, D, H][,

@@ -4,6 +4,7 @@
 
 #include "backends/reference/reference.hpp"
 #include "compile/optimize_model.hpp"
+#include "compile/skip_padding.hpp"
 #include "engine_file/engine_file.hpp"
 #include "engine_file/same_model.hpp"
 #include "engine_file/source_record.hpp"
@@ -114,6 +115,7 @@ std::shared_ptr<const Compiled> recalibrated(const Compiled& compiled, const Nam
                           precision_host_for(model));
   calibration.read_sources();
   DecidedGraph decided = calibration.finish();
+  decided.graph = skip_padding(std::move(decided.graph), config, precision_host_for(model));
   model.graph = std::make_shared<const Graph>(std::move(decided.graph));
   model.report = std::move(decided.report);
   model.fitting_inputs = model.calibrated_losses = {};

@@ -1,5 +1,6 @@
 // Attention, a few queries at a time: their scores are made, normalised and used while they are in the cache.
 #include <cmath>
+#include <utility>
 
 #include "backends/cpu/grid.hpp"
 #include "backends/cpu/panels.hpp"
@@ -52,22 +53,54 @@ class AttentionRun {
                                   heads % threads == 0 ? heads : threads * std::max<Index>(1, heads / threads / 2)});
     const Index unit = heads % threads == 0 ? strips_ : 1, units = total_strips_ / unit;
     device_->pool.run(tasks, [&](Index task, int thread) {
-      Index packed = -1;
+      Index packed = -1, scanned = -1;
+      Unpadded unpadded;
       for (Index i = units * task / tasks * unit; i < units * (task + 1) / tasks * unit; ++i) {
         const Index batch = i / strips_ / heads_, head = i / strips_ % heads_, s = i % strips_;
-        if (packed != i / strips_ / sharing_) pack(arguments, batch, head / sharing_, thread);
+        if (std::exchange(scanned, batch) != batch) unpadded = without_padding(arguments, batch);
+        const Index first = queries_ * s / strips_, end = queries_ * (s + 1) / strips_;
+        if (end <= unpadded.first_query || first >= unpadded.end_query) {
+          for (Index query = first; query < end; ++query)
+            std::fill_n(result_of(arguments, batch, head, query), value_size_, 0);
+          continue;
+        }
+        if (packed != i / strips_ / sharing_) pack(arguments, batch, head / sharing_, unpadded.keys, thread);
         packed = i / strips_ / sharing_;
-        attend(arguments, batch, head, queries_ * s / strips_, queries_ * (s + 1) / strips_, thread);
+        attend(arguments, batch, head, first, end, unpadded.keys, thread);
       }
     });
   }
 
  private:
+  /// The queries that see some key, and how many leading keys hold all that are seen.
+  struct Unpadded {
+    Index first_query = 0, end_query = 0, keys = 0;
+  };
+
+  Unpadded without_padding(const Arguments& arguments, Index batch) const {
+    if (!op_.padded) return {0, queries_, key_count(arguments)};
+    const Ints& strides = strides_[3];
+    Unpadded unpadded{.first_query = queries_};
+    for (Index head = 0; head < (strides[1] == 0 ? 1 : heads_); ++head) {
+      for (Index query = 0; query < queries_; ++query) {
+        const std::byte* row =
+            address(arguments.inputs[3]) + batch * strides[0] + head * strides[1] + query * strides[2];
+        Index keys = key_count(arguments);
+        while (keys > 0 && *reinterpret_cast<const float*>(row + (keys - 1) * strides[3]) == -HUGE_VALF) --keys;
+        if (keys == 0) continue;
+        unpadded = {std::min(unpadded.first_query, query), std::max(unpadded.end_query, query + 1),
+                    std::max(unpadded.keys, keys)};
+      }
+    }
+    return unpadded;
+  }
+
   Index key_count(const Arguments& arguments) const {
     return capacity_ - (op_.cached ? *arguments.inputs.back().as<std::int64_t>() : 0);
   }
-  Index visible_keys(Index query, Index keys) const {
-    return op_.causal ? std::clamp<Index>(query + keys - queries_ + 1, 0, keys) : keys;
+  /// Of the first `keys`.
+  Index visible_keys(const Arguments& arguments, Index query, Index keys) const {
+    return op_.causal ? std::clamp<Index>(query + key_count(arguments) - queries_ + 1, 0, keys) : keys;
   }
   PanelLayout key_layout(Index keys) const { return {.routines = &device_->routines, .cols = keys, .depth = depth_}; }
   PanelLayout value_layout(Index keys) const {
@@ -81,10 +114,10 @@ class AttentionRun {
     return arguments.outputs[0].as<float>() + ((batch * queries_ + query) * heads_ + head) * value_size_;
   }
 
-  void pack(const Arguments& arguments, Index batch, Index head, int thread) const {
+  void pack(const Arguments& arguments, Index batch, Index head, Index count, int thread) const {
     const MatrixSource k = {head_of(arguments, 1, batch, head), DType::kFloat32, strides_[1][1], strides_[1][3]};
     const MatrixSource v = {head_of(arguments, 2, batch, head), DType::kFloat32, strides_[2][3], strides_[2][1]};
-    const PanelLayout keys = key_layout(key_count(arguments)), values = value_layout(keys.cols);
+    const PanelLayout keys = key_layout(count), values = value_layout(count);
     for (Index p = 0; p < keys.panels(); ++p) keys.pack(k, p, packed_keys_.in(arguments.workspace, thread));
     for (Index p = 0; p < values.panels(); ++p) values.pack(v, p, packed_values_.in(arguments.workspace, thread));
   }
@@ -100,8 +133,9 @@ class AttentionRun {
   }
 
   /// Turns one query's row of scores into weights.
-  void weigh(const Arguments& arguments, Index batch, Index head, Index query, float* row, int thread) const {
-    const Index keys = key_count(arguments), count = visible_keys(query, keys);
+  void weigh(const Arguments& arguments, Index batch, Index head, Index query, float* row, Index keys,
+             int thread) const {
+    const Index count = visible_keys(arguments, query, keys);
     float* spare = scores_.in<float>(arguments.workspace, thread) + kMaxStripRows * score_stride_;
     if (op_.softcap > 0) device_->routines.scaled_tanh(row, static_cast<float>(op_.scale / op_.softcap), count);
     device_->routines.softmax(op_.zero_hidden ? SoftmaxKind::kZeroHidden : SoftmaxKind::kPlain, row,
@@ -116,8 +150,8 @@ class AttentionRun {
     float* scores = scores_.in<float>(arguments.workspace, thread);
     for (Index query = 0; query < queries_; ++query) {
       const auto* q = reinterpret_cast<const float*>(head_of(arguments, 0, batch, head) + query * strides_[0][1]);
-      device_->routines.dot_rows(q, depth_, k, strides_[1][1] / 4, visible_keys(query, keys), scores);
-      weigh(arguments, batch, head, query, scores, thread);
+      device_->routines.dot_rows(q, depth_, k, strides_[1][1] / 4, visible_keys(arguments, query, keys), scores);
+      weigh(arguments, batch, head, query, scores, keys, thread);
       device_->routines.fold_rows({.fold = Fold::kSum,
                                    .in = head_of(arguments, 2, batch, head / sharing_),
                                    .weights = scores,
@@ -129,16 +163,17 @@ class AttentionRun {
     }
   }
 
-  void attend(const Arguments& arguments, Index batch, Index head, Index first, Index end, int thread) const {
+  void attend(const Arguments& arguments, Index batch, Index head, Index first, Index end, Index keys,
+              int thread) const {
     const Routines& routines = device_->routines;
-    const Index rows = end - first, keys = key_count(arguments), run = 0;
+    const Index rows = end - first, run = 0;
     const Multiply multiply = routines.multiply(Word::kFloat, static_cast<int>(rows));
     float* scores = scores_.in<float>(arguments.workspace, thread);
     Strip strip = {.runs = &run,
                    .run_count = 1,
                    .run_words = depth_,
                    .b = packed_keys_.in(arguments.workspace, thread),
-                   .cols = round_up(visible_keys(end - 1, keys), routines.lanes),
+                   .cols = round_up(visible_keys(arguments, end - 1, keys), routines.lanes),
                    .out = scores,
                    .out_stride = score_stride_,
                    .head = {.low = -HUGE_VALF, .high = HUGE_VALF},
@@ -150,7 +185,7 @@ class AttentionRun {
 
     for (Index r = 0; r < rows; ++r) {
       float* row = scores + r * score_stride_;
-      weigh(arguments, batch, head, first + r, row, thread);
+      weigh(arguments, batch, head, first + r, row, keys, thread);
       strip.a[r] = reinterpret_cast<std::byte*>(row);
     }
     strip.run_words = keys;
