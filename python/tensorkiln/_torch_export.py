@@ -15,6 +15,7 @@ from ._config import Config
 from ._errors import Error, InvalidError
 from ._input import Input
 from ._reporting import logger
+from ._tied_weights import note_tied_weights
 from ._torch_trials import Arguments, has_hidden_state, in_eval_mode, sizes_with_own_path
 
 KEEPS_NO_STATE = (
@@ -132,5 +133,6 @@ def exported_module(module: Any, example_inputs: Any, config: Config) -> Iterato
             conditions.append(sympy.Ne(symbol, size, evaluate=False))
     if required := add_guards(program, conditions):
         logger.warning("The module's code depends on sizes, so the engine needs %s.", " and ".join(required))
+    note_tied_weights(program, module)
     with saved(program) as path:
         yield path

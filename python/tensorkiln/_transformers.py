@@ -14,6 +14,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderC
 
 from ._config import Config
 from ._errors import InvalidError
+from ._tied_weights import note_tied_weights
 from ._torch_export import add_guards, export, first_cause, saved
 from ._torch_trials import in_eval_mode
 
@@ -254,6 +255,7 @@ def exported_language_model(model: Any) -> Iterator[str]:
         )
     add_guards(program, conditions)
     use_own_names(program, step)
+    note_tied_weights(program, model)
     if step.first_step_inputs:
         entries = (f"{name}:{axis}" for name, axis in step.first_step_inputs.items())
         program.model.metadata_props["kiln.first_step_inputs"] = ",".join(entries)

@@ -1,6 +1,7 @@
 #include "refit/refit.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "backends/reference/reference.hpp"
 #include "compile/optimize_model.hpp"
@@ -27,13 +28,43 @@ Tensor fitted(const std::string& name, const Tensor& given, const TensorType& ty
   return converted(given, type.dtype, name);
 }
 
+std::vector<std::string> parts_of(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (const auto part : std::views::split(text, separator)) parts.emplace_back(part.begin(), part.end());
+  return parts;
+}
+
+/// A framework may have several names for one weight, of which the model keeps some. The metadata lists them as
+/// "a,b;c,d".
+std::map<std::string, Tensor> by_kept_names(std::map<std::string, Tensor> arrays, const ParamIndex& params,
+                                            const Model& model) {
+  const auto groups = model.metadata.find("kiln.tied_weights");
+  if (groups == model.metadata.end()) return arrays;
+  for (const std::string& group : parts_of(groups->second, ';')) {
+    const std::vector<std::string> names = parts_of(group, ',');
+    const auto first = std::ranges::find_if(names, [&](const std::string& name) { return arrays.contains(name); });
+    if (first == names.end()) continue;
+    const Tensor given = arrays.at(*first);
+    for (const std::string& name : names) {
+      const auto other = arrays.extract(name);
+      if (other && given.memory().is_host() && other.mapped().memory().is_host() &&
+          !same_contents(other.mapped(), given)) {
+        refuse("the weights '{}' and '{}' are tied in the engine, but differ", printable(*first), printable(name));
+      }
+      if (params.types.contains(name) || model.fixed_weights.contains(name)) arrays[name] = given;
+    }
+  }
+  return arrays;
+}
+
 /// Those of `weights` that the graph uses, in its own types.
 std::map<std::string, Tensor> accepted_weights(const NamedWeights& weights, const ParamIndex& params,
                                                const Model& model) {
   std::vector<std::string> known;
   for (const auto& [name, type] : params.types) known.push_back(name);
   std::map<std::string, Tensor> accepted;
-  for (const auto& [name, given] : weights.arrays) {
+  const std::map<std::string, Tensor> arrays = by_kept_names(weights.arrays, params, model);
+  for (const auto& [name, given] : arrays) {
     const auto type = params.types.find(name);
     const auto kept = model.fixed_weights.find(name);
     if (kept != model.fixed_weights.end()) {
@@ -48,7 +79,7 @@ std::map<std::string, Tensor> accepted_weights(const NamedWeights& weights, cons
     }
   }
   if (weights.is_whole_model) {
-    std::erase_if(known, [&](const std::string& name) { return weights.arrays.contains(name); });
+    std::erase_if(known, [&](const std::string& name) { return arrays.contains(name); });
     if (!known.empty())
       refuse("it is another model: it lacks {} of the engine's weights, such as '{}'", known.size(),
              printable(known[0]));
@@ -130,7 +161,11 @@ std::vector<TensorSpec> refittable_weights(const Graph& graph) {
   for (const auto& [name, type] : ParamIndex(graph).types) {
     if (std::ranges::binary_search(graph.pinned_params(), name)) continue;
     const Ints shape = static_sizes(type.shape);
-    specs.push_back({name, type.dtype, shape, std::vector<std::string>(shape.size()), {}, shape, shape, shape});
+    // Arrays hold 4-bit integers one to a byte.
+    const DType dtype = type.dtype == DType::kInt4    ? DType::kInt8
+                        : type.dtype == DType::kUInt4 ? DType::kUInt8
+                                                      : type.dtype;
+    specs.push_back({name, dtype, shape, std::vector<std::string>(shape.size()), {}, shape, shape, shape});
   }
   return specs;
 }

@@ -70,6 +70,16 @@ def test_a_decoder(transformers, kind, place):
     assert "model.norm.weight" in {weight.name for weight in engine.weights} or kind == "gpt2"
 
 
+def test_a_tied_model_is_refitted_from_its_own_files(transformers, tmp_path):
+    config = transformers.AutoConfig.for_model("llama", **GROUPED, tie_word_embeddings=True)
+    old, new = (transformers.AutoModelForCausalLM.from_config(config).eval() for _ in range(2))
+    engine = tensorkiln.build(old, device="cpu", optimization_level=0)
+    new.save_pretrained(tmp_path)
+    for model, weights in ((new, tmp_path / "model.safetensors"), (old, old.state_dict())):
+        engine.refit(weights)
+        assert texts(engine, PROMPTS) == [greedy(model, prompt) for prompt in PROMPTS]
+
+
 def test_t5(transformers, place):
     config = transformers.T5Config(**SMALL, d_kv=16, d_ff=128, num_decoder_layers=2, initializer_factor=3.0)
     model = transformers.T5ForConditionalGeneration(config).eval()

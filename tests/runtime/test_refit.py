@@ -1,6 +1,7 @@
 import threading
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.numpy
 from onnx_models import normal, oracle, parse
@@ -183,3 +184,17 @@ def test_a_weight_beyond_fp16_is_refused():
     with pytest.raises(tensorkiln.InvalidError, match=r"'[qk]' is now too large for FP16"):
         engine.refit({**weights(0), "q": np.full((4, 16), 1e5, np.float32)})
     assert error_of(engine, weights(0)) < 1e-2
+
+
+def test_a_tied_weight_is_known_by_each_of_its_names():
+    def model(w):
+        return parse("g (float[N, 4] x) => (float[N, 4] y) { y = MatMul(x, head) }", head=w)
+
+    old, new, feed = model(normal(4, 4)), normal(4, 4, seed=1), {"x": normal(2, 4)}
+    onnx.helper.set_model_props(old, {"kiln.tied_weights": "table,head"})
+    for weights in ({"table": new}, {"table": new, "head": new}):
+        engine = tensorkiln.build(old, device="cpu")
+        engine.refit(weights)
+        np.testing.assert_allclose(engine.run(feed)["y"], oracle(model(new)).run(None, feed)[0], atol=1e-5)
+    with pytest.raises(ValueError, match="tied in the engine, but differ"):
+        engine.refit({"table": new, "head": new + 1})
