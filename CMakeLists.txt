@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(tensorkiln VERSION 0.1.0 LANGUAGES CXX)
+project(tensorkiln VERSION 0.2.0 LANGUAGES CXX)
 
 option(KILN_TESTS "Build the C++ tests" OFF)
 option(KILN_PYTHON "Build the Python package" OFF)

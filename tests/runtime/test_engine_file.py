@@ -120,6 +120,7 @@ def recorded_in_0_2(name, kind):
         ("attention", 1e-5, {}),
         ("random", 0.01, {"seed": 7}),
         ("boxes", 0, {}),
+        ("padded", 1e-5, {"padding_mask": "mask"}),
     ],
 )
 def test_engines_of_release_0_2_open_whole(name, error, settings, device):

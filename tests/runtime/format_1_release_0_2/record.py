@@ -32,6 +32,15 @@ ATTENTION = """g (float[N, T, 32] x, float[N, 1, P, 8] past_key, float[N, 1, P, 
         q, k, v, "", past_key, past_value)
 }"""
 # No two runtimes draw the same numbers, so they are compared by their moments.
+PADDED = """g (float[3, 12, 16] x, bool[3, 12] mask) => (float[3, 12, 16] y) {
+    h = MatMul(x, first)
+    keys = Unsqueeze(mask, middle)
+    visible = Expand(keys, like)
+    attended = Attention<q_num_heads = 2, kv_num_heads = 2>(h, h, h, visible)
+    column = Unsqueeze(mask, last)
+    shares = Cast<to = 1>(column)
+    y = Mul(attended, shares)
+}"""
 RANDOM = """g (int64[1] count) => (float[2] y) {
     like = ConstantOfShape(count)
     bell = RandomNormalLike<mean = 1.0, scale = 2.0>(like)
@@ -94,6 +103,10 @@ def record(folder):
     empty = np.zeros((2, 1, 0, 8), np.float32)
     feed = {"x": normal(2, 6, 32) * 2, "past_key": empty, "past_value": empty}
     add("attention", ATTENTION, feed, {"widths": [16, 8, 8]}, opset=23)
+
+    feed = {"x": normal(3, 12, 16), "mask": np.arange(12) < np.array([[12], [1], [3]])}
+    weights = {"first": normal(16, 16) / 4, "middle": [1, 2], "last": [2], "like": [3, 1, 12, 12]}
+    add("padded", PADDED, feed, weights, opset=23, padding_mask="mask")
 
     add("random", RANDOM, {"count": np.int64([400_000])}, {}, seed=7)
 
