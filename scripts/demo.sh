@@ -20,7 +20,7 @@ declare -A checked
 for precision in "${precisions[@]}"; do
   engine=$folder/lenet5-$precision.kiln data=()
   [[ $precision != int8 ]] || data=(--calibration "$example/calibration.npz")
-  show build "$example/lenet5.onnx" -o "$engine" --precision $precision --opt-shapes images:128x1x28x28 "${data[@]}"
+  show build "$example/lenet5.onnx" -o "$engine" --precision "$precision" --opt-shapes images:128x1x28x28 "${data[@]}"
   error=$(show check "$engine" --against "$example/lenet5.onnx" -i "$example/test_images.npz" --json | field relative_l2)
   score=$(show run "$engine" -i "$example/test_images.npz" --truth "$example/test_labels.npy" --json | field accuracy)
   checked[$precision]="$score $error $(wc -c <"$engine")"
