@@ -229,7 +229,7 @@ std::optional<Address> StateStore::reserve(const Compiled& compiled, const Queue
 }
 
 void StateStore::keep_mask(const Queues& queues, DType dtype, const Ints& shape, Address address) {
-  Held& mask = mask_ ? *mask_ : mask_.emplace();
+  Held& mask = mask_ ? *mask_ : mask_.emplace(Held{});
   mask.dtype = dtype;
   mask.shape = shape;
   queues.copy(queues.reserve(mask.memory, std::bit_ceil(mask.bytes()), queues.device_memory()), address, mask.bytes());

@@ -182,12 +182,13 @@ TEST_P(HopperProduct, CompilesWithoutAGpu) {
   const Value result = GetParam().define(m);
   m.output(result);
   KernelCache cache;
-  const auto backend = make_offline_backend({"H100", 90, 132, 232448, 233472}, {m.config, {}, &cache});
+  const BackendOptions options{m.config, {}, &cache};
+  const auto backend = make_offline_backend({"H100", 90, 132, 232448, 233472}, options);
   const Graph graph = std::move(m).finish();
   std::vector<Bindings> shapes(1);
   for (const char* symbol : {"n", "t", "w"}) shapes[0].set(symbol, 67);
   const Lowering lowering{graph, shapes, [&](Value value) { return graph.is_output(value); }, [](const Tensor&) {}};
-  Fuser fuser(*backend, {m.config}, lowering, [](const Node&) { return true; });
+  Fuser fuser(*backend, options, lowering, [](const Node&) { return true; });
   std::vector<Step> steps = backend->lower(fuser.form_region(result.node()), lowering);
   std::vector<Step*> pointers;
   for (Step& step : steps) pointers.push_back(&step);

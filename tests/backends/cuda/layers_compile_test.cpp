@@ -28,7 +28,8 @@ cuda::DeviceProperties imagined_gpu(int capability) {
 std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
   Model model;
   define(model);
-  const auto gpu = cuda::make_offline_backend(imagined_gpu(capability), {model.config});
+  const BackendOptions options{model.config};
+  const auto gpu = cuda::make_offline_backend(imagined_gpu(capability), options);
   std::vector<Bindings> shapes(1);
   for (const auto& [name, range] : model.config.dims) shapes[0].set(name, range.opt.value());
   Graph graph = std::move(model).finish();
@@ -37,7 +38,7 @@ std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
   for (const Port& port : graph.outputs()) needed.insert(port.value.id());
   const Lowering lowering{graph, shapes, [&](Value value) { return needed.contains(value.id()); },
                           [](const Tensor&) {}};
-  Fuser fuser(*gpu, {model.config}, lowering, [&](const Node& node) { return !gpu->declines(node); });
+  Fuser fuser(*gpu, options, lowering, [&](const Node& node) { return !gpu->declines(node); });
   const auto is_due = [&](Value value) { return needed.contains(value.id()) && !written.contains(value.id()); };
   std::vector<LoweredLayer> layers;
   for (auto node = graph.nodes().rbegin(); node != graph.nodes().rend(); ++node) {
