@@ -25,13 +25,24 @@ save fp16 --precision fp16
 save int8 --precision int8 --calibration "$example/calibration.npz"
 save int4 --weight-precision int4
 
-for core in "${!instruction_sets[@]}"; do
-  echo "As a $core, which must choose ${instruction_sets[$core]}:"
+test_core() {
+  local core=$1 answers=$build/answers-$1.npz
+  export XDG_CACHE_HOME=$build/cache/$core
   emulate "$build/bin/kiln" doctor | grep -w "${instruction_sets[$core]}"
   for engine in "$engines"/*.kiln; do
-    emulate "$build/bin/kiln" run "$engine" -i "$example/test_images.npz" -o "$build/answers.npz" --quiet >/dev/null
-    cmp "$build/answers.npz" "${engine%.kiln}.npz"
+    emulate "$build/bin/kiln" run "$engine" -i "$example/test_images.npz" -o "$answers" --quiet >/dev/null
+    cmp "$answers" "${engine%.kiln}.npz"
     echo "${engine##*/} gives the same bits"
   done
   emulate "$build/bin/kiln_tests" --gtest_brief=1
+}
+
+# Emulation is slow and mostly single-threaded, so the cores run side by side.
+runs=()
+for core in "${!instruction_sets[@]}"; do
+  test_core "$core" 2>&1 | sed -u "s/^/$core: /" &
+  runs+=($!)
 done
+status=0
+for run in "${runs[@]}"; do wait "$run" || status=1; done
+exit "$status"
