@@ -31,7 +31,7 @@ struct Depthwise : Bounds<128, C::kGroup ? 4 : 0> {
     constexpr int kTaps = kKernelY * kKernelX, kLanes = (kGroup ? kGroup : kChannels) / kWidth;
     constexpr bool kSmall = kTileY * kTileX * kWidth <= 16, kEarlyWeights = kSmall && kTaps * kWidth <= 100 && !kGroup;
     constexpr u32 kGroups = kChannels / kWidth / kLanes;
-    const Axes<2> axes = p.axes();
+    const Axis axes[] = {p.axes().at[0], p.axes().at[1]};  // As an array, fixed sizes fold sooner.
     const u32 across = divide_up(axes[1].out, kTileX), down = divide_up(axes[0].out, kTileY);
     const u32 item = blockIdx.x / kGroups * 128 + threadIdx.x, tile = item / kLanes;
     const int first_channel = blockIdx.x % kGroups * kGroup, channel = first_channel + item % kLanes * kWidth;
