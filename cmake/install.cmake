@@ -29,6 +29,8 @@ write_basic_package_version_file(tensorkiln-config-version.cmake COMPATIBILITY A
 install(FILES ${PROJECT_BINARY_DIR}/tensorkiln-config-version.cmake DESTINATION ${package_folder})
 
 if(SKBUILD)
+  # An RPATH, unlike a RUNPATH, also serves the bundled libraries, such as libpng when it looks for zlib.
+  target_link_options(kiln PRIVATE -Wl,--disable-new-dtags)
   install(CODE "set(library \"$<TARGET_FILE:kiln>\")")
   install(SCRIPT cmake/bundle.cmake)
 endif()
