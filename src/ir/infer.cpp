@@ -14,6 +14,12 @@ namespace {
 
 using Types = std::vector<TensorType>;
 
+/// A running sum of many symbols would sort all its terms again for each one.
+Dim sum_by_halves(std::span<const Dim> sizes) {
+  const std::size_t half = sizes.size() / 2;
+  return half == 0 ? sizes[0] : sum_by_halves(sizes.first(half)) + sum_by_halves(sizes.subspan(half));
+}
+
 class TypeRules {
  public:
   TypeRules(Builder& builder, const Op& op, const std::vector<Value>& operands) : b_(builder), op_(op), in_(operands) {}
@@ -114,15 +120,16 @@ class TypeRules {
   }
   Types operator()(const op::Concat& a) {
     arity(1, in_.size()), axis(a.axis);
-    Shape result = shape(0);
+    Shape result = shape(0), lengths = {result[a.axis]};
     for (std::size_t i = 1; i < in_.size(); ++i) {
       same_type(0, i), has_rank(i, in_[0].rank());
+      lengths.push_back(shape(i)[a.axis]);
       for (int d = 0; d < in_[0].rank(); ++d) {
-        result[d] = d == a.axis ? result[d] + shape(i)[d]
-                                : b_.unify(result[d], shape(i)[d],
-                                           "the parts of a concatenation must agree on their other axes");
+        if (d == a.axis) continue;
+        result[d] = b_.unify(result[d], shape(i)[d], "the parts of a concatenation must agree on their other axes");
       }
     }
+    result[a.axis] = sum_by_halves(lengths);
     return like(result);
   }
   Types operator()(const op::Pad& a) {
