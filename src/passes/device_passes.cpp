@@ -10,6 +10,7 @@ namespace {
 using enum DevicePass;
 
 constexpr DevicePassInfo kDevicePasses[] = {
+    {kByteFunctionFusion, "byte_function_fusion", "CPU: joins element-wise steps from bytes to bytes into one table"},
     {kConcatChaining, "concat_chaining", "CPU: builds a Concat on an earlier one that joins its leading parts"},
     {kConcatOutputFusion, "concat_output_fusion", "GPU: lets kernels write their parts straight into a Concat"},
     {kFollowerFusion, "follower_fusion", "GPU: ends a norm, softmax, reduction or attention with element-wise work"},

@@ -10,6 +10,7 @@ namespace kiln {
 
 /// In the order in which they run.
 enum class DevicePass {
+  kByteFunctionFusion,
   kConcatChaining,
   kConcatOutputFusion,
   kFollowerFusion,

@@ -243,6 +243,18 @@ def test_concat_chaining_lets_dense_blocks_share_one_buffer(plan):
     assert "copy" in apart["steps"] and "copy" not in chained["steps"]
 
 
+def test_byte_function_fusion_makes_one_layer_of_a_quantised_activation(plan):
+    text = """g (uint8[8, 64] x) => (uint8[8, 64] y) {
+        a = DequantizeLinear(x, step, zero)  b = Tanh(a)  q = QuantizeLinear(b, step, zero)
+        c = DequantizeLinear(q, step, zero)  d = Sigmoid(c)  r = QuantizeLinear(d, step, zero)
+        e = DequantizeLinear(r, step, zero)  f = Mul(c, e)  y = QuantizeLinear(f, step, zero)
+    }"""
+    model = parse(text, step=np.float32(1 / 64), zero=np.uint8(128))
+    words = ("--disable-passes", "elementwise_fusion")
+    joined, apart = (plan(model, "cpu", words[0], words[1] + more)[0] for more in ("", ",byte_function_fusion"))
+    assert joined["steps"].count("\n") == 1 < apart["steps"].count("\n")
+
+
 @needs_stand_in
 def test_append_fusion_writes_both_caches_and_the_queries(plan):
     text = """g (float[1, 2, 1, 16] x, float[1, 2, P, 16] past_key, float[1, 2, P, 16] past_value)
@@ -269,5 +281,5 @@ def test_the_architecture_page_shows_a_real_build(plan, tmp_path):
 
 def test_every_device_pass_is_tested_and_listed(plan, kiln):
     dumps, _ = plan(CASES[0].model(), "cpu")
-    tested = {case.name for case in CASES} | {"concat_chaining", "append_fusion"}
+    tested = {case.name for case in CASES} | {"concat_chaining", "append_fusion", "byte_function_fusion"}
     assert set(dumps) - {"steps", "kernels"} == tested <= {row["name"] for row in kiln.json("passes")["passes"]}

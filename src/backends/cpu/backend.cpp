@@ -1,3 +1,4 @@
+#include "backends/cpu/byte_functions.hpp"
 #include "backends/cpu/cpu.hpp"
 #include "backends/cpu/fusion.hpp"
 #include "backends/cpu/lower.hpp"
@@ -30,6 +31,7 @@ class CpuBackend final : public Backend {
       if (std::optional<Graph> next = rewrite(prepared ? *prepared : graph)) prepared = std::move(next);
     };
     apply(simplify_for_kernels);
+    if (is_enabled(DevicePass::kByteFunctionFusion, options_.config)) apply(join_byte_functions);
     if (is_enabled(DevicePass::kConcatChaining, options_.config)) apply(chain_concats);
     return prepared;
   }

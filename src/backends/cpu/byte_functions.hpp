@@ -13,7 +13,7 @@ bool ends_in_byte_function(const Node& product);
 /// The same product with new `operands`, and that end as a Map.
 Value detach_byte_function(Builder& b, const Node& product, const std::vector<Value>& operands);
 
-/// Empty if there is nothing to join.
+/// The byte_function_fusion pass. Empty if there is nothing to join.
 std::optional<Graph> join_byte_functions(const Graph& graph);
 
 }  // namespace kiln::cpu

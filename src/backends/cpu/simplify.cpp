@@ -93,18 +93,6 @@ Simplifier simplifier_for(const Node& node) {
   return reduce != nullptr && !reduce->axes.empty() && !is_one_run(reduce->axes) ? split_reduce : nullptr;
 }
 
-std::optional<Graph> simplify_nodes(const Graph& graph) {
-  if (std::none_of(graph.nodes().begin(), graph.nodes().end(),
-                   [](const Node* node) { return simplifier_for(*node); })) {
-    return std::nullopt;
-  }
-  return rewrite(graph, reference::evaluate, [](Rewriter& rewriter, const Node& old) -> std::vector<Value> {
-    const Simplifier simplify = simplifier_for(old);
-    if (simplify == nullptr) return {};
-    return {simplify(rewriter.builder(), old, rewriter.operands(old))};
-  });
-}
-
 }  // namespace
 
 bool has_quick_epilogue(const Node& node) {
@@ -116,9 +104,15 @@ bool has_quick_epilogue(const Node& node) {
 }
 
 std::optional<Graph> simplify_for_kernels(const Graph& graph) {
-  std::optional<Graph> simple = simplify_nodes(graph);
-  std::optional<Graph> joined = join_byte_functions(simple ? *simple : graph);
-  return joined ? std::move(joined) : std::move(simple);
+  if (std::none_of(graph.nodes().begin(), graph.nodes().end(),
+                   [](const Node* node) { return simplifier_for(*node); })) {
+    return std::nullopt;
+  }
+  return rewrite(graph, reference::evaluate, [](Rewriter& rewriter, const Node& old) -> std::vector<Value> {
+    const Simplifier simplify = simplifier_for(old);
+    if (simplify == nullptr) return {};
+    return {simplify(rewriter.builder(), old, rewriter.operands(old))};
+  });
 }
 
 }  // namespace kiln::cpu
