@@ -7,6 +7,7 @@
 #include "passes/match.hpp"
 #include "passes/token_packing.hpp"
 #include "plan/state_layout.hpp"
+#include "precision/explicit_quantization.hpp"
 #include "precision/made_up_inputs.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -66,12 +67,10 @@ void require_same_answers(const Graph& graph, const Graph& packed, const Config&
   const Feed feed = padded_feed(graph, config, *sizes);
   const auto run = [&](const Graph& of) { return host.compile_unrounded(copy_graph(of, reference::evaluate))(feed); };
   const std::vector<Tensor> expected = run(graph), actual = run(packed);
-  const auto is_8bit_product = [](const Node* node) {
-    return is_product(node->op) && is_8bit(node->inputs[0].dtype());
-  };
-  const bool is_quantized = !config.weight_precision.empty() || std::ranges::any_of(graph.nodes(), is_8bit_product);
+  const bool is_quantized = !config.weight_precision.empty() || has_integer_products(graph);
+  const Tensor& mask = feed[mask_index(graph, config)];
   for (std::size_t i = 0; i < expected.size(); ++i) {
-    const double error = error_of(actual[i], expected[i], feed[mask_index(graph, config)]);
+    const double error = error_of(actual[i], expected[i], mask);
     if (error <= (is_quantized ? kQuantizedLimit : kFloatLimit)) continue;
     refuse(
         "padding_mask: skipping the positions where '{}' is 0 changes the output '{}' (relative error {:.2g}), so the "

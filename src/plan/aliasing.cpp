@@ -82,8 +82,9 @@ class Aliaser {
       report_decline(context_.reporter, DevicePass::kConcatAliasing, copy.inputs[0].buffer.node(), concat, why);
     };
     std::vector<ElementwiseWork> moving, staying;
-    for (const ElementwiseWork& copy : copies_of(step)) {
-      const Objection why = objection_to_moving(copy, step);
+    const std::vector<ElementwiseWork> copies = copies_of(step);
+    for (const ElementwiseWork& copy : copies) {
+      const Objection why = objection_to_moving(copy, copies, step);
       if (!why.empty()) decline(copy, why);
       (why.empty() ? moving : staying).push_back(copy);
     }
@@ -102,13 +103,14 @@ class Aliaser {
     }
   }
 
-  Objection objection_to_moving(const ElementwiseWork& copy, const Step& copier) const {
+  Objection objection_to_moving(const ElementwiseWork& copy, std::span<const ElementwiseWork> all,
+                                const Step& copier) const {
     const Value part = copy.inputs[0].buffer;
     if (!copy.inputs[0].is_whole()) return "the Concat takes a view of its result";
     if (!uses_.contains(part)) return "its result already has a place";
     if (context_.is_read_elsewhere(part)) return "its result is an output, or another segment reads it";
     const auto reads_part = [&](const ElementwiseWork& other) { return other.inputs[0].buffer == part; };
-    if (std::ranges::count_if(copies_of(copier), reads_part) > 1) return "the Concat takes its result twice";
+    if (std::ranges::count_if(all, reads_part) > 1) return "the Concat takes its result twice";
     const auto can_follow = [&](const Use& use) {
       return use.step == &copier ||
              (use.step->kernel->follows_buffer_to(copy.output) && moved(*use.operand, copy.output));

@@ -33,8 +33,7 @@ std::string subgraphs_text(const PlanSegment& segment, const std::function<std::
   return text;
 }
 
-}  // namespace
-
+/// The planned graph, with the regions and aliases that the passes up to `last` made. Those of subgraphs follow it.
 std::string regions_text(const Plan& plan, DevicePass last) {
   std::unordered_map<const Node*, Region> by_root;
   std::unordered_set<const Node*> members;
@@ -59,6 +58,7 @@ std::string regions_text(const Plan& plan, DevicePass last) {
   return to_string(*plan.graph, node_text) + after;
 }
 
+/// One line a step, in running order, each followed by the source of its kernel if `with_sources`.
 std::string steps_text(const Plan& plan, bool with_sources) {
   std::string text;
   for (const PlanSegment& segment : plan.segments) {
@@ -71,6 +71,8 @@ std::string steps_text(const Plan& plan, bool with_sources) {
   }
   return text;
 }
+
+}  // namespace
 
 void dump_plan(const Plan& plan, const Config& config, const std::string& folder) {
   create_folders(folder);

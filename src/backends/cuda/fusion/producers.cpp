@@ -5,7 +5,6 @@
 #include "backends/cuda/ops/families.hpp"
 #include "backends/cuda/ops/gemm/few_rows.hpp"
 #include "backends/cuda/ops/gemm/sm90/plan.hpp"
-#include "ir/packed_weights.hpp"
 #include "passes/match.hpp"
 
 namespace kiln::cuda {
@@ -69,7 +68,7 @@ class ProducerFusion {
     for (const Read& read : reads_of(reader)) {
       const Value buffer = read.window.buffer;
       const Node& producer = buffer.node();
-      if (fuser_.region().contains(producer) || (is_packed_weight(buffer) && can_decode(producer))) continue;
+      if (fuser_.region().contains(producer) || is_decoded_in_place(buffer)) continue;
       const bool repeats = is_repeated || read.is_repeated || repeats_elements(read.window);
       if (can_compute(producer) && fuser_.offer(producer, reader, [&] { return objection(buffer, reader, repeats); })) {
         ++producers_;

@@ -128,6 +128,8 @@ LaunchShape launch_over(std::int64_t items, std::int64_t threads);
 
 /// Whether kernels have the types of an Unpack's operands.
 bool can_decode(const Node& unpack);
+/// Whether it is a packed weight that its readers decode, with or without fusion.
+bool is_decoded_in_place(Value buffer);
 /// Whether `Generator::compute` takes this node.
 bool can_compute(const Node& node);
 

@@ -39,6 +39,8 @@ bool can_decode(const Node& unpack) {
   return std::ranges::all_of(unpack.inputs, [](Value part) { return has_device_type(part.dtype()); });
 }
 
+bool is_decoded_in_place(Value buffer) { return is_packed_weight(buffer) && can_decode(buffer.node()); }
+
 bool can_compute(const Node& node) {
   const Op& op = node.op;
   if (op.is<op::Concat>()) return node.inputs.size() <= kMaxConcatParts;
@@ -47,8 +49,7 @@ bool can_compute(const Node& node) {
 }
 
 bool Generator::is_computed(Value buffer) const {
-  const Node& producer = buffer.node();
-  return (is_packed_weight(buffer) && can_decode(producer)) || region_->has(producer, DevicePass::kProducerFusion);
+  return is_decoded_in_place(buffer) || region_->has(buffer.node(), DevicePass::kProducerFusion);
 }
 
 std::string Generator::at_width(const std::string& narrow, DType dtype, int from, int to) {
