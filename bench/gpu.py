@@ -1,8 +1,8 @@
-"""GPU latency of the benchmark networks, each engine checked against ONNX Runtime in FP32.
+"""GPU latency of the benchmark networks, each engine checked against ONNX Runtime or PyTorch in FP32.
 
 python bench/gpu.py resnet50_random:1,8,128 bert_base:1,32 resnet50_random:1:int8 --peer compile
 
-With no cases, it measures the table in docs/performance.md.
+With no cases, it measures the first GPU table in docs/performance.md, and with --varied that of other kinds.
 A figure is the median device time of single runs, each a CUDA graph, with the inputs already on the GPU. Every case
 has a process of its own. They all compile at once, and then take turns alone on the GPU to tune and to be timed.
 """
@@ -25,10 +25,11 @@ import torch
 from gpu_measure import LIMITS, BoundEngine, build, expected_ends
 from gpu_peer import MODES, Peer
 from models import MODELS
+from varied_networks import VARIED
 
 import tensorkiln
 
-TURN_SECONDS = 30
+TURN_SECONDS = 60
 TABLE = ["resnet50_random:1,8,128", "resnet50_random:1,128:int8", "mobilenet_v2:1"] + [
     f"{name}:1,32"
     for name in ("bert_base", "vit_b16", "efficientnet_b0", "convnext_tiny", "resnext50", "densenet121", "unet")
@@ -59,8 +60,9 @@ class Result(Case):
 
 def cases_of(text: str) -> list[Case]:
     name, batches, precision = (*text.split(":"), "", "")[:3]
-    if name not in MODELS or (precision or "fp16") not in LIMITS:
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(MODELS)}, and from {', '.join(LIMITS)}")
+    names = [*MODELS, *VARIED]
+    if name not in names or (precision or "fp16") not in LIMITS:
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(names)}, and from {', '.join(LIMITS)}")
     return [Case(name, int(batch), precision or "fp16") for batch in (batches or "1").split(",")]
 
 
@@ -160,7 +162,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", type=cases_of, metavar="MODEL[:BATCH,...[:PRECISION]]")
     parser.add_argument("--level", type=int, default=3, help="the optimization level")
-    parser.add_argument("--peer", choices=MODES, help="time PyTorch too")
+    parser.add_argument("--peer", choices=MODES, help="time PyTorch too: the faster of eager and this")
+    parser.add_argument("--varied", action="store_true", help="with no cases, take those of varied_networks.py")
     parser.add_argument("--patience", type=float, default=1800, help="seconds for all cases to export and compile")
     parser.add_argument("--profile", action="store_true", help="print each kernel's time, and the tuner's timings")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
@@ -168,9 +171,10 @@ def main() -> None:
     if arguments.profile:
         logging.basicConfig(format="%(relativeCreated)6d ms %(process)d: %(message)s")
         logging.getLogger("tensorkiln").setLevel(logging.DEBUG)
+    table = [f"{name}:{network.batch}" for name, network in VARIED.items()] if arguments.varied else TABLE
     failed = []
     for case, result in run_cases(
-        [case for cases in arguments.cases or map(cases_of, TABLE) for case in cases], arguments
+        [case for cases in arguments.cases or map(cases_of, table) for case in cases], arguments
     ):
         if isinstance(result, Result):
             print(json.dumps(asdict(result)) if arguments.json else result, flush=True)

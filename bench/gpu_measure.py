@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from models import model_path, relative_l2, sample_inputs
+import varied_networks
+from models import Feeds, model_path, relative_l2, sample_inputs
 from numpy.typing import NDArray
+from varied_networks import VARIED
 
 import tensorkiln
 
@@ -22,21 +24,30 @@ def median_of(timed_run: Callable[[], float]) -> float:
     return statistics.median([timed_run() for _ in range(WARM_RUNS + TIMED_RUNS)][WARM_RUNS:])
 
 
+def feeds_of(name: str, batch: int, seed: int = 0) -> Feeds:
+    if name in VARIED:
+        return {key: x.numpy() for key, x in varied_networks.example_inputs(name, batch, "cpu", seed + 1).items()}
+    return sample_inputs(name, batch, seed=seed)
+
+
 def build(name: str, batches: list[int], precision: str = "fp16", **settings: Any) -> tensorkiln.Engine:
     """For every batch from the first to the last of `batches`, tuned above all for the middle one."""
     sizes = {"min": batches[0], "opt": batches[len(batches) // 2], "max": batches[-1]}
     inputs = []
-    for key, array in sample_inputs(name).items():
+    for key, array in feeds_of(name, 1).items():
         shapes: dict[str, Any] = {bound: (size, *array.shape[1:]) for bound, size in sizes.items()}
         inputs.append(tensorkiln.Input(key, **shapes))
     if precision == "int8":
-        settings |= {"calibration": [sample_inputs(name, batches[0], seed=1)], "calibrator": "minmax"}
-    return tensorkiln.build(model_path(name), device="cuda", inputs=inputs, precision=precision, **settings)
+        settings |= {"calibration": [feeds_of(name, batches[0], seed=1)], "calibrator": "minmax"}
+    path = varied_networks.model_path(name, batches[0]) if name in VARIED else model_path(name)
+    return tensorkiln.build(path, device="cuda", inputs=inputs, precision=precision, **settings)
 
 
 @functools.cache
 def expected_ends(name: str, batch: int) -> NDArray[np.float32]:
-    """ONNX Runtime's FP32 output for the first and the last sample."""
+    """The FP32 output for the first and the last sample: ONNX Runtime's, or for the larger networks PyTorch's."""
+    if name in VARIED:
+        return np.asarray(varied_networks.expected_output(name, batch)[[0, -1]].cpu().numpy())
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 2
     oracle = onnxruntime.InferenceSession(model_path(name), options, providers=["CPUExecutionProvider"])
@@ -50,7 +61,7 @@ class BoundEngine:
     def __init__(self, engine: tensorkiln.Engine, name: str, batch: int) -> None:
         self.context, self._expected = engine.context(), expected_ends(name, batch)
         self._output = torch.full((batch, *self._expected.shape[1:]), torch.nan, device="cuda")
-        for key, array in sample_inputs(name, batch).items():
+        for key, array in feeds_of(name, batch).items():
             self.context.bind(key, torch.from_numpy(array).cuda())
         self.context.bind(engine.outputs[0].name, self._output)
 

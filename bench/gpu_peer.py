@@ -1,13 +1,17 @@
 """PyTorch as the GPU's peer: channels last, with inputs already in the network's type, under a CUDA graph."""
 
+import functools
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import networks
 import torch
-from gpu_measure import median_of
-from models import MODELS, sample_inputs
+import varied_networks
+from gpu_measure import feeds_of, median_of
+from models import MODELS
+from varied_networks import VARIED
 
 MODES = ("eager", "compile", "max-autotune")
 
@@ -34,26 +38,36 @@ class Peer:
         dtype = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16}.get(precision, torch.float16)
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
         torch.backends.cudnn.benchmark = True
-        self._network: Any = networks.create(name).to("cuda", dtype)
-        self._inputs: list[Any] = [torch.from_numpy(array).cuda() for array in sample_inputs(name, batch).values()]
-        if MODELS[name].kind == "image":
-            self._network.to(memory_format=torch.channels_last)
-            self._inputs = [self._inputs[0].to(dtype, memory_format=torch.channels_last)]
+        network: Any = (varied_networks if name in VARIED else networks).create(name).to("cuda", dtype)
+        inputs = [torch.from_numpy(array).cuda() for array in feeds_of(name, batch).values()]
+        self._inputs: list[Any] = [x.to(dtype) if x.is_floating_point() else x for x in inputs]
+        if inputs[0].is_floating_point():
+            if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(inputs[0].dim()):
+                network.to(memory_format=layout)
+                self._inputs[0] = self._inputs[0].to(memory_format=layout)
             with gpu:
-                self._run()
-        elif MODELS[name].kind == "text":
+                self._run(network)
+        elif name in MODELS and MODELS[name].kind == "text":
             self._inputs[1] = None  # With no mask, PyTorch can use its fastest attention.
+        self._forms = [network]
         if mode != "eager":
             options = {"freezing": True, "max_autotune": mode == "max-autotune"}
-            self._network = torch.compile(self._network, dynamic=False, options=options)
-        for _ in range(3):
-            self._run()
+            self._forms.append(torch.compile(network, dynamic=False, options=options))
+        for form in self._forms * 3:
+            self._run(form)
 
-    def _run(self) -> None:
+    def _run(self, network: Any) -> None:
         with torch.no_grad():
-            self._network(*self._inputs)
+            network(*self._inputs)
         if not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize()
 
     def milliseconds(self) -> float:
-        return graph_milliseconds(self._run)
+        """The faster of eager and compiled. A form that cannot be captured as a graph is reported and left out."""
+        times = []
+        for form in reversed(self._forms):
+            try:
+                times.append(graph_milliseconds(functools.partial(self._run, form)))
+            except RuntimeError as error:
+                print(f"PyTorch could not capture {type(form).__name__}: {error}", file=sys.stderr)
+        return min(times)
