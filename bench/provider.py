@@ -18,17 +18,18 @@ import tensorkiln.onnxruntime
 
 
 def overhead_table(options: argparse.Namespace) -> None:
-    print_header("Network", "Batch", "`Engine.run`, ms", "`InferenceSession.run`, ms", "Ratio")
+    print_header("Network", "Batch", "`Engine.run`, ms", "Tensors", "`InferenceSession.run`, ms", "Ratio")
     for name in options.names or ["resnet50", "minilm"]:
         for batch in options.batches:
             feeds = sample_inputs(name, batch)
             inputs = [tensorkiln.Input(key, opt=array.shape) for key, array in feeds.items()]
             settings: dict[str, Any] = {"device": options.device, "precision": options.precision, "inputs": inputs}
             engine = tensorkiln.build(model_path(name), **settings)
-            providers = [(tensorkiln.onnxruntime.PROVIDER, settings)]
-            session = tensorkiln.onnxruntime.InferenceSession(model_path(name), providers=providers)
-            own, hosted = race([kiln_run(engine), partial(session.run, None)], [feeds], options.seconds)
-            print_row(name, batch, f"{own.median:.3f}", f"{hosted.median:.3f}", speed_up(own, [hosted]))
+            for tensors in ["cpu", "cuda"] if engine.device.startswith("cuda") else ["cpu"]:
+                providers = [(tensorkiln.onnxruntime.PROVIDER, settings | {"tensors": tensors})]
+                session = tensorkiln.onnxruntime.InferenceSession(model_path(name), providers=providers)
+                own, hosted = race([kiln_run(engine), partial(session.run, None)], [feeds], options.seconds)
+                print_row(name, batch, f"{own.median:.3f}", tensors, f"{hosted.median:.3f}", speed_up(own, [hosted]))
 
 
 def libraries_table(options: argparse.Namespace) -> None:

@@ -1,7 +1,5 @@
 """Tensorkiln as an execution provider of ONNX Runtime 1.23 and later. docs/from-onnxruntime.md describes it."""
 
-import functools
-import hashlib
 import json
 import logging
 import sys
@@ -24,17 +22,6 @@ logger = logging.getLogger("tensorkiln")
 PROVIDER = "TensorkilnExecutionProvider"
 _LIMITING_SETTINGS = {"dims", "inputs", "max_batch_size"}
 _registering = threading.Lock()
-_their_add_initializer = onnxruntime.SessionOptions.add_initializer
-
-
-@functools.wraps(_their_add_initializer)
-def _add_initializer(options: Any, name: str, value: Any) -> None:
-    """ONNX Runtime does not tell a provider of these, whose engine would then compute with the model's own value."""
-    _their_add_initializer(options, name, value)
-    options.add_session_config_entry(f"tensorkiln.shared_initializer.{hashlib.sha256(name.encode()).hexdigest()}", name)
-
-
-onnxruntime.SessionOptions.add_initializer = _add_initializer
 
 
 def library_path() -> str:
@@ -80,6 +67,14 @@ def _device_for(name: str) -> Any:
     """Of the provider's devices, the one whose tensors are where an engine for `name` computes."""
     devices = {device.ep_metadata["tensors"]: device for device in _devices()}
     return devices.get("cuda:0" if name in ("auto", "cuda") else name, devices["cpu"])
+
+
+def _keeps_tensors_on_host(providers: Mapping[str, Mapping[str, Any]]) -> bool:
+    """A caller who names the CPU alone binds no GPU tensors, and an engine moves arrays sooner than a session does."""
+    place = providers.get(PROVIDER, {}).get("tensors", "cpu" if set(providers) == {"CPUExecutionProvider"} else "cuda")
+    if place not in ("cpu", "cuda"):
+        raise InvalidError(f"tensors must be 'cpu' or 'cuda', not {place!r}.")
+    return bool(place == "cpu")
 
 
 def _stop_spinning(options: Any) -> None:
@@ -156,9 +151,9 @@ class InferenceSession(_TheirSession):
         register()
         options = self._sess_options = self._sess_options or onnxruntime.SessionOptions()
         named = _options_by_provider(providers or (), provider_options)
-        ours = {name: value for name, value in named.get(PROVIDER, {}).items() if name != "device_id"}
+        ours = {name: value for name, value in named.get(PROVIDER, {}).items() if name not in ("device_id", "tensors")}
         settings = _as_options({**_settings_implied(named, options), **self._default_settings, **ours})
-        device = _device_for(settings.get("device", "auto"))
+        device = _device_for("cpu" if _keeps_tensors_on_host(named) else settings.get("device", "auto"))
         _stop_spinning(options)
         available = onnxruntime.get_available_providers()
         if PROVIDER in available:

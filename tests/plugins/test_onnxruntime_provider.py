@@ -141,13 +141,75 @@ def test_an_initializer_that_is_also_an_input_can_be_overridden(compare):
 DENSE = "g (float[n, 4] x) => (float[n, 4] y) { a = MatMul(x, w) b = Tanh(a) c = Neg(b) y = Exp(c) }"
 
 
-def test_an_initializer_that_the_options_replace_has_the_given_value():
-    options, given, feed = onnxruntime.SessionOptions(), normal(4, 4, seed=1), {"x": normal(2, 4)}
-    options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(given))
-    session = InferenceSession(parse(DENSE, w=normal(4, 4)).SerializeToString(), options, enable_fallback=False)
-    np.testing.assert_allclose(
-        session.run(None, feed), oracle(parse(DENSE, w=value.numpy())).run(None, feed), atol=2e-5
-    )
+REPLACED = {
+    "a weight": DENSE,
+    "also an input": DENSE.replace("] x)", "] x, float[4, 4] w)"),
+    "read in a branch": """g (float[n, 4] x) => (float[n, 4] y) {
+        total = ReduceSum<keepdims = 0>(x)  same = Equal(total, total)
+        a = If(same) <then_branch = t () => (float[n, 4] p) { p = MatMul(x, w) },
+                      else_branch = e () => (float[n, 4] q) { q = Neg(x) }>
+        b = Tanh(a) c = Neg(b) y = Exp(c) }""",
+}
+
+
+def new_weight():
+    return onnxruntime.OrtValue.ortvalue_from_numpy(normal(4, 4, seed=1))
+
+
+def assert_uses(session, text, weight):
+    feed = {"x": normal(2, 4)}
+    assert session.get_providers()[0] == PROVIDER
+    expected = oracle(parse(text, w=weight.numpy())).run(None, feed)
+    np.testing.assert_allclose(session.run(None, feed), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", REPLACED)
+def test_an_initializer_that_the_options_replace_has_the_given_value(name):
+    model, options = parse(REPLACED[name], w=normal(4, 4)).SerializeToString(), onnxruntime.SessionOptions()
+    options.add_initializer("w", value := new_weight())
+    assert_uses(InferenceSession(model, options, enable_fallback=False), REPLACED[name], value)
+
+
+def test_a_replaced_initializer_needs_none_of_our_python():
+    """These are the calls of a program in C."""
+    tensorkiln.onnxruntime.register()
+    options = onnxruntime.SessionOptions()
+    options.add_initializer("w", value := new_weight())
+    options.add_provider_for_devices([next(d for d in onnxruntime.get_ep_devices() if d.ep_name == PROVIDER)], {})
+    session = onnxruntime.InferenceSession(parse(DENSE, w=normal(4, 4)).SerializeToString(), options)
+    assert_uses(session, DENSE, value)
+
+
+def test_an_external_initializer_that_the_options_replace_has_the_given_value(tmp_path):
+    onnx.save(parse(DENSE, w=normal(4, 4)), tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    options = session_options(context_enable=1)
+    options.add_external_initializers(["w"], [value := new_weight()])
+    assert_uses(InferenceSession(tmp_path / "model.onnx", options, enable_fallback=False), DENSE, value)
+    assert_uses(InferenceSession(tmp_path / "model_ctx.onnx", enable_fallback=False), DENSE, value)
+
+    options = onnxruntime.SessionOptions()
+    options.add_external_initializers(["w"], [value])
+    with pytest.raises(Exception, match="initializer"):
+        InferenceSession(tmp_path / "model_ctx.onnx", options, enable_fallback=False)
+
+
+@pytest.mark.parametrize("name", ["w", "order"])
+def test_a_compiled_model_refuses_to_have_its_initializers_replaced(tmp_path, name):
+    weights = {"w": normal(4, 4), "order": np.int64([3, 1, 2, 0])}
+    onnx.save(parse(DENSE.replace("Neg(b)", "Gather<axis = 1>(b, order)"), **weights), tmp_path / "model.onnx")
+    InferenceSession(tmp_path / "model.onnx", session_options(context_enable=1), enable_fallback=False)
+    options = onnxruntime.SessionOptions()
+    options.add_initializer(name, _kept := onnxruntime.OrtValue.ortvalue_from_numpy(weights[name][::-1].copy()))
+    with pytest.raises(Exception, match=f"replace the initializer '{name}'"):
+        InferenceSession(tmp_path / "model_ctx.onnx", options, enable_fallback=False)
+
+
+def test_a_model_that_was_compiled_with_a_replaced_initializer_takes_it_again(tmp_path):
+    onnx.save(parse(DENSE, w=normal(4, 4)), tmp_path / "model.onnx")
+    value = new_weight()
+    for file, options in (("model", session_options(context_enable=1)), ("model_ctx", onnxruntime.SessionOptions())):
+        options.add_initializer("w", value)
+        assert_uses(InferenceSession(tmp_path / f"{file}.onnx", options, enable_fallback=False), DENSE, value)
 
 
 def test_a_compiled_model_keeps_initializers_that_were_inputs_too(tmp_path):
@@ -307,3 +369,11 @@ def test_gpu_tensors_stay_on_the_gpu(cuda, lenet, images, lenet_logits):
     session.run_with_iobinding(binding)
     assert binding.get_outputs()[0].device_name() == "cuda"
     np.testing.assert_allclose(binding.copy_outputs_to_cpu()[0], lenet_logits, atol=1e-3)
+
+
+@pytest.mark.parametrize("providers", [["CPUExecutionProvider"], [(PROVIDER, QUICK | {"tensors": "cpu"})]])
+def test_tensors_may_stay_on_the_host(lenet, images, lenet_logits, providers):
+    session = InferenceSession(lenet / "lenet5.onnx", providers=providers, enable_fallback=False)
+    assert session.get_providers()[0] == PROVIDER
+    assert session.get_input_memory_infos()[0].device_vendor_id != 0x10DE
+    np.testing.assert_allclose(session.run(None, {"images": images})[0], lenet_logits, atol=1e-3)

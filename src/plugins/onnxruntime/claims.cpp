@@ -38,6 +38,8 @@ bool is_four_bit(ONNXTensorElementDataType type) {
   return type == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT4 || type == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT4;
 }
 
+bool is_initializer(Ort::ConstValueInfo value) { return value.IsConstantInitializer() || value.IsOptionalGraphInput(); }
+
 class Claimer {
  public:
   Claimer(Ort::ConstGraph graph, const std::vector<std::string>& model_inputs, const Options& options)
@@ -107,7 +109,7 @@ class Claimer {
     if (!known_ops_.contains(op)) return format("the op {} is not supported", op);
     for (const auto& values : {values_read_by(node), results_of(node)}) {
       for (const Ort::ConstValueInfo& value : values) {
-        if (options_.shared_initializers.contains(value.GetName())) {
+        if (is_initializer(value) && replaces_initializer(options_, value.GetName())) {
           return format("the session's options replace '{}'", value.GetName());
         }
         const ONNXTensorElementDataType element = type_of(value, options_.host_knows_ranks).element;

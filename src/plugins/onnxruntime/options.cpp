@@ -21,13 +21,12 @@ Options read_options(const OrtSessionOptions* session, const OrtLogger* logger, 
   Ort::ThrowOnError(Ort::GetApi().GetSessionOptionsConfigEntries(session, &pairs));
   auto entries = Ort::KeyValuePairs(pairs).GetKeyValuePairs();
 
-  Options options;
+  Options options{.session = Ort::ConstSessionOptions(session).Clone()};
   Config& config = options.config;
   const std::string prefix = format("ep.{}.", lowercase(kProviderName));
   for (const auto& [key, value] : entries) {
     // With `device_id` ONNX Runtime has chosen among our devices.
     if (key.starts_with(prefix) && key != prefix + "device_id") config.set(key.substr(prefix.size()), value);
-    if (key.starts_with("tensorkiln.shared_initializer.")) options.shared_initializers.insert(value);
   }
   if (!config.outputs.empty() || !config.constants.empty()) {
     refuse("`outputs` and `constants` cannot be provider options: a session keeps its model's inputs and outputs");
@@ -41,6 +40,15 @@ Options read_options(const OrtSessionOptions* session, const OrtLogger* logger, 
   options.embeds_engines = entries["ep.context_embed_mode"] != "0";
   options.context_path = entries["ep.context_file_path"];
   return options;
+}
+
+bool replaces_initializer(const Options& options, const std::string& name) {
+  // No call lists them, but options refuse a second value of one name.
+  float number = 0;
+  const Ort::MemoryInfo host = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
+  const Ort::Value value = Ort::Value::CreateTensor(host, &number, 1, nullptr, 0);
+  const Ort::SessionOptions copy = options.session.Clone();
+  return !Ort::Status(Ort::GetApi().AddInitializer(copy, name.c_str(), value)).IsOK();
 }
 
 }  // namespace kiln::ort

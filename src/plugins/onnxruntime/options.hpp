@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <set>
 #include <string>
 
 #include "kiln/config.hpp"
@@ -13,8 +12,7 @@ namespace kiln::ort {
 struct Options {
   Config config;  ///< From the provider options. Its `log` is the session's.
   bool host_knows_ranks = false;
-  /// Those that `AddInitializer` replaces. ONNX Runtime shows a provider only the model's own values of them.
-  std::set<std::string> shared_initializers;
+  Ort::SessionOptions session{nullptr};  ///< A copy.
 
   /// Whether the session writes an EPContext model, and if so, where, and whether engines go inside it.
   bool writes_context = false, embeds_engines = true;
@@ -23,5 +21,8 @@ struct Options {
 
 /// `gpu` is the GPU on which ONNX Runtime will keep the provider's tensors, if not on the host.
 Options read_options(const OrtSessionOptions* session, const OrtLogger* logger, std::optional<int> gpu);
+
+/// Whether `AddInitializer` gave the session a value of this name. A provider is shown only the model's own.
+bool replaces_initializer(const Options& options, const std::string& name);
 
 }  // namespace kiln::ort

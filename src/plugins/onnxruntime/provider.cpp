@@ -103,7 +103,7 @@ void Provider::compile(Ort::ConstGraph graph, Ort::ConstNode fused, OrtNodeCompu
   const Engine engine = engine_for(graph);
   options_.config.log(LogLevel::kDebug, engine.summary());
   if (options_.writes_context) {
-    *context_node = make_context_node(engine, fused, graph.GetModelPath(), options_).release();
+    *context_node = make_context_node(engine, fused, graph, options_).release();
   }
   const bool is_elsewhere = gpu_ && engine.device() != format("cuda:{}", *gpu_);
   *computation =
