@@ -193,23 +193,24 @@ def sentence_batches(count: int) -> list[Feeds]:
     return batches
 
 
-def minilm_table(options: argparse.Namespace) -> None:
-    def embeddings(run: Any) -> Array:
-        sums = answers(lambda batch: (run(batch) * batch["attention_mask"][..., None]).sum(1), unseen)
-        unit: Array = sums / np.linalg.norm(sums, axis=1, keepdims=True)
-        return unit
+def sentence_embeddings(run: Any, batches: list[Feeds]) -> Array:
+    sums = answers(lambda batch: (run(batch) * batch["attention_mask"][..., None]).sum(1), batches)
+    unit: Array = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    return unit
 
+
+def minilm_table(options: argparse.Namespace) -> None:
     path, batches = model_path("minilm"), sentence_batches(36)
     seen, unseen = batches[:12], batches[12:]
     engine = options.build(path, precision="int8", calibration=seen)
-    expected = embeddings(onnxruntime_run(path, options.threads))
+    expected = sentence_embeddings(onnxruntime_run(path, options.threads), unseen)
     # The same layers as ours: by default it would also round the masks and the residual stream.
     gentle = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
     peer_path = quantized_by_onnxruntime(path, seen, op_types_to_quantize=["MatMul"], extra_options=gentle)
     peer = onnxruntime_run(peer_path, options.threads)
     print_header("minilm", "Mean cosine to FP32", "Lowest")
     for title, run in (("Tensorkiln INT8", kiln_run(engine)), ("ONNX Runtime INT8", peer)):
-        cosines = (embeddings(run) * expected).sum(1)
+        cosines = (sentence_embeddings(run, unseen) * expected).sum(1)
         print_row(title, f"{cosines.mean():.4f}", f"{cosines.min():.4f}")
     print(f"\n{int8_share(engine)} products in INT8; {method_of(engine)}")
 

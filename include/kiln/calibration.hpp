@@ -57,7 +57,7 @@ struct PrecisionReport {
     double error = 0;  ///< The outputs' relative L2 error when this layer alone is narrow.
   };
 
-  std::string method;  ///< How INT8 ranges were found.
+  std::string method;  ///< How INT8 or FP8 ranges were found.
   std::string metric;
   std::int64_t samples = 0;
   bool held_out = false;                 ///< Whether calibration never saw those samples.

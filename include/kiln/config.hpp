@@ -17,7 +17,7 @@ namespace kiln {
 
 struct CustomOp;
 
-enum class Precision { kFp32, kTf32, kFp16, kBf16, kInt8 };
+enum class Precision { kFp32, kTf32, kFp16, kBf16, kInt8, kFp8 };
 
 std::string_view to_string(Precision precision);
 /// Accepts "fp16" and the like in any case.

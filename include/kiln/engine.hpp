@@ -131,7 +131,7 @@ class Engine {
 
   /// Puts new weights in, from a model or parameter file, an .npz or a .safetensors file, or by their names in the
   /// source. All or nothing: a run in flight sees the old weights or the new.
-  /// With `calibration`, INT8 ranges are measured and a `tolerance` is met again.
+  /// With `calibration`, INT8 or FP8 ranges are measured and a `tolerance` is met again.
   void refit(const std::string& weights, const Dataset& calibration = {});
   void refit(const std::map<std::string, Tensor>& weights, const Dataset& calibration = {});
   /// The weights that `refit` takes.
@@ -139,7 +139,7 @@ class Engine {
 
   /// Under `calibration="live"`: whether the engine still answers in FP32 and observes its inputs.
   bool calibrating() const;
-  /// Switches to INT8 with what has been observed. Does nothing if that has happened.
+  /// Switches to INT8 or FP8 with what has been observed. Does nothing if that has happened.
   void finish_calibration();
   PrecisionReport precision_report() const;
 

@@ -92,9 +92,10 @@ kiln_status kiln_engine_summary(const kiln_engine* engine, char** text);
 kiln_status kiln_engine_refit(kiln_engine* engine, const char* const* names, const DLTensor* tensors, size_t count);
 /// The same, from a model or parameter file, an .npz or a .safetensors file.
 kiln_status kiln_engine_refit_from_file(kiln_engine* engine, const char* path);
-/// The same for an engine that is INT8 or has a tolerance, which is calibrated again on a file or a folder of samples.
+/// The same for an engine that is INT8 or FP8, or has a tolerance: it is calibrated again on a file or folder of
+/// samples.
 kiln_status kiln_engine_refit_and_calibrate(kiln_engine* engine, const char* path, const char* calibration);
-/// Where "calibration" is "live", switches to INT8 with what has been observed.
+/// Where "calibration" is "live", switches to INT8 or FP8 with what has been observed.
 kiln_status kiln_engine_finish_calibration(kiln_engine* engine);
 
 // Running, on buffers that the caller owns.

@@ -152,7 +152,7 @@ class Engine:
         """Puts new weights in: a model, parameter, .npz or .safetensors file, or arrays by their names in the source.
 
         All or nothing: a run in flight sees the old weights or the new. With `calibration`, which takes the forms that
-        it does in a build, INT8 ranges are measured and a `tolerance` is met again.
+        it does in a build, INT8 or FP8 ranges are measured and a `tolerance` is met again.
         """
         settings = (Config() if calibration is None else Config(calibration=calibration))._to_native()
         if isinstance(weights, Mapping):
@@ -163,7 +163,7 @@ class Engine:
             raise InvalidError(f"weights must be a path or a mapping by name, not a {type(weights).__name__}.")
 
     def finish_calibration(self) -> None:
-        """Under `calibration="live"`, switches to INT8 with what has been observed so far."""
+        """Under `calibration="live"`, switches to INT8 or FP8 with what has been observed so far."""
         self._native.finish_calibration()
 
     def summary(self) -> str:

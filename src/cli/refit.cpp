@@ -32,7 +32,7 @@ Command refit_command() {
           Settings::kLoad,
           {{"ENGINE", "", "An engine file", true},
            {"WEIGHTS", "", "A model or parameter file, or an .npz or .safetensors file", true},
-           {"--calibration", "PATH", "Sample inputs, on which INT8 ranges are measured and a tolerance is met again"},
+           {"--calibration", "PATH", "Sample inputs, on which 8-bit ranges are measured and a tolerance is met again"},
            {"-o,--output", "ENGINE", "The file to write, which may be the same", true}},
           refit_engine};
 }

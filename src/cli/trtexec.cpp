@@ -47,30 +47,32 @@ Feeds trtexec_feeds(const Engine& engine, const Arguments& flags) {
   return feeds;
 }
 
-/// Where INT8 has no scales trtexec makes some up. That serves for timing, but such an engine's answers are wrong.
+/// Where 8 bits have no scales trtexec makes some up. That serves for timing, but such an engine's answers are wrong.
 Engine build_like_trtexec(const Arguments& flags, Config config) {
   const std::string model = flags.text("--onnx");
   try {
     return build(model, config);
   } catch (const ValueError& error) {
-    const bool lacks_scales = config.precision == Precision::kInt8 && config.calibration_cache.empty() &&
+    const bool lacks_scales = (config.precision == Precision::kInt8 || config.precision == Precision::kFp8) &&
+                              config.calibration_cache.empty() &&
                               std::string_view(error.what()).find("calibration_cache") != std::string_view::npos;
     if (!lacks_scales) throw;
   }
+  const std::string lack = format("the model has no {} scales", config.precision == Precision::kFp8 ? "FP8" : "INT8");
   if (flags.has("--saveEngine") || flags.has("--exportOutput") || flags.on("--dumpOutput") ||
       flags.on("--dumpRawBindingsToFile")) {
     if (!flags.on("--best")) {
       refuse(
-          "the model has no INT8 scales, and made-up ones give wrong answers. Give a cache with --calib, or use `kiln "
-          "build --precision int8 --calibration DATA`; to measure speed alone, keep neither the engine nor its "
-          "outputs");
+          "{}, and made-up ones give wrong answers. Give a cache with --calib, or use `kiln "
+          "build --precision {} --calibration DATA`; to measure speed alone, keep neither the engine nor its "
+          "outputs",
+          lack, to_string(*config.precision));
     }
-    trtexec_warning("the model has no INT8 scales and there is no --calib, so --best builds FP16");
+    trtexec_warning(lack + " and there is no --calib, so --best builds FP16");
     config.precision = Precision::kFp16;
     return build(model, config);
   }
-  trtexec_warning(
-      "the model has no INT8 scales and there is no --calib: they come from one run, to measure speed alone");
+  trtexec_warning(lack + " and there is no --calib: they come from one run, to measure speed alone");
   config.calibration.path = "live";
   Engine engine = build(model, config);
   engine.run(views_of(trtexec_feeds(engine, flags)));

@@ -22,6 +22,7 @@ constexpr TrtexecFlag kTrtexecFlags[] = {
     {"fp16", "", "precision fp16"},
     {"bf16", "", "precision bf16"},
     {"int8", "", "precision int8; with no scales, for timing only"},
+    {"fp8", "", "precision fp8; likewise"},
     {"best", "", "As --int8, but fp16 if there are no scales and the results are kept"},
     {"noTF32", "", "precision fp32, in place of tf32"},
     {"stronglyTyped", "", "The model's own precision, whatever other flags say"},
@@ -90,7 +91,7 @@ constexpr std::string_view kIdleFlags =
     "adjustForDLA cpuOnly enablePluginOverride enableUInt8AsymmetricQuantizationDLA reportCapabilityDLA "
     "skipConsistency ";
 constexpr std::string_view kRefusedFlags =
-    " batch buildDLAStandalone deploy fp8 int4 maxBatch model output safetyPlugins saveAllDebugTensors "
+    " batch buildDLAStandalone deploy int4 maxBatch model output safetyPlugins saveAllDebugTensors "
     "saveDebugTensors sparsity uff uffInput useDLACore ";
 
 bool is_listed(std::string_view list, const std::string& name) {
@@ -101,7 +102,7 @@ bool is_listed(std::string_view list, const std::string& name) {
 bool is_harmless(const std::string& name, const std::string& value, const std::vector<std::string>& words) {
   if (name == "sparsity") return lowercase(value) == "disable" || lowercase(value) == "enable";
   if (name == "useDLACore") return value == "-1";
-  return (name == "fp8" || name == "int4") && std::ranges::count(words, "--stronglyTyped") > 0;
+  return name == "int4" && std::ranges::count(words, "--stronglyTyped") > 0;
 }
 
 /// One engine serves every profile: each one's optShapes widen its range, and those of the one in use are tuned for.

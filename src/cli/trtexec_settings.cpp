@@ -17,6 +17,7 @@ namespace {
 constexpr const char* kTrtexecBuildFlags[] = {"--fp16",
                                               "--bf16",
                                               "--int8",
+                                              "--fp8",
                                               "--best",
                                               "--noTF32",
                                               "--stronglyTyped",
@@ -38,6 +39,7 @@ std::optional<Precision> trtexec_precision(const Arguments& flags) {
   const Precision wide = flags.on("--noTF32") ? Precision::kFp32 : Precision::kTf32;
   Precision precision = flags.on("--fp16") ? Precision::kFp16 : flags.on("--bf16") ? Precision::kBf16 : wide;
   if (flags.on("--int8") || flags.on("--best")) precision = Precision::kInt8;
+  if (flags.on("--fp8")) precision = Precision::kFp8;
   if (!flags.on("--stronglyTyped")) return precision;
   if (precision != wide) trtexec_warning("--stronglyTyped takes the precision from the model, and ignores other flags");
   return {};
@@ -138,10 +140,10 @@ Config trtexec_config(const Arguments& flags) {
     return config;
   }
   config.precision = trtexec_precision(flags);
-  if (config.precision == Precision::kInt8) {
+  if (config.precision == Precision::kInt8 || config.precision == Precision::kFp8) {
     config.calibration_cache = flags.text("--calib");
   } else if (flags.has("--calib")) {
-    trtexec_warning("--calib is ignored without --int8 or --best");
+    trtexec_warning("--calib is ignored without --int8, --fp8 or --best");
   }
   set_trtexec_shapes(flags, config);
   set_trtexec_layers(flags, config);

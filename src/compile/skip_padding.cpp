@@ -67,7 +67,7 @@ void require_same_answers(const Graph& graph, const Graph& packed, const Config&
   const Feed feed = padded_feed(graph, config, *sizes);
   const auto run = [&](const Graph& of) { return host.compile_unrounded(copy_graph(of, reference::evaluate))(feed); };
   const std::vector<Tensor> expected = run(graph), actual = run(packed);
-  const bool is_quantized = !config.weight_precision.empty() || has_integer_products(graph);
+  const bool is_quantized = !config.weight_precision.empty() || has_quantized_products(graph);
   const Tensor& mask = feed[mask_index(graph, config)];
   for (std::size_t i = 0; i < expected.size(); ++i) {
     const double error = error_of(actual[i], expected[i], mask);

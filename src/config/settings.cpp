@@ -14,7 +14,7 @@
 namespace kiln {
 namespace {
 
-constexpr std::array<std::string_view, 5> kPrecisionNames{"fp32", "tf32", "fp16", "bf16", "int8"};
+constexpr std::array<std::string_view, 6> kPrecisionNames{"fp32", "tf32", "fp16", "bf16", "int8", "fp8"};
 constexpr bool kAtLoad = true;
 
 struct SettingRow {
@@ -34,7 +34,7 @@ constexpr SettingRow row(std::string_view name, std::string_view syntax, std::st
 
 constexpr std::array kSettingRows{
     row<&Config::device>("device", "NAME", "auto, cpu, cuda, cuda:N or reference", kAtLoad),
-    row<&Config::precision>("precision", "NAME", "fp32, tf32, fp16, bf16 or int8 (default: the model's own)"),
+    row<&Config::precision>("precision", "NAME", "fp32, tf32, fp16, bf16, int8 or fp8 (default: the model's own)"),
     row<&Config::layer_precisions>("layer_precisions", "NODE=PRECISION,...",
                                    "Precisions by node name, pattern or op type"),
     row<&Config::strict_types>("strict_types", "",
@@ -163,7 +163,7 @@ std::string_view to_string(Precision precision) { return kPrecisionNames.at(stat
 
 Precision parse_precision(std::string_view name) {
   const auto* found = std::ranges::find(kPrecisionNames, lowercase(name));
-  if (found == kPrecisionNames.end()) refuse("'{}' is none of fp32, tf32, fp16, bf16 and int8", printable(name));
+  if (found == kPrecisionNames.end()) refuse("'{}' is none of fp32, tf32, fp16, bf16, int8 and fp8", printable(name));
   return static_cast<Precision>(found - kPrecisionNames.begin());
 }
 

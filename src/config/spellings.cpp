@@ -59,8 +59,8 @@ std::optional<Precision> take_precision(Entries& entries) {
     const auto entry = take_entry(entries, {key});
     if (!entry) continue;
     const bool on = entry->as_flag();
-    // An INT8 engine runs its other layers in FP16 where that is safe.
-    if (precision == Precision::kInt8 && enabled == Precision::kFp16) continue;
+    // An INT8 or FP8 engine runs its other layers in FP16 where that is safe.
+    if ((precision == Precision::kInt8 || precision == Precision::kFp8) && enabled == Precision::kFp16) continue;
     if (precision && on != (precision == enabled)) refuse_contradiction(*entry, decided_by);
     if (on) {
       precision = enabled;

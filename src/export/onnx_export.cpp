@@ -171,13 +171,9 @@ Tensors GraphWriter::write_node(const Node& node) {
   if (const auto* a = op.as<op::BitCast>()) return {text_.node("BitCast", in, {{"to", element_type_code(a->to)}})};
   if (const auto* a = op.as<op::Unpack>()) return {write_unpack(node, *a)};
   if (is_elementwise(op)) {
-    std::vector<DType> dtypes;
-    bool turned = false;
-    for (const Value input : node.inputs) {
-      dtypes.push_back(input.dtype());
-      turned = turned || (input.rank() == node.output().rank() && is_turned(input));
-    }
-    return {write_elementwise(node, to_program(op, dtypes), {}, 0, turned)};
+    const bool turned = std::ranges::any_of(
+        node.inputs, [&](Value input) { return input.rank() == node.output().rank() && is_turned(input); });
+    return {write_elementwise(node, to_program(op, dtypes_of(node.inputs)), {}, 0, turned)};
   }
   if (is_product(op)) return {write_product(node)};
   if (op.is<op::If>() || op.is<op::Loop>()) return write_control(node);
@@ -310,8 +306,7 @@ int opset_for(const Graph& graph) {
   for (const Node* node : graph.nodes()) {
     for (const auto& inner : subgraphs_of(node->op)) opset = std::max(opset, opset_for(*inner));
     if (node->op.is<op::BitCast>()) opset = 26;
-    std::vector<DType> types;
-    for (const Value result : node->outputs()) types.push_back(result.dtype());
+    std::vector<DType> types = dtypes_of(node->outputs());
     const auto* map = node->op.as<op::Map>();
     if (const Program* program = map ? &map->program : epilogue_of(node->op)) {
       for (const Instruction& step : program->code) types.push_back(step.type);

@@ -195,7 +195,7 @@ Steps GraphWriter::steps_of(Value bytes) {
   return {shift == 0 ? real : text_.node("Sub", {real, text_.number(DType::kFloat32, shift)})};
 }
 
-/// An operand of an 8-bit product as ONNX wants it, in floats, and what one of its integer steps is then worth.
+/// An operand of an 8-bit product as ONNX wants it, in floats, and what one of its steps is then worth.
 std::pair<std::string, double> GraphWriter::dequantized_operand(const Node& node, int index) {
   const Value bytes = node.inputs[index];
   const Steps x = bytes.constant() ? Steps{names_.at(bytes)} : steps_of(bytes);
@@ -208,7 +208,7 @@ std::pair<std::string, double> GraphWriter::dequantized_operand(const Node& node
             1};
   }
   const double shift = shift_of(bytes.dtype()) * x.step;
-  if (shift == 0) return {text_.quantize_pair(arranged(x.real, DType::kFloat32), x.step), x.step};
+  if (shift == 0) return {text_.quantize_pair(arranged(x.real, DType::kFloat32), x.step, bytes.dtype()), x.step};
   return {arranged(text_.node("Add", {x.real, text_.number(DType::kFloat32, shift)}), DType::kFloat32), x.step};
 }
 
@@ -237,7 +237,8 @@ std::string GraphWriter::quantized_sums(const Node& node, Program& epilogue) {
                                           text_.constant(Tensor::from_doubles(DType::kFloat32, shape, weight_steps)),
                                           text_.constant(Tensor::zeros(node.inputs[1].dtype(), shape))},
                                          {{"axis", conv ? 0 : 1}});
-  const std::string operand = text_.quantize_pair(padded_input(node, x.real, DType::kFloat32, fill), x.step);
+  const std::string operand =
+      text_.quantize_pair(padded_input(node, x.real, DType::kFloat32, fill), x.step, input.dtype());
   std::string sums = product_sums(node, operand, weights, false, fill);
   if (shift == 0) return sums;
 
@@ -251,11 +252,11 @@ std::string GraphWriter::quantized_sums(const Node& node, Program& epilogue) {
 std::string GraphWriter::write_product(const Node& node) {
   const Value input = node.inputs[0];
   const auto* conv = node.op.as<op::Conv>();
-  const bool turned = !node.op.is<op::MatMul>(), on_bytes = is_8bit(input.dtype());
+  const bool turned = !node.op.is<op::MatMul>(), on_bytes = is_8bit(input.dtype()), on_fp8 = is_fp8(input.dtype());
   Program epilogue = *epilogue_of(node.op);
   const bool is_layer = node.inputs[1].constant() && (conv || (!turned && node.inputs[1].rank() == 2));
-  if (on_bytes && turned && !conv) refuse("ONNX has no ConvTranspose on integers");
-  if (on_bytes && reads_sums_as_floats(epilogue)) {
+  if ((on_bytes || on_fp8) && turned && !conv) refuse("ONNX has no ConvTranspose on 8-bit operands");
+  if (on_fp8 || (on_bytes && reads_sums_as_floats(epilogue))) {
     const std::string sums = is_layer ? quantized_sums(node, epilogue) : dequantized_sums(node);
     for (Instruction& each : epilogue.code) {
       if (each.code == Opcode::kInput && each.a == 0) each.type = DType::kFloat32;

@@ -57,8 +57,9 @@ class ProgramText {
 
   std::optional<Affine> affine_of(const Instruction& step) const {
     if (step.type != DType::kFloat32) return std::nullopt;
-    if (step.code == Opcode::kCast && code_[step.a].code == Opcode::kInput) {
-      const ProgramInput& input = inputs_[code_[step.a].a];
+    // An FP8 input is widened as it is read, and an integer by a Cast.
+    if (const Instruction& read = step.code == Opcode::kCast ? code_[step.a] : step; read.code == Opcode::kInput) {
+      const ProgramInput& input = inputs_[read.a];
       if (input.steps) return Affine{input.steps->real, 1 / input.steps->step, shift_of(input.dtype)};
     }
     if (step.code != Opcode::kBinary || !affines_[step.a]) return std::nullopt;
@@ -92,14 +93,15 @@ class ProgramText {
 
   std::optional<Steps> last_steps() {
     const Instruction& last = code_.back();
-    if (last.code != Opcode::kSaturate || !is_8bit(last.type)) return std::nullopt;
+    if (!is_quantizing(last)) return std::nullopt;
     int at = last.a;
-    const double zero = peel(at, BinaryFn::kAdd).value_or(0);
-    const bool rounds = code_[at].code == Opcode::kUnary && code_[at].unary == UnaryFn::kRound;
+    const bool is_whole = is_8bit(last.type);
+    const double zero = is_whole ? peel(at, BinaryFn::kAdd).value_or(0) : 0;
+    const bool rounds = is_whole && code_[at].code == Opcode::kUnary && code_[at].unary == UnaryFn::kRound;
     if (rounds && zero == std::round(zero)) at = code_[at].a;
     const double step = static_cast<float>(1 / peel(at, BinaryFn::kMul).value_or(1));
     const std::string real = text_.cast(names_[at], code_[at].type, DType::kFloat32);
-    return Steps{text_.quantize_pair(plus(real, (zero - shift_of(last.type)) * step), step), step};
+    return Steps{text_.quantize_pair(plus(real, (zero - shift_of(last.type)) * step), step, last.type), step};
   }
 
   std::string instruction(const Instruction& step) {

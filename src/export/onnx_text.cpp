@@ -7,6 +7,7 @@
 #include "ir/dim_terms.hpp"
 #include "readers/onnx/tensors.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 // The field numbers are those of onnx.proto.
 namespace kiln::onnx {
@@ -102,11 +103,12 @@ std::string GraphText::cast(const std::string& x, DType from, DType to) {
   return from == to ? x : node("Cast", {x}, {{"to", element_type_code(to)}});
 }
 
-std::string GraphText::quantize_pair(const std::string& x, double step) {
-  if (const auto known = dequantized_.find(x); known != dequantized_.end() && known->second == step) return x;
-  const std::string scale = number(DType::kFloat32, step), zero = number(DType::kInt8, 0);
-  const std::string stored = node("QuantizeLinear", {x, scale, zero});
-  return dequantized_.emplace(node("DequantizeLinear", {stored, scale, zero}), step).first->first;
+std::string GraphText::quantize_pair(const std::string& x, double step, DType stored) {
+  const std::pair form(step, is_fp8(stored) ? stored : DType::kInt8);
+  if (const auto known = dequantized_.find(x); known != dequantized_.end() && known->second == form) return x;
+  const std::string scale = number(DType::kFloat32, step), zero = number(form.second, 0);
+  const std::string bytes = node("QuantizeLinear", {x, scale, zero});
+  return dequantized_.emplace(node("DequantizeLinear", {bytes, scale, zero}), form).first->first;
 }
 
 bool GraphText::is_transposed(const std::string& x, const Ints& perm) const {

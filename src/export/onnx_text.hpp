@@ -49,8 +49,9 @@ class GraphText {
   std::string number(DType dtype, double value);
   std::string list(const Ints& values);
   std::string cast(const std::string& x, DType from, DType to);
-  /// A signed Q node and its DQ node, unless `x` is the result of such a pair already.
-  std::string quantize_pair(const std::string& x, double step);
+  /// An int8 or FP8 Q node and its DQ node, as suits a tensor that is `stored` so, unless `x` is the result of such a
+  /// pair already.
+  std::string quantize_pair(const std::string& x, double step, DType stored);
   bool is_transposed(const std::string& x, const Ints& perm) const;
   /// Undoes an opposite Transpose rather than adding one.
   std::string transpose(const std::string& x, const Ints& perm);
@@ -82,8 +83,8 @@ class GraphText {
   std::vector<Entry> nodes_;
   std::vector<std::pair<std::string, Tensor>> constants_;
   std::map<std::string, std::pair<std::string, Ints>> transposes_;
-  std::map<std::string, double> dequantized_;  ///< With their steps.
-  std::map<std::string, std::string> sizes_;   ///< By their text.
+  std::map<std::string, std::pair<double, DType>> dequantized_;  ///< With their steps and types.
+  std::map<std::string, std::string> sizes_;                     ///< By their text.
 };
 
 std::string encode_model(const std::string& graph, int opset);

@@ -66,6 +66,14 @@ bool holds_halves(const Graph& graph) {
   });
 }
 
+/// A device without FP8 holds such a result in wider floats, so the model's own graph must tell.
+bool gives_fp8(const Step& step, const Graph& model) {
+  return std::ranges::any_of(model.nodes(), [&](const Node* origin) {
+    if (origin->sources.empty() || origin->results.empty() || !is_fp8(origin->output().dtype())) return false;
+    return std::ranges::any_of(step.nodes, [&](const Node* node) { return node->sources == origin->sources; });
+  });
+}
+
 /// What the baseline computes for each of `wanted`.
 std::vector<Tensor> baseline_tensors(const Compiled& baseline, const std::vector<Value>& wanted,
                                      const InputViews& inputs) {
@@ -88,7 +96,7 @@ class StepComparer final : public OutputSink {
  public:
   struct Expected {
     Tensor tensor;
-    bool same_order = false;
+    bool same_order = false, is_fp8 = false;
     std::optional<double> error = {};
   };
 
@@ -99,7 +107,7 @@ class StepComparer final : public OutputSink {
     const TensorView& result = call.arguments.outputs[0];
     if (found == steps.end() || found->second.tensor.size() != result.size()) return;
     Expected& expected = found->second;
-    expected.error = tensor_error(expected.tensor, host_copy(result, queue), expected.same_order);
+    expected.error = tensor_error(expected.tensor, host_copy(result, queue), expected.same_order, expected.is_fp8);
   }
 
   std::unordered_map<const Step*, Expected> steps;
@@ -127,7 +135,8 @@ std::vector<std::optional<double>> layer_errors(const Engine& engine, const Engi
   const std::vector<Tensor> tensors = baseline_tensors(*plain, wanted, inputs);
   for (std::size_t index = 0; index < steps.size(); ++index) {
     const std::string& name = steps[index]->outputs[0].buffer.name();
-    comparer.steps[steps[index]] = {tensors[index], name == wanted[index].name() && name == source_name(wanted[index])};
+    comparer.steps[steps[index]] = {tensors[index], name == wanted[index].name() && name == source_name(wanted[index]),
+                                    gives_fp8(*steps[index], *compiled->model.graph)};
   }
   Session session(compiled);
   std::vector<Tensor> feeds;

@@ -56,12 +56,12 @@ Tensor with_channels_last(const Tensor& tensor) {
 
 }  // namespace
 
-double tensor_error(const Tensor& expected, const Tensor& actual, bool same_order) {
+double tensor_error(const Tensor& expected, const Tensor& actual, bool same_order, bool is_scaled) {
   if (actual.size() == 0) return 0;
   const std::int64_t last = actual.shape().empty() ? 1 : actual.shape().back();
-  const std::size_t channels = is_float(actual.dtype()) || !is_float(expected.dtype()) ? 0
-                               : actual.size() / last < kLeastPointsToFit              ? 1
-                                                                                       : last;
+  const std::size_t channels = (is_float(actual.dtype()) && !is_scaled) || !is_float(expected.dtype()) ? 0
+                               : actual.size() / last < kLeastPointsToFit                              ? 1
+                                                                                                       : last;
   std::vector<double> wanted = expected.to_doubles(), got = actual.to_doubles();
   double error = relative_error(wanted, got, channels);
   if (same_order || !std::isfinite(error)) return error;

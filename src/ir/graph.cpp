@@ -13,6 +13,12 @@ const std::string& Value::name() const { return node_->results[static_cast<std::
 
 Value Value::input(std::size_t index) const { return node_->inputs.at(index); }
 
+std::vector<DType> dtypes_of(std::span<const Value> values) {
+  std::vector<DType> dtypes;
+  for (const Value value : values) dtypes.push_back(value.dtype());
+  return dtypes;
+}
+
 const Tensor* Value::constant() const {
   const auto* constant = as<op::Constant>();
   return constant ? &constant->data : nullptr;

@@ -87,6 +87,8 @@ const T* Value::as() const {
   return node_->op.as<T>();
 }
 
+std::vector<DType> dtypes_of(std::span<const Value> values);
+
 KILN_NAMED_ENUM(Relation, kEqual, kLessEqual, kEqualOrOne)
 
 /// A condition on sizes that could not be proved, checked whenever its symbols are bound.

@@ -461,7 +461,7 @@ class TypeRules {
         is_integer(dtype) && size_of(dtype) == 1 && is_integer(in_[1].dtype()) && size_of(in_[1].dtype()) == 1;
     if (!bytes) same_type(0, 1);
     check(dtype != DType::kBool, "it does not take bools");
-    if (epilogue.empty()) return arity(2), one(is_float(dtype) ? dtype : sums, result);
+    if (epilogue.empty()) return arity(2), one(is_half(dtype) ? dtype : sums, result);
     std::vector<DType> dtypes = {sums};
     for (std::size_t i = 2; i < in_.size(); ++i) dtypes.push_back(in_[i].dtype()), broadcasts_to(i, result);
     epilogue.verify(dtypes);

@@ -120,7 +120,8 @@ struct Cast {
   KILN_ATTRIBUTES(to)
 };
 
-/// (x, scale, zero point) -> saturate(round(x / scale) + zero point), in the zero point's type.
+/// (x, scale, zero point) -> saturate(round(x / scale) + zero point), in the zero point's type. If that is a float, it
+/// is a Cast of x / scale + zero point.
 struct Quantize {
   KILN_ATTRIBUTES()
 };
@@ -274,8 +275,8 @@ struct TopK {
 //
 // The first two operands have one float type, or are each int8 or uint8, or have one wider integer type. Their sums of
 // products have `accumulator_type`. With no `epilogue` the sums are the result, rounded to the operands' type if that
-// is a float. With one, the sums are its input 0, the further operands (which broadcast to the result's shape) are its
-// other inputs, and its result is the op's.
+// is a 16-bit float. With one, the sums are its input 0, the further operands (which broadcast to the result's shape)
+// are its other inputs, and its result is the op's. The scales of INT8 and FP8 operands are the epilogue's to apply.
 
 /// (x [N, spatial..., C], weights [O, kernel..., C / groups], ...) -> [N, spatial..., O]. Channels are always last.
 struct Conv {

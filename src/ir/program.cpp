@@ -185,6 +185,10 @@ void Program::verify(std::span<const DType> inputs) const {
   }
 }
 
+bool is_quantizing(const Instruction& step) {
+  return is_fp8(step.type) || (step.code == Opcode::kSaturate && is_8bit(step.type));
+}
+
 std::string to_string(const Program& program) {
   std::vector<int> uses(program.code.size());
   for (const Instruction& step : program.code) {

@@ -37,6 +37,8 @@ struct Instruction {
   std::int64_t integer = 0;  ///< Any other Literal.
   /// A Cast to 16 bits that reports a finite value which becomes infinite. Back ends set it; no file holds it.
   bool reports_overflow = false;
+  /// Likewise, a Saturate that reports a NaN.
+  bool reports_nan = false;
 
   /// How many of a, b and c are earlier instructions.
   int operand_count() const;
@@ -77,6 +79,9 @@ struct Program {
 DType compute_type(DType dtype);
 DType result_type(UnaryFn fn, DType operand);
 DType result_type(BinaryFn fn, DType operand);
+
+/// Whether it rounds a float to the type of an INT8 or FP8 layer's operands.
+bool is_quantizing(const Instruction& step);
 
 /// "Relu(Add(x0, x1))"
 std::string to_string(const Program& program);

@@ -53,7 +53,7 @@ class FoldingBudget {
 
 /// Whether a node dequantises what a product then takes as its weights, or a Gather as its table.
 bool dequantizes_weights(const Graph& graph, const Node& node) {
-  if (!node.op.is<op::Dequantize>() || !is_8bit(node.inputs[0].dtype())) return false;
+  if (!node.op.is<op::Dequantize>() || !is_quantized_type(node.inputs[0].dtype())) return false;
   for (Value value = node.output(); !graph.users(value).empty();) {
     const Node& user = *graph.users(value).front();
     if (matrix_read_by_rows(user) == value) return true;

@@ -13,7 +13,8 @@ bool is_immediate(Value value) { return value.scalar() && (is_float(value.dtype(
 }  // namespace
 
 bool is_widening(const Node& node) {
-  if (!is_elementwise(node.op) || !is_8bit(node.inputs[0].dtype()) || !is_float(node.output().dtype())) return false;
+  if (!is_elementwise(node.op) || !is_quantized_type(node.inputs[0].dtype())) return false;
+  if (!is_float(node.output().dtype()) || is_fp8(node.output().dtype())) return false;
   return node.inputs.size() <= 3 && node.inputs[0].shape() == node.output().shape() &&
          std::all_of(node.inputs.begin() + 1, node.inputs.end(), [](Value v) { return v.constant(); });
 }
@@ -42,12 +43,8 @@ void FusedProgram::append(const Node& node) {
   // A kernel needs at least one operand to take its shape from.
   const bool immediates = takes_immediates(node) && !std::all_of(node.inputs.begin(), node.inputs.end(), is_immediate);
   std::vector<int> inputs;
-  std::vector<DType> types;
-  for (const Value input : node.inputs) {
-    inputs.push_back(read(input, immediates));
-    types.push_back(input.dtype());
-  }
-  Program own = to_program(node.op, types);
+  for (const Value input : node.inputs) inputs.push_back(read(input, immediates));
+  Program own = to_program(node.op, dtypes_of(node.inputs));
   // Between fused ops a 16-bit float is not rounded, unless the model asks for that with a Cast.
   const Instruction& last = own.code.back();
   const bool rounds = last.code == Opcode::kCast && last.type != compute_type(last.type) &&

@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "backends/fp8_emulation.hpp"
 #include "plan/bound_segment.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -20,7 +21,14 @@ std::string precision_of(const Node& node) {
   if (dtype == DType::kFloat32) return "fp32";
   if (dtype == DType::kFloat16) return "fp16";
   if (dtype == DType::kBFloat16) return "bf16";
-  return is_8bit(dtype) ? "int8" : std::string(to_string(dtype));
+  return is_fp8(dtype) ? "fp8" : is_8bit(dtype) ? "int8" : std::string(to_string(dtype));
+}
+
+/// Whether a step computes one of the model's FP8 products in wider floats.
+bool emulates_fp8(const Step& step, const std::vector<const Node*>& fp8_products) {
+  const Node& main = *step.nodes[0];
+  const auto is_its_origin = [&](const Node* origin) { return origin->sources == main.sources; };
+  return is_product(main.op) && !is_fp8(main.inputs[0].dtype()) && std::ranges::any_of(fp8_products, is_its_origin);
 }
 
 Layer layer_of(std::span<const Node* const> nodes, std::string device, std::string kernel, std::size_t index) {
@@ -121,6 +129,8 @@ std::vector<TensorSpec> specs_of(const std::vector<Port>& ports, const Compiled&
 }
 
 std::vector<Layer> layers_of(const Compiled& compiled) {
+  std::vector<const Node*> fp8_products;
+  std::ranges::copy_if(compiled.model.graph->nodes(), std::back_inserter(fp8_products), is_fp8_product);
   std::vector<Layer> layers;
   for (const PlanSegment& segment : compiled.plan->segments) {
     const std::string device = device_of(segment, compiled);
@@ -128,6 +138,7 @@ std::vector<Layer> layers_of(const Compiled& compiled) {
     for (const Step& step : segment.steps) {
       layers.push_back(layer_of(step.nodes, device, step.kernel->name(), layers.size()));
       if (!step.precision.empty()) layers.back().precision = step.precision;
+      if (emulates_fp8(step, fp8_products)) layers.back().precision = "fp8 (emulated)";
     }
   }
   return layers;

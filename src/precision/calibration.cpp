@@ -5,8 +5,9 @@
 
 #include "ir/named_constants.hpp"
 #include "precision/calibration_cache.hpp"
+#include "precision/candidates.hpp"
 #include "precision/explicit_quantization.hpp"
-#include "precision/int8_candidates.hpp"
+#include "precision/layer_rules.hpp"
 #include "precision/search.hpp"
 #include "precision/selections.hpp"
 #include "support/files.hpp"
@@ -61,12 +62,6 @@ bool is_usable(const Interval& range) { return std::isnormal(static_cast<float>(
 
 }  // namespace
 
-bool wants_int8(const Config& config) {
-  return config.precision == Precision::kInt8 ||
-         std::any_of(config.layer_precisions.begin(), config.layer_precisions.end(),
-                     [](const auto& entry) { return entry.second == Precision::kInt8; });
-}
-
 bool is_live(const Config& config) { return config.calibration.path == "live"; }
 
 Calibration::Calibration(const Graph& model, const Config& config, const PassContext& context,
@@ -78,7 +73,7 @@ Calibration::Calibration(const Graph& model, const Config& config, const PassCon
       own_outputs_(model.outputs().size()),
       graph_(prepared(model, config, context)),
       meter_(graph_, config_),
-      candidates_(int8_candidates(graph_, config)),
+      candidates_(quantization_candidates(graph_, config)),
       calibration_feeds_(graph_, [this](const Feed& feed) { screen(feed); }),
       validation_feeds_(graph_, [this](const Feed& feed) { take(feed, false); }),
       census_(graph_),
@@ -87,7 +82,7 @@ Calibration::Calibration(const Graph& model, const Config& config, const PassCon
   for (const Node* node : model.nodes()) {
     for (const Node::Result& result : node->results) source_tensors_.insert(result.name);
   }
-  for (std::size_t i = 0; i < graph_.inputs().size() && wants_int8(config); ++i) {
+  for (std::size_t i = 0; i < graph_.inputs().size() && wants_quantization(config); ++i) {
     if (is_float(graph_.inputs()[i].value.dtype())) screens_.emplace_back(i);
   }
   if (config.calibration_cache.empty() && !config.calibrator_object) return;
@@ -107,7 +102,7 @@ Graph Calibration::with_own_outputs(const Graph& graph) const {
 Observer& Calibration::observer() {
   if (observer_) return *observer_;
   std::vector<Value> wanted;
-  for (const TensorGroup& group : plan_int8(graph_, config_, candidates_, [](Value) { return true; }).groups) {
+  for (const TensorGroup& group : plan_quantization(graph_, config_, candidates_, [](Value) { return true; }).groups) {
     wanted.insert(wanted.end(), group.members.begin(), group.members.end());
   }
   return observer_.emplace(graph_, wanted, quiet_, host_);
@@ -142,7 +137,7 @@ void Calibration::take(const Feed& feed, bool calibrates) {
 }
 
 void Calibration::calibrate_on(const Feed& feed) {
-  observer().observe(feed, wants_int8(config_));
+  observer().observe(feed, wants_quantization(config_));
   observed_samples_ += census_.samples_in(feed);
 }
 
@@ -230,7 +225,7 @@ void Calibration::read_cache(std::string_view text, const std::string& origin) {
   const auto unmatched = std::count_if(entries.begin(), entries.end(),
                                        [&](const auto& entry) { return !source_tensors_.contains(entry.first); });
   const std::size_t served =
-      plan_int8(graph_, config_, candidates_, [&](Value v) { return cached_.contains(v); }).layers.size();
+      plan_quantization(graph_, config_, candidates_, [&](Value v) { return cached_.contains(v); }).layers.size();
   if (served == 0 && !candidates_.empty()) {
     refuse("{} has a range for the input of no layer: {} of its {} names match no tensor. Was it made for this model?",
            origin, unmatched, entries.size());
@@ -242,7 +237,9 @@ void Calibration::read_cache(std::string_view text, const std::string& origin) {
                origin, unmatched, entries.size(), candidates_.size() - served, candidates_.size()));
   }
   context_.reporter.warn(
-      "INT8 ranges come from a cache alone, so bias correction and equalisation, which need data, are skipped");
+      wants_fp8(config_)
+          ? "FP8 ranges come from a cache alone, so bias correction, which needs data, is skipped"
+          : "INT8 ranges come from a cache alone, so bias correction and equalisation, which need data, are skipped");
 }
 
 TensorRanges Calibration::ranges(std::string_view method) const {
@@ -314,7 +311,7 @@ DecidedGraph Calibration::finish() {
   PrecisionSearch search(*this);
   DecidedGraph decided = search.run();
   decided.graph = with_own_outputs(decided.graph);
-  if (batches_ > 0 && wants_int8(config_)) write_cache(search.method());
+  if (batches_ > 0 && wants_quantization(config_)) write_cache(search.method());
   return decided;
 }
 

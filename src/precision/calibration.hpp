@@ -17,8 +17,6 @@
 
 namespace kiln {
 
-/// Whether `config` asks for any layer in INT8.
-bool wants_int8(const Config& config);
 bool is_live(const Config& config);
 
 /// Not thread-safe.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "precision/hazards.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -67,7 +68,7 @@ Demand demand_of_instruction(const Node& node, const Program& program, int at, D
     return operand.code != Opcode::kLiteral && !(value && value.constant());
   };
   if (step.code == Opcode::kCast && is_wide_integer(step.type)) return {.index = true};
-  if (!is_float(step.type)) return {.index = result.index};
+  if (!is_float(step.type) || is_fp8(step.type)) return {.index = result.index};
   if (step.code == Opcode::kUnary) return demand_of_unary(program, at, result);
   if (is_binary(step, BinaryFn::kDiv) && is_data(step.b)) result.rescaled = Demand::kDirectly;
   // A logarithm shows the quiet bins of a spectrum, which the rounding of a loud one would drown.

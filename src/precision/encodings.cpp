@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-
 #include <utility>
+
+#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -12,6 +13,8 @@ namespace {
 constexpr double kEqualizationGain = 0.7;
 /// A zero point costs work in every epilogue, so it must make the steps this much finer.
 constexpr double kZeroPointGain = 1.15;
+/// A float's precision does not depend on its scale, so room for fresh data costs only the smallest values a digit.
+constexpr double kFp8Headroom = 2;
 
 Interval range_of(const TensorGroup& group, const TensorRanges& ranges) {
   Interval range;
@@ -173,6 +176,12 @@ std::vector<double> equalizing_factors(const TensorGroup& group, const TensorRan
     }
   }
   return best;
+}
+
+GroupEncoding encode_group_as_fp8(const TensorGroup& group, const TensorRanges& ranges) {
+  constexpr DType kType = DType::kFloat8E4M3FN;
+  const double step = std::max(range_of(group, ranges).peak() * kFp8Headroom / highest_of(kType), 1e-30);
+  return {{kType, {step}}, step, {}};
 }
 
 GroupEncoding encode_group(const TensorGroup& group, const TensorRanges& ranges, Equalization mode,

@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "precision/int8_plan.hpp"
-#include "precision/integer_ops.hpp"
+#include "precision/quantization_plan.hpp"
+#include "precision/quantized_ops.hpp"
 #include "precision/statistics.hpp"
 
 namespace kiln {
@@ -36,6 +36,7 @@ struct GroupEncoding {
 /// A factor by which to divide each channel, and multiply the weights that read it. Empty if that gains little.
 std::vector<double> equalizing_factors(const TensorGroup& group, const TensorRanges& ranges, Equalization mode);
 
+GroupEncoding encode_group_as_fp8(const TensorGroup& group, const TensorRanges& ranges);
 GroupEncoding encode_group(const TensorGroup& group, const TensorRanges& ranges, Equalization mode,
                            std::vector<double> factors);
 

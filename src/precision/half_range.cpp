@@ -9,6 +9,7 @@
 #include "precision/layer_rules.hpp"
 #include "precision/observer.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -71,7 +72,7 @@ std::vector<double> later_gains(const Graph& graph) {
       double gain = passed_on;
       if (is_product(node.op) && i < 2) {
         const Tensor* weights = node.inputs[1 - i].constant();
-        gain = weights && is_float(weights->dtype()) ? largest_magnitude(*weights) : 1;
+        gain = weights && is_float(weights->dtype()) && !is_fp8(weights->dtype()) ? largest_magnitude(*weights) : 1;
       }
       gains[node.inputs[i].id()] = std::max(gains[node.inputs[i].id()], gain);
     }
@@ -114,7 +115,7 @@ class HalfRange {
     const bool is_left = product.inputs[0].constant() != nullptr;
     const Value weights = product.inputs[is_left ? 0 : 1], result = product.output();
     Value x = product.inputs[is_left ? 1 : 0];
-    if (!weights.constant() || !is_float(weights.dtype())) return false;
+    if (!weights.constant() || !is_float(weights.dtype()) || is_fp8(weights.dtype())) return false;
     while (is_view(x.node().op)) x = x.input(0);
     const int last = weights.rank() - 1, outputs = is_left ? last - 1 : output_axis(product);
     const int inputs = product.op.is<op::MatMul>() && outputs == last ? last - 1 : last;

@@ -176,7 +176,7 @@ class ForwardRules {
       } else if (step.code == Opcode::kCast) {
         term = terms[step.a];
       }
-      if (step.type == DType::kBool || is_8bit(step.type)) term.hazard = Hazard::kNone;
+      if (step.type == DType::kBool || is_quantized_type(step.type)) term.hazard = Hazard::kNone;
       terms.push_back(term);
     }
     terms.back().constant = false;
@@ -206,9 +206,7 @@ Program program_of(const Node& node) {
     if (epilogue.empty()) epilogue.input(0, accumulator_type(node.inputs[0].dtype()));
     return epilogue;
   }
-  std::vector<DType> types;
-  for (const Value input : node.inputs) types.push_back(input.dtype());
-  return to_program(node.op, types);
+  return to_program(node.op, dtypes_of(node.inputs));
 }
 
 Value program_operand(const Node& node, int index) {

@@ -40,8 +40,32 @@ std::optional<Precision> assigned_precision(const Node& node, const Config& conf
   return chosen;
 }
 
+bool is_quantized(Precision precision) { return precision == Precision::kInt8 || precision == Precision::kFp8; }
+
+bool is_pinned_wide(const Node& node, const Config& config) {
+  const std::optional<Precision> assigned = assigned_precision(node, config);
+  return assigned && !is_quantized(*assigned);
+}
+
+std::optional<Precision> quantized_precision(const Config& config) {
+  if (config.precision && is_quantized(*config.precision)) return config.precision;
+  for (const auto& [key, precision] : config.layer_precisions) {
+    if (is_quantized(precision)) return precision;
+  }
+  return std::nullopt;
+}
+
+std::string_view quantization_name(const Config& config) { return wants_fp8(config) ? "FP8" : "INT8"; }
+
 void check_layer_precisions(const Graph& graph, const Config& config) {
   if (config.layer_precisions.empty()) return;
+  for (const auto& [key, precision] : config.layer_precisions) {
+    if (!is_quantized(precision) || precision == quantized_precision(config)) continue;
+    refuse(
+        "layer_precisions: '{}' asks for {}, but one build calibrates for either int8 or fp8. Use one of them, and "
+        "fp16 for the other layers",
+        printable(key), to_string(precision));
+  }
   std::vector<SourceNode> sources;
   collect_sources(graph, sources);
   for (const auto& entry : config.layer_precisions) {

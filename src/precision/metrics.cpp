@@ -8,6 +8,7 @@
 #include "precision/explicit_quantization.hpp"
 #include "precision/feeds.hpp"
 #include "precision/hazards.hpp"
+#include "precision/layer_rules.hpp"
 #include "precision/selections.hpp"
 #include "support/format.hpp"
 
@@ -116,8 +117,7 @@ double usual_error(const Graph& graph, const Config& config) {
     return config.precision == precision || std::ranges::any_of(config.layer_precisions, names_it) ||
            (is_half(dtype) && std::ranges::any_of(graph.nodes(), gives_it));
   };
-  if (has(Precision::kInt8, DType::kInt8) || has_integer_products(graph) || !config.weight_precision.empty())
-    return 1e-1;
+  if (wants_quantization(config) || has_quantized_products(graph) || !config.weight_precision.empty()) return 1e-1;
   if (has(Precision::kBf16, DType::kBFloat16)) return 5e-2;
   return has(Precision::kFp16, DType::kFloat16) || config.precision == Precision::kTf32 ? 1e-2 : 1e-4;
 }

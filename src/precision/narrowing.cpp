@@ -19,7 +19,7 @@ bool is_retypable(DType dtype) { return dtype == kWide || is_half(dtype); }
 
 DType float_type_of(Precision precision) {
   if (precision == Precision::kBf16) return DType::kBFloat16;
-  return precision == Precision::kFp16 || precision == Precision::kInt8 ? DType::kFloat16 : kWide;
+  return precision == Precision::kFp16 || is_quantized(precision) ? DType::kFloat16 : kWide;
 }
 
 /// `program` with its float result stored as `to`.
@@ -45,7 +45,7 @@ class Narrowing {
       if (node->results.empty()) continue;
       const Value result = node->output();
       auto assigned = assigned_precision(*node, config);
-      if (assigned == Precision::kInt8) assigned.reset();
+      if (assigned && is_quantized(*assigned)) assigned.reset();
       const bool widened = assigned ? float_type_of(*assigned) == kWide : kept.layers.contains(layer_name(*node));
       layer_type_[node->position] = widened ? kWide : assigned ? float_type_of(*assigned) : fallback;
       if (kept.tensors.contains(source_name(result))) hazards_[result.id()] = Hazard::kHuge;
@@ -170,7 +170,8 @@ class Narrowing {
     }
     if (changed && is_product(node.op)) {
       Program epilogue = *epilogue_of(node.op);
-      if (epilogue.empty() && floats && result != operands[0].dtype()) epilogue.input(0, kWide);
+      const DType bare_result = is_half(operands[0].dtype()) ? operands[0].dtype() : kWide;
+      if (epilogue.empty() && floats && result != bare_result) epilogue.input(0, kWide);
       if (!epilogue.empty() && floats) epilogue = storing_as(std::move(epilogue), result);
       return {b.add(with_epilogue(node.op, std::move(epilogue)), operands)};
     }

@@ -20,13 +20,17 @@ void check_precision_settings(const Graph& model, const Config& config) {
       std::count(kCalibrationMethods.begin(), kCalibrationMethods.end(), config.calibrator) == 0) {
     refuse("calibrator: '{}' is none of entropy, minmax, percentile and mse", printable(config.calibrator));
   }
-  if (wants_int8(config) && !has_ranges && !is_quantized(model)) {
+  if (wants_quantization(config) && !has_ranges && !is_quantized(model)) {
     refuse(
-        "INT8 needs the range of each tensor. Give sample inputs as `calibration` (or \"live\"), a calibrator "
-        "object or a `calibration_cache`, or use a model that is already quantised");
+        "{} needs the range of each tensor. Give sample inputs as `calibration` (or \"live\"), a calibrator "
+        "object or a `calibration_cache`, or use a model that is already quantised",
+        quantization_name(config));
   }
-  if (!wants_int8(config) && (is_live(config) || !config.calibration_cache.empty() || !config.calibrator.empty())) {
-    refuse("live calibration, `calibrator` and `calibration_cache` serve INT8 alone: set precision to int8");
+  if (!wants_quantization(config) &&
+      (is_live(config) || !config.calibration_cache.empty() || !config.calibrator.empty())) {
+    refuse(
+        "live calibration, `calibrator` and `calibration_cache` serve INT8 and FP8 alone: set precision to int8 or "
+        "fp8");
   }
   if (!config.calibration.empty() && config.calibrator_object) {
     refuse("give either `calibration` or a calibrator object, which brings its own data");
@@ -46,7 +50,8 @@ DecidedGraph optimize_for_precision(const Graph& model, const Config& config, co
                            !config.calibration_cache.empty();
   if (!config.calibration.empty() && !config.precision && config.layer_precisions.empty() && config.tolerance.empty() &&
       config.weight_precision.empty()) {
-    context.reporter.warn("`calibration` is given but `precision` is not, so nothing is quantised: set it to int8");
+    context.reporter.warn(
+        "`calibration` is given but `precision` is not, so nothing is quantised: set it to int8 or fp8");
   }
   if (config.calibration_iters && config.calibration.empty() && !config.calibrator_object) {
     context.reporter.warn("`calibration_iters` has no effect without `calibration` or a calibrator object");
@@ -58,10 +63,11 @@ DecidedGraph optimize_for_precision(const Graph& model, const Config& config, co
   }
   Graph graph = simplify(model, context);
   if (is_quantized(graph)) graph = lower_explicit_quantization(graph, config, context);
-  if (wants_int8(config) && !has_integer_products(graph)) {
-    context.reporter.warn(
-        "the model's own scales make no layer INT8, which takes those of both operands; give `calibration` data for a "
-        "float model");
+  if (wants_quantization(config) && !has_quantized_products(graph)) {
+    context.reporter.warn(format(
+        "the model's own scales make no layer {}, which takes those of both operands; give `calibration` data for a "
+        "float model",
+        quantization_name(config)));
   }
   if (weight_bits(config) != 0) {
     WeightPacker packer(config, context.evaluator);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "support/numeric.hpp"
+
 namespace kiln {
 namespace {
 
@@ -25,19 +27,21 @@ Value along_input_channels(Builder& b, const Node& layer, const std::vector<doub
   return b.literal(Tensor::from_doubles(DType::kFloat32, shape, spread));
 }
 
-/// The steps that make 127 of each of these largest magnitudes.
-Value steps_for(Builder& b, Value peaks) {
-  const Value steps = fold_binary(b, BinaryFn::kMul, peaks, float_literal(b, {1.0 / 127}));
+/// The steps that make the type's highest number of each of these largest magnitudes.
+Value steps_for(Builder& b, DType type, Value peaks) {
+  const Value steps = fold_binary(b, BinaryFn::kMul, peaks, float_literal(b, {1 / highest_of(type)}));
   return fold_binary(b, BinaryFn::kMax, steps, float_literal(b, {1e-20}));
 }
 
-class Int8Rewrite {
+class QuantizingRewrite {
  public:
-  Int8Rewrite(Quantizer& quantizer, const Int8Plan& plan, const TensorRanges& ranges, const QuantizerOptions& options)
+  QuantizingRewrite(Quantizer& quantizer, const QuantizationPlan& plan, const TensorRanges& ranges,
+                    const QuantizerOptions& options)
       : quantizer_(quantizer), plan_(plan), ranges_(ranges), corrects_(options.bias_correction) {
     for (const TensorGroup& group : plan.groups) {
-      encodings_.push_back(
-          encode_group(group, ranges, options.equalization, quantizer.factors(group, ranges, options.equalization)));
+      encodings_.push_back(plan.is_fp8 ? encode_group_as_fp8(group, ranges)
+                                       : encode_group(group, ranges, options.equalization,
+                                                      quantizer.factors(group, ranges, options.equalization)));
     }
     for (const Node* layer : plan.layers) layers_[layer] = {};
   }
@@ -52,8 +56,8 @@ class Int8Rewrite {
     } else if (found->second) {
       results = {found->second};
     } else if (!is_weighted_layer(node)) {
-      results = {integer_product(b, node)};
-    } else if (const Value result = integer_layer(rewriter, node); bias_of(rewriter.graph(), node)) {
+      results = {quantized_product(b, node)};
+    } else if (const Value result = quantized_layer(rewriter, node); bias_of(rewriter.graph(), node)) {
       layers_[rewriter.graph().only_user(node.output())] = result;
       return {};
     } else {
@@ -72,7 +76,7 @@ class Int8Rewrite {
   void store(Builder& b, Value old, Value& floats) {
     const Encoding& encoding = encoding_for(old).encoding;
     b.set_sources({});
-    if (plan_.from_integers[old.id()]) {
+    if (plan_.from_stored[old.id()]) {
       std::vector<Value> operands;
       for (const Value input : old.node().inputs) operands.push_back(stored_.at(input));
       b.set_sources(old.node().sources);
@@ -81,10 +85,10 @@ class Int8Rewrite {
     } else {
       stored_[old] = quantized(b, floats, encoding);
     }
-    if (plan_.only_integers[old.id()]) floats = dequantized(b, stored_[old], encoding);
+    if (plan_.only_stored[old.id()]) floats = dequantized(b, stored_[old], encoding);
   }
 
-  Value integer_product(Builder& b, const Node& node) {
+  Value quantized_product(Builder& b, const Node& node) {
     std::vector<Value> operands;
     Value scale = float_literal(b, {1});
     for (const Value old : node.inputs) {
@@ -96,7 +100,7 @@ class Int8Rewrite {
     return rescaled(b, b.add(node.op, operands), scale, {});
   }
 
-  Value integer_layer(Rewriter& rewriter, const Node& node) {
+  Value quantized_layer(Rewriter& rewriter, const Node& node) {
     Builder& b = rewriter.builder();
     const GroupEncoding& input = encoding_for(node.inputs[0]);
     const auto known = ranges_.find(node.inputs[0]);
@@ -113,11 +117,11 @@ class Int8Rewrite {
       offset = offset ? fold_binary(b, BinaryFn::kAdd, offset, b.add(*weights.mean_error)) : b.add(*weights.mean_error);
     }
     offset = without_zero_point(b, node, values, input.encoding.zero, scale, offset);
-    return rescaled(b, integer_sums(b, node, stored_.at(node.inputs[0]), input.encoding.zero, values), scale, offset);
+    return rescaled(b, stored_sums(b, node, stored_.at(node.inputs[0]), input.encoding.zero, values), scale, offset);
   }
 
   Quantizer& quantizer_;
-  const Int8Plan& plan_;
+  const QuantizationPlan& plan_;
   const TensorRanges& ranges_;
   bool corrects_;
   std::vector<GroupEncoding> encodings_;
@@ -137,10 +141,10 @@ const Quantizer::Weights& Quantizer::weights(const Node& layer, const std::vecto
   Value real = copy_constant(b, layer.inputs[1]);
   if (!factors.empty()) real = fold(times, {real, along_input_channels(b, layer, factors)});
   const Value scales =
-      steps_for(b, per_output_channel(b, ReduceFn::kMax, layer, fold(op::Unary{UnaryFn::kAbs}, {real})));
+      steps_for(b, weight_type_, per_output_channel(b, ReduceFn::kMax, layer, fold(op::Unary{UnaryFn::kAbs}, {real})));
   Shape along(real.shape().size(), 1);
   along[output_axis(layer)] = scales.dim(0);
-  const Value step = fold_reshape(b, scales, along), zero = scalar(b, DType::kInt8, 0);
+  const Value step = fold_reshape(b, scales, along), zero = scalar(b, weight_type_, 0);
   const Value values = fold(op::Quantize{}, {real, step, zero});
   Weights result{*values.as<op::Constant>(), *scales.as<op::Constant>(), std::nullopt};
   if (!channels.empty()) {
@@ -167,8 +171,8 @@ const Quantizer::Weights& Quantizer::matrices(const Node& product) {
   shape[depth_axis] = 1;
   const Value magnitudes = b.fold(op::Unary{UnaryFn::kAbs}, {real})[0];
   const Value peaks = b.fold(op::Reduce{ReduceFn::kMax, {depth_axis}}, {magnitudes})[0];
-  const Value steps = fold_reshape(b, steps_for(b, peaks), shape);
-  const Value values = b.fold(op::Quantize{}, {real, steps, scalar(b, DType::kInt8, 0)})[0];
+  const Value steps = fold_reshape(b, steps_for(b, weight_type_, peaks), shape);
+  const Value values = b.fold(op::Quantize{}, {real, steps, scalar(b, weight_type_, 0)})[0];
   if (is_transposed) std::iter_swap(shape.end() - 2, shape.end() - 1);
   return weights_[{product.position, {}}] = {*values.as<op::Constant>(),
                                              *fold_reshape(b, steps, shape).as<op::Constant>(), std::nullopt};
@@ -188,8 +192,8 @@ void Quantizer::forget() {
   factors_.clear();
 }
 
-Graph Quantizer::run(const Int8Plan& plan, const TensorRanges& ranges, const QuantizerOptions& options) {
-  return rewrite(graph_, evaluator_, Int8Rewrite(*this, plan, ranges, options));
+Graph Quantizer::run(const QuantizationPlan& plan, const TensorRanges& ranges, const QuantizerOptions& options) {
+  return rewrite(graph_, evaluator_, QuantizingRewrite(*this, plan, ranges, options));
 }
 
 }  // namespace kiln

@@ -1,4 +1,4 @@
-// Makes INT8 layers from ranges.
+// Makes INT8 or FP8 layers from ranges.
 #pragma once
 
 #include <map>
@@ -19,9 +19,10 @@ struct QuantizerOptions {
 
 class Quantizer {
  public:
-  Quantizer(const Graph& graph, Evaluator evaluator) : graph_(graph), evaluator_(evaluator) {}
+  Quantizer(const Graph& graph, Evaluator evaluator, DType weight_type)
+      : graph_(graph), evaluator_(evaluator), weight_type_(weight_type) {}
 
-  Graph run(const Int8Plan& plan, const TensorRanges& ranges, const QuantizerOptions& options);
+  Graph run(const QuantizationPlan& plan, const TensorRanges& ranges, const QuantizerOptions& options);
 
   /// Constants with recipes, so that a refit quantises new weights alike.
   struct Weights {
@@ -42,6 +43,7 @@ class Quantizer {
  private:
   const Graph& graph_;
   Evaluator evaluator_;
+  DType weight_type_;
   /// A search builds many graphs from the same few sets of weights.
   std::map<std::pair<std::size_t, std::vector<double>>, Weights> weights_;
   std::map<std::vector<std::size_t>, std::vector<double>> factors_;

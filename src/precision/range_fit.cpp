@@ -9,6 +9,7 @@
 #include "precision/layer_rules.hpp"
 #include "precision/made_up_inputs.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -54,11 +55,15 @@ class QuantizationLoss {
   void watch(Rewriter& rewriter, const Node& node) {
     Builder& b = rewriter.builder();
     for (const Program program = program_of(node); const Instruction& step : program.code) {
-      if (step.code != Opcode::kSaturate || !is_8bit(step.type)) continue;
+      if (!is_quantizing(step)) continue;
       const Program before{{program.code.begin(), program.code.begin() + step.a + 1}};
-      const Value steps =
+      Value steps =
           b.add(is_product(node.op) ? with_epilogue(node.op, before) : op::Map{before}, rewriter.operands(node));
-      const Value excess = sub(b, steps, clip(b, steps, lowest_of(step.type), highest_of(step.type)));
+      // FP8 loses the same over many magnitudes, which would not show which inputs fill its range. So it counts as
+      // INT8.
+      const DType grid = is_fp8(step.type) ? DType::kInt8 : step.type;
+      if (grid != step.type) steps = mul(b, cast(b, steps, DType::kFloat32), highest_of(grid) / highest_of(step.type));
+      const Value excess = sub(b, steps, clip(b, steps, lowest_of(grid), highest_of(grid)));
       for (const Value term : {steps, mul(b, steps, steps), mul(b, excess, excess)}) {
         b.output(format("(mean {})", outputs_++), reduce(b, ReduceFn::kMean, term, axis_range(0, term.rank()), false));
       }
@@ -138,7 +143,8 @@ RangeFit require_ranges_to_fit(const Graph& current, const Graph& refitted, Rang
     }
     after = loss.measure(feeds_within({calibrated.inputs[0], calibrated.inputs[1]}, current, config, *sizes));
   } catch (const ValueError& error) {
-    refuse("made-up inputs cannot show whether the INT8 ranges fit the new weights ({}). {}", error.what(), kRemedy);
+    refuse("made-up inputs cannot show whether the {} ranges fit the new weights ({}). {}", quantization_name(config),
+           error.what(), kRemedy);
   }
   const std::vector<double>& before = calibrated.losses;
   std::vector<double> added;
@@ -155,10 +161,10 @@ RangeFit require_ranges_to_fit(const Graph& current, const Graph& refitted, Rang
   if (*worst <= least_allowed + before[worst - added.begin()] && std::reduce(added.begin(), added.end()) <= allowed)
     return calibrated;
   refuse(
-      "the engine's INT8 ranges do not fit the new weights: the error of rounding and clipping at '{}' would grow from "
+      "the engine's {} ranges do not fit the new weights: the error of rounding and clipping at '{}' would grow from "
       "{:.2g} to {:.2g}. {}",
-      printable(loss.layers[worst - added.begin()]), std::sqrt(before[worst - added.begin()]),
-      std::sqrt(std::min(after[worst - added.begin()], 1.0)), kRemedy);
+      quantization_name(config), printable(loss.layers[worst - added.begin()]),
+      std::sqrt(before[worst - added.begin()]), std::sqrt(std::min(after[worst - added.begin()], 1.0)), kRemedy);
 }
 
 }  // namespace kiln

@@ -1,4 +1,4 @@
-// Whether an INT8 graph's activation ranges suit other weights, judged without data.
+// Whether an INT8 or FP8 graph's activation ranges suit other weights, judged without data.
 #pragma once
 
 #include "precision/precision.hpp"

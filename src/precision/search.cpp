@@ -4,9 +4,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "precision/candidates.hpp"
 #include "precision/explicit_quantization.hpp"
 #include "precision/half_range.hpp"
-#include "precision/int8_candidates.hpp"
 #include "precision/layer_rules.hpp"
 #include "precision/probe.hpp"
 #include "support/format.hpp"
@@ -41,7 +41,8 @@ PrecisionSearch::PrecisionSearch(Calibration& calibration)
     : known_(calibration),
       config_(calibration.config_),
       reporter_(calibration.context_.reporter),
-      quantizer_(calibration.graph_, calibration.context_.evaluator),
+      quantizer_(calibration.graph_, calibration.context_.evaluator,
+                 wants_fp8(config_) ? DType::kFloat8E4M3FN : DType::kInt8),
       packer_(calibration.config_, calibration.context_.evaluator),
       seen_(!known_.deferred_.feeds().empty() ? known_.deferred_.feeds()
             : !known_.earliest_.empty()       ? known_.earliest_
@@ -52,15 +53,16 @@ PrecisionSearch::PrecisionSearch(Calibration& calibration)
       config_.calibrator.empty() ? "minmax" : config_.calibrator, {Equalization::kNone, true}, known_.candidates_, {}};
 }
 
-Int8Plan PrecisionSearch::plan(const Choice& choice) {
+QuantizationPlan PrecisionSearch::plan(const Choice& choice) {
   if (!ranges_.contains(choice.method)) ranges_[choice.method] = known_.ranges(choice.method);
   const TensorRanges& ranges = ranges_[choice.method];
-  return plan_int8(known_.graph_, config_, choice.int8_layers, [&](Value value) { return ranges.contains(value); });
+  return plan_quantization(known_.graph_, config_, choice.quantized_layers,
+                           [&](Value value) { return ranges.contains(value); });
 }
 
 Graph PrecisionSearch::build(const Choice& choice, bool narrow, const PassContext& context) {
-  const Int8Plan int8 = plan(choice);
-  Graph graph = quantizer_.run(int8, ranges_[choice.method], choice.options);
+  const QuantizationPlan stored = plan(choice);
+  Graph graph = quantizer_.run(stored, ranges_[choice.method], choice.options);
   if (weight_bits(config_) != 0) graph = packer_.run(graph, context.reporter, choice.wider_weights);
   graph = fuse(graph, context);
   return narrow ? narrow_floats(graph, config_, context, choice.kept) : std::move(graph);
@@ -104,11 +106,11 @@ void PrecisionSearch::keep_beyond_half_range_wide() {
 void PrecisionSearch::drop_layers_without_range() {
   const std::vector<const Node*> served = plan(best_).layers;
   std::vector<std::string> names;
-  for (const Node* layer : best_.int8_layers) {
+  for (const Node* layer : best_.quantized_layers) {
     if (std::find(served.begin(), served.end(), layer) == served.end()) names.push_back(layer_name(*layer));
   }
-  best_.int8_layers = served;
-  if (known_.batches_ == 0 || !wants_int8(config_)) return;
+  best_.quantized_layers = served;
+  if (known_.batches_ == 0 || !wants_quantization(config_)) return;
   if (!names.empty()) {
     reporter_.warn(
         format("calibration saw only zeros or NaN, or too few samples that are neither constant nor repeated, at the "
@@ -116,10 +118,13 @@ void PrecisionSearch::drop_layers_without_range() {
                listed(names)));
   }
   if (!known_.candidates_.empty()) return;
-  if (has_integer_products(known_.graph_)) {
-    return reporter_.warn("the model's own scales cover every INT8 layer, so none comes from the calibration data");
+  if (has_quantized_products(known_.graph_)) {
+    return reporter_.warn(format("the model's own scales cover every {} layer, so none comes from the calibration data",
+                                 quantization_name(config_)));
   }
-  reporter_.warn("no layer of this model has an INT8 form, which takes a Conv or MatMul; all its tensors stay wide");
+  reporter_.warn(
+      format("no layer of this model has an {} form, which takes a Conv or MatMul; all its tensors stay wide",
+             quantization_name(config_)));
   for (const auto& [name, peak] : known_.peaks()) {
     if (peak == 0 && !is_made_up_name(name)) names.push_back(name);
   }
@@ -134,15 +139,16 @@ void PrecisionSearch::warn_of_wide_layers() const {
                listed(wide.too_deep)));
   }
   if (!wide.requested.empty()) {
-    reporter_.warn(
-        format("layer_precisions asks for INT8, but these layers have no such form: {}", listed(wide.requested)));
+    reporter_.warn(format("layer_precisions asks for {}, but these layers have no such form: {}",
+                          quantization_name(config_), listed(wide.requested)));
   }
 }
 
 void PrecisionSearch::choose_method() {
+  const std::string task = format("Choosing {} ranges", quantization_name(config_));
   double lowest = HUGE_VAL, tried = 0;
   const auto consider = [&](const Choice& choice, double gain) {
-    reporter_.progress("Choosing INT8 ranges", tried++ / (kCalibrationMethods.size() + 4));
+    reporter_.progress(task, tried++ / (kCalibrationMethods.size() + 4));
     const double error = seen_error(choice, false, seen_.size());
     reporter_.debug(format("{}, equalisation {}, bias correction {}: error {:.4g}", choice.method,
                            static_cast<int>(choice.options.equalization), choice.options.bias_correction, error));
@@ -151,33 +157,38 @@ void PrecisionSearch::choose_method() {
     best_ = choice;
   };
   consider(best_, 1);
-  for (const Equalization mode : {Equalization::kCautious, Equalization::kHalfway, Equalization::kBold}) {
-    Choice choice = best_;
-    choice.options.equalization = mode;
-    consider(choice, kClippingGain);
-  }
-  for (const std::string_view method : kCalibrationMethods) {
-    Choice choice = best_;
-    choice.method = method;
-    if (config_.calibrator.empty() && method != "minmax")
-      consider(choice, best_.method == "minmax" ? kClippingGain : 1);
+  // Equalising and clipping both buy finer steps, and FP8's steps follow the size of each value anyway.
+  if (!wants_fp8(config_)) {
+    for (const Equalization mode : {Equalization::kCautious, Equalization::kHalfway, Equalization::kBold}) {
+      Choice choice = best_;
+      choice.options.equalization = mode;
+      consider(choice, kClippingGain);
+    }
+    for (const std::string_view method : kCalibrationMethods) {
+      Choice choice = best_;
+      choice.method = method;
+      if (config_.calibrator.empty() && method != "minmax")
+        consider(choice, best_.method == "minmax" ? kClippingGain : 1);
+    }
   }
   Choice uncorrected = best_;
   uncorrected.options.bias_correction = false;
   consider(uncorrected, 1);
-  reporter_.progress("Choosing INT8 ranges", 1);
+  reporter_.progress(task, 1);
 }
 
-PrecisionSearch::Layers PrecisionSearch::int8_layers() {
+PrecisionSearch::Layers PrecisionSearch::quantized_layers() {
   std::vector<const Node*> free, forced;
-  Layers layers{.narrow = "int8", .wide = default_float_type(config_) == DType::kFloat16 ? "fp16" : "fp32"};
-  for (const Node* layer : best_.int8_layers) (assigned_precision(*layer, config_) ? forced : free).push_back(layer);
+  Layers layers{.narrow = lowercase(quantization_name(config_)),
+                .wide = default_float_type(config_) == DType::kFloat16 ? "fp16" : "fp32"};
+  for (const Node* layer : best_.quantized_layers)
+    (assigned_precision(*layer, config_) ? forced : free).push_back(layer);
   for (const Node* layer : free) layers.names.push_back(layer_name(*layer));
   layers.with_wide = [free, forced, base = best_](const std::vector<bool>& wide) {
     Choice choice = base;
-    choice.int8_layers = forced;
+    choice.quantized_layers = forced;
     for (std::size_t i = 0; i < free.size(); ++i) {
-      if (!wide[i]) choice.int8_layers.push_back(free[i]);
+      if (!wide[i]) choice.quantized_layers.push_back(free[i]);
     }
     return choice;
   };
@@ -285,13 +296,13 @@ void PrecisionSearch::widen_layers() {
     if (!packed.names.empty() && widen_fewest(packed)) return reporter_.progress("Limiting the error", 1);
   }
   if (!best_.wider_weights.empty()) reporter_.warn("to limit the error, no weights are left packed");
-  const Layers int8 = int8_layers();
-  const std::vector<const Node*> all_int8 = best_.int8_layers;
-  bool met = !int8.names.empty() && widen_fewest(int8);
-  if (!met && (met = widen_fewest(half_layers())) && !int8.names.empty()) {
-    // What FP16 spoiled is mended, so the other layers may be INT8 after all.
-    best_.int8_layers = all_int8;
-    widen_fewest(int8_layers());
+  const Layers quantized = quantized_layers();
+  const std::vector<const Node*> all_quantized = best_.quantized_layers;
+  bool met = !quantized.names.empty() && widen_fewest(quantized);
+  if (!met && (met = widen_fewest(half_layers())) && !quantized.names.empty()) {
+    // What FP16 spoiled is mended, so the other layers may be quantised after all.
+    best_.quantized_layers = all_quantized;
+    widen_fewest(quantized_layers());
   }
   reporter_.progress("Limiting the error", 1);
   if (!met) {
@@ -301,7 +312,8 @@ void PrecisionSearch::widen_layers() {
                                      : "the tolerance",
            known_.meter_.describe(judged_expected_, widest));
   }
-  if (!int8.names.empty() && best_.int8_layers.empty()) reporter_.warn("no layer is left in INT8");
+  if (!quantized.names.empty() && best_.quantized_layers.empty())
+    reporter_.warn(format("no layer is left in {}", quantization_name(config_)));
 }
 
 void PrecisionSearch::meet_limits() {
@@ -341,7 +353,7 @@ void PrecisionSearch::compute_expected_results() {
 
 DecidedGraph PrecisionSearch::run() {
   compute_expected_results();
-  const bool chooses_ranges = known_.batches_ > 0 && !seen_.empty() && !best_.int8_layers.empty();
+  const bool chooses_ranges = known_.batches_ > 0 && !seen_.empty() && !best_.quantized_layers.empty();
   if (chooses_ranges) choose_method();
   known_.observe_deferred();
   keep_beyond_half_range_wide();
@@ -361,7 +373,7 @@ DecidedGraph PrecisionSearch::run() {
     reporter_.info(format("{} error against FP32 on {} {} samples: {}", report_.metric, report_.samples,
                           report_.held_out ? "held-out" : "calibration", join(errors)));
   }
-  if (!best_.int8_layers.empty()) {
+  if (!best_.quantized_layers.empty()) {
     if (known_.batches_ > 0 && !report_.held_out) {
       reporter_.warn("there is too little calibration data to hold any out, so the error on fresh data is not known");
     }

@@ -20,7 +20,7 @@ class PrecisionSearch {
   struct Choice {
     std::string method;
     QuantizerOptions options;
-    std::vector<const Node*> int8_layers;
+    std::vector<const Node*> quantized_layers;
     KeptWide kept;
     WiderWeights wider_weights = {};
   };
@@ -33,7 +33,7 @@ class PrecisionSearch {
     bool narrow_floats = false;
   };
 
-  Int8Plan plan(const Choice& choice);
+  QuantizationPlan plan(const Choice& choice);
   Graph build(const Choice& choice, bool narrow, const PassContext& context);
   RunResults results(Graph graph, const std::vector<Feed>& feeds) const;
   /// On data that calibration saw, or on the first `count` feeds of it.
@@ -50,7 +50,7 @@ class PrecisionSearch {
   void widen_layers();
   /// Makes the fewest layers wide that meet the limits. Returns false, with all of them wide, if none do.
   bool widen_fewest(const Layers& layers);
-  Layers int8_layers();
+  Layers quantized_layers();
   Layers half_layers();
   /// Those with weights of `bits` bits, which widen from 4 to 8, and from 8 to floats.
   Layers packed_layers(int bits);

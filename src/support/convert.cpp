@@ -1,5 +1,6 @@
 // Conversions between element types.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -99,11 +100,29 @@ void convert_each(const void* from, void* to, std::int64_t count, const Convert&
 
 constexpr auto kUnchanged = [](auto value) { return value; };
 
+/// As `encode`, for the weights of FP8 layers, of which a build rounds many millions.
+std::uint8_t float_to_e4m3(float value) {
+  if (std::isnan(value)) return 0x7f;
+  const float magnitude = std::min(std::fabs(value), 448.0F);
+  const auto bits = std::bit_cast<std::uint32_t>(magnitude);
+  std::uint32_t code = (bits - (120U << 23) + 0x7ffffU + (bits >> 20 & 1)) >> 20;
+  // Adding 2^14 leaves a subnormal's bits, rounded, at the bottom of the mantissa.
+  if (magnitude < 0x1p-6F) code = std::bit_cast<std::uint32_t>(magnitude + 0x1p14F) & 15;
+  return static_cast<std::uint8_t>(code | (std::bit_cast<std::uint32_t>(value) >> 24 & 0x80));
+}
+
+/// The seven low bits are those of a float16 that is 2^8 times too small.
+float e4m3_to_float(std::uint8_t code) {
+  if ((code & 0x7f) == 0x7f) return NAN;
+  return half_to_float(static_cast<std::uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7)) * 0x1p8F;
+}
+
 bool is_narrow_float(DType dtype) { return is_float(dtype) && size_of(dtype) < 4; }
 
 void widen_to_doubles(const void* from, DType type, double* to, std::int64_t count) {
   if (type == DType::kFloat16) return convert_each<std::uint16_t, double>(from, to, count, half_to_float);
   if (type == DType::kBFloat16) return convert_each<std::uint16_t, double>(from, to, count, bfloat16_to_float);
+  if (is_fp8(type)) return convert_each<std::uint8_t, double>(from, to, count, e4m3_to_float);
   if (is_narrow_float(type)) {
     return convert_each<std::uint8_t, double>(from, to, count,
                                               [f = narrow_float(type)](unsigned code) { return f.decode(code); });
@@ -181,6 +200,8 @@ void convert_elements(const void* from, DType from_type, void* to, DType to_type
     return convert_each<std::uint16_t, float>(from, to, count, [](std::uint16_t v) { return half_to_float(v); });
   if (is(DType::kFloat32, DType::kBFloat16))
     return convert_each<float, std::uint16_t>(from, to, count, float_to_bfloat16);
+  if (is(DType::kFloat32, DType::kFloat8E4M3FN))
+    return convert_each<float, std::uint8_t>(from, to, count, float_to_e4m3);
 
   constexpr std::int64_t kBlock = 512;
   for (std::int64_t done = 0; done < count; done += kBlock) {

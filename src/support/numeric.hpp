@@ -29,6 +29,10 @@ bool is_signed(DType dtype);
 inline bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 /// int8 or uint8.
 inline bool is_8bit(DType dtype) { return dtype == DType::kInt8 || dtype == DType::kUInt8; }
+/// E4M3, the one 8-bit float that products take.
+inline bool is_fp8(DType dtype) { return dtype == DType::kFloat8E4M3FN; }
+/// The operand types of INT8 and FP8 layers, whose elements mean something only with a scale.
+inline bool is_quantized_type(DType dtype) { return is_8bit(dtype) || is_fp8(dtype); }
 
 /// The finite range of a type.
 double lowest_of(DType dtype);

@@ -87,6 +87,25 @@ void define_integer_batches(Model& m, DType type) {
                  {m.input(type, {n, 8, 8, 16}), m.input(type, {8, 3, 3, 16}), scale}));
 }
 
+/// What an FP8 build makes. The operands are small enough for the sums to be exact, so that they round one way.
+void define_fp8_products(Model& m, DType type) {
+  constexpr DType kFp8 = DType::kFloat8E4M3FN;
+  Program scaled, rounded;
+  const int sums = scaled.input(0, kF32), real = scaled.binary(BinaryFn::kMul, sums, scaled.input(1, kF32));
+  rounded = scaled;
+  scaled.cast(real, type);
+  rounded.cast(real, kFp8);
+  const auto scales = [&](std::int64_t count) { return m.weight(kF32, {count}, {0.05, 0.2}); };
+
+  const Value x = cast(m, odd_images(m, type, 32), kFp8);
+  const Value y = m.add(op::Conv{square_window(2, 1), 1, 0, rounded}, {x, m.weight(kFp8, {48, 3, 3, 32}), scales(48)});
+  m.output(cast(m, y, type));
+  m.output(m.add(op::MatMul{true, scaled}, {y, m.weight(kFp8, {19, 48}), scales(19)}));
+  m.output(m.add(op::Conv{square_window(1, 1), 32, 0, scaled}, {x, m.weight(kFp8, {32, 3, 3, 1}), scales(32)}));
+  m.output(m.add(op::MatMul{}, {x, m.weight(kFp8, {32, 64})}));
+  m.output(m.add(op::MatMul{true, scaled}, {x, x, scales(1)}));
+}
+
 void define_conv_transpose(Model& m, DType type) {
   const Value x = odd_images(m, type, 8);
   m.output(m.add(op::ConvTranspose{square_window(2, 0)}, {x, m.weight(type, {16, 2, 2, 8})}));
@@ -118,6 +137,7 @@ void add_product_cases(OpCases& cases) {
   cases.add("MatMul", {kF32, kF16, kBF16, kF64, kI32, kI64}, define_matmul);
   cases.add("IntegerProducts", {kI8, kU8}, define_integer_products);
   cases.add("IntegerBatches", {kI8, kU8}, define_integer_batches);
+  cases.add("Fp8Products", {kF32, kF16}, define_fp8_products);
 }
 
 }  // namespace kiln::harness

@@ -155,7 +155,7 @@ def test_flags_without_a_meaning_are_warned_of(kiln, model, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--fp8", "change the results"),
+        ("--int4", "change the results"),
         ("--inputIOFormats=fp16:chw", "change the results"),
         ("--sparsity=force", "change the results"),
         ("--saveengine=x", "Did you mean '--saveEngine'"),

@@ -46,7 +46,7 @@ class Net:
         sums = self.MatMul(x, self.normal(inputs, outputs, scale=inputs**-0.5), name=name)
         return self.Add(sums, self.normal(outputs, scale=0.1))
 
-    def model(self, *outputs):
+    def model(self, *outputs, opset=17):
         graph = helper.make_graph(
             self.nodes,
             "net",
@@ -54,7 +54,9 @@ class Net:
             [helper.make_empty_tensor_value_info(name) for name in outputs],
             [numpy_helper.from_array(array, name) for name, array in self.weights.items()],
         )
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        model = helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10 if opset > 18 else 8
+        )
         return onnx.shape_inference.infer_shapes(model).SerializeToString()
 
 
@@ -103,6 +105,12 @@ def error(engine, model, *inputs):
 def int8_nodes(engine):
     """The source nodes of the products that run in INT8."""
     products = [layer for layer in engine.layers if layer.op in ("Conv", "MatMul") and layer.precision == "int8"]
+    return {name for layer in products for name in layer.source_nodes}
+
+
+def fp8_nodes(engine):
+    """Likewise in FP8, whether the device has such products or emulates them."""
+    products = [layer for layer in engine.layers if layer.op in ("Conv", "MatMul") and "fp8" in layer.precision]
     return {name for layer in products for name in layer.source_nodes}
 
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <initializer_list>
 #include <map>
+#include <optional>
 #include <random>
 #include <string>
 #include <utility>
@@ -23,7 +24,7 @@ struct Item {
 
 class Generator {
  public:
-  /// Without `exact_inputs`, as in INT8, no value counts as exact.
+  /// Without `exact_inputs`, as in INT8 and FP8, no value counts as exact.
   Generator(Model& model, DType float_type, std::uint64_t seed, bool exact_inputs);
 
   /// Adds `steps` steps. The outputs are whatever nothing reads, and some values that something does.
@@ -55,8 +56,8 @@ class Generator {
 
   Model& m;
   const DType dtype;
-  /// Whether products take their weights from int8, as in a quantised model.
-  bool quantised_weights = false;
+  /// The type from which products take their weights, as in a quantised model.
+  std::optional<DType> quantised_weights;
   /// Whether a step may turn one NaN into several, as Winograd's transforms do.
   bool spreads_nan = false;
 

@@ -16,7 +16,8 @@ Value random_weights(Generator& g, const Ints& shape, std::int64_t terms, int ou
   std::vector<double> steps(along[output_axis]);
   for (double& step : steps) step = std::exp2(std::floor(std::log2(magnitude / 100)) + g.between(0, 1));
   const Value scales = g.m.literal(Tensor::from_doubles(g.dtype, along, steps));
-  return g.m.add(op::Dequantize{}, {g.m.weight(kI8, shape, {-128, 127}), scales, scalar(g.m, kI8, 0)});
+  const DType stored = *g.quantised_weights;
+  return g.m.add(op::Dequantize{}, {g.m.weight(stored, shape, {-128, 127}), scales, scalar(g.m, stored, 0)});
 }
 
 /// Runs `layer`, which takes channels last, on an image in either layout.
@@ -148,12 +149,23 @@ void step_quantised_layer(Generator& g, const Item& x) {
   };
   const Item operand{on_grid(x.value, g.one_of({0.125, 0.0078125}))};
   g.keep(operand.value);
-  g.quantised_weights = true;
+  g.quantised_weights = kI8;
   g.one_of<Step>({step_conv, step_conv, step_conv_transpose, step_dense})(g, operand);
-  g.quantised_weights = false;
+  g.quantised_weights.reset();
   const Value sums = g.items().back().value;
   const Value moved = sums.as<op::Transpose>() ? sums.input(0) : sums;
   if (is_product(moved.node().op) && moved.input(1).as<op::Dequantize>()) g.keep(on_grid(sums, 0.0078125));
+}
+
+/// The same in FP8, whose sums are too long for a float32 to round them one way.
+void step_fp8_layer(Generator& g, const Item& x) {
+  if (!x.exact) return;
+  const Value scale = scalar(g.m, g.dtype, g.one_of({0.125, 0.00390625})), zero = scalar(g.m, DType::kFloat8E4M3FN, 0);
+  const Item operand{g.m.add(op::Dequantize{}, {g.m.add(op::Quantize{}, {x.value, scale, zero}), scale, zero})};
+  g.keep(operand.value);
+  g.quantised_weights = zero.dtype();
+  g.one_of<Step>({step_conv, step_conv, step_conv_transpose, step_dense})(g, operand);
+  g.quantised_weights.reset();
 }
 
 void step_activation(Generator& g, const Item& x) {
@@ -195,6 +207,7 @@ std::vector<Step> layer_steps() {
           step_dense,
           step_dense,
           step_product,
+          step_fp8_layer,
           step_quantised_layer,
           step_flatten_into_dense};
 }
@@ -211,6 +224,7 @@ std::vector<Step> network_steps() {
           step_pool,
           step_conv_transpose,
           step_squeeze_and_excite,
+          step_fp8_layer,
           step_quantised_layer};
 }
 

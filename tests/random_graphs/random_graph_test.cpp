@@ -27,11 +27,11 @@ struct Trial {
   std::uint64_t seed;
   int steps;
 
-  bool is_int8() const { return precision == Precision::kInt8; }
+  bool is_calibrated() const { return precision == Precision::kInt8 || precision == Precision::kFp8; }
   Generator grow(Model& model) const {
     // A third of the narrow graphs are narrow in the model itself.
     const DType narrow = precision == Precision::kFp16 ? kF16 : precision == Precision::kBf16 ? kBF16 : kF32;
-    Generator generator(model, seed % 3 == 0 ? narrow : kF32, seed, !is_int8());
+    Generator generator(model, seed % 3 == 0 ? narrow : kF32, seed, !is_calibrated());
     generator.grow(steps);
     return generator;
   }
@@ -45,6 +45,7 @@ double error_limit(Precision precision) {
     case Precision::kBf16:
       return 1e-1;
     case Precision::kInt8:
+    case Precision::kFp8:
       return 4e-1;
     default:
       return 1.5e-2;
@@ -59,7 +60,8 @@ std::vector<Feed> coarse_feeds(const Model& model, const Trial& trial) {
       if (!is_float(input.dtype())) continue;
       std::vector<double> elements = input.to_doubles();
       for (double& element : elements) element = std::round(element * 16) / 16;
-      const bool gets_nan = &input == feed.data() && trial.seed % 7 == 0 && !trial.is_int8() && !elements.empty();
+      const bool gets_nan =
+          &input == feed.data() && trial.seed % 7 == 0 && trial.precision != Precision::kInt8 && !elements.empty();
       if (gets_nan) elements[trial.seed % elements.size()] = NAN;
       input = Tensor::from_doubles(input.dtype(), input.shape(), elements);
     }
@@ -80,7 +82,7 @@ Engine build_for(const Trial& trial, const std::vector<Feed>& feeds) {
       m.config.disable_passes.emplace_back(all_passes()[g.between(0, std::ssize(all_passes()) - 1)].name);
     if (g.chance(0.15))
       m.config.disable_passes.emplace_back(device_passes()[g.between(0, std::ssize(device_passes()) - 1)].name);
-    if (!trial.is_int8()) return;
+    if (!trial.is_calibrated()) return;
     std::vector<Batch> batches;
     for (const Feed& feed : feeds) {
       batches.emplace_back();
@@ -182,7 +184,7 @@ TEST_P(RandomGraphs, GiveTheReferencesAnswers) {
 
 INSTANTIATE_TEST_SUITE_P(All, RandomGraphs,
                          ::testing::Combine(::testing::Values("reference", "cpu", "cuda"),
-                                            ::testing::Values("fp32", "tf32", "fp16", "bf16", "int8")),
+                                            ::testing::Values("fp32", "tf32", "fp16", "bf16", "int8", "fp8")),
                          [](const auto& info) {
                            return format("{}_{}", std::get<0>(info.param), std::get<1>(info.param));
                          });

@@ -5,6 +5,7 @@
 #include "backends/cpu/packed_steps.hpp"
 #include "backends/cpu/prepare.hpp"
 #include "backends/cpu/tuner.hpp"
+#include "backends/fp8_emulation.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cpu {
@@ -26,10 +27,11 @@ class CpuBackend final : public Backend {
   }
 
   std::optional<Graph> prepare(const Graph& graph) const override {
-    std::optional<Graph> prepared = widen_halves(graph, options_.config);
-    const auto apply = [&](std::optional<Graph> (*rewrite)(const Graph&)) {
+    std::optional<Graph> prepared = emulate_fp8(graph);
+    const auto apply = [&](const auto& rewrite) {
       if (std::optional<Graph> next = rewrite(prepared ? *prepared : graph)) prepared = std::move(next);
     };
+    apply([&](const Graph& narrow) { return widen_halves(narrow, options_.config); });
     apply(simplify_for_kernels);
     if (is_enabled(DevicePass::kByteFunctionFusion, options_.config)) apply(join_byte_functions);
     if (is_enabled(DevicePass::kConcatChaining, options_.config)) apply(chain_concats);

@@ -14,6 +14,7 @@
 #include "backends/cuda/ops/lower.hpp"
 #include "backends/cuda/prepare.hpp"
 #include "backends/cuda/tune/tuner.hpp"
+#include "backends/fp8_emulation.hpp"
 #include "support/files.hpp"
 #include "support/fork.hpp"
 #include "support/format.hpp"
@@ -61,7 +62,11 @@ class CudaBackend final : public Backend {
     return true;
   }
 
-  std::optional<Graph> prepare(const Graph& graph) const override { return turn_integer_operands(graph); }
+  std::optional<Graph> prepare(const Graph& graph) const override {
+    std::optional<Graph> emulated = emulate_fp8(graph);
+    std::optional<Graph> turned = turn_integer_operands(emulated ? *emulated : graph);
+    return turned ? std::move(turned) : std::move(emulated);
+  }
   std::optional<std::string> declines(const Node& node) const override {
     return declines_layer(node, library_.properties());
   }

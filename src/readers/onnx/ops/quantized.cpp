@@ -4,6 +4,7 @@
 #include "ir/limits.hpp"
 #include "readers/onnx/ops/common.hpp"
 #include "readers/onnx/ops/packed.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln::onnx {
 namespace {
@@ -17,13 +18,14 @@ Value spread(Builder& b, Value parameter, Value x, std::int64_t axis, std::int64
 
 Value quantize(Builder& b, Value x, Value scale, Value zero) {
   if (is_integer(zero.dtype())) return b.add(op::Quantize{}, {x, scale, zero});
+  if (is_fp8(zero.dtype())) return b.add(op::Quantize{}, {x, scale, scalar(b, zero.dtype(), 0)});
   const Value ratio = divide(b, widen(b, x), widen(b, scale));
   // Only the 4-bit float adds its zero point; the 8-bit ones must not have one.
   return cast(b, zero.dtype() == DType::kFloat4E2M1FN ? add(b, ratio, widen(b, zero)) : ratio, zero.dtype());
 }
 
 Value dequantize(Builder& b, Value q, Value scale, Value zero) {
-  if (is_integer(q.dtype())) return b.add(op::Dequantize{}, {q, scale, zero});
+  if (is_integer(q.dtype()) || is_fp8(q.dtype())) return b.add(op::Dequantize{}, {q, scale, zero});
   return cast(b, mul(b, sub(b, widen(b, q), widen(b, zero)), widen(b, scale)), scale.dtype());
 }
 
@@ -50,6 +52,17 @@ Value real_values(Builder& b, const QuantizedTensor& x, DType dtype) {
 Value dequantize_op(Builder& b, const Call& c) {
   const DType dtype = c.dtype("output_dtype", c[1].dtype());
   return real_values(b, {c[0], c[1], c.optional(2), c.integer("axis", 1), c.integer("block_size", 0)}, dtype);
+}
+
+// TensorRT's names for the FP8 pair, from before opset 19.
+
+Value trt_fp8_quantize_op(Builder& b, const Call& c) {
+  return quantize(b, c[0], spread(b, c[1], c[0], c.integer("axis", 1)), scalar(b, DType::kFloat8E4M3FN, 0));
+}
+
+Value trt_fp8_dequantize_op(Builder& b, const Call& c) {
+  if (!is_fp8(c[0].dtype())) refuse("its input must be float8_e4m3fn, not {}", to_string(c[0].dtype()));
+  return real_values(b, {c[0], c[1], {}, c.integer("axis", 1), 0}, c[1].dtype());
 }
 
 Value gather_block_quantized_op(Builder& b, const Call& c) {
@@ -216,6 +229,8 @@ Rules quantized_rules() {
       {"ConvInteger", conv_integer_op, "auto_pad dilations group kernel_shape pads strides"},
       {"MatMulInteger",
        [](Builder& b, const Call& c) { return integer_matmul(b, c[0], c[1], c.optional(2), c.optional(3)); }},
+      {"trt.TRT_FP8QuantizeLinear", trt_fp8_quantize_op, "axis"},
+      {"trt.TRT_FP8DequantizeLinear", trt_fp8_dequantize_op, "axis"},
       {"com.microsoft.QuantizeLinear", quantize_op, "axis"},
       {"com.microsoft.DequantizeLinear", dequantize_op, "axis"},
       {"com.microsoft.QGemm", qgemm_op, "alpha transA transB"},

@@ -1,4 +1,4 @@
-// The nodes of an INT8 layer, for calibrated and for already quantised models alike.
+// The nodes of an INT8 or FP8 layer, for calibrated and for already quantised models alike.
 #pragma once
 
 #include <vector>
@@ -25,20 +25,20 @@ Value quantized(Builder& b, Value x, const Encoding& encoding);
 Value dequantized(Builder& b, Value stored, const Encoding& encoding);
 
 /// Whether the op only moves or picks elements, so that it commutes with a per-tensor encoding.
-bool works_on_integers(const Op& op);
-/// A float32 Conv or MatMul with no epilogue, whose second operand has the rank of weights.
-bool has_integer_form(const Node& node);
+bool works_on_stored(const Op& op);
+/// A float Conv or MatMul with no epilogue, whose second operand has the rank of weights.
+bool has_layer_form(const Node& node);
 /// Such a product with constant weights, which can take over a bias, a zero point and equalising factors. Any other
-/// INT8 product only multiplies two tensors and their scales.
+/// quantised product only multiplies two tensors and their scales.
 bool is_weighted_layer(const Node& node);
-/// The operands of an INT8 product that need a range.
+/// The operands of a quantised product that need a range.
 std::vector<Value> activations_of(const Node& product);
 bool pads_input(const Node& product);
 /// Reduces constant weights to a vector over their output channels.
 Value per_output_channel(Builder& b, ReduceFn fn, const Node& product, Value weights);
 
-/// The int32 sums of `product` on 8-bit operands. The input's zero point is still in them.
-Value integer_sums(Builder& b, const Node& product, Value x, std::int64_t zero, Value weights);
+/// The sums of `product` on 8-bit operands. The input's zero point is still in them.
+Value stored_sums(Builder& b, const Node& product, Value x, std::int64_t zero, Value weights);
 /// sums * scale + offset in float32; `offset` may be none.
 Value rescaled(Builder& b, Value sums, Value scale, Value offset);
 /// `offset`, which may be none, less what the input's zero point adds to the sums of these weights.

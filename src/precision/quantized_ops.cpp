@@ -1,4 +1,6 @@
-#include "precision/integer_ops.hpp"
+#include "precision/quantized_ops.hpp"
+
+#include "support/numeric.hpp"
 
 namespace kiln {
 
@@ -20,7 +22,7 @@ Value quantized(Builder& b, Value x, const Encoding& encoding) {
     operands.push_back(float_literal(b, {static_cast<double>(encoding.zero)}));
     steps = p.binary(BinaryFn::kAdd, steps, p.input(2, DType::kFloat32));
   }
-  p.saturate(steps, encoding.dtype);
+  is_fp8(encoding.dtype) ? p.cast(steps, encoding.dtype) : p.saturate(steps, encoding.dtype);
   return b.add(op::Map{p}, operands);
 }
 
@@ -36,7 +38,7 @@ Value dequantized(Builder& b, Value stored, const Encoding& encoding) {
   return b.add(op::Map{p}, operands);
 }
 
-bool works_on_integers(const Op& op) {
+bool works_on_stored(const Op& op) {
   if (const auto* pool = op.as<op::Pool>()) return pool->fn == PoolFn::kMax;
   if (const auto* resize = op.as<op::Resize>()) {
     return resize->interpolation == Interpolation::kNearest && resize->coordinates != ResizeCoordinates::kCropAndResize;
@@ -44,15 +46,16 @@ bool works_on_integers(const Op& op) {
   return is_view(op) || op.is<op::Concat>();
 }
 
-bool has_integer_form(const Node& node) {
-  if (!is_bare_product(node.op) || node.output().dtype() != DType::kFloat32) return false;
+bool has_layer_form(const Node& node) {
+  if (!is_bare_product(node.op) || is_quantized_type(node.inputs[0].dtype())) return false;
+  if (compute_type(node.output().dtype()) != DType::kFloat32) return false;
   const Shape& weights = node.inputs[1].shape();
   if (!is_static(weights) || product(weights) == 0) return false;
   if (product(weights).value() / weights[output_axis(node)].value() > kDeepestIntegerSum) return false;
   return node.op.is<op::Conv>() || (node.op.is<op::MatMul>() && weights.size() == 2);
 }
 
-bool is_weighted_layer(const Node& node) { return has_integer_form(node) && node.inputs[1].constant(); }
+bool is_weighted_layer(const Node& node) { return has_layer_form(node) && node.inputs[1].constant(); }
 
 std::vector<Value> activations_of(const Node& product) {
   const Value left = product.inputs[0], right = product.inputs[1];
@@ -73,7 +76,7 @@ Value per_output_channel(Builder& b, ReduceFn fn, const Node& product, Value wei
   return fold_reshape(b, b.fold(op::Reduce{fn, axes}, {weights})[0], {weights.dim(output_axis(product))});
 }
 
-Value integer_sums(Builder& b, const Node& product, Value x, std::int64_t zero, Value weights) {
+Value stored_sums(Builder& b, const Node& product, Value x, std::int64_t zero, Value weights) {
   if (!pads_input(product)) return b.add(product.op, {x, weights});
   op::Conv conv = *product.op.as<op::Conv>();
   conv.pad_value = zero;
@@ -82,7 +85,7 @@ Value integer_sums(Builder& b, const Node& product, Value x, std::int64_t zero, 
 
 Value rescaled(Builder& b, Value sums, Value scale, Value offset) {
   Program p;
-  const int floats = p.cast(p.input(0, DType::kInt32), DType::kFloat32);
+  const int floats = p.cast(p.input(0, sums.dtype()), DType::kFloat32);
   const int scaled = p.binary(BinaryFn::kMul, floats, p.input(1, DType::kFloat32));
   if (!offset) return b.add(op::Map{p}, {sums, scale});
   p.binary(BinaryFn::kAdd, scaled, p.input(2, DType::kFloat32));

@@ -1,10 +1,10 @@
-#include "precision/int8_plan.hpp"
+#include "precision/quantization_plan.hpp"
 
 #include <algorithm>
 #include <numeric>
 
-#include "precision/integer_ops.hpp"
 #include "precision/layer_rules.hpp"
+#include "precision/quantized_ops.hpp"
 
 namespace kiln {
 namespace {
@@ -31,9 +31,9 @@ bool keeps_last_axis(const Node& node) {
   return same && (op.is<op::Reshape>() || op.is<op::Pool>() || op.is<op::Concat>());
 }
 
-class Int8Planner {
+class QuantizationPlanner {
  public:
-  Int8Planner(const Graph& graph, const Config& config, const std::function<bool(Value)>& has_range)
+  QuantizationPlanner(const Graph& graph, const Config& config, const std::function<bool(Value)>& has_range)
       : graph_(graph),
         config_(config),
         has_range_(has_range),
@@ -48,9 +48,10 @@ class Int8Planner {
     }
   }
 
-  Int8Plan run(const std::vector<const Node*>& layers) && {
+  QuantizationPlan run(const std::vector<const Node*>& layers) && {
+    plan_.is_fp8 = wants_fp8(config_);
     plan_.group_of.assign(graph_.value_count(), -1);
-    plan_.from_integers = plan_.only_integers = std::vector<bool>(graph_.value_count());
+    plan_.from_stored = plan_.only_stored = std::vector<bool>(graph_.value_count());
     for (const Node* layer : layers) {
       const std::vector<Value> activations = activations_of(*layer);
       if (!std::all_of(activations.begin(), activations.end(), [&](Value v) { return covered_[v.id()]; })) continue;
@@ -67,20 +68,19 @@ class Int8Planner {
 
  private:
   bool moves_covered(const Node& node) const {
-    return works_on_integers(node.op) && !node.op.is<op::Expand>() &&
+    return works_on_stored(node.op) && !node.op.is<op::Expand>() &&
            std::all_of(node.inputs.begin(), node.inputs.end(), [&](Value v) { return covered_[v.id()]; });
   }
 
-  bool is_pinned_wide(const Node& node) const {
-    return assigned_precision(node, config_).value_or(Precision::kInt8) != Precision::kInt8;
-  }
+  /// Whether a node that is no product may read the 8-bit form of a tensor. FP8 has too few digits for that.
+  bool may_read_rounded(const Node& node) const { return !plan_.is_fp8 && !is_pinned_wide(node, config_); }
 
   std::size_t root(std::size_t id) {
     while (parent_[id] != id) id = parent_[id] = parent_[parent_[id]];
     return id;
   }
 
-  /// The INT8 Conv that `value` comes from, by way of nothing but its bias.
+  /// The quantised Conv that `value` comes from, by way of nothing but its bias.
   const Node* conv_behind(Value value) const {
     if (is(value, BinaryFn::kAdd) && value.input(1).constant()) value = value.input(0);
     return value.as<op::Conv>() && is_layer_[value.node().position] ? &value.node() : nullptr;
@@ -88,7 +88,7 @@ class Int8Planner {
 
   void look_back(const Node& node) {
     const Value result = node.output();
-    if (is(result, BinaryFn::kAdd) && !feeds_output_[node.position] && !is_pinned_wide(node)) {
+    if (is(result, BinaryFn::kAdd) && !feeds_output_[node.position] && may_read_rounded(node)) {
       // Of two convolutions that an Add joins, the earlier one's result is stored.
       const Node *first = conv_behind(node.inputs[0]), *second = conv_behind(node.inputs[1]);
       const Value earlier = first && second ? node.inputs[first->position < second->position ? 0 : 1] : Value{};
@@ -98,7 +98,7 @@ class Int8Planner {
     if (!wanted_[result.id()] || !moves_covered(node)) return;
     // A small part of a tensor, such as a class token, deserves a range of its own.
     if (node.op.is<op::Slice>() && result.dim(-1) == node.inputs[0].dim(-1) && has_range_(result)) return;
-    plan_.from_integers[result.id()] = true;
+    plan_.from_stored[result.id()] = true;
     for (const Value input : node.inputs) {
       wanted_[input.id()] = true;
       parent_[root(input.id())] = root(result.id());
@@ -117,7 +117,7 @@ class Int8Planner {
         }
         TensorGroup& group = plan_.groups[plan_.group_of[value.id()] = index];
         group.members.push_back(value);
-        if (plan_.from_integers[value.id()] && !keeps_last_axis(*node)) group.keeps_channels = false;
+        if (plan_.from_stored[value.id()] && !keeps_last_axis(*node)) group.keeps_channels = false;
       }
     }
     for (const Node* layer : plan_.layers) {
@@ -130,8 +130,8 @@ class Int8Planner {
     for (const TensorGroup& group : plan_.groups) {
       // The residual stream of a transformer does not survive 8 bits.
       const auto is_conv = [](const Node* layer) { return layer->op.is<op::Conv>(); };
-      if (!std::all_of(group.layers.begin(), group.layers.end(), is_conv)) continue;
-      for (const Value value : group.members) plan_.only_integers[value.id()] = needs_no_floats(value);
+      if (plan_.is_fp8 || !std::all_of(group.layers.begin(), group.layers.end(), is_conv)) continue;
+      for (const Value value : group.members) plan_.only_stored[value.id()] = needs_no_floats(value);
     }
   }
 
@@ -142,9 +142,9 @@ class Int8Planner {
       if (is_layer_[user->position]) return true;
       if (feeds_output_[user->position] || !has_one_result(*user) || !is_float(user->output().dtype())) return false;
       const Op& op = user->op;
-      return plan_.from_integers[user->output().id()] ||
-             (!is_pinned_wide(*user) && (is_elementwise(op) || op.is<op::Pool>() || op.is<op::Reduce>() ||
-                                         op.is<op::Concat>() || op.is<op::Resize>()));
+      return plan_.from_stored[user->output().id()] ||
+             (may_read_rounded(*user) && (is_elementwise(op) || op.is<op::Pool>() || op.is<op::Reduce>() ||
+                                          op.is<op::Concat>() || op.is<op::Resize>()));
     });
   }
 
@@ -153,14 +153,14 @@ class Int8Planner {
   const std::function<bool(Value)>& has_range_;
   std::vector<bool> feeds_output_, is_layer_, covered_, wanted_;
   std::vector<std::size_t> parent_;
-  Int8Plan plan_;
+  QuantizationPlan plan_;
 };
 
 }  // namespace
 
-Int8Plan plan_int8(const Graph& graph, const Config& config, const std::vector<const Node*>& layers,
-                   const std::function<bool(Value)>& has_range) {
-  return Int8Planner(graph, config, has_range).run(layers);
+QuantizationPlan plan_quantization(const Graph& graph, const Config& config, const std::vector<const Node*>& layers,
+                                   const std::function<bool(Value)>& has_range) {
+  return QuantizationPlanner(graph, config, has_range).run(layers);
 }
 
 std::vector<bool> non_negative_values(const Graph& graph) {
@@ -168,7 +168,7 @@ std::vector<bool> non_negative_values(const Graph& graph) {
   for (const Node* node : graph.nodes()) {
     if (node->results.size() != 1) continue;
     const Value v = node->output();
-    const bool keeps = works_on_integers(node->op) || v.as<op::Pool>() || v.as<op::Reduce>() || is(v, BinaryFn::kMin) ||
+    const bool keeps = works_on_stored(node->op) || v.as<op::Pool>() || v.as<op::Reduce>() || is(v, BinaryFn::kMin) ||
                        is(v, BinaryFn::kAdd) || is(v, BinaryFn::kMul) || is(v, BinaryFn::kDiv);
     const bool small = v.constant() && v.constant()->size() == 1;
     known[v.id()] =
