@@ -255,6 +255,33 @@ def test_byte_function_fusion_makes_one_layer_of_a_quantised_activation(plan):
     assert joined["steps"].count("\n") == 1 < apart["steps"].count("\n")
 
 
+@pytest.mark.parametrize(
+    ("name", "nodes", "reason"),
+    [
+        (
+            "concat_chaining",
+            "a = Tanh(z) b = Sigmoid(z) other = Concat<axis = 0>(a, b) y = Concat<axis = 1>(a, b, z)",
+            "it joins along another axis",
+        ),
+        (
+            "concat_chaining",
+            "a = Tanh(z) b = Sigmoid(z) other = Concat<axis = 1>(b, a) y = Concat<axis = 1>(a, b, z)",
+            "it does not join exactly the parts before the last",
+        ),
+        (
+            "byte_function_fusion",
+            "other = DequantizeLinear(x, step) b = Mul(other, z) y = QuantizeLinear(b, step)",
+            "the result depends on more than one tensor",
+        ),
+    ],
+)
+def test_a_rewrite_for_the_cpu_says_why_it_declined(plan, name, nodes, reason):
+    text = f"g (uint8[8, 64] x, float[8, 64] z) => ({'uint8' if 'step' in nodes else 'float'}[] y, float[] other)"
+    model = parse(f"{text} {{ {nodes} }}", step=np.float32(1 / 64))
+    _, log = plan(model, "cpu", "--disable-passes", "elementwise_fusion")
+    assert re.search(rf"{name} keeps .* apart from .*: {reason}", log), log
+
+
 @needs_stand_in
 def test_append_fusion_writes_both_caches_and_the_queries(plan):
     text = """g (float[1, 2, 1, 16] x, float[1, 2, P, 16] past_key, float[1, 2, P, 16] past_value)

@@ -28,13 +28,13 @@ class CpuBackend final : public Backend {
 
   std::optional<Graph> prepare(const Graph& graph) const override {
     std::optional<Graph> prepared = emulate_fp8(graph);
-    const auto apply = [&](const auto& rewrite) {
-      if (std::optional<Graph> next = rewrite(prepared ? *prepared : graph)) prepared = std::move(next);
+    const auto apply = [&](auto rewrite, const auto&... more) {
+      if (std::optional<Graph> next = rewrite(prepared ? *prepared : graph, more...)) prepared = std::move(next);
     };
-    apply([&](const Graph& narrow) { return widen_halves(narrow, options_.config); });
+    apply(widen_halves, options_.config);
     apply(simplify_for_kernels);
-    if (is_enabled(DevicePass::kByteFunctionFusion, options_.config)) apply(join_byte_functions);
-    if (is_enabled(DevicePass::kConcatChaining, options_.config)) apply(chain_concats);
+    if (is_enabled(DevicePass::kByteFunctionFusion, options_.config)) apply(join_byte_functions, options_.reporter);
+    if (is_enabled(DevicePass::kConcatChaining, options_.config)) apply(chain_concats, options_.reporter);
     return prepared;
   }
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "backends/cpu/microcode.hpp"
+#include "backends/fuser.hpp"
 #include "backends/reference/reference.hpp"
 #include "ir/rewrite.hpp"
 #include "support/numeric.hpp"
@@ -107,11 +108,17 @@ std::vector<DType> types_of(const std::vector<Value>& values) {
   return types;
 }
 
-std::optional<ByteFunction> byte_function_of(const Node& node, const ByteFunctions& known) {
+std::optional<ByteFunction> byte_function_of(const Node& node, const ByteFunctions& known, const Reporter& reporter) {
   if (!is_elementwise(node.op)) return std::nullopt;
+  const auto decline = [&](Objection why) {
+    const auto made = std::ranges::find_if(node.inputs, [&](Value input) { return known.contains(input); });
+    if (made != node.inputs.end()) report_decline(reporter, DevicePass::kByteFunctionFusion, made->node(), node, why);
+    return std::nullopt;
+  };
   const DType type = node.output().dtype();
   const Value source = byte_source(node, known);
-  if (!source || (type != DType::kFloat32 && !is_8bit(type))) return std::nullopt;
+  if (!source) return decline("the result depends on more than one tensor");
+  if (type != DType::kFloat32 && !is_8bit(type)) return decline("the result is neither bytes nor float32");
 
   ByteFunction function = {.inputs = {source}};
   std::vector<int> operands;
@@ -122,10 +129,12 @@ std::optional<ByteFunction> byte_function_of(const Node& node, const ByteFunctio
   Program& program = function.program;
   const int result = program.call(to_program(node.op, types_of(node.inputs)), operands);
   function.nodes.push_back(&node);
-  const bool suits_table = result == last_of(program) && program.code.size() <= kMostTableInstructions &&
-                           !may_fault(program) &&
-                           translate(portable_routines, program, types_of(function.inputs), type);
-  return suits_table ? std::optional(std::move(function)) : std::nullopt;
+  if (program.code.size() > kMostTableInstructions) return decline("the chain is too long for one table");
+  if (may_fault(program)) return decline("a byte that is not in the tensor could raise an error");
+  if (result != last_of(program) || !translate(portable_routines, program, types_of(function.inputs), type)) {
+    return decline("no kernel computes the chain");
+  }
+  return function;
 }
 
 }  // namespace
@@ -144,10 +153,10 @@ Value detach_byte_function(Builder& b, const Node& product, const std::vector<Va
   return add(op::Map{rest.program}, {bytes}, rest);
 }
 
-std::optional<Graph> join_byte_functions(const Graph& graph) {
+std::optional<Graph> join_byte_functions(const Graph& graph, const Reporter& reporter) {
   ByteFunctions functions;
   for (const Node* node : graph.nodes()) {
-    if (std::optional<ByteFunction> function = byte_function_of(*node, functions)) {
+    if (std::optional<ByteFunction> function = byte_function_of(*node, functions, reporter)) {
       functions.emplace(node->output(), std::move(*function));
     }
   }

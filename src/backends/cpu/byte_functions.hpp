@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "ir/builder.hpp"
+#include "support/reporter.hpp"
 
 namespace kiln::cpu {
 
@@ -14,6 +15,6 @@ bool ends_in_byte_function(const Node& product);
 Value detach_byte_function(Builder& b, const Node& product, const std::vector<Value>& operands);
 
 /// The byte_function_fusion pass. Empty if there is nothing to join.
-std::optional<Graph> join_byte_functions(const Graph& graph);
+std::optional<Graph> join_byte_functions(const Graph& graph, const Reporter& reporter);
 
 }  // namespace kiln::cpu

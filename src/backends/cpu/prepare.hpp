@@ -5,6 +5,7 @@
 
 #include "ir/graph.hpp"
 #include "kiln/config.hpp"
+#include "support/reporter.hpp"
 
 namespace kiln::cpu {
 
@@ -17,6 +18,6 @@ std::optional<Graph> widen_halves(const Graph& graph, const Config& config);
 std::optional<Graph> simplify_for_kernels(const Graph& graph);
 
 /// The concat_chaining pass: Concat(a, b, c) becomes Concat(ab, c) where the graph already has ab = Concat(a, b).
-std::optional<Graph> chain_concats(const Graph& graph);
+std::optional<Graph> chain_concats(const Graph& graph, const Reporter& reporter);
 
 }  // namespace kiln::cpu
