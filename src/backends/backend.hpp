@@ -214,6 +214,9 @@ class Backend {
   /// pack. `trial` binds them all at one of `lowering.shapes`; it needs every kernel to be ready for `bind`.
   virtual void finish(std::span<Step* const> /*steps*/, const Lowering& /*lowering*/,
                       const std::function<Trial(const Bindings&)>& /*trial*/) {}
+  /// Whether `finish` raced steps against each other, so that the plan is only a trial. Its cache then holds the
+  /// winners, and planning again leaves the others out.
+  virtual bool has_raced() const { return false; }
 };
 
 /// The arguments of a step at one set of shapes, with null addresses.

@@ -17,6 +17,7 @@ constexpr DevicePassInfo kDevicePasses[] = {
     {kResidualFusion, "residual_fusion", "GPU: computes a residual sum in the norm that reads it first"},
     {kAppendFusion, "append_fusion", "GPU: makes an attention's queries and appends to its caches in one kernel"},
     {kNormFusion, "norm_fusion", "GPU: normalises the rows of a matrix-vector product as it loads them"},
+    {kChainFusion, "chain_fusion", "H100: runs two or three GEMMs back to back in one kernel, where that wins"},
     {kConcatInputFusion, "concat_input_fusion", "H100: lets a convolution read both parts of a Concat in place"},
     {kDepthwiseFusion, "depthwise_fusion", "CPU: runs a depthwise convolution and its neighbours row by row"},
     {kPrologueFusion, "prologue_fusion", "CPU and H100: does element-wise work as a convolution copies its input"},

@@ -17,6 +17,7 @@ enum class DevicePass {
   kResidualFusion,
   kAppendFusion,
   kNormFusion,
+  kChainFusion,
   kConcatInputFusion,
   kDepthwiseFusion,
   kPrologueFusion,

@@ -61,7 +61,12 @@ Compiled::Compiled(Model given, std::optional<SavedKernels> saved) : model(std::
     state.bind(*step, false, true);
     tuning.shapes.push_back(std::move(*step));
   }
-  plan = make_plan(std::move(graph), state, {*devices, tuning.shapes, model.custom_ops, release});
+  plan = make_plan(graph, state, {*devices, tuning.shapes, model.custom_ops, release});
+  while (backend().has_raced()) {
+    plan.reset();
+    devices = std::make_unique<Devices>(kernels.device, devices->options());
+    plan = make_plan(graph, state, {*devices, tuning.shapes, model.custom_ops, release});
+  }
 }
 
 Compiled::Compiled(Model given, std::shared_ptr<const Compiled> planned)

@@ -29,6 +29,11 @@ class Case:
     reason: str | None = None
     weights: dict[str, tuple[int, ...]] = field(default_factory=dict)
     outputs: tuple[str, ...] = ("y",)
+    precision: str | None = None
+
+    @property
+    def words(self):
+        return ["--precision", self.precision] if self.precision else []
 
     def model(self, *first_outputs):
         outputs = ", ".join(f"float[] {name}" for name in (*first_outputs, *self.outputs))
@@ -112,6 +117,17 @@ CASES = [
         {"gain": (128,), "w": (128, 128)},
     ),
     Case(
+        "chain_fusion",
+        "cuda",
+        "float[4096, 64] x",
+        "a = MatMul(x, v) b = Relu(a) flipped = Transpose(b) early = MatMul(flipped, x) y = MatMul(b, w)",
+        ["MatMul MatMul"],
+        "early",
+        "an earlier node reads its result",
+        {"v": (64, 128), "w": (128, 64)},
+        precision="fp16",
+    ),
+    Case(
         "concat_input_fusion",
         "cuda",
         "float[1, 8, 8, 64] a, float[1, 8, 8, 64] b",
@@ -184,10 +200,9 @@ def plan(kiln, tmp_path):
         gpu = (
             machine(KILN_NVRTC=make_toolkit(tmp_path, "13.0-90"), XDG_CACHE_HOME=tmp_path) if device == "cuda" else None
         )
-        precision = "tf32" if device == "cuda" else "fp32"
-        done = kiln(
-            "build", tmp_path / "model.onnx", *words, "--precision", precision, "-o", tmp_path / "engine", env=gpu
-        )
+        if "--precision" not in words:
+            words += ("--precision", "tf32" if device == "cuda" else "fp32")
+        done = kiln("build", tmp_path / "model.onnx", *words, "-o", tmp_path / "engine", env=gpu)
         return {path.stem.split("-")[2]: path.read_text() for path in sorted(folder.glob("device-*"))}, done.stderr
 
     return build
@@ -200,20 +215,22 @@ def before_and_after(dumps, name):
 
 @EACH_CASE
 def test_a_pass_shows_what_it_made(plan, case):
-    dumps, _ = plan(case.model(), case.device)
+    dumps, _ = plan(case.model(), case.device, *case.words)
     assert before_and_after(dumps, case.name) == [[], case.made]
 
 
 @EACH_CASE
 def test_a_disabled_pass_changes_the_steps(plan, case):
-    fused, apart = (plan(case.model(), case.device, *words)[0] for words in ([], ["--disable-passes", case.name]))
+    fused, apart = (
+        plan(case.model(), case.device, *case.words, *words)[0] for words in ([], ["--disable-passes", case.name])
+    )
     assert case.name not in apart and not any(case.name in text for text in apart.values())
     assert apart["steps"] != fused["steps"]
 
 
 @EACH_CASE
 def test_a_pass_says_why_it_declined(plan, case):
-    _, log = plan(case.model(case.shared), case.device)
+    _, log = plan(case.model(case.shared), case.device, *case.words)
     assert re.search(rf"{case.name} keeps .* apart from .*: {case.reason}", log), log
 
 
@@ -221,12 +238,12 @@ def test_a_pass_says_why_it_declined(plan, case):
 @pytest.mark.parametrize("is_disabled", [False, True])
 def test_answers_are_the_same_with_and_without_a_pass(request, case, is_disabled):
     device = request.getfixturevalue("cuda") if case.device == "cuda" else "cpu"
-    model, precision = case.model(), "tf32" if case.device == "cuda" else "fp32"
+    model, precision = case.model(), case.precision or ("tf32" if case.device == "cuda" else "fp32")
     session = oracle(model)
     feed = {value.name: normal(*value.shape, seed=seed) for seed, value in enumerate(session.get_inputs())}
     engine = tensorkiln.build(model, device=device, precision=precision, disable_passes=[case.name] * is_disabled)
     for actual, expected in zip(engine.run(feed).values(), session.run(None, feed), strict=True):
-        assert np.linalg.norm(actual - expected) <= (2e-3 if precision == "tf32" else 1e-5) * np.linalg.norm(expected)
+        assert np.linalg.norm(actual - expected) <= (1e-5 if precision == "fp32" else 2e-3) * np.linalg.norm(expected)
 
 
 def test_concat_chaining_lets_dense_blocks_share_one_buffer(plan):

@@ -10,9 +10,11 @@
 #include "backends/cuda/ops/control/control.hpp"
 #include "backends/cuda/ops/conversion/conversion.hpp"
 #include "backends/cuda/ops/gemm/few_rows.hpp"
+#include "backends/cuda/ops/gemm/routes.hpp"
 #include "backends/cuda/ops/gemm/sm90/hopper.hpp"
 #include "backends/cuda/ops/lower.hpp"
 #include "backends/cuda/prepare.hpp"
+#include "backends/cuda/tune/tunable.hpp"
 #include "backends/cuda/tune/tuner.hpp"
 #include "backends/fp8_emulation.hpp"
 #include "support/files.hpp"
@@ -75,7 +77,16 @@ class CudaBackend final : public Backend {
 
   std::vector<Step> lower(const Region& region, const Lowering& lowering) override {
     const RegionJob job{region, lowering, library_};
-    return few_rows_.lower(job, [&] { return lower_region(job, wgmma_); });
+    std::vector<Step> steps = few_rows_.lower(job, [&] {
+      const std::vector<Route> routes = routes_of(job, wgmma_);
+      return routes.empty() ? lower_region(job, wgmma_) : lower_rivals(job, routes, choices_);
+    });
+    for (const Step& step : steps) {
+      if (auto* kernel = dynamic_cast<TunableKernel*>(step.kernel.get())) {
+        kernel->as_lowered = {step.nodes, step.inputs, step.outputs};
+      }
+    }
+    return steps;
   }
 
   Step lower_copy(const Node& concat, const ElementwiseWork& copy, const Lowering& lowering) override {
@@ -90,12 +101,16 @@ class CudaBackend final : public Backend {
       control_ = request_control_functions(library_);
     }
     library_.pack_uploads();
-    choose_kernels(library_, steps, lowering.shapes, trial);
+    has_raced_ |= choose_kernels(library_, choices_, steps, lowering.shapes, trial);
     library_.save_code();
   }
 
+  bool has_raced() const override { return has_raced_; }
+
  private:
   Library library_;
+  ChoiceCache choices_{library_};
+  bool has_raced_ = false;
   int ordinal_;
   hopper::Products wgmma_;
   FewRowProducts few_rows_;

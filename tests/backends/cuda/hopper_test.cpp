@@ -170,6 +170,44 @@ const HopperCase kHopperCases[] = {
        const Value turned = transpose(m, m.input(kU8, {n, 1, 336, 200}), {0, 1, 3, 2});
        return with_tail(m, op::MatMul{true}, m.input(kI8, {n, 3, 141, 336}), turned, 200, kU8, m.input(kU8, {n, 3, 141, 200}));
      }},
+    {"Bottleneck", "wgmma_chain", [](Model& m) {
+       m.tolerance = 4e-3;
+       const Dim n = batch(m);
+       const Value narrow = convolve(m, m.input(kF16, {n, 13, 11, 64}), {64, 3, 1, 1});
+       const Value wide = convolve(m, narrow, {256}, kF16, m.input(kF16, {n, 13, 11, 256}));
+       m.output(wide);
+       return convolve(m, wide, {64});
+     }},
+    {"ChainOverManyTiles", "wgmma_chain", [](Model& m) {
+       m.tolerance = 4e-3;
+       const Dim n = m.dynamic("n", {67, 1});
+       const Value narrow = convolve(m, m.input(kF16, {n, 35, 31, 16}), {32, 3, 1, 1});
+       const Value wide = convolve(m, narrow, {128}, kF16, m.input(kF16, {n, 35, 31, 128}));
+       return convolve(m, wide, {24});
+     }},
+    {"ChainWithShortcut", "wgmma_chain", [](Model& m) {
+       const Dim n = batch(m);
+       const Value skip = convolve(m, m.input(kBF16, {n, 26, 21, 72}), {200, 1, 2}, kBF16, {}, {});
+       return convolve(m, convolve(m, m.input(kBF16, {n, 13, 11, 24}), {128, 3, 1, 1}), {200}, kBF16, skip);
+     }},
+    {"Perceptron", "wgmma_chain", [](Model& m) {
+       const Value x = m.input(kF16, {batch(m), 131, 96});
+       return project(m, project(m, x, 384, kF16), 96, kF16, x, UnaryFn::kRelu);
+     }},
+    {"PerceptronToFloats", "wgmma_chain", [](Model& m) {
+       m.tolerance = 2e-3;
+       return project(m, project(m, m.input(kF16, {batch(m), 131, 40}), 192, kF16), 136, kF32);
+     }},
+    {"Int8Bottleneck", "wgmma_chain", [](Model& m) {
+       const Dim n = batch(m);
+       const Value narrow = convolve(m, m.input(kU8, {n, 13, 11, 32}), {64, 3, 1, 1});
+       const Value skip = convolve(m, m.input(kU8, {n, 13, 11, 48}), {256}, kI8, {}, {});
+       const Value wide = convolve(m, narrow, {256}, kU8, skip);
+       m.output(wide);
+       const Value next = convolve(m, wide, {80});
+       m.integer_slack = 2;
+       return next;
+     }},
     {"Int8Sums", "wgmma", [](Model& m) { return m.add(op::MatMul{true}, {m.input(kU8, {70, 2064}), m.weight(kI8, {24, 2064})}); }},
 };
 // clang-format on

@@ -51,7 +51,7 @@ std::vector<LoweredLayer> lower_model(const Define& define, int capability) {
       }
       const auto& kernel = dynamic_cast<const cuda::TunableKernel&>(*step.kernel);
       layers.push_back({kernel.family()});
-      for (const std::string& variant : kernel.candidates(arguments_of(step, shapes[0], Memory::cuda()))) {
+      for (const cuda::Variant& variant : kernel.candidates(arguments_of(step, shapes[0], Memory::cuda()))) {
         layers.back().variants.push_back(kernel.sources(variant));
       }
     }

@@ -34,6 +34,14 @@ def test_code_from_a_newer_nvrtc_than_the_driver_is_compiled_again(kiln, lenet, 
         assert ("compiled by NVRTC 13" in kiln("inspect", tmp_path / "engine", env=loaded_on).stderr) == is_replanned
 
 
+def test_a_build_fails_if_its_kernels_give_wrong_answers(kiln, lenet, toolkit, tmp_path):
+    """The stand-in runs no kernel, so every result is left as it was."""
+    gpu = machine(KILN_NVRTC=toolkit("13.0-90"), XDG_CACHE_HOME=tmp_path)
+    done = kiln("build", lenet / "lenet5.onnx", "--device=cuda", "-o", tmp_path / "engine", env=gpu, status=1)
+    assert "GPU kernels gave wrong answers on test data" in done.stderr and not (tmp_path / "engine").exists()
+    assert not list(tmp_path.rglob("*.choice"))
+
+
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 def test_a_t4_takes_large_tiles_and_heads_within_its_shared_memory(kiln, toolkit, tmp_path, precision):
     text = """g (float[4096, 512] a, float[512, 4096] b, float[1, 2, 300, 256] q) => (float[] c, float[] d) {

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "kiln/error.hpp"
+#include <set>
 
 namespace kiln::cuda::hopper {
 namespace {
@@ -24,12 +24,13 @@ TEST(HopperTiles, EveryProblemHasCandidatesThatFitTheDevice) {
                                 .ragged = kind == 4};
           const std::vector<Tile> tiles = candidate_tiles(problem, hopper_with(sms));
           ASSERT_FALSE(tiles.empty()) << rows << " x " << columns << ", kind " << kind;
+          std::set<std::string> names;
           for (const Tile& tile : tiles) {
             ASSERT_LE(tile.shared_bytes(problem), 232448);
             ASSERT_LE(tile.split, problem.steps);
             ASSERT_EQ(problem.group_outputs % tile.columns, 0);
             ASSERT_FALSE(tile.staged && (problem.ragged || tile.output_buffers < tile.teams || tile.stages < 2));
-            ASSERT_EQ(parse_tile(to_string(tile)), tile);
+            ASSERT_TRUE(names.insert(to_string(tile)).second) << "a cache could not tell two tiles apart";
           }
         }
       }
@@ -42,10 +43,6 @@ TEST(HopperTiles, AFewDeepRowsSplitKAndALargeProductIsPersistent) {
   const Tile large = candidate_tiles({.rows = 8192, .columns = 8192, .steps = 128}, hopper_with(132))[0];
   EXPECT_TRUE(large.staged);
   EXPECT_GE(large.rows() * large.columns, 128 * 192);
-}
-
-TEST(HopperTiles, RefusesANameThatIsNoTile) {
-  for (const char* name : {"", "64x32", "64x32w0k1s2", "64x32w1k1s2 "}) EXPECT_THROW(parse_tile(name), Error) << name;
 }
 
 }  // namespace

@@ -16,6 +16,8 @@ void fuse_residual(Fuser& fuser, const Device& device);
 void fuse_appends(Fuser& fuser, const Device& device);
 /// The matrix-vector kernel normalises its rows as it stages them.
 void fuse_matvec_norm(Fuser& fuser, const Device& device);
+/// A GEMM reads the result of the one before it from shared memory. The tuner races that against the two apart.
+void fuse_chain(Fuser& fuser, const Device& device);
 /// A convolution of two tensors that are joined by channel is the sum of a term for each.
 void fuse_concat_input(Fuser& fuser, const Device& device);
 /// A convolution that repacks its input anyway does the element-wise node before it, such as a cast, on the way.
@@ -24,6 +26,10 @@ void fuse_repack_prologue(Fuser& fuser, const Device& device);
 void fuse_shortcut(Fuser& fuser, const Device& device);
 /// A kernel computes an operand where it would have loaded it.
 void fuse_producers(Fuser& fuser, const Device& device);
+
+/// Whether no step before the root's reads `value`, which may then be written as late as that. `looks_through` says
+/// which earlier users need no step.
+bool is_first_read_by_root(const Fuser& fuser, Value value, const std::function<bool(const Node&)>& looks_through);
 
 std::vector<FusionPass> fusion_passes(const Device& device);
 

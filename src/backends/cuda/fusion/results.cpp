@@ -26,16 +26,6 @@ bool is_only_reader(const Fuser& fuser, Value value, const Node& node) {
   return user == &node && !fuser.lowering().is_needed(value);
 }
 
-/// Whether no step before the root's reads `value`, which may then be written as late as that. `looks_through` says
-/// which earlier users are views that need no step.
-bool is_first_read_by_root(const Fuser& fuser, Value value, const std::function<bool(const Node&)>& looks_through) {
-  return std::ranges::all_of(fuser.graph().users(value), [&](const Node* user) {
-    return user->position >= fuser.root().position ||
-           (looks_through(*user) && !fuser.lowering().is_needed(user->output()) &&
-            is_first_read_by_root(fuser, user->output(), looks_through));
-  });
-}
-
 /// Whether the wgmma kernel may take this product, if it writes a buffer of its own.
 bool may_have_faster_kernel(const Node& node, const Device& device) {
   return device.properties().uses_warpgroups() && is_product(node.op) && !node.op.is<op::ConvTranspose>() &&
@@ -57,6 +47,14 @@ Objection objection_to_writing_part(const Fuser& fuser, const std::vector<Elemen
 }
 
 }  // namespace
+
+bool is_first_read_by_root(const Fuser& fuser, Value value, const std::function<bool(const Node&)>& looks_through) {
+  return std::ranges::all_of(fuser.graph().users(value), [&](const Node* user) {
+    return user->position >= fuser.root().position ||
+           (looks_through(*user) && !fuser.lowering().is_needed(user->output()) &&
+            is_first_read_by_root(fuser, user->output(), looks_through));
+  });
+}
 
 void fuse_concat_output(Fuser& fuser, const Device& device) {
   const Node& concat = fuser.root();

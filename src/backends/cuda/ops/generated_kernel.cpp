@@ -1,7 +1,6 @@
 // The one Kernel class of every generated kernel.
 #include <algorithm>
 #include <bit>
-#include <charconv>
 
 #include "backends/cuda/ops/generator.hpp"
 #include "backends/cuda/tune/tunable.hpp"
@@ -10,21 +9,10 @@
 namespace kiln::cuda {
 namespace {
 
-std::string variant_name(const Ints& variant) {
+Variant named_variant(const Ints& values) {
   std::vector<std::string> parts;
-  for (const std::int64_t value : variant) parts.push_back(format("{}", value));
-  return join(parts, "x");
-}
-
-Ints parse_variant(std::string_view name, std::size_t fields) {
-  Ints variant(fields);
-  const char* at = name.data();
-  for (std::int64_t& value : variant) {
-    const auto [end, error] = std::from_chars(at, name.data() + name.size(), value);
-    if (error != std::errc() || value < 0) fail("'{}' is not a variant of this kernel", printable(name));
-    at = std::min(end + 1, name.data() + name.size());
-  }
-  return variant;
+  for (const std::int64_t value : values) parts.push_back(format("{}", value));
+  return {join(parts, "x"), values};
 }
 
 class GeneratedLaunch final : public Launch {
@@ -77,7 +65,7 @@ class GeneratedKernel final : public TunableKernel {
     for (const Bindings& symbols : g.lowering().shapes) {
       Shortlist& list = shortlists_.emplace_back();
       list.size = product(g.step_.outputs[0].shape).evaluate(symbols);
-      for (const Ints& variant : family_.candidates(symbols)) list.variants.push_back(variant_name(variant));
+      for (const Ints& variant : family_.candidates(symbols)) list.variants.push_back(named_variant(variant));
     }
     family_.candidates = nullptr;
   }
@@ -89,7 +77,7 @@ class GeneratedKernel final : public TunableKernel {
   std::size_t weight_bytes() const override { return weights_ && !shares_weights_ ? weights_->bytes : 0; }
   std::optional<SharedMatrix> matrix() const override { return SharedMatrix{weights_}; }
 
-  std::vector<std::string> candidates(const Arguments& shapes) const override {
+  std::vector<Variant> candidates(const Arguments& shapes) const override {
     const auto distance = [size = shapes.outputs[0].size()](const Shortlist& list) {
       return std::abs(list.size - size);
     };
@@ -98,8 +86,8 @@ class GeneratedKernel final : public TunableKernel {
         ->variants;
   }
 
-  std::vector<KernelSource> sources(const std::string& name) const override {
-    const Ints variant = parse_variant(name, family_.fields.size());
+  std::vector<KernelSource> sources(const Variant& named) const override {
+    const Ints& variant = named.as<Ints>();
     std::vector<KernelSource> result(family_.plan(variant, some_symbols_).phases.size());
     for (std::size_t phase = 0; phase < result.size(); ++phase) {
       ConfigStruct config = config_;
@@ -122,14 +110,14 @@ class GeneratedKernel final : public TunableKernel {
     Ints words(shapes.inputs.size() + shapes.outputs.size() + 2);
     for (const Dim& size : sizes_) words.push_back(size.evaluate(symbols));
     words.insert(words.end(), {0, weights_ ? std::bit_cast<std::int64_t>(weights_->memory.get()) : 0, 0, 0, 0});
-    LaunchPlan plan = family_.plan(parse_variant(choice.variant, family_.fields.size()), symbols);
+    LaunchPlan plan = family_.plan(choice.variant.as<Ints>(), symbols);
     return std::make_unique<GeneratedLaunch>(choice.functions, std::move(plan), std::move(words));
   }
 
  private:
   struct Shortlist {
     std::int64_t size = 0;
-    std::vector<std::string> variants;
+    std::vector<Variant> variants;
   };
 
   AnyKernelFamily family_;

@@ -24,6 +24,7 @@ Race::Race(StreamQueue& queue, Trial trial, Bindings symbols)
     if (has_output_elements(call.arguments)) launches_.back() = queue_.launches_of(*call.launch, call.arguments);
     append(all, launches_.back());
   }
+  resting_.resize(launches_.size());
   const KernelGraph network = queue_.make_graph(all);
   layer_microseconds_ = time_in_turns({&network, 1}, 3)[0] / static_cast<double>(launches_.size());
 }
@@ -84,20 +85,53 @@ std::vector<double> Race::time_alone(const Step& step, std::span<const Choice> c
   return times;
 }
 
+// What is missing on one side, at an end of the network, is added on the other.
+Race::Stretch Race::around(Stretch stretch, std::size_t before, std::size_t after) const {
+  auto& [first, last] = stretch;
+  while (before > 0 && first > 0) before -= !resting_[--first];
+  for (after += before; after > 0 && last < resting_.size();) after -= !resting_[last++];
+  while (after > 0 && first > 0) after -= !resting_[--first];
+  return stretch;
+}
+
+KernelGraph Race::graph_of(Stretch stretch, int repeats) const {
+  std::vector<KernelCall> calls;
+  for (int repeat = 0; repeat < repeats; ++repeat) {
+    for (std::size_t i = stretch.first; i < stretch.second; ++i) {
+      if (!resting_[i]) append(calls, launches_[i]);
+    }
+  }
+  return queue_.make_graph(calls);
+}
+
 std::vector<double> Race::time_in_network(std::span<Step* const> steps, std::span<const Choice> choices, int rounds) {
-  const auto wanted = static_cast<std::size_t>(std::clamp(kStretchMicroseconds / layer_microseconds_, 5.0, 128.0));
-  const std::size_t length = std::min(wanted, launches_.size());
-  const std::size_t begin = std::min(std::max<std::size_t>(position_of(*steps[0]), 2) - 2, launches_.size() - length);
+  const auto length = static_cast<std::size_t>(std::clamp(kStretchMicroseconds / layer_microseconds_, 5.0, 128.0));
+  const std::size_t position = position_of(*steps[0]);
+  const Stretch stretch = around({position, position + 1}, 2, length - 3);
   std::vector<KernelGraph> graphs;
   for (const Choice& choice : choices) {
-    std::vector<KernelCall> stretch;
-    for (std::size_t i = begin; i < begin + length; ++i) {
-      const bool varies = std::find(steps.begin(), steps.end(), trial_.calls[i].step) != steps.end();
-      append(stretch, varies ? launches_with(i, choice) : launches_[i]);
-    }
-    graphs.push_back(queue_.make_graph(stretch));
+    use(steps, choice);
+    graphs.push_back(graph_of(stretch, 1));
   }
   return time_in_turns(graphs, rounds);
+}
+
+std::vector<double> Race::time_routes(std::span<const std::vector<Step*>> routes, int rounds) {
+  Stretch own = {launches_.size(), 0};
+  for (const std::vector<Step*>& route : routes) {
+    own = {std::min(own.first, position_of(*route.front())), std::max(own.second, position_of(*route.back()) + 1)};
+  }
+  const int repeats = std::clamp(static_cast<int>(kStretchMicroseconds / 16 / layer_microseconds_), 1, 8);
+  std::vector<KernelGraph> graphs;
+  for (const std::vector<Step*>& taken : routes) {
+    for (const std::vector<Step*>& route : routes) {
+      for (const Step* step : route) rest(*step, &route != &taken);
+    }
+    graphs.push_back(graph_of(around(own, 2, 2), repeats));
+  }
+  std::vector<double> times = time_in_turns(graphs, rounds);
+  for (double& time : times) time /= repeats;
+  return times;
 }
 
 void Race::use(std::span<Step* const> steps, const Choice& choice) {

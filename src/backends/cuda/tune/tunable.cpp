@@ -4,20 +4,19 @@
 #include <cmath>
 #include <utility>
 
+#include "backends/cuda/tune/rivals.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cuda {
 
-std::int64_t offset_of(std::int64_t index, const Ints& shape, const Ints& strides) {
-  std::int64_t offset = 0;
-  for (std::size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) offset += index % shape[axis] * strides[axis];
-  return offset;
+bool TunableKernel::is_idle(const Bindings& symbols) const {
+  return (idles_at && idles_at(symbols)) || (rivalry && !rivalry->takes(route, symbols));
 }
 
 std::string TunableKernel::name() const {
   std::vector<std::string> parts = {family()};
   for (const Choice& choice : choices) {
-    if (std::find(parts.begin(), parts.end(), choice.variant) == parts.end()) parts.push_back(choice.variant);
+    if (std::ranges::count(parts, choice.variant.name) == 0) parts.push_back(choice.variant.name);
   }
   return join(parts, " ");
 }

@@ -4,14 +4,12 @@
 #include <numeric>
 
 #include "backends/cuda/jit/compiler.hpp"
-#include "backends/cuda/tune/race.hpp"
+#include "backends/cuda/tune/heats.hpp"
 #include "backends/cuda/tune/verifier.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cuda {
 namespace {
-
-using Choice = TunableKernel::Choice;
 
 // By optimization level: how many candidates are timed alone, how many of those inside the network, and how many once
 // more, when every neighbour has had its turn.
@@ -28,6 +26,7 @@ struct Contest {
   std::vector<Choice> candidates;  ///< The best so far is first.
   Choice baseline;
   bool open = false;
+  std::size_t finalists = 0;  ///< Of the candidates, once they were timed alone.
 
   const TunableKernel& kernel() const { return static_cast<const TunableKernel&>(*steps[0]->kernel); }
 
@@ -42,12 +41,34 @@ struct Contest {
 
 class Tuner {
  public:
-  Tuner(Library& library, const std::vector<Bindings>& shapes)
-      : library_(library),
-        options_(library.options()),
-        shapes_(shapes),
-        level_(library.has_gpu() && !options_.loading ? std::clamp(options_.config.optimization_level, 0, 5) : 0) {}
+  Tuner(Library& library, const ChoiceCache& cache, std::span<Step* const> steps, const std::vector<Bindings>& shapes)
+      : library_(library), options_(library.options()), cache_(cache), shapes_(shapes), level_(cache.level()) {
+    for (Step* step : steps) {
+      if (auto* kernel = dynamic_cast<TunableKernel*>(step->kernel.get())) enter(*step, *kernel);
+    }
+    for (std::size_t shape = 0; shape < shapes.size(); ++shape) heats_.emplace_back(steps, shape);
+  }
 
+  void run(const std::function<Trial(const Bindings&)>& trial) {
+    publish();
+    if (std::ranges::any_of(contests_, &Contest::open) || has_open_heats()) {
+      options_.reporter.progress("timing kernels", 0);
+      const Gpu::Scope scope(library_.gpu());
+      StreamQueue queue(library_.gpu(), library_.properties(), true);
+      for (std::size_t shape = 0; shape < shapes_.size(); ++shape) time_shape(shape, queue, trial);
+      verify(queue);
+      publish();
+    }
+    for (const Contest& contest : contests_) cache_.keep(contest.key, contest.candidates[0].variant.name, contest.open);
+    // The engine need not hold the code of a route that has lost.
+    for (const auto& [kernel, contests] : entries_) {
+      if (kernel->rivalry && !kernel->rivalry->ever_takes(kernel->route)) kernel->choices.clear();
+    }
+  }
+
+  bool has_open_heats() const { return !std::ranges::all_of(heats_, &OpenHeats::empty); }
+
+ private:
   void enter(Step& step, TunableKernel& kernel) {
     std::vector<std::size_t>& mine = entries_.emplace_back(&kernel, std::vector<std::size_t>()).second;
     const std::string signature = kernel.family() + kernel.signature();
@@ -72,31 +93,7 @@ class Tuner {
     }
   }
 
-  void run(const std::function<Trial(const Bindings&)>& trial) {
-    publish();
-    if (std::any_of(contests_.begin(), contests_.end(), [](const Contest& contest) { return contest.open; })) {
-      options_.reporter.progress("timing kernels", 0);
-      const Gpu::Scope scope(library_.gpu());
-      StreamQueue queue(library_.gpu(), library_.properties(), true);
-      for (std::size_t shape = 0; shape < shapes_.size(); ++shape) time_shape(shape, queue, trial);
-      verify(queue);
-      publish();
-    }
-    for (const Contest& contest : contests_) {
-      const std::string& variant = contest.candidates[0].variant;
-      if (contest.open) library_.disk().write(disk_key(contest), variant);
-      if (options_.cache) (*options_.cache)["choice/" + contest.key] = variant;
-    }
-  }
-
- private:
-  std::string disk_key(const Contest& contest) const {
-    const DeviceProperties& device = library_.properties();
-    return hash_text(format("{} {} {} {} {}", contest.key, device.name, device.sm_count, level_, sources_key_)) +
-           ".choice";
-  }
-
-  Choice request(const TunableKernel& kernel, std::int64_t size, const std::string& variant) {
+  Choice request(const TunableKernel& kernel, std::int64_t size, const Variant& variant) {
     Choice choice{size, variant};
     for (KernelSource& source : kernel.sources(variant))
       choice.functions.push_back(library_.request(std::move(source)));
@@ -104,21 +101,16 @@ class Tuner {
   }
 
   void list_candidates(Contest& contest) {
-    std::vector<std::string> names = contest.kernel().candidates(contest.arguments);
-    std::optional<std::string> known;
-    if (options_.cache && options_.cache->contains("choice/" + contest.key)) {
-      known = options_.cache->at("choice/" + contest.key);
-    } else if (level_ > 0) {
-      known = library_.disk().read(disk_key(contest));
-    }
+    std::vector<Variant> variants = contest.kernel().candidates(contest.arguments);
     const std::int64_t size = contest.arguments.outputs[0].size();
-    if (known && std::find(names.begin(), names.end(), *known) != names.end()) {
-      names = {*known};
+    const auto known = std::ranges::find(variants, cache_.find(contest.key).value_or(""), &Variant::name);
+    if (known != variants.end()) {
+      variants = {Variant(*known)};
     } else {
       contest.open = level_ > 0 && size > 0 && !contest.kernel().is_idle(shapes_[contest.shape]);
-      names.resize(std::min(names.size(), contest.open ? kTimedAlone[level_] : 1));
+      variants.resize(std::min(variants.size(), contest.open ? kTimedAlone[level_] : 1));
     }
-    for (const std::string& name : names) contest.candidates.push_back(request(contest.kernel(), size, name));
+    for (const Variant& variant : variants) contest.candidates.push_back(request(contest.kernel(), size, variant));
     contest.baseline = contest.candidates.at(0);
   }
 
@@ -139,7 +131,8 @@ class Tuner {
     for (Contest& contest : contests_) {
       if (contest.open && contest.shape == shape && contest.candidates.size() > 1) open.push_back(&contest);
     }
-    if (open.empty()) return;
+    OpenHeats& heats = heats_[shape];
+    if (open.empty() && heats.empty()) return;
     Trial bound;
     try {
       bound = trial(shapes_[shape]);
@@ -147,54 +140,60 @@ class Tuner {
       // The caller may never run this shape, as when it does not fit in memory.
       options_.reporter.info(format("kernels for one of the shapes are chosen without timing: {}", error.what()));
       for (Contest& contest : contests_) contest.open = contest.open && contest.shape != shape;
-      return;
+      return heats.decide(nullptr, cache_, options_.reporter);
     }
     Race race(queue, std::move(bound), shapes_[shape]);
-    std::vector<std::size_t> finalists;
-    const auto report = [&](const Contest& contest, std::string_view how, const std::vector<double>& times) {
-      std::string line = format("{} {} {}, us {}:", contest.steps[0]->nodes[0]->describe(), contest.kernel().family(),
-                                to_string(contest.arguments.outputs[0].shape), how);
-      for (std::size_t i = 0; i < times.size(); ++i)
-        line += format(" {} {:.2f}", contest.candidates[i].variant, times[i]);
-      options_.reporter.debug(line);
-      options_.reporter.progress("timing kernels",
-                                 static_cast<double>(++timed_) / static_cast<double>(3 * contests_.size()));
-    };
-    for (Contest* contest : open) {
+    for (std::size_t turn = 0, turns = heats.turns(); turn < turns; ++turn) {
+      const std::vector<const Step*> resting = heats.give_turn(turn, race);
+      const auto must_wait = [&](const Contest* contest) { return std::ranges::count(resting, contest->steps[0]) > 0; };
+      const auto due = std::ranges::stable_partition(open, must_wait);
+      time_contests(due, race);
+      open.erase(due.begin(), due.end());
+    }
+    heats.decide(&race, cache_, options_.reporter);
+  }
+
+  void time_contests(std::span<Contest* const> contests, Race& race) {
+    for (Contest* contest : contests) {
       const std::vector<double> times = race.time_alone(*contest->steps[0], contest->candidates);
-      report(*contest, "alone", times);
-      contest->rank(times);
-      race.use(contest->steps, contest->candidates[0]);
+      take_times(*contest, "alone", times, race);
       // Neighbours change a layer's time by a microsecond or two, and by a tenth through L2.
       const double limit = *std::min_element(times.begin(), times.end()) * 1.1 + 1.5;
-      const auto close = std::count_if(times.begin(), times.end(), [&](double time) { return time <= limit; });
-      finalists.push_back(close);
+      contest->finalists = std::ranges::count_if(times, [&](double time) { return time <= limit; });
     }
     for (const auto& [most, rounds] : {std::pair(kTimedInNetwork[level_], 7), std::pair(kTimedAgain[level_], 21)}) {
-      for (std::size_t i = 0; i < open.size(); ++i) {
-        Contest& contest = *open[i];
-        const auto entrants = std::span(contest.candidates).first(std::min(finalists[i], most));
+      for (Contest* contest : contests) {
+        const auto entrants = std::span(contest->candidates).first(std::min(contest->finalists, most));
         if (entrants.size() < 2) continue;
-        const std::vector<double> times = race.time_in_network(contest.steps, entrants, rounds);
-        report(contest, "among its neighbours", times);
-        contest.rank(times);
-        race.use(contest.steps, contest.candidates[0]);
+        take_times(*contest, "among its neighbours", race.time_in_network(contest->steps, entrants, rounds), race);
       }
     }
   }
 
+  void take_times(Contest& contest, std::string_view how, const std::vector<double>& times, Race& race) {
+    std::string line = format("{} {} {}, us {}:", contest.steps[0]->nodes[0]->describe(), contest.kernel().family(),
+                              to_string(contest.arguments.outputs[0].shape), how);
+    for (std::size_t i = 0; i < times.size(); ++i)
+      line += format(" {} {:.2f}", contest.candidates[i].variant.name, times[i]);
+    options_.reporter.debug(line);
+    options_.reporter.progress("timing kernels",
+                               static_cast<double>(++timed_) / static_cast<double>(3 * contests_.size()));
+    contest.rank(times);
+    race.use(contest.steps, contest.candidates[0]);
+  }
+
   void verify(StreamQueue& queue) {
-    Verifier verifier(queue);
+    Verifier verifier(queue, options_.config);
     std::vector<std::string> lines;
     for (const Contest& contest : contests_) {
-      // Two draws of random numbers never agree.
-      if (!contest.open || contest.steps[0]->nodes[0]->op.is<op::Random>()) continue;
+      // A kernel with one form is the same in every build, and the tests cover it.
+      if (!contest.open || (contest.candidates.size() < 2 && !is_product(contest.steps[0]->nodes[0]->op))) continue;
       options_.reporter.progress(
           "checking kernels", static_cast<double>(&contest - contests_.data()) / static_cast<double>(contests_.size()));
       const auto checked =
           std::span(contest.candidates).first(level_ >= kCheckEveryCandidate ? contest.candidates.size() : 1);
       for (const std::string& fault :
-           verifier.faults(contest.kernel(), checked, contest.baseline, contest.arguments, shapes_[contest.shape])) {
+           verifier.faults(contest.kernel(), checked, contest.baseline, shapes_[contest.shape])) {
         lines.push_back(format("{}, {}", contest.steps[0]->nodes[0]->describe(), fault));
       }
     }
@@ -205,9 +204,10 @@ class Tuner {
 
   Library& library_;
   const BackendOptions& options_;
+  const ChoiceCache& cache_;
   const std::vector<Bindings>& shapes_;
   const int level_;
-  const std::string sources_key_ = embedded_sources_key();
+  std::vector<OpenHeats> heats_;  ///< By shape.
   std::vector<Contest> contests_;
   std::map<std::string, std::size_t> by_key_;
   std::vector<std::pair<TunableKernel*, std::vector<std::size_t>>> entries_;
@@ -216,13 +216,12 @@ class Tuner {
 
 }  // namespace
 
-void choose_kernels(Library& library, std::span<Step* const> steps, const std::vector<Bindings>& shapes,
-                    const std::function<Trial(const Bindings&)>& trial) {
-  Tuner tuner(library, shapes);
-  for (Step* step : steps) {
-    if (auto* kernel = dynamic_cast<TunableKernel*>(step->kernel.get())) tuner.enter(*step, *kernel);
-  }
+bool choose_kernels(Library& library, const ChoiceCache& cache, std::span<Step* const> steps,
+                    const std::vector<Bindings>& shapes, const std::function<Trial(const Bindings&)>& trial) {
+  Tuner tuner(library, cache, steps, shapes);
+  const bool races_routes = tuner.has_open_heats();
   tuner.run(trial);
+  return races_routes;
 }
 
 }  // namespace kiln::cuda

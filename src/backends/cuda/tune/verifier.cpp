@@ -2,150 +2,208 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
+#include "backends/cuda/tune/oracle.hpp"
+#include "backends/reference/excerpts.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
+#include "support/parallel.hpp"
 
 namespace kiln::cuda {
 namespace {
 
-constexpr std::int64_t kPeriod = 10007;  // A prime, so that no stride meets the same elements again.
-constexpr std::int64_t kSamples = 200;
-constexpr std::int64_t kAlignedElements = 256;
-
-std::uint64_t next_random(std::uint64_t& state) {
-  state = state * 6364136223846793005ULL + 1442695040888963407ULL;
-  return state >> 33;
-}
-
-// Where a view's first element goes in a buffer of its own, and that buffer's size; both in elements.
-struct Placement {
-  std::int64_t first = 0, size = 1;
-};
-
-Placement place(const TensorView& view, std::size_t index) {
-  Placement placement;
-  for (std::size_t axis = 0; axis < view.shape.size(); ++axis) {
-    const std::int64_t reach = std::max<std::int64_t>(view.shape[axis] - 1, 0) * view.strides[axis];
-    (reach < 0 ? placement.first : placement.size) += std::abs(reach);
-  }
-  // Inputs of one type share a buffer, and must not be equal.
-  placement.first = round_up(placement.first, kAlignedElements) + static_cast<std::int64_t>(index) * kAlignedElements;
-  placement.size += placement.first;
-  return placement;
-}
+/// A sample is a run of neighbours, which cost the Oracle little more than one of them.
+constexpr std::size_t kSamples = 32;
+constexpr std::int64_t kSampleLength = 8;
+constexpr std::int64_t kLargestWholeOutput = 8 << 20;
+/// Of the elements that differ by more than rounding, the worst are put to the Oracle's slower question.
+constexpr std::size_t kDoubts = 6;
 
 // Each coordinate is the first or the last of its axis as often as it is anything else.
-Ints sample_indices(const Ints& shape) {
-  Ints indices = {0, element_count(shape) - 1};
+std::vector<Ints> sample_indices(Ints shape) {
+  if (element_count(shape) == 0) return {};
+  if (shape.empty()) shape = {1};
+  const std::int64_t length = std::min(shape.back(), kSampleLength);
+  std::vector<Ints> samples(kSamples, Ints(length));
   std::uint64_t state = 1;
-  while (static_cast<std::int64_t>(indices.size()) < kSamples) {
+  for (std::size_t sample = 0; sample < kSamples; ++sample) {
     std::int64_t index = 0;
-    for (const std::int64_t size : shape) {
-      const auto kind = next_random(state) % 4;
-      index = index * size + (kind == 0   ? 0
-                              : kind == 1 ? size - 1
-                                          : static_cast<std::int64_t>(next_random(state)) % size);
+    for (const std::int64_t& size : shape) {
+      const std::int64_t last = size - (&size == &shape.back() ? length : 1);
+      const std::uint64_t kind = sample < 2 ? sample : next_random(state) % 4;
+      const auto anywhere = static_cast<std::int64_t>(next_random(state)) % (last + 1);
+      index = index * size + (kind == 0 ? 0 : kind == 1 ? last : anywhere);
     }
-    indices.push_back(index);
+    std::iota(samples[sample].begin(), samples[sample].end(), index);
   }
-  return indices;
+  std::ranges::sort(samples);
+  samples.erase(std::unique(samples.begin(), samples.end()), samples.end());
+  return samples;
 }
 
-// Empty if they agree. An epilogue with a step or a pole in it may throw out an element or two.
-std::string disagreement(const std::vector<double>& got, const std::vector<double>& want, const Ints& indices,
-                         DType dtype) {
+double root_mean_square(const std::vector<double>& values) {
   double squares = 0;
-  for (const double value : want) squares += std::isfinite(value) ? value * value : 0;
-  const double typical = std::sqrt(squares / static_cast<double>(want.size()));
-  std::vector<std::int64_t> wrong;
-  std::string first;
-  for (std::size_t i = 0; i < want.size(); ++i) {
-    const double allowed = is_float(dtype) ? 0.02 * (std::abs(want[i]) + typical) : 1;
-    if (got[i] == want[i] || std::abs(got[i] - want[i]) <= allowed || !std::isfinite(want[i])) continue;
-    if (wrong.empty()) first = format("element {} is {} and should be {}", indices[i], got[i], want[i]);
-    if (std::find(wrong.begin(), wrong.end(), indices[i]) == wrong.end()) wrong.push_back(indices[i]);
-  }
-  return wrong.size() > 2 ? format("{}, and {} more differ", first, wrong.size() - 1) : "";
+  for (const double value : values) squares += std::isfinite(value) ? value * value : 0;
+  return std::sqrt(squares / static_cast<double>(values.size()));
 }
+
+/// One output of the step, with the elements that are checked.
+struct CheckedOutput {
+  const Operand& window;
+  TensorView view;
+  Resource memory = {};
+  Ints indices = {};
+  std::vector<double> wanted = {};
+  std::optional<Tensor> first_whole = {};
+};
+
+class Check {
+ public:
+  Check(const TunableKernel& kernel, const Bindings& symbols, RandomMemory& memory, const Config& config)
+      : kernel_(kernel),
+        symbols_(symbols),
+        memory_(memory),
+        device_(Memory::cuda(memory.queue().gpu().ordinal())),
+        data_(kernel.as_lowered, symbols, memory),
+        oracle_(kernel.as_lowered, std::bind_front(&TestData::elements, &data_), symbols, config),
+        arguments_(arguments_of(kernel.as_lowered, symbols, device_)) {
+    const Step& step = kernel.as_lowered;
+    for (std::size_t i = 0; i < step.inputs.size(); ++i) {
+      place(arguments_.inputs[i], data_.address(step.inputs[i].buffer), arguments_.input_offsets[i]);
+    }
+    for (std::size_t i = 0; i < step.outputs.size(); ++i) outputs_.push_back({step.outputs[i], arguments_.outputs[i]});
+  }
+
+  void find_wanted(const Choice& baseline) {
+    bool needs_baseline = false;
+    for (CheckedOutput& output : outputs_) needs_baseline |= !ask_oracle(output);
+    if (!needs_baseline) return;
+    run(baseline);
+    for (CheckedOutput& output : outputs_) {
+      if (output.wanted.empty()) output.wanted = fetch_samples(output);
+    }
+  }
+
+  /// Empty if it is right.
+  std::string fault_of(const Choice& choice, bool compares_whole) {
+    run(choice);
+    for (CheckedOutput& output : outputs_) {
+      std::string fault = disagreement(output, fetch_samples(output), output.wanted, &output.indices);
+      if (fault.empty() && compares_whole) fault = disagreement_with_first(output);
+      if (!fault.empty()) return fault;
+    }
+    return {};
+  }
+
+ private:
+  static void place(TensorView& view, void* buffer, std::int64_t offset) {
+    view.data = static_cast<std::byte*>(buffer) + offset * static_cast<std::int64_t>(size_of(view.dtype));
+  }
+
+  bool ask_oracle(CheckedOutput& output) const {
+    const std::vector<Ints> samples = sample_indices(output.view.shape);
+    for (const Ints& sample : samples) output.indices.insert(output.indices.end(), sample.begin(), sample.end());
+    std::vector<std::optional<std::vector<double>>> answers(samples.size());
+    if (samples.empty()) return true;
+    if (data_.is_consistent()) answers[0] = oracle_.expected(output.window, samples[0]);
+    if (!answers[0]) return false;
+    for_each_in_parallel(samples.size() - 1,
+                         [&](std::size_t i) { answers[i + 1] = oracle_.expected(output.window, samples[i + 1]); });
+    if (std::ranges::count(answers, std::optional<std::vector<double>>()) > 0) return false;
+    for (const auto& answer : answers) output.wanted.insert(output.wanted.end(), answer->begin(), answer->end());
+    return true;
+  }
+
+  std::int64_t buffer_size(const CheckedOutput& output) const {
+    return product(output.window.buffer.shape()).evaluate(symbols_);
+  }
+
+  void run(const Choice& choice) {
+    const Tensor poison = Tensor::from_ints(DType::kUInt8, {1 << 16}, {0x7f});
+    for (std::size_t i = 0; i < outputs_.size(); ++i) {
+      CheckedOutput& output = outputs_[i];
+      output.memory.reset();
+      output.memory = memory_.filled(buffer_size(output) * size_of(output.view.dtype), poison);
+      place(output.view, output.memory.get(), arguments_.output_offsets[i]);
+      arguments_.outputs[i] = output.view;
+    }
+    StreamQueue& queue = memory_.queue();
+    const auto launch = kernel_.bind_choice(choice, arguments_, symbols_);
+    const Resource workspace = launch->workspace_bytes() ? queue.gpu().allocate(launch->workspace_bytes()) : nullptr;
+    arguments_.workspace = workspace.get();
+    launch->run(arguments_, queue);
+    queue.synchronize();
+  }
+
+  Tensor download(const Resource& memory, DType dtype, std::int64_t count) const {
+    Tensor tensor(dtype, {count});
+    memory_.queue().copy(tensor.data(), Memory::host(), memory.get(), device_, tensor.bytes());
+    return tensor;
+  }
+
+  std::vector<double> fetch_samples(const CheckedOutput& output) const {
+    const TensorView& view = output.view;
+    const auto size = static_cast<std::int64_t>(size_of(view.dtype));
+    const Resource samples = memory_.queue().gpu().allocate(output.indices.size() * size);
+    auto* next = static_cast<std::byte*>(samples.get());
+    for (const std::int64_t offset : reference::offsets_in(view.shape, view.strides, 0, output.indices)) {
+      memory_.queue().copy(std::exchange(next, next + size), device_, view.as<std::byte>() + offset * size, device_,
+                           size);
+    }
+    return download(samples, view.dtype, std::ssize(output.indices)).to_doubles();
+  }
+
+  std::string disagreement_with_first(CheckedOutput& output) const {
+    if (buffer_size(output) > kLargestWholeOutput) return {};
+    const Tensor buffer = download(output.memory, output.view.dtype, buffer_size(output));
+    TensorView view{nullptr, buffer.dtype(), output.view.shape, output.view.strides};
+    place(view, buffer.data(), output.window.offset.evaluate(symbols_));
+    const Tensor got = Tensor::copy_of(view);
+    if (!output.first_whole) output.first_whole = got;
+    if (same_contents(got, *output.first_whole)) return {};
+    return disagreement(output, got.to_doubles(), output.first_whole->to_doubles(), nullptr);
+  }
+
+  /// The elements are those at `indices`, or else all.
+  std::string disagreement(const CheckedOutput& output, const std::vector<double>& got,
+                           const std::vector<double>& wanted, const Ints* indices) const {
+    const double typical = root_mean_square(wanted);
+    std::vector<std::pair<double, std::size_t>> doubts;
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      if (oracle_.are_close(got[i], wanted[i], typical, output.view.dtype)) continue;
+      doubts.emplace_back(std::isnan(got[i]) ? HUGE_VAL : std::abs(got[i] - wanted[i]), i);
+    }
+    std::ranges::sort(doubts, std::greater());
+    for (const auto& [error, i] : std::span(doubts).first(std::min(doubts.size(), kDoubts))) {
+      const std::int64_t index = indices ? (*indices)[i] : static_cast<std::int64_t>(i);
+      if (oracle_.is_within_reach(got[i], output.window, index, typical)) continue;
+      return format("element {} is {} and should be {}, and {} differ in all", index, got[i], wanted[i], doubts.size());
+    }
+    return {};
+  }
+
+  const TunableKernel& kernel_;
+  const Bindings& symbols_;
+  RandomMemory& memory_;
+  Memory device_;
+  TestData data_;
+  Oracle oracle_;
+  Arguments arguments_;
+  std::vector<CheckedOutput> outputs_;
+};
 
 }  // namespace
 
-void Verifier::fill(std::byte* memory, std::size_t bytes, const Tensor& period) {
-  const Memory device = Memory::cuda(queue_.gpu().ordinal());
-  queue_.copy(memory, device, period.data(), Memory::host(), std::min(bytes, period.bytes()));
-  for (std::size_t done = period.bytes(); done < bytes; done *= 2) {
-    queue_.copy(memory + done, device, memory, device, std::min(done, bytes - done));
-  }
-}
-
-std::byte* Verifier::random_elements(DType dtype, std::size_t bytes) {
-  Pattern& pattern = patterns_[dtype];
-  if (pattern.values.empty()) {
-    std::uint64_t state = 2;
-    for (std::int64_t i = 0; i < kPeriod; ++i) {
-      const auto byte = static_cast<double>(next_random(state) % 256);
-      pattern.values.push_back(is_float(dtype) ? (byte - 127.5) / 128 : is_signed(dtype) ? byte - 128 : byte);
-    }
-    pattern.period = Tensor::from_doubles(dtype, {kPeriod}, pattern.values);
-    pattern.values = pattern.period.to_doubles();
-  }
-  if (bytes > pattern.bytes) {
-    pattern.memory.reset();
-    pattern.memory = queue_.gpu().allocate(pattern.bytes = bytes);
-    fill(static_cast<std::byte*>(pattern.memory.get()), bytes, pattern.period);
-  }
-  return static_cast<std::byte*>(pattern.memory.get());
-}
-
-std::vector<std::string> Verifier::faults(const TunableKernel& kernel, std::span<const TunableKernel::Choice> choices,
-                                          const TunableKernel::Choice& baseline, Arguments arguments,
-                                          const Bindings& symbols) {
-  const Gpu& gpu = queue_.gpu();
-  Ints firsts;
-  for (int pass = 0; pass < 2; ++pass) {  // A later input may move the buffer of an earlier one.
-    firsts.clear();
-    for (TensorView& view : arguments.inputs) {
-      const auto [first, size] = place(view, firsts.size());
-      view.data = random_elements(view.dtype, size * size_of(view.dtype)) + first * size_of(view.dtype);
-      firsts.push_back(first);
-    }
-  }
-  std::vector<Resource> outputs;
-  for (TensorView& view : arguments.outputs) {
-    view.data = outputs.emplace_back(gpu.allocate(place(view, 0).size * size_of(view.dtype))).get();
-  }
-  const TensorView& output = arguments.outputs[0];
-  const std::size_t element = size_of(output.dtype);
-  const Ints indices = sample_indices(output.shape);
-  const Tensor poison = Tensor::from_ints(DType::kUInt8, {1 << 16}, {0x7f});
-  const Resource samples = gpu.allocate(indices.size() * element);
-  const Memory device = Memory::cuda(gpu.ordinal());
-
-  const auto run = [&](const TunableKernel::Choice& choice) {
-    const auto launch = kernel.bind_choice(choice, arguments, symbols);
-    const Resource workspace = launch->workspace_bytes() ? gpu.allocate(launch->workspace_bytes()) : nullptr;
-    arguments.workspace = workspace.get();
-    fill(output.as<std::byte>(), place(output, 0).size * element, poison);
-    launch->run(arguments, queue_);
-    for (std::size_t i = 0; i < indices.size(); ++i) {
-      queue_.copy(static_cast<std::byte*>(samples.get()) + i * element, device,
-                  output.as<std::byte>() + offset_of(indices[i], output.shape, output.strides) * element, device,
-                  element);
-    }
-    const Tensor got(output.dtype, {static_cast<std::int64_t>(indices.size())});
-    queue_.copy(got.data(), Memory::host(), samples.get(), device, got.bytes());
-    return got.to_doubles();
-  };
-  const auto read = [&](std::size_t input, std::int64_t offset) {
-    return patterns_[arguments.inputs[input].dtype].values[(firsts[input] + offset) % kPeriod];
-  };
-  std::vector<double> want = kernel.expected(arguments, symbols, read, indices);
-  if (want.empty()) want = run(baseline);
+std::vector<std::string> Verifier::faults(const TunableKernel& kernel, std::span<const Choice> choices,
+                                          const Choice& baseline, const Bindings& symbols) {
+  Check check(kernel, symbols, memory_, config_);
+  check.find_wanted(baseline);
   std::vector<std::string> found;
-  for (const TunableKernel::Choice& choice : choices) {
-    const std::string fault = disagreement(run(choice), want, indices, output.dtype);
-    if (!fault.empty()) found.push_back(format("{} {}: {}", kernel.family(), choice.variant, fault));
+  for (const Choice& choice : choices) {
+    const std::string fault = check.fault_of(choice, choices.size() > 1);
+    if (!fault.empty()) found.push_back(format("{} {}: {}", kernel.family(), choice.variant.name, fault));
   }
   return found;
 }

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/cuda/ops/gemm/sm90/expected.hpp"
+#include "backends/cuda/ops/gemm/sm90/chain_kernel.hpp"
 #include "backends/cuda/ops/gemm/sm90/launch.hpp"
 #include "backends/cuda/ops/gemm/sm90/packing.hpp"
 #include "backends/cuda/ops/gemm/sm90/sources.hpp"
 #include "backends/cuda/ops/gemm/sm90/terms.hpp"
+#include "backends/cuda/tune/tunable.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cuda::hopper {
@@ -15,9 +16,10 @@ namespace {
 
 class ProductKernel final : public TunableKernel {
  public:
-  explicit ProductKernel(std::shared_ptr<const Layer> layer) : layer_(std::move(layer)), plan_(layer_->plan) {}
+  ProductKernel(std::shared_ptr<const Layer> layer, bool reverse, std::size_t weight_bytes)
+      : layer_(std::move(layer)), plan_(layer_->plan), reverse_(reverse), weight_bytes_(weight_bytes) {}
 
-  std::size_t weight_bytes() const override { return layer_->weights->bytes; }
+  std::size_t weight_bytes() const override { return weight_bytes_; }
 
   // Its pitches are run-time values, while the portable kernels have theirs in their code.
   bool follows_buffer_to(const Operand& place) const override { return suits_bulk_copies(place) && as_matrix(place); }
@@ -36,73 +38,88 @@ class ProductKernel final : public TunableKernel {
                                            : "");
   }
 
-  std::string signature() const override {
-    std::string text = format("{} {}", plan_source(plan_), to_string(plan_.weight_type));
-    for (const Term& term : plan_.terms) {
-      for (const Axis& axis : term.axes) text += format(" {}/{}/{}", axis.taps, axis.stride, axis.dilation);
-      text += format(" {}", term.groups);
-    }
-    return plan_.terms[0].repack.empty() ? text : text + repack_source(plan_).text;
-  }
+  std::string signature() const override { return signature_of(plan_); }
 
-  std::vector<std::string> candidates(const Arguments& shapes) const override {
-    Problem problem = layer_->problem_at(shapes);
+  std::vector<Variant> candidates(const Arguments& shapes) const override {
+    Problem problem = layer_->problem_at(shapes.outputs[0].shape);
     problem.rows = std::max<std::int64_t>(problem.rows, 1);
-    std::vector<std::string> names;
-    for (const Tile& tile : candidate_tiles(problem, layer_->device)) names.push_back(to_string(tile));
-    return names;
+    std::vector<Variant> variants;
+    for (const Tile& tile : candidate_tiles(problem, layer_->device)) variants.push_back({to_string(tile), tile});
+    return variants;
   }
 
-  double estimate(const std::string& variant, const Arguments& shapes) const override {
-    return estimate_microseconds(parse_tile(variant), layer_->problem_at(shapes), layer_->device);
+  double estimate(const Variant& variant, const Arguments& shapes) const override {
+    return estimate_microseconds(variant.as<Tile>(), layer_->problem_at(shapes.outputs[0].shape), layer_->device);
   }
 
-  std::vector<KernelSource> sources(const std::string& variant) const override {
-    std::vector<KernelSource> list = {product_source(plan_, parse_tile(variant))};
+  std::vector<KernelSource> sources(const Variant& variant) const override {
+    std::vector<KernelSource> list = {product_source(plan_, variant.as<Tile>())};
     if (!plan_.terms[0].repack.empty()) list.push_back(repack_source(plan_));
     return list;
   }
 
   std::unique_ptr<Launch> bind_choice(const Choice& choice, const Arguments& shapes,
                                       const Bindings& symbols) const override {
-    return make_launch(layer_, parse_tile(choice.variant), choice.functions, shapes, symbols);
-  }
-
-  std::vector<double> expected(const Arguments& shapes, const Bindings& symbols, const ElementReader& read,
-                               const Ints& indices) const override {
-    return expected_elements(plan_, shapes, symbols, read, indices);
+    return make_launch(layer_, choice.variant.as<Tile>(), reverse_, choice.functions, shapes, symbols);
   }
 
  private:
   std::shared_ptr<const Layer> layer_;
   const Plan& plan_;
+  bool reverse_;
+  std::size_t weight_bytes_;
 };
 
 }  // namespace
 
-std::optional<Step> Products::lower(const Node& node, const RegionJob& job) {
-  std::optional<Plan> made = make_plan(node, {job.region, job.lowering, job.device});
-  if (!made) return std::nullopt;
-  Plan& plan = *made;
-  if (&node != &job.region.root()) plan.nodes.push_back(&job.region.root());
+std::pair<std::shared_ptr<const Layer>, std::size_t> Products::layer_of(const Plan& plan, const RegionJob& job) {
+  std::weak_ptr<const Layer>& known = layers_[plan.nodes[0]];
+  if (const auto shared = known.lock()) return {shared, 0};
   const auto layer = std::make_shared<Layer>(Layer{plan, job.device.properties()});
   for (const EpilogueInput& input : plan.epilogue_inputs) {
     if (input.kind == EpilogueInput::kScalar) layer->scalars.push_back(constant_words(*input.values)[0]);
   }
-  layer->reverse = reverse_ = !reverse_;
-  layer->weights =
-      job.device.upload(static_cast<std::size_t>(packed_bytes(plan.problem)), [layer, release = job.lowering.release] {
-        Tensor packed = pack_weights(layer->plan);
-        for (const Term& term : layer->plan.terms) {
-          if (term.weights) release(*term.weights);
-        }
-        return packed;
-      });
-  return Step{std::move(plan.nodes),
-              std::move(plan.inputs),
-              {plan.output},
-              std::make_shared<ProductKernel>(layer),
-              plan.input_type == DType::kFloat32 ? "tf32" : ""};
+  const auto bytes = static_cast<std::size_t>(packed_bytes(plan.problem));
+  layer->weights = job.device.upload(bytes, [layer, release = job.lowering.release] {
+    Tensor packed = pack_weights(layer->plan);
+    for (const Term& term : layer->plan.terms) {
+      if (term.weights) release(*term.weights);
+    }
+    return packed;
+  });
+  known = layer;
+  return {layer, bytes};
+}
+
+std::optional<Step> Products::lower(const Node& node, const RegionJob& job) {
+  const std::optional<Plan> plan = make_plan(node, {job.region, job.lowering, job.device});
+  if (!plan) return std::nullopt;
+  Step step = lower(*plan, job);
+  if (&node != &job.region.root()) step.nodes.push_back(&job.region.root());
+  return step;
+}
+
+Step Products::lower(const Plan& plan, const RegionJob& job) {
+  const auto [layer, weight_bytes] = layer_of(plan, job);
+  reverse = !reverse;
+  return {plan.nodes,
+          plan.inputs,
+          {plan.output},
+          std::make_shared<ProductKernel>(layer, reverse, weight_bytes),
+          plan.input_type == DType::kFloat32 ? "tf32" : ""};
+}
+
+Step Products::lower(const Chain& chain, const RegionJob& job) {
+  ChainLayers layers;
+  std::size_t weight_bytes = 0;
+  for (const Chain::Role role : Chain::kRoles) {
+    if (!chain.gemms[role]) continue;
+    const auto [layer, bytes] = layer_of(*chain.gemms[role], job);
+    layers[role] = layer;
+    weight_bytes += bytes;
+  }
+  reverse = !reverse;
+  return chain_step(layers, chain.stores_body, reverse, weight_bytes);
 }
 
 }  // namespace kiln::cuda::hopper

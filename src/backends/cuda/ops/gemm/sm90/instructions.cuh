@@ -31,6 +31,17 @@ DEV bool elect() {
   return chosen;
 }
 
+// Lets bulk copies and warpgroup products see what this thread wrote to shared memory. A barrier must follow.
+DEV void publish_to_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Warpgroup products run in the background, in groups.
+DEV void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int kGroupsLeft>
+DEV void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
 // clang-format off
 DEV void load_bytes(u32 to, const char* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"

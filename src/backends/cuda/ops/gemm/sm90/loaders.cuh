@@ -3,6 +3,18 @@
 
 #include "ops/gemm/sm90/block.cuh"
 
+/// A row of the GEMM, as a position in the output.
+struct Pixel {
+  u32 row, image, y, x;
+
+  DEV Pixel(const ProductParameters& p, u32 row) : row(row) {
+    const u32 line = row / p.width;
+    x = row - line * p.width;
+    image = line / p.height;
+    y = line - image * p.height;
+  }
+};
+
 /// Where the next K step of a tile lies in the input.
 template <int kStepChannels>
 struct Cursor {
@@ -10,11 +22,11 @@ struct Cursor {
   Walk walk;
   int x, y, first_channel, channel, end_channel, dx, dy;
 
-  DEV void enter(const ProductParameters& p, bool second, int out_x, int out_y) {
+  DEV void enter(const ProductParameters& p, bool second, const Pixel& first) {
     map = &p.input_maps[second];
     walk = second ? p.walks[1] : p.walks[0];
-    x = out_x * walk.stride_x - walk.pad_x;
-    y = out_y * walk.stride_y - walk.pad_y;
+    x = first.x * walk.stride_x - walk.pad_x;
+    y = first.y * walk.stride_y - walk.pad_y;
     channel = first_channel;
     end_channel = first_channel + walk.chunks * kStepChannels;
     dx = dy = 0;
@@ -24,6 +36,13 @@ struct Cursor {
     channel += (steps - tap * walk.chunks) * kStepChannels;
     dx = tap % walk.taps_x * walk.dilation_x;
     dy = tap / walk.taps_x * walk.dilation_y;
+  }
+  DEV void load(u32 to, const Pixel& first, u32 barrier) const {
+    if (walk.im2col) {
+      load_im2col(to, *map, channel, x, y, first.image, dx, dy, barrier);
+    } else {
+      load_tile(to, *map, channel, first.row, barrier);
+    }
   }
   DEV void advance() {
     if ((channel += kStepChannels) != end_channel) return;
@@ -56,28 +75,22 @@ struct ImplicitGemmLoader {
       NO_UNROLL
       for (int slot = 0; slot < ahead; ++slot) load_weights(slot, slot);  // They do not depend on the previous kernel.
 
-      const u32 line = u32(at.y) / p.width, out_x = at.y - line * p.width;
-      const u32 image = line / p.height, out_y = line - image * p.height;
+      const Pixel pixel(p, at.y);
       const bool starts_second = C::kSplit > 1 && C::kTerms > 1 && b.work.first_step >= p.first_term_steps;
       Cursor<Tile::kStepChannels> c;
       c.first_channel = p.group_inputs ? u32(at.x) / p.group_outputs * p.group_inputs : 0;
-      c.enter(p, starts_second, out_x, out_y);
+      c.enter(p, starts_second, pixel);
       if (C::kSplit > 1) c.skip(b.work.first_step - (starts_second ? p.first_term_steps : 0));
       const auto load_input = [&](int step) {
-        const u32 to = b.memory.input_slot(stage), barrier = b.memory.full + 8 * stage;
-        if (c.walk.im2col) {
-          load_im2col(to, *c.map, c.channel, c.x, c.y, image, c.dx, c.dy, barrier);
-        } else {
-          load_tile(to, *c.map, c.channel, at.y, barrier);
-        }
+        c.load(b.memory.input_slot(stage), pixel, b.memory.full + 8 * stage);
         c.advance();
-        if (C::kTerms > 1 && step + 1 == p.first_term_steps) c.enter(p, true, out_x, out_y);
+        if (C::kTerms > 1 && step + 1 == p.first_term_steps) c.enter(p, true, pixel);
         if (++stage == p.stages) stage = 0, parity ^= 1;
       };
       int step = b.work.first_step;
       if (round == 0) {
         // Has the divisions done before the wait.
-        asm volatile("" ::"r"(c.x), "r"(c.y), "r"(image), "r"(c.channel), "r"(c.dx), "r"(c.dy));
+        asm volatile("" ::"r"(c.x), "r"(c.y), "r"(pixel.image), "r"(c.channel), "r"(c.dx), "r"(c.dy));
         wait_for_previous_kernel();
         NO_UNROLL
         for (; step < b.work.first_step + ahead; ++step) load_input(step);

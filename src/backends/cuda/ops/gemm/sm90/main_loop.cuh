@@ -6,32 +6,50 @@ template <class C>
 struct MainLoop {
   using Tile = GemmTile<C>;
 
+  static DEV void pin(typename Tile::Sums& sums) {
+    UNROLL
+    for (int slab = 0; slab < C::kSumSets * C::kSlabs; ++slab) C::pin(sums[slab]);
+  }
+
+  static DEV void clear(typename Tile::Sums& sums) {
+    UNROLL
+    for (int i = 0; i < C::kSumSets * C::kSlabs * C::kColumns / 2; ++i)
+      sums[i / (C::kColumns / 2)][i % (C::kColumns / 2)] = 0;
+    pin(sums);
+  }
+
+  /// Starts the products of one K step, for the warpgroup's own rows of the tile at `input_tile`.
+  static DEV void multiply(typename Tile::Sums& sums, int set, u32 input_tile, u32 weight_tile, int warp) {
+    const u64 input =
+        operand_descriptor<C::kStepBytes, C::kLeftTransposed>(input_tile + warp / 4 * C::kSlabs * 64 * C::kStepBytes);
+    const u64 weights = operand_descriptor<C::kStepBytes, C::kRightTransposed>(weight_tile);
+    UNROLL
+    for (int i = 0; i < C::kStepBytes / 32; ++i) {
+      UNROLL
+      for (int slab = 0; slab < C::kSlabs; ++slab) {
+        C::multiply_add(sums[set * C::kSlabs + slab],
+                        input + slab * 4 * C::kStepBytes + i * kDescriptorStep<C::kLeftTransposed>,
+                        weights + i * kDescriptorStep<C::kRightTransposed>);
+      }
+    }
+  }
+
   /// Adds up the K steps of the block's `round`th tile.
   static DEV void run(const Block<C>& b, typename Tile::Sums& sums, int round, int team, int warp) {
     const bool first_lane = threadIdx.x % 32 == 0;
     const u32 before = C::kStaged ? round * b.work.steps : 0;  // K steps that earlier tiles put through the ring.
     int stage = C::kStaged ? before % b.p.stages : 0, parity = C::kStaged ? before / b.p.stages & 1 : 0, previous = 0;
-    UNROLL
-    for (int slab = 0; slab < C::kSumSets * C::kSlabs; ++slab) C::pin(sums[slab]);
+    pin(sums);
     // A parity cannot tell phases two apart, so a team may not look at the ring before its turn.
     if (C::kTeams > 1) barrier_wait(b.memory.turn + 8 * team, (round / 2 + team + 1) & 1);
     int step = 0;
     const auto multiply_step = [&](int set) {
-      const u64 input = operand_descriptor<C::kStepBytes, C::kLeftTransposed>(
-          b.memory.input_slot(stage) + warp / 4 * C::kSlabs * 64 * C::kStepBytes);
-      const u64 weights = operand_descriptor<C::kStepBytes, C::kRightTransposed>(b.memory.weight_slot(stage, step));
+      const u32 input = b.memory.input_slot(stage), weights = b.memory.weight_slot(stage, step);
       barrier_wait(b.memory.full + 8 * stage, parity);
-      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-      UNROLL
-      for (int i = 0; i < C::kStepBytes / 32; ++i) {
-        UNROLL
-        for (int slab = 0; slab < C::kSlabs; ++slab) {
-          C::multiply_add(sums[set * C::kSlabs + slab],
-                          input + slab * 4 * C::kStepBytes + i * kDescriptorStep<C::kLeftTransposed>,
-                          weights + i * kDescriptorStep<C::kRightTransposed>);
-        }
-      }
-      asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      begin_products();
+      multiply(sums, set, input, weights, warp);
+      commit_products();
+      wait_for_products<1>();
       if (step && first_lane) barrier_arrive(b.memory.empty + 8 * previous);
       previous = stage;
       if (++stage == b.p.stages) stage = 0, parity ^= 1;
@@ -44,9 +62,8 @@ struct MainLoop {
       } while (++step < (set + 1 < C::kSumSets ? b.p.first_term_steps : b.work.steps));
     }
     if (C::kTeams > 1 && first_lane) barrier_arrive(b.memory.turn + 8 * (1 - team));
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    UNROLL
-    for (int slab = 0; slab < C::kSumSets * C::kSlabs; ++slab) C::pin(sums[slab]);
+    wait_for_products<0>();
+    pin(sums);
     if (C::kStaged && first_lane) barrier_arrive(b.memory.empty + 8 * previous);
     if constexpr (C::kBatched) trade_sums(sums);
   }

@@ -55,6 +55,22 @@ struct ProductParameters {
   FaultSink fault_sink;
 };
 
+constexpr int kChainBoxBytes = 128, kMaxChainBoxes = 8, kChainBarrierBytes = 1024;
+constexpr int kChainLoaderRegisters = 40;
+
+// The registers of a chain's multiplying threads: the block's, less those that its loading warpgroup keeps.
+constexpr int chain_registers(int warpgroups) {
+  const int at_launch = 512 / (warpgroups + 1) / 8 * 8;
+  return warpgroups == 1 ? 255 : (at_launch * (warpgroups + 1) - kChainLoaderRegisters) / warpgroups / 8 * 8;
+}
+
+// See chain.cuh. A GEMM that the chain lacks has no parameters.
+struct ChainParameters {
+  ProductParameters head, body, tail;
+  int input_slots, weight_slots, box_slots;
+  int keeps_weights;  // The ring holds all the weights, which are loaded once.
+};
+
 constexpr int kRepackThreads = 256;
 
 // How many pixels a block repacks through shared memory, or 0 where each thread makes one 16-byte chunk by itself.

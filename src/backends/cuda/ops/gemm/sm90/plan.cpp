@@ -203,7 +203,7 @@ bool fits_workspace(const Plan& plan, const Lowering& lowering, const Config& co
 
 // Its own buffer, or its window of the Concat at the root.
 std::optional<Operand> destination(const Node& node, const Region& region) {
-  if (&node == &region.root()) return whole(node.output());
+  if (&node == &region.root() || region.has(node, DevicePass::kChainFusion)) return whole(node.output());
   const std::vector<Value>& parts = region.root().inputs;
   const auto part = std::ranges::find(parts, node.output());
   if (part == parts.end()) return std::nullopt;

@@ -89,8 +89,8 @@ struct Request {
   const Device& device;
 };
 
-/// Empty if the kernel cannot compute `node`: the region's root, or a part of the Concat that is. Of the nodes that
-/// were fused into it, the plan lists those that the kernel can do.
+/// Empty if the kernel cannot compute `node`: the region's root, a GEMM chained to it, or a part of the Concat that is
+/// the root. Of the nodes that were fused into it, the plan lists those that the kernel can do.
 std::optional<Plan> make_plan(const Node& node, const Request& request);
 
 /// The size of a term's repacked input: [N, H, W, packed channels].

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/jit/config_struct.hpp"
+#include "backends/cuda/ops/gemm/sm90/parameters.cuh"
 #include "backends/cuda/ops/gemm/sm90/rounding.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -135,11 +136,7 @@ ConfigStruct problem_config(const Plan& plan) {
   return config;
 }
 
-}  // namespace
-
-std::string plan_source(const Plan& plan) { return problem_config(plan).members(); }
-
-KernelSource product_source(const Plan& plan, const Tile& tile) {
+ConfigStruct tile_config(const Plan& plan, const Tile& tile, int box_bytes) {
   ConfigStruct config = problem_config(plan);
   config.constant("kColumns", tile.columns);
   config.constant("kWarpgroups", tile.warpgroups);
@@ -147,10 +144,46 @@ KernelSource product_source(const Plan& plan, const Tile& tile) {
   config.constant("kStaged", tile.staged);
   config.constant("kTeams", tile.teams);
   config.constant("kSplit", tile.split);
-  config.constant("kBoxBytes", tile.box_bytes(plan.problem));
-  config.constant("kBlocksPerSm", tile.blocks_per_sm(plan.problem));
+  config.constant("kBoxBytes", box_bytes);
   config.append(format("  WGMMA_MEMBERS(\"{}\", SUMS_OF_{}, \"+{}\")\n", mma_text(plan, tile.columns), tile.columns,
                        is_float(plan.input_type) ? 'f' : 'r'));
+  return config;
+}
+
+}  // namespace
+
+std::string signature_of(const Plan& plan) {
+  std::string text = format("{} {}", problem_config(plan).members(), to_string(plan.weight_type));
+  for (const Term& term : plan.terms) {
+    for (const Axis& axis : term.axes) text += format(" {}/{}/{}", axis.taps, axis.stride, axis.dilation);
+    text += format(" {}", term.groups);
+  }
+  return plan.terms[0].repack.empty() ? text : text + repack_source(plan).text;
+}
+
+KernelSource chain_source(const Chain& chain, int warpgroups) {
+  constexpr const char* kRoles[] = {"Head", "Body", "Tail"};
+  std::string text = "#include \"ops/gemm/sm90/chain.cuh\"\n";
+  ConfigStruct config;
+  for (const Chain::Role role : Chain::kRoles) {
+    const Plan* plan = chain.gemms[role];
+    config.append(format("  using {} = {}Config;\n", kRoles[role], kRoles[plan ? role : Chain::kBody]));
+    if (!plan) continue;
+    const int box_bytes = role == Chain::kHead ? chain.body().problem.step_bytes : kChainBoxBytes;
+    ConfigStruct gemm = tile_config(*plan, chain.tile(role, warpgroups), box_bytes);
+    gemm.constant("kSteps", plan->problem.steps);
+    gemm.constant("kFirstTermSteps", plan->steps(plan->terms[0]));
+    text += gemm.text(format("{}Config", kRoles[role]));
+  }
+  config.constant("kHasHead", chain.head() != nullptr);
+  config.constant("kHasTail", chain.tail() != nullptr);
+  config.constant("kStoresBody", chain.stores_body);
+  return {"hopper_chain", text + config.text("Config") + "CHAIN_KERNEL(hopper_chain, Config)\n"};
+}
+
+KernelSource product_source(const Plan& plan, const Tile& tile) {
+  ConfigStruct config = tile_config(plan, tile, tile.box_bytes(plan.problem));
+  config.constant("kBlocksPerSm", tile.blocks_per_sm(plan.problem));
   const char* loader = plan.problem.batched ? "BatchLoader" : "ImplicitGemmLoader";
   return {"hopper_product",
           format("#include \"ops/gemm/sm90/gemm.cuh\"\n{}GEMM_KERNEL(hopper_product, Config, {}, {})\n",

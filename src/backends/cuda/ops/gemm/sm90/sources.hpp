@@ -1,13 +1,15 @@
-// The text that instantiates gemm.cuh and repack.cuh.
+// The text that instantiates gemm.cuh, chain.cuh and repack.cuh.
 #pragma once
 
-#include "backends/cuda/ops/gemm/sm90/plan.hpp"
+#include "backends/cuda/ops/gemm/sm90/chain_tiles.hpp"
 
 namespace kiln::cuda::hopper {
 
-/// What is the same for every tile. It holds no size, so that layers share their code.
-std::string plan_source(const Plan& plan);
+/// See TunableKernel::signature.
+std::string signature_of(const Plan& plan);
+/// It holds no size, so that layers share their code.
 KernelSource product_source(const Plan& plan, const Tile& tile);
+KernelSource chain_source(const Chain& chain, int warpgroups);
 KernelSource repack_source(const Plan& plan);
 
 }  // namespace kiln::cuda::hopper

@@ -46,46 +46,50 @@ struct StagedStore {
   static DEV void before_wait(const Block<C>&) {}
   DEV void after_wait(const Block<C>&, int2, int) {}
 
-  /// Turns the residual tile in shared memory into the output tile.
-  DEV void store(const Block<C>& b, const typename Tile::Sums& sums, int round, int2, int warp) {
-    const int lane = threadIdx.x % 32, quarter = lane % 4, buffer = u32(round) % b.p.output_buffers;
-    const int swizzle = C::kBoxBytes == 128 ? lane / 4 * 16 : 0;
-    const int2 at = b.work.origin(round);
+  /// Turns one piece of a warp's rows from residuals into results, in the swizzled `box` that holds that piece.
+  static DEV void finish_piece(const ProductParameters& p, const typename Tile::Sums& sums, int piece, char* box,
+                               const char* table, int2 at, int warp, Faults& faults) {
     using Chunk = Either<Tile::kOutBytes == 1, uint2, uint4>;
     constexpr int kChunks = sizeof(Piece) / sizeof(Chunk);
+    const int lane = threadIdx.x % 32, quarter = lane % 4;
+    const int swizzle = C::kBoxBytes == 128 ? lane / 4 * 16 : C::kBoxBytes == 64 ? lane / 8 * 16 : 0;
+    const u32 channel = first_channel(piece, quarter, C::kGroup);
+    const auto unit = [&](int j) { return (j / 2 * Tile::kPieces + piece) * 2 + j % 2; };
+    const auto cell = [&](int j, int chunk) -> Chunk& {
+      const int byte = (channel - Tile::box_of(piece) * Tile::kBoxColumns) * Tile::kOutBytes + 16 * chunk;
+      return *reinterpret_cast<Chunk*>(box + Tile::unit_row(warp, unit(j)) * C::kBoxBytes + (byte ^ swizzle));
+    };
+    Piece io[2 * C::kSlabs] = {};
+    UNROLL
+    for (int i = 0; i < 2 * C::kSlabs * kChunks * C::kHasResidual; ++i) {
+      reinterpret_cast<Chunk*>(io)[i] = cell(i / kChunks, i % kChunks);
+    }
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto constants = Finisher::load_constants(table, piece, half, quarter);
+      UNROLL
+      for (int j = 0; j < 2 * C::kSlabs; ++j) {
+        Finisher::finish(p, io[j], half, Finisher::gather(sums, unit(j), half),
+                         Finisher::gather(sums, unit(j), half, C::kSumSets - 1), constants,
+                         at.y + Tile::unit_row(warp, unit(j)), p.rows, at.x + channel, faults);
+      }
+    }
+    UNROLL
+    for (int i = 0; i < 2 * C::kSlabs * kChunks; ++i) cell(i / kChunks, i % kChunks) = reinterpret_cast<Chunk*>(io)[i];
+  }
+
+  DEV void store(const Block<C>& b, const typename Tile::Sums& sums, int round, int2, int warp) {
+    const int buffer = u32(round) % b.p.output_buffers;
+    const int2 at = b.work.origin(round);
+    char* const tile = shared + b.memory.output_at + buffer * Tile::kTileBytes;
+    const char* const table = shared + b.memory.table_at + buffer * Tile::kTableBytes;
     Faults faults;
     barrier_wait(b.memory.ready + 8 * buffer, u32(round) / b.p.output_buffers & 1);
     UNROLL
     for (int piece = 0; piece < Tile::kPieces; ++piece) {
-      const u32 channel = first_channel(piece, quarter, C::kGroup);
-      const int box = first_channel(piece, 0, C::kGroup) / Tile::kBoxColumns;
-      char* const tile = shared + b.memory.output_at + buffer * Tile::kTileBytes + box * Tile::kRows * C::kBoxBytes;
-      const auto unit = [&](int j) { return (j / 2 * Tile::kPieces + piece) * 2 + j % 2; };
-      const auto cell = [&](int j, int chunk) -> Chunk& {
-        const int byte = (channel - box * Tile::kBoxColumns) * Tile::kOutBytes + 16 * chunk;
-        return *reinterpret_cast<Chunk*>(tile + Tile::unit_row(warp, unit(j)) * C::kBoxBytes + (byte ^ swizzle));
-      };
-      Piece io[2 * C::kSlabs] = {};
-      UNROLL
-      for (int i = 0; i < 2 * C::kSlabs * kChunks * C::kHasResidual; ++i) {
-        reinterpret_cast<Chunk*>(io)[i] = cell(i / kChunks, i % kChunks);
-      }
-      UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const auto constants =
-            Finisher::load_constants(shared + b.memory.table_at + buffer * Tile::kTableBytes, piece, half, quarter);
-        UNROLL
-        for (int j = 0; j < 2 * C::kSlabs; ++j) {
-          Finisher::finish(b.p, io[j], half, Finisher::gather(sums, unit(j), half),
-                           Finisher::gather(sums, unit(j), half, C::kSumSets - 1), constants,
-                           at.y + Tile::unit_row(warp, unit(j)), b.p.rows, at.x + channel, faults);
-        }
-      }
-      UNROLL
-      for (int i = 0; i < 2 * C::kSlabs * kChunks; ++i)
-        cell(i / kChunks, i % kChunks) = reinterpret_cast<Chunk*>(io)[i];
+      finish_piece(b.p, sums, piece, tile + Tile::box_of(piece) * Tile::kRows * C::kBoxBytes, table, at, warp, faults);
     }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_to_async_proxy();
     // Every lane arrives: racecheck does not see one lane's arrival as covering the reads of the others.
     barrier_arrive(b.memory.done + 8 * buffer);
     faults.report(b.p.fault_sink);

@@ -45,6 +45,8 @@ struct GemmTile {
 
   using Sums = typename C::Sum[C::kSumSets * C::kSlabs][C::kColumns / 2];
 
+  /// Which bulk store takes a piece.
+  static DEV constexpr int box_of(int piece) { return first_channel(piece, 0, C::kGroup) / kBoxColumns; }
   /// Unit u of a warp is piece u / 2 % kPieces of this row of the tile.
   static DEV int unit_row(int warp, int unit) {
     return (warp / 4 * C::kSlabs + unit / 2 / kPieces) * 64 + warp % 4 * 16 + unit % 2 * 8 + threadIdx.x % 32 / 4;

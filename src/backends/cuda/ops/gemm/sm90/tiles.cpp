@@ -1,7 +1,6 @@
 #include "backends/cuda/ops/gemm/sm90/tiles.hpp"
 
 #include <algorithm>
-#include <charconv>
 
 #include "backends/cuda/ops/gemm/sm90/parameters.cuh"
 #include "support/format.hpp"
@@ -120,28 +119,6 @@ std::string to_string(const Tile& tile) {
                 tile.keeps_weights ? "r" : "");
 }
 
-Tile parse_tile(const std::string& name) {
-  // Every layer of a new shape comes here, so it is written for speed.
-  const char *at = name.data(), *const end = at + name.size();
-  const auto number = [&](int& value) {
-    at = std::from_chars(at, end, value = 0).ptr;
-    return value > 0;
-  };
-  const auto letter = [&](char wanted) { return at != end && *at == wanted && ++at; };
-  Tile tile;
-  int rows = 0;
-  bool valid = number(rows) && letter('x') && number(tile.columns) && letter('w') && number(tile.warpgroups);
-  tile.staged = letter('t');
-  valid = valid && (tile.staged ? number(tile.teams) && letter('p') && number(tile.per_sm) && letter('o') &&
-                                      number(tile.output_buffers)
-                                : letter('k') && number(tile.split));
-  valid = valid && letter('s') && number(tile.stages);
-  tile.keeps_weights = tile.staged && letter('r');
-  if (!valid || at != end) fail("'{}' names no tile", printable(name));
-  tile.slabs = rows / 64 / tile.warpgroups;
-  return tile;
-}
-
 double estimate_microseconds(const Tile& tile, const Problem& problem, const DeviceProperties& device) {
   constexpr double kCycles = 1750;   // In a microsecond.
   constexpr double kIntake = 90e3;   // Bytes that an SM takes in from L2 in a microsecond.
@@ -175,6 +152,11 @@ double estimate_microseconds(const Tile& tile, const Problem& problem, const Dev
   // A block that takes over half an SM keeps the next kernel from fetching its weights early.
   const double crowding = tile.shared_bytes(problem) * resident > device.shared_per_sm / 2.0 ? 0.3 : 0;
   return 0.5 + rounds / resident + rounds * (steps * step + std::max(epilogue, traffic)) - early + exchange + crowding;
+}
+
+double memory_microseconds(double bytes) {
+  constexpr double kCached = 24e6, kCacheRate = 5.5e6, kMemoryRate = 2.8e6;
+  return std::max(bytes / kCacheRate, (bytes - kCached / 2) / kMemoryRate);
 }
 
 std::vector<Tile> candidate_tiles(const Problem& problem, const DeviceProperties& device) {

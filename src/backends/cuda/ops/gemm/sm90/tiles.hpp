@@ -45,10 +45,12 @@ struct Tile {
 /// "64x32w1k4s6" is split four ways with six stages; "128x256w2t1p1o2s3" is persistent, and with a last "r" its
 /// weights stay resident.
 std::string to_string(const Tile& tile);
-Tile parse_tile(const std::string& name);
 
 /// A guess, which only has to order tiles well.
 double estimate_microseconds(const Tile& tile, const Problem& problem, const DeviceProperties& device);
+
+/// What the memory alone takes to move so many bytes. Those that fit in the L2 cache move faster.
+double memory_microseconds(double bytes);
 
 /// Never empty; the lowest estimate is first.
 std::vector<Tile> candidate_tiles(const Problem& problem, const DeviceProperties& device);
