@@ -149,8 +149,10 @@ Engine open_like_trtexec(Arguments& flags) {
   std::vector<std::string> names;
   for (const TensorSpec& spec : engine.inputs()) names.push_back(spec.name);
   flags = with_input_names(flags, [&] { return names; });
-  if (flags.on("--refitFromOnnx")) {
-    engine.refit(flags.text("--onnx"));
+  if (flags.has("--refitFromOnnx")) {
+    const std::string own = flags.text("--refitFromOnnx"), file = own == "true" ? flags.text("--onnx") : own;
+    if (file.empty()) throw UsageError("write --refitFromOnnx=FILE");
+    engine.refit(file);
   } else if (flags.has("--onnx")) {
     trtexec_warning("--onnx is ignored with --loadEngine, unless --refitFromOnnx is given");
   }
@@ -163,9 +165,8 @@ Result run_trtexec(const std::vector<std::string>& words) {
                    kTrtexecExample)};
   }
   Arguments flags = parse_trtexec(words);
-  if (!flags.has("--onnx") && (!flags.has("--loadEngine") || flags.on("--refitFromOnnx"))) {
-    throw UsageError(flags.on("--refitFromOnnx") ? "--refitFromOnnx needs --onnx=FILE"
-                                                 : "give one of --onnx=FILE and --loadEngine=FILE");
+  if (!flags.has("--onnx") && !flags.has("--loadEngine")) {
+    throw UsageError("give one of --onnx=FILE and --loadEngine=FILE");
   }
   const TimingPlan plan{flags.number("--warmUp", 200), runs_for_ever(flags) ? 1 : flags.number("--duration", 3),
                         flags.text("--iterations") == "0" ? 1 : flags.count("--iterations", 10),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 
 #include "cli/settings.hpp"
 #include "support/format.hpp"
@@ -61,7 +62,7 @@ constexpr TrtexecFlag kTrtexecFlags[] = {
     {"infStreams", "N", "How many runs are in flight at once"},
     {"skipInference", "", "Only build"},
     {"refit", "", "Needs nothing: every engine can be refitted"},
-    {"refitFromOnnx", "", "Put the weights of --onnx into the engine of --loadEngine"},
+    {"refitFromOnnx", "", "Put the weights of --onnx, or of =FILE, into the engine of --loadEngine"},
     {"dumpRefit", "", "Print the weights that a refit takes"},
     {"timeRefit", "", "Time a refit of every weight, on a copy of the engine"},
     {"timeDeserialize", "", "Time a load from memory, in place of the runs"},
@@ -88,10 +89,13 @@ constexpr std::string_view kIdleFlags =
     "runtimePlatform safe separateProfileRun setPluginsToSerialize sleepTime stripAllWeights stripWeights "
     "tacticSources tempdir tempfileControls threads tilingOptimizationLevel uint8AsymmetricQuantizationDLA "
     "useManagedMemory useRuntime useSpinWait vc versionCompatible weightStreamingBudget weightless "
-    "adjustForDLA cpuOnly enablePluginOverride enableUInt8AsymmetricQuantizationDLA reportCapabilityDLA "
-    "skipConsistency ";
+    "adjustForDLA continue cpuOnly enablePluginOverride includeDataTransfers noSpinWait reportCapabilityDLA "
+    "saveAllEngines setBuildRoute tuneBuildRouteFile tuneBuildRoutes tuningCacheFile tuningSearch tuningTimeOut ";
+/// These compare results with expected ones.
+constexpr std::string_view kCheckingFlags = " accuracyAlgorithm accuracyThreshold atol loadRefOutputs refPair rtol ";
 constexpr std::string_view kRefusedFlags =
-    " batch buildDLAStandalone deploy int4 maxBatch model output safetyPlugins saveAllDebugTensors "
+    " batch buildDLAStandalone deploy dryRun helpBuildRoute int4 maxBatch model output safetyPlugins "
+    "saveAllDebugTensors "
     "saveDebugTensors sparsity uff uffInput useDLACore ";
 
 bool is_listed(std::string_view list, const std::string& name) {
@@ -146,7 +150,10 @@ Arguments parse_trtexec(const std::vector<std::string>& words) {
   for (const std::string& word : words) {
     const std::size_t equals = word.find('=');
     std::string name = word.starts_with("--") ? word.substr(0, equals).substr(2) : "";
-    const std::string value = equals == std::string::npos ? "" : word.substr(equals + 1);
+    std::string value = equals == std::string::npos ? "" : word.substr(equals + 1);
+    // No shell expands this one, so trtexec does.
+    const char* home = std::getenv("HOME");
+    if (name == "onnx" && value.starts_with("~/") && home) value.replace(0, 1, home);
     for (const auto& [synonym, ours] : kSynonyms) name = name == synonym ? ours : name;
     if (const auto* flag = std::ranges::find(kTrtexecFlags, name, &TrtexecFlag::name);
         flag != std::end(kTrtexecFlags)) {
@@ -156,6 +163,8 @@ Arguments parse_trtexec(const std::vector<std::string>& words) {
         opt_shapes_by_profile.emplace(flags.has("--profile") ? flags.all("--profile").back() : "0", value);
     } else if (is_listed(kIdleFlags, name) || is_harmless(name, value, words)) {
       trtexec_warning(format("--{} has no meaning here, and is ignored", name));
+    } else if (is_listed(kCheckingFlags, name)) {
+      throw UsageError(format("--{} is not supported; `kiln check` compares an engine's results", name));
     } else if (is_listed(kRefusedFlags, name)) {
       throw UsageError(format("{} is not supported, and ignoring it would change the results", printable(word)));
     } else {

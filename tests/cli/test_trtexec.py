@@ -99,6 +99,7 @@ def test_refitting_and_deserializing(kiln, built, text_model, tmp_path):
     report = kiln.json(*line, f"--onnx={other}", "--timeRefit", "--dumpRefit", cwd=tmp_path)
     assert (report["outputs"][0]["values"], report["refittable"]) == ([1, 2], ["w"]) and report["refit_ms"] > 0
     assert kiln.json(*line, f"--onnx={other}", "--refitFromOnnx", cwd=tmp_path)["outputs"][0]["values"] == [5, 7]
+    assert kiln.json(*line, f"--refitFromOnnx={other}", cwd=tmp_path)["outputs"][0]["values"] == [5, 7]
     report = kiln.json(*line, "--timeDeserialize", cwd=tmp_path)
     assert report["deserialize_ms"] > 0 and "runs" not in report
     assert tensorkiln.__version__ in kiln(*line, "--getPlanVersionOnly", cwd=tmp_path).stdout
@@ -144,6 +145,8 @@ def test_flags_without_a_meaning_are_warned_of(kiln, model, tmp_path):
         "--l2LimitForTiling=0",
         "--useDLACore=-1",
         "--markDebug=z:0",
+        "--noSpinWait",
+        "--tuningSearch=fast",
         "--optShapesCalib=x:1x4",
     ]
     result = kiln("trtexec", f"--onnx={model}", f"--timingCacheFile={cache}", *idle, *QUICK)
@@ -157,6 +160,7 @@ def test_flags_without_a_meaning_are_warned_of(kiln, model, tmp_path):
     [
         ("--int4", "change the results"),
         ("--inputIOFormats=fp16:chw", "change the results"),
+        ("--loadRefOutputs=z:z.bin", "kiln check"),
         ("--sparsity=force", "change the results"),
         ("--saveengine=x", "Did you mean '--saveEngine'"),
         ("--shapes", "--shapes=NAME"),
