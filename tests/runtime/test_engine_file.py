@@ -11,6 +11,7 @@ import tensorkiln
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 RELEASE_0_2 = Path(__file__).parent / "format_1_release_0_2"
+FP8 = Path(__file__).parent / "format_1_fp8"
 
 
 def lookup():
@@ -137,6 +138,15 @@ def test_engines_of_release_0_2_open_whole(name, error, settings, device):
     if weights := recorded_in_0_2(name, "weight"):
         engine.refit(weights)
         assert_gives("refitted")
+
+
+@pytest.mark.parametrize(("name", "error", "products"), [("calibrated", 0.07, 2), ("quantised", 1e-3, 1)])
+def test_fp8_engines_open_whole(name, error, products, device):
+    engine, recorded = tensorkiln.load(FP8 / f"{name}.kiln", device=device), np.load(FP8 / "recorded.npz")
+    assert sum(layer.op in ("Conv", "MatMul") and "fp8" in layer.precision for layer in engine.layers) == products
+    for expected in (recorded[name], recorded[f"{name}/refitted"]):
+        assert np.linalg.norm(engine.run([recorded["x"]])["y"] - expected) <= error * np.linalg.norm(expected)
+        engine.refit({"dense": recorded["dense"]})
 
 
 def test_an_engine_of_release_0_2_keeps_a_state(device):
