@@ -63,7 +63,8 @@ class Generation::Impl {
     if (options_.state && texts > 1) check_sharing_a_state(is_padded, is_one_batch, !options_.stop.empty());
     if (is_one_batch) {
       for (std::int64_t i = 0; i < texts; ++i) prompts[i].insert(prompts[i].begin(), padding[i].size(), prompts[i][0]);
-      batches_.push_back({inputs, options_.state ? *options_.state : engine.state(), 0, padding, std::move(prompts)});
+      batches_.push_back({is_padded ? inputs.for_left_padding() : inputs,
+                          options_.state ? *options_.state : engine.state(), 0, padding, std::move(prompts)});
       return;
     }
     for (std::size_t i = 0; i < prompts.size(); ++i) {

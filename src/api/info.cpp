@@ -6,6 +6,7 @@
 #include "backends/cuda/cuda.hpp"
 #include "passes/device_passes.hpp"
 #include "passes/passes.hpp"
+#include "passes/reading_choices.hpp"
 #include "readers/reader.hpp"
 #include "support/files.hpp"
 #include "support/format.hpp"
@@ -30,6 +31,7 @@ std::string_view version() { return KILN_VERSION; }
 std::vector<PassInfo> passes() {
   std::vector<PassInfo> infos;
   const auto add = [&](const auto& pass) { infos.push_back({std::string(pass.name), std::string(pass.description)}); };
+  add(kCacheAppending);
   std::ranges::for_each(all_passes(), add);
   std::ranges::for_each(device_passes(), add);
   return infos;

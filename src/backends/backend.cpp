@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "backends/faults.hpp"
 #include "support/format.hpp"
 #include "support/memory.hpp"
 
@@ -17,8 +18,13 @@ class PlainSequence final : public Sequence {
 
   void run() override {
     for (Call& call : calls_) {
-      with_context([&] { return call.step->nodes.front()->describe(); },
-                   [&] { call.launch->run(call.arguments, queue_); });
+      try {
+        with_context([&] { return call.step->nodes.front()->describe(); },
+                     [&] { call.launch->run(call.arguments, queue_); });
+      } catch (const ValueError&) {
+        refuse_if_requirement(call.step->nodes);
+        throw;
+      }
     }
   }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/reference/reference.hpp"
+#include "ir/requirement.hpp"
+#include "ir/rewrite.hpp"
 #include "passes/match.hpp"
 #include "support/format.hpp"
 
@@ -69,6 +72,37 @@ bool converts_input(const Node& node, const Config& config) {
          std::ranges::any_of(node.inputs, is_wide_input);
 }
 
+/// Whether an instruction can make a NaN of finite numbers. `divisor_varies` is of its second operand.
+bool makes_nan(const Instruction& step, bool divisor_varies) {
+  using enum UnaryFn;
+  constexpr UnaryFn kPartial[] = {kSqrt, kReciprocal, kExp, kLog, kAsin, kAcos, kAcosh, kAtanh};
+  if (step.code == Opcode::kUnary) return std::ranges::count(kPartial, step.unary) > 0;
+  const bool divides = step.binary == BinaryFn::kDiv || step.binary == BinaryFn::kMod || step.binary == BinaryFn::kRem;
+  return step.code == Opcode::kBinary && (step.binary == BinaryFn::kPow || (divides && divisor_varies));
+}
+
+/// The node's program with its reports, or nothing if it needs none. Most layers go from integers to integers.
+std::optional<Program> with_nan_reports(const Node& node) {
+  const bool multiplies = is_product(node.op);
+  if (!multiplies && !is_elementwise(node.op)) return std::nullopt;
+  Program program = multiplies ? *epilogue_of(node.op) : to_program(node.op, dtypes_of(node.inputs));
+  std::vector<bool> varies, may_be_nan;
+  for (Instruction& step : program.code) {
+    const bool is_input = step.code == Opcode::kInput;
+    bool own_varies = is_input && ((multiplies && step.a == 0) || !node.inputs[step.a + multiplies].constant());
+    bool own_nan = own_varies || makes_nan(step, step.operand_count() > 1 && varies[step.b]);
+    const int operands[] = {step.a, step.b, step.c};
+    for (const int operand : std::span(operands, step.operand_count())) {
+      own_varies = own_varies || varies[operand];
+      own_nan = own_nan || may_be_nan[operand];
+    }
+    step.reports_nan = own_nan && step.code == Opcode::kSaturate && is_quantizing(step);
+    varies.push_back(own_varies);
+    may_be_nan.push_back(own_nan && is_float(step.type));
+  }
+  return std::ranges::any_of(program.code, &Instruction::reports_nan) ? std::optional(program) : std::nullopt;
+}
+
 }  // namespace
 
 void refuse_fault(Fault fault) {
@@ -85,8 +119,18 @@ void refuse_fault(Fault fault) {
       refuse(
           "its input holds a NaN or an infinity, which this layer's kernel would spread further than the model does. "
           "Build with the precision fp32, or set KILN_CUDA_KERNELS=portable");
+    case Fault::kRoundedNan:
+      refuse(
+          "a NaN is rounded to INT8, which would make it a number. Remove it from the input, or build with a precision "
+          "that passes it on, such as fp8 or fp16");
   }
   fail("a kernel reported an unknown fault");
+}
+
+void refuse_if_requirement(std::span<const Node* const> nodes, std::string_view when) {
+  for (const Node* node : nodes) {
+    if (const std::string* reason = requirement_of(*node)) refuse("{}{}", when, printable(*reason));
+  }
 }
 
 bool reports_overflow(const Node& node, const Config& config) {
@@ -98,6 +142,20 @@ Program reporting_overflow(Program program) {
   Instruction& last = program.code.back();
   last.reports_overflow = last.code == Opcode::kCast && is_half(last.type);
   return program;
+}
+
+std::optional<Graph> reporting_nans(const Graph& graph, const Config& config) {
+  const auto is_int8 = [](const auto& entry) { return entry.second == Precision::kInt8; };
+  if (config.precision != Precision::kInt8 && std::ranges::none_of(config.layer_precisions, is_int8))
+    return std::nullopt;
+  if (std::ranges::none_of(graph.nodes(), [](const Node* node) { return with_nan_reports(*node).has_value(); }))
+    return std::nullopt;
+  return rewrite(graph, reference::evaluate, [](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
+    const std::optional<Program> program = with_nan_reports(node);
+    if (!program) return {};
+    const Op op = is_product(node.op) ? with_epilogue(node.op, *program) : op::Map{*program};
+    return {rewriter.builder().add(op, rewriter.operands(node))};
+  });
 }
 
 }  // namespace kiln

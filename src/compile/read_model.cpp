@@ -6,6 +6,8 @@
 #include "compile/independent_rows.hpp"
 #include "engine_file/engine_file.hpp"
 #include "kiln/survey.hpp"
+#include "passes/passes.hpp"
+#include "passes/reading_choices.hpp"
 #include "plan/compiled.hpp"
 #include "plan/custom_ops.hpp"
 #include "support/format.hpp"
@@ -45,6 +47,7 @@ Model read_with(const Reader& reader, const ModelSource& source, const Config& c
                         model.preferred_shapes = std::move(made.preferred_shapes);
                         return made.values;
                       }};
+  context.appends_to_caches = std::ranges::count(config.disable_passes, kCacheAppending.name, plain_pass_name) == 0;
   context.is_custom = [&](const std::string& op) { return find_custom_op(model.custom_ops, op) != nullptr; };
   context.add_custom = [&](Builder& into, const CustomNode& node, const std::vector<Value>& operands) {
     return add_custom_node(into, model.custom_ops, node, operands);

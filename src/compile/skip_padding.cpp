@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backends/reference/reference.hpp"
+#include "ir/ports.hpp"
 #include "passes/match.hpp"
 #include "passes/token_packing.hpp"
 #include "plan/state_layout.hpp"
@@ -19,14 +20,7 @@ namespace {
 constexpr double kFloatLimit = 1e-3, kQuantizedLimit = 5e-2;
 
 std::size_t mask_index(const Graph& graph, const Config& config) {
-  std::vector<std::string> names;
-  for (const Port& port : graph.inputs()) names.push_back(port.name);
-  const auto found = std::ranges::find(names, config.padding_mask);
-  if (found == names.end()) {
-    refuse("padding_mask: the model has no input '{}'.{} Its inputs are: {}", printable(config.padding_mask),
-           suggestion(config.padding_mask, names), printable(join(names)));
-  }
-  return static_cast<std::size_t>(found - names.begin());
+  return required_port(graph.inputs(), config.padding_mask, "input", "padding_mask");
 }
 
 /// Made-up inputs whose rows end in padding. They have a gap too, which a sequence that the mask is not about reads

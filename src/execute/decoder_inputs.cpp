@@ -4,6 +4,7 @@
 
 #include "execute/feed.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -21,12 +22,32 @@ std::optional<std::size_t> first_step_axis(const Model& model, const std::string
   return std::nullopt;
 }
 
+bool is_group_query_attention(const Node* node) {
+  return !node->sources.empty() && std::ranges::all_of(node->sources, [](const SourceNode& source) {
+    return source.op.ends_with("GroupQueryAttention");
+  });
+}
+
 /// A model that sums its mask takes that for the length of each text, which holds only for padding on the right.
 bool is_summed(const Graph& graph, Value mask) {
   return std::ranges::any_of(graph.users(mask), [&](const Node* user) {
     const bool passes_on = user->inputs.size() == 1 && (is_elementwise(user->op) || user->op.is<op::Reshape>());
-    return user->op.is<op::Reduce>() || (passes_on && is_summed(graph, user->output()));
+    return user->op.is<op::Reduce>() || is_group_query_attention(user) ||
+           (passes_on && is_summed(graph, user->output()));
   });
+}
+
+/// Whether nothing but GroupQueryAttention sees the mask, and nothing else could see the padding: another kind of
+/// state, a branch on the length, or positions that the model counts itself.
+bool takes_marked_padding(const Graph& graph, const StateLayout& layout, Value mask, bool is_given_positions) {
+  const auto looks_up_angles = [](const Node* node) {
+    return is_group_query_attention(node) && node->op.is<op::Gather>() && is_float(node->output().dtype());
+  };
+  return is_signed(mask.dtype()) && !graph.users(mask).empty() &&
+         std::ranges::all_of(graph.users(mask), is_group_query_attention) &&
+         std::ranges::all_of(layout.slots, [](const StateSlot& slot) { return slot.growing_axis.has_value(); }) &&
+         std::ranges::all_of(graph.nodes(), [](const Node* node) { return subgraphs_of(node->op).empty(); }) &&
+         (is_given_positions || std::ranges::any_of(graph.nodes(), looks_up_angles));
 }
 
 /// The rows of the table in which the model looks its tokens up as they are, if it does.
@@ -72,6 +93,10 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
   assign(prefix + "position_ids", Role::kPositions, 2);
   assign("cache_position", Role::kCachePositions, 1);
   assign("use_cache_branch", Role::kHasPast, 1);
+  if (has(Role::kMask)) {
+    const Value mask = ports[std::ranges::find(feeds_, Role::kMask, &Feed::role) - feeds_.begin()].value;
+    takes_marked_padding_ = takes_marked_padding(*compiled.model.graph, layout, mask, has(Role::kPositions));
+  }
   feeds_[layout.decoder->tokens].role = Role::kTokens;
   for (const StateSlot& slot : layout.slots) feeds_[slot.input].role = Role::kState;
 
@@ -109,7 +134,13 @@ bool DecoderInputs::has(Role role) const { return std::ranges::count(feeds_, rol
 
 bool DecoderInputs::can_batch(std::int64_t texts, bool is_padded) const {
   const bool takes_padding = has(Role::kMask) && has(Role::kPositions) && !counts_mask_;
-  return texts <= batch_.max() && (!is_padded || takes_padding);
+  return texts <= batch_.max() && (!is_padded || takes_padding || takes_marked_padding_);
+}
+
+DecoderInputs DecoderInputs::for_left_padding() const {
+  DecoderInputs own = *this;
+  own.padding_mark_ = takes_marked_padding_ ? -1 : 0;
+  return own;
 }
 
 DecoderInputs DecoderInputs::for_text(std::int64_t text, std::int64_t texts) const {
@@ -125,7 +156,7 @@ DecoderInputs DecoderInputs::for_text(std::int64_t text, std::int64_t texts) con
   return own;
 }
 
-void DecoderInputs::fill(Feed& feed, const TokenStep& step) {
+void DecoderInputs::fill(Feed& feed, const TokenStep& step) const {
   if (feed.role == Role::kGiven) {
     feed.view = feed.given.view();
     if (feed.emptied_axis && step.past > 0) feed.view.shape[*feed.emptied_axis] = 0;
@@ -145,7 +176,7 @@ void DecoderInputs::fill(Feed& feed, const TokenStep& step) {
       numbers.assign(texts * end, 1);
       for (std::int64_t text = 0; text < texts; ++text) {
         for (const std::int64_t at : step.padding[text]) {
-          if (at < end) numbers[text * end + at] = 0;
+          if (at < end) numbers[text * end + at] = padding_mark_;
         }
       }
       break;

@@ -23,6 +23,8 @@ class DecoderInputs {
 
   /// Whether so many texts can be one batch. If `is_padded`, the model must follow a mask and positions.
   bool can_batch(std::int64_t texts, bool is_padded) const;
+  /// The same for texts that all the padding comes before.
+  DecoderInputs for_left_padding() const;
   /// The most tokens of a prompt that one run takes.
   std::int64_t longest_step() const { return longest_step_; }
   /// Refuses a token that the model's table lacks.
@@ -44,13 +46,15 @@ class DecoderInputs {
   };
 
   bool has(Role role) const;
-  static void fill(Feed& feed, const TokenStep& step);
+  void fill(Feed& feed, const TokenStep& step) const;
 
   std::vector<Feed> feeds_;
   std::vector<const TensorView*> views_;
   Dim batch_;
   std::int64_t longest_step_ = 1, vocabulary_ = Dim::kUnbounded;
   bool counts_mask_ = false;
+  bool takes_marked_padding_ = false;  ///< As GroupQueryAttention does, where it appends to its cache.
+  std::int64_t padding_mark_ = 0;
 };
 
 }  // namespace kiln

@@ -33,22 +33,6 @@ bool survives(const Tensor& from, const Tensor& to) {
 
 }  // namespace
 
-std::optional<std::size_t> find_port(std::span<const Port> ports, std::string_view name) {
-  auto found = std::ranges::find(ports, name, &Port::name);
-  if (found == ports.end()) {
-    found = std::ranges::find_if(ports, [&](const Port& port) { return names_tensor(name, port.name); });
-  }
-  if (found == ports.end()) return std::nullopt;
-  return found - ports.begin();
-}
-
-void refuse_port(std::span<const Port> ports, std::string_view name, std::string_view kind) {
-  std::vector<std::string> names;
-  for (const Port& port : ports) names.push_back(port.name);
-  refuse("the engine has no {} '{}'; it has: {}.{}", kind, printable(name), printable(join(names)),
-         suggestion(name, names));
-}
-
 void match_shapes(std::span<const Port> inputs, std::span<const Ints> shapes, Bindings& symbols) {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Shape& wanted = inputs[i].value.shape();

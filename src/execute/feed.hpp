@@ -6,14 +6,9 @@
 #include <vector>
 
 #include "execute/executor.hpp"
-#include "ir/graph.hpp"
+#include "ir/ports.hpp"
 
 namespace kiln {
-
-/// The index of a port, whose ":0" may be left out.
-std::optional<std::size_t> find_port(std::span<const Port> ports, std::string_view name);
-/// Refuses a name that none of `ports` has; `kind` is "input" or the like.
-[[noreturn]] void refuse_port(std::span<const Port> ports, std::string_view name, std::string_view kind);
 
 /// Binds the symbols of the inputs, which must fit their ranges and each other. Allocates nothing after the first time.
 void match_shapes(std::span<const Port> inputs, std::span<const Ints> shapes, Bindings& symbols);

@@ -186,10 +186,9 @@ void Session::run(OutputSink& sink, std::vector<double>* times) {
   raise_reported_fault(queue(), kEarlierRun);
   try {
     executor.run(addresses_, own, times);
-  } catch (const ValueError& error) {
+  } catch (const ValueError&) {
     // A kernel's fault may be the cause, and must not be left for the next run.
     if (!queue().is_captured()) synchronize();
-    refuse_if_requirement_failed(error.what());
     throw;
   }
   raise_reported_fault(queue());

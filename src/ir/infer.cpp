@@ -389,9 +389,9 @@ class TypeRules {
   }
 
   Types elementwise() {
-    std::vector<DType> dtypes;
+    const std::vector<DType> dtypes = dtypes_of(in_);
     std::vector<Shape> shapes;
-    for (const Value operand : in_) dtypes.push_back(operand.dtype()), shapes.push_back(operand.shape());
+    for (const Value operand : in_) shapes.push_back(operand.shape());
     const Program program = to_program(op_, dtypes);
     program.verify(dtypes);
     return one(program.result_type(), b_.broadcast_shapes(shapes));

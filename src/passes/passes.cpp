@@ -2,6 +2,7 @@
 
 #include "passes/device_passes.hpp"
 #include "passes/match.hpp"
+#include "passes/reading_choices.hpp"
 #include "passes/rules.hpp"
 #include "support/format.hpp"
 
@@ -37,9 +38,6 @@ constexpr Pass kProjections{"projection_merging", "Joins matrix products of one 
                             merge_projections};
 constexpr Pass kEpilogues{"epilogue_fusion", "Runs element-wise work on a product's accumulators", fuse_epilogues};
 constexpr Pass kElementwise{"elementwise_fusion", "Joins element-wise ops into one kernel", fuse_elementwise};
-/// The ONNX reader does this one.
-constexpr Pass kAppending{"cache_appending", "Has GroupQueryAttention append to its cache, which rules out padding",
-                          nullptr};
 
 Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const PassContext& context) {
   std::optional<Graph> current;
@@ -60,7 +58,7 @@ Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const
 std::vector<Pass> all_passes() {
   return {kDeadCode,  kFolding,    kSubexpressions, kAlgebra,     kGathers,   kCancellation, kNorms,    kGelus,
           kSoftmaxes, kLogarithms, kAttentions,     kCausalMasks, kLayout,    kReshapes,     kKeyHeads, kRotations,
-          kPads,      kScales,     kProjections,    kSlices,      kEpilogues, kElementwise,  kAppending};
+          kPads,      kScales,     kProjections,    kSlices,      kEpilogues, kElementwise};
 }
 
 std::string plain_pass_name(std::string_view typed) {
@@ -71,6 +69,7 @@ std::string plain_pass_name(std::string_view typed) {
 
 std::vector<std::string> resolve_pass_names(const std::vector<std::string>& names) {
   std::vector<std::string> known, resolved;
+  known.emplace_back(kCacheAppending.name);
   for (const Pass& pass : all_passes()) known.emplace_back(pass.name);
   for (const DevicePassInfo& pass : device_passes()) known.emplace_back(pass.name);
   for (const std::string& typed : names) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "backends/faults.hpp"
 #include "backends/reference/reference.hpp"
 #include "ir/compose.hpp"
 #include "ir/rewrite.hpp"
@@ -176,6 +177,8 @@ std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> gra
     const PassContext quiet{reference::evaluate, {}, resolve_pass_names(devices.options().config.disable_passes)};
     graph = std::make_shared<const Graph>(fuse(spelled, quiet));
   }
+  if (std::optional<Graph> checked = reporting_nans(*graph, devices.options().config))
+    graph = std::make_shared<const Graph>(std::move(*checked));
   std::optional<Graph> prepared = backend.prepare(*graph);
   return prepared ? std::make_shared<const Graph>(std::move(*prepared)) : graph;
 }

@@ -7,6 +7,7 @@
 #include "passes/match.hpp"
 #include "precision/hazards.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -23,6 +24,7 @@ bool may_cause(Fault fault, const Node& node) {
   }
   if (fault == Fault::kDivision)
     return is_elementwise(op) && std::ranges::any_of(program_of(node).code, divides_integers);
+  if (fault == Fault::kRoundedNan) return is_quantized_type(node.output().dtype());
   return fault == Fault::kSpreadNan ? is_product(op) : !is_view(op) && is_half(node.output().dtype());
 }
 
@@ -36,13 +38,6 @@ std::string suspects(Fault fault, const Step& step) {
 }
 
 }  // namespace
-
-void refuse_if_requirement_failed(std::string_view message, std::string_view when) {
-  constexpr std::string_view kBefore = "node '", kAfter = "' (Require)";
-  const std::size_t end = message.find(kAfter), node = message.rfind(kBefore, end);
-  if (end == std::string_view::npos || node == std::string_view::npos) return;
-  refuse("{}{}", when, message.substr(node + kBefore.size(), end - node - kBefore.size()));
-}
 
 void listen_for_faults(std::span<Call> calls, const Queue& queue) {
   for (Call& call : calls) {
@@ -59,7 +54,7 @@ void raise_reported_fault(Queue& queue, std::string_view when) {
   const std::uint64_t report = word.exchange(0);
   const auto fault = static_cast<Fault>(report & kFaultBits);
   const auto* step = reinterpret_cast<const Step*>(report & ~kFaultBits);  // NOLINT(performance-no-int-to-ptr)
-  refuse_if_requirement_failed(suspects(fault, *step), when);
+  if (fault == Fault::kIndex) refuse_if_requirement(step->nodes, when);
   with_context([&] { return format("{}{}", when, suspects(fault, *step)); }, [&] { refuse_fault(fault); });
 }
 

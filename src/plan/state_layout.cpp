@@ -2,23 +2,11 @@
 
 #include <algorithm>
 
+#include "ir/ports.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
 namespace {
-
-std::optional<std::size_t> port_named(const std::vector<Port>& ports, std::string_view name) {
-  const auto found = std::ranges::find_if(ports, [&](const Port& port) { return names_tensor(name, port.name); });
-  return found == ports.end() ? std::nullopt : std::optional<std::size_t>(found - ports.begin());
-}
-
-std::size_t required_port(const std::vector<Port>& ports, std::string_view name, std::string_view kind) {
-  if (const auto index = port_named(ports, name)) return *index;
-  std::vector<std::string> names;
-  for (const Port& port : ports) names.push_back(port.name);
-  refuse("state: the model has no {} '{}'; it has: {}.{}", kind, printable(name), printable(join(names)),
-         suggestion(name, names));
-}
 
 /// The output that goes with a cache's input, by the names that exporters give.
 std::optional<std::size_t> present_of(const Graph& graph, std::string_view input) {
@@ -26,8 +14,7 @@ std::optional<std::size_t> present_of(const Graph& graph, std::string_view input
                                                                          {"past_", "present_"}};
   for (const auto& [past, present] : kPrefixes) {
     if (!input.starts_with(past)) continue;
-    if (const auto index = port_named(graph.outputs(), format("{}{}", present, input.substr(past.size()))))
-      return index;
+    if (const auto index = find_port(graph.outputs(), format("{}{}", present, input.substr(past.size())))) return index;
   }
   return std::nullopt;
 }
@@ -93,7 +80,7 @@ void find_length_axes(const Graph& graph, StateLayout& layout) {
 std::optional<std::size_t> port_in_role(const std::vector<Port>& ports, std::initializer_list<std::string_view> names,
                                         const std::function<bool(std::size_t)>& fits) {
   for (const std::string_view name : names) {
-    if (const auto index = port_named(ports, name)) return fits(*index) ? index : std::nullopt;
+    if (const auto index = find_port(ports, name)) return fits(*index) ? index : std::nullopt;
   }
   std::vector<std::size_t> fitting;
   for (std::size_t index = 0; index < ports.size(); ++index) {
@@ -113,7 +100,7 @@ std::optional<Decoder> find_decoder(const Graph& graph, const StateLayout& layou
   });
   if (!tokens || !logits) return std::nullopt;
   const bool has_prefix = graph.inputs()[*tokens].name.starts_with("decoder_");
-  const auto mask = port_named(graph.inputs(), has_prefix ? "decoder_attention_mask" : "attention_mask");
+  const auto mask = find_port(graph.inputs(), has_prefix ? "decoder_attention_mask" : "attention_mask");
   return Decoder{*tokens, *logits, mask && graph.inputs()[*mask].value.rank() == 2 ? mask : std::nullopt};
 }
 
@@ -147,8 +134,8 @@ StateLayout find_state(const Model& model) {
   };
   StateLayout layout;
   for (const auto& [input, output] : model.config.state) {
-    const StateSlot slot{required_port(graph.inputs(), input, "input"),
-                         required_port(graph.outputs(), output, "output")};
+    const StateSlot slot{required_port(graph.inputs(), input, "input", "state"),
+                         required_port(graph.outputs(), output, "output", "state")};
     if (!fits(slot)) {
       refuse("state: the output '{}' is {}, and cannot feed the input '{}', which is {}", printable(output),
              printable(to_string(graph.outputs()[slot.output].value.type())), printable(input),

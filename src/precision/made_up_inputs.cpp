@@ -5,6 +5,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "ir/requirement.hpp"
 #include "passes/match.hpp"
 #include "precision/id_uses.hpp"
 #include "support/format.hpp"
@@ -47,7 +48,7 @@ bool is_checked_mask(const Graph& graph, Value input) {
   for (const Node* node : graph.nodes()) {
     const auto passes_it_on = [&](Value operand) { return follows[operand.id()] && !is_float(operand.dtype()); };
     if (std::ranges::none_of(node->inputs, passes_it_on)) continue;
-    if (std::ranges::count(node->sources, "Require", &SourceNode::op) > 0 && node->op.is<op::Gather>()) return true;
+    if (requirement_of(*node)) return true;
     for (const Value result : node->outputs()) follows[result.id()] = true;
   }
   return false;

@@ -157,7 +157,6 @@ class Narrowing {
                          : shares_result_type(node, 0) ? shared_type(node)
                                                        : storage_[node.output().id()];
     std::vector<Value> operands;
-    std::vector<DType> old_types;
     bool changed = floats && result != node.output().dtype();
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       const Value old = node.inputs[i];
@@ -165,7 +164,6 @@ class Narrowing {
       if (is_retypable(old.dtype())) type = shares_result_type(node, i) ? result : wanted_by(node, i);
       if (!type && floats && old.constant() && is_half(old.dtype()) && layer_type_[node.position]) type = kWide;
       operands.push_back(type ? stored(b, old, *type) : mapped_[old.id()]);
-      old_types.push_back(old.dtype());
       changed = changed || operands.back().dtype() != old.dtype();
     }
     if (changed && is_product(node.op)) {
@@ -180,7 +178,7 @@ class Narrowing {
       const auto fits = [&](Value v) { return !is_retypable(v.dtype()) || v.dtype() == result; };
       const bool plain = node.op.is<op::Unary>() || node.op.is<op::Binary>() || node.op.is<op::Where>();
       if (plain && floats && std::all_of(operands.begin(), operands.end(), fits)) return {b.add(node.op, operands)};
-      const Program program = to_program(node.op, old_types);
+      const Program program = to_program(node.op, dtypes_of(node.inputs));
       return {b.add(op::Map{floats ? storing_as(program, result) : program}, operands)};
     }
     return b.add_multi(node.op, operands);

@@ -43,6 +43,8 @@ struct ReadContext {
   /// as the model expects them. A reader calls it once, with every input in the model's order: the model's own that it
   /// still needs, and then the inner tensors that `config.inputs` or `config.constants` name, where it cuts the graph.
   std::function<std::vector<Value>(const std::vector<DeclaredInput>&)> declare_inputs;
+  /// Whether a cache may be appended to, where the source framework lays it out otherwise.
+  bool appends_to_caches = true;
   /// Set by a reader whose inputs have no order of their own, so that several cannot be fed by position.
   bool inputs_by_name_only = false;
   /// Set by a reader whose parameter files hold no names: those of their arrays, in order. The engine keeps them.

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx_models import normal, one_node
+from onnx_models import normal, one_node, parse
 
 import tensorkiln
 
@@ -66,3 +66,30 @@ def test_convolutions(device, precision, op, inputs, outputs, kernel, stride, gr
         np.testing.assert_array_equal(~np.isfinite(y), reached)
         np.testing.assert_array_equal(np.isnan(y), reached & np.isnan(value))
         np.testing.assert_allclose(y[~reached], clean[~reached], atol=1e-4)
+
+
+INT8_MODELS = {
+    "an input": "h = MatMul(x, matrix)",
+    "a float layer": "a = Conv(x, stem)  b = Relu(a)  h = Conv(b, filters)",
+    "a norm": "a = LayerNormalization(x, ones)  h = MatMul(a, matrix)",
+    "the model's own": "a = MatMul(x, matrix)  b = Add(a, far)  c = Sqrt(b)  h = MatMul(c, matrix)",
+}
+
+
+@pytest.mark.parametrize("name", INT8_MODELS)
+def test_int8_refuses_a_nan_rather_than_make_it_a_number(device, name):
+    weights = {"matrix": normal(19, 19) / 4, "stem": normal(21, 3, 1, 1), "filters": normal(8, 21, 1, 1)}
+    weights |= {"ones": np.ones(19, np.float32), "far": np.float32(9)}
+    model = parse(f"g (float[N, 3, 5, 19] x) => (float[] y) {{ {INT8_MODELS[name]}  y = Neg(h) }}", **weights)
+    x = normal(16, 3, 5, 19)
+    engine = tensorkiln.build(model, device=device, precision="int8", calibration=[x], optimization_level=0)
+    clean = engine.run([x])["y"]
+    for place in [(0, 0, 0, 0), (15, 2, 4, 18), (7, 1, 2, 9)]:
+        spoilt = x.copy()
+        if name == "the model's own":
+            spoilt[place[:3]] = -9 * np.sign(weights["matrix"][:, 0])
+        else:
+            spoilt[place] = np.nan
+        with pytest.raises(ValueError, match="a NaN is rounded to INT8"):
+            engine.run([spoilt])
+    np.testing.assert_array_equal(engine.run([x])["y"], clean)

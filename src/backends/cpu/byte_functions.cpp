@@ -102,12 +102,6 @@ Value byte_source(const Node& node, const ByteFunctions& known) {
   return source;
 }
 
-std::vector<DType> types_of(const std::vector<Value>& values) {
-  std::vector<DType> types;
-  for (const Value value : values) types.push_back(value.dtype());
-  return types;
-}
-
 std::optional<ByteFunction> byte_function_of(const Node& node, const ByteFunctions& known, const Reporter& reporter) {
   if (!is_elementwise(node.op)) return std::nullopt;
   const auto decline = [&](Objection why) {
@@ -127,11 +121,11 @@ std::optional<ByteFunction> byte_function_of(const Node& node, const ByteFunctio
     operands.push_back(made != known.end() ? function.call(made->second) : function.read(input));
   }
   Program& program = function.program;
-  const int result = program.call(to_program(node.op, types_of(node.inputs)), operands);
+  const int result = program.call(to_program(node.op, dtypes_of(node.inputs)), operands);
   function.nodes.push_back(&node);
   if (program.code.size() > kMostTableInstructions) return decline("the chain is too long for one table");
   if (may_fault(program)) return decline("a byte that is not in the tensor could raise an error");
-  if (result != last_of(program) || !translate(portable_routines, program, types_of(function.inputs), type)) {
+  if (result != last_of(program) || !translate(portable_routines, program, dtypes_of(function.inputs), type)) {
     return decline("no kernel computes the chain");
   }
   return function;

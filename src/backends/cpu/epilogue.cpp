@@ -117,6 +117,7 @@ class Epilogue::Matcher {
     if (!is(at_, Opcode::kSaturate) || !is_8bit(code_[at_].type)) return false;
     encoding = encoding_of(sources, code_[at_].type);
     encoding.rounds_first = rounds;
+    head_.refuses_nan = head_.refuses_nan || code_[at_].reports_nan;
     return true;
   }
 

@@ -107,7 +107,10 @@ class Translator {
       return translate_instruction({.code = Opcode::kInput, .type = step.type, .a = code_[step.a].a});
     }
     if (step.code == Opcode::kCast) return cast(line_of(step.a), code_[step.a].type, step.type, step.reports_overflow);
-    if (step.code == Opcode::kSaturate) return saturate(line_of(step.a), step.type);
+    if (step.code == Opcode::kSaturate) {
+      const int real = line_of(step.a);
+      return saturate(step.reports_nan ? emit(Micro::kRefuseNan, real) : real, step.type);
+    }
     if (step.code == Opcode::kWhere) {
       const Operation where = lanes == DType::kInt64 ? scalar_where64() : routines_.operation(Micro::kWhere);
       return emit(where, lanes, line_of(step.a), line_of(step.b), line_of(step.c));
@@ -259,7 +262,8 @@ bool may_fault(const Program& program) {
   return std::ranges::any_of(program.code, [](const Instruction& step) {
     const bool divides =
         step.binary == BinaryFn::kDiv || step.binary == BinaryFn::kMod || step.binary == BinaryFn::kRem;
-    return step.reports_overflow || (step.code == Opcode::kBinary && divides && !is_float(step.type));
+    return step.reports_overflow || step.reports_nan ||
+           (step.code == Opcode::kBinary && divides && !is_float(step.type));
   });
 }
 

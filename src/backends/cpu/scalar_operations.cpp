@@ -100,6 +100,8 @@ Operation int64_binary(BinaryFn fn) {
 
 }  // namespace
 
+void refuse_rounded_nan() { refuse_fault(Fault::kRoundedNan); }
+
 Operation scalar_unary(UnaryFn fn) {
   switch (fn) {
     case UnaryFn::kSign: return KILN_SCALAR(float, float, a > 0 ? 1 : a < 0 ? -1 : a);

@@ -240,6 +240,10 @@ void run_program(const Program& program, std::span<const TensorView> inputs, con
       } else if (step.code == Opcode::kWhere) {
         run_where(step, registers, target, count);
       } else if (step.code != Opcode::kLiteral) {
+        if (step.reports_nan &&
+            std::ranges::any_of(registers[step.a].block(count).to_doubles(), [](double x) { return std::isnan(x); })) {
+          refuse_fault(Fault::kRoundedNan);
+        }
         run_arithmetic(step, registers, target, count);
       }
     }

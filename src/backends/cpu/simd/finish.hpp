@@ -61,6 +61,14 @@ struct Columns {
 
 #define KILN_EACH_SUM KILN_UNROLL for (int r = 0; r < Rows; ++r) KILN_UNROLL for (int v = 0; v < Vectors; ++v)
 
+template <int Rows, int Vectors>
+KILN_INLINE void check_for_nan(const Floats (&x)[Rows][Vectors], const Head& head) {
+  if (!head.refuses_nan) return;
+  Words marks = {};
+  KILN_EACH_SUM marks |= x[r][v] != x[r][v];  // NOLINT
+  refuse_marked_nan(marks);
+}
+
 /// Scales to steps, and takes off what is too large. With `is_signed` a NaN becomes 0, and otherwise it stays.
 template <int Rows, int Vectors, bool Ragged>
 KILN_INLINE void encode(Floats (&x)[Rows][Vectors], const Encoding& to, Columns<Vectors, Ragged> at) {
@@ -142,6 +150,7 @@ KILN_INLINE void store_bytes(const Floats (&x)[Rows][Vectors], std::byte* out, I
 /// Positive scales keep the order of values, so the upper bound can follow them, and saturation is the lower one.
 template <int Rows, int Vectors, bool Ragged>
 KILN_INLINE void finish_plainly(Floats (&x)[Rows][Vectors], const Head& head, Index row, Columns<Vectors, Ragged> at) {
+  check_for_nan(x, head);
   KILN_UNROLL for (int v = 0; v < Vectors; ++v) {
     const Floats bias = at.floats(head.addends[0], v), inverse = at.factors(head.result.encoding.scales, v);
     const Floats top = at_most(inverse * head.high, splat(255));
@@ -170,6 +179,7 @@ KILN_INLINE void finish_rows(Floats (&x)[Rows][Vectors], const Head& head, Index
   if (head.is_plain) return finish_plainly(x, head, row, at);
   add_addends(x, head, row, at);
   if (head.to_bytes.scales.values != nullptr) {
+    check_for_nan(x, head);
     encode(x, head.to_bytes, at);
     const Floats lowest = splat(head.to_bytes.is_signed ? -128 : 0);
     KILN_EACH_SUM x[r][v] = nearest(x[r][v] > lowest ? x[r][v] : lowest);
@@ -184,6 +194,7 @@ KILN_INLINE void finish_rows(Floats (&x)[Rows][Vectors], const Head& head, Index
 
   const ByteTensor& result = head.result;
   if (result.data == nullptr) return store_rows(x, out + row * out_stride, out_stride, at);
+  check_for_nan(x, head);
   encode(x, result.encoding, at);
   std::byte* bytes = result.data + row * result.stride;
   result.encoding.is_signed ? store_bytes<std::int8_t>(x, bytes, result.stride, at)

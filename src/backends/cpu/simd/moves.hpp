@@ -11,6 +11,13 @@ struct VectorOf {
   typedef T Type __attribute__((vector_size(sizeof(T) * Count)));
 };
 
+/// `marks` are the results of comparisons.
+KILN_INLINE void refuse_marked_nan(Words marks) {
+  std::int32_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) any |= marks[lane];
+  if (any != 0) refuse_rounded_nan();
+}
+
 /// Converts one vector's worth of the wider type. GCC 12 makes poor code of the generic form for bytes.
 template <class From, class To>
 KILN_INLINE void convert_vector(std::byte* to, const std::byte* from) {

@@ -31,6 +31,19 @@ KILN_INLINE Words saturate(Floats x, Floats low, Floats high) {
   return __builtin_convertvector(nearest(at_most(at_least(x, low), high)), Words) & (x == x);  // NOLINT
 }
 
+/// A copy. The lanes beyond a row's end may hold anything.
+inline void refuse_nan(const Slot& out, const Slot& a, const Slot&, const Slot&, Index rows, Index cols) {
+  Words marks = {};
+  for (Index row = 0; row < rows; ++row) {
+    for (Index col = 0; col < cols; col += kLanes) {
+      const Floats x = load<Floats>(a.data + row * a.stride + col * a.step);
+      marks |= (x != x) & (lane_numbers() < static_cast<std::int32_t>(cols - col));  // NOLINT
+      store(out.data + row * out.stride + col * 4, x);
+    }
+  }
+  refuse_marked_nan(marks);
+}
+
 #define KILN_OPERATION(Name, Type, operands, expression)                                            \
   case Micro::k##Name: {                                                                            \
     struct Function {                                                                               \
@@ -86,6 +99,7 @@ inline Operation find_operation(Micro micro) {
     KILN_OPERATION(IntToFloat, Words, 1, to_floats(a))
     KILN_OPERATION(Saturate, Floats, 3, saturate(a, b, c))
       // clang-format off
+    case Micro::kRefuseNan: return refuse_nan;
     case Micro::kSplat: return splat_rows;
     case Micro::kMove8: return convert<std::uint8_t, std::uint8_t>;
     case Micro::kMove16: return convert<std::uint16_t, std::uint16_t>;

@@ -42,7 +42,7 @@ enum class Micro {
   kAbs, kNeg, kFloor, kCeil, kRound, kSqrt, kReciprocal, kExp, kErf, kTanh, kSigmoid, kMulSigmoid, kSoftplus, kGelu,
   kGeluTanh,
   kIntAdd, kIntSub, kIntMul, kIntMin, kIntMax, kIntEqual, kIntLess, kIntLessEqual, kAnd, kOr, kXor, kWhere,
-  kIntToFloat, kSaturate,
+  kIntToFloat, kSaturate, kRefuseNan,
   kSplat, kMove8, kMove16, kMove32, kMove64, kUInt8To32, kInt8To32, k32To8, kUInt8To16, kInt8To16, kFlipSign8,
   kUInt8ToFloat, kInt8ToFloat, kHalfToFloat, kBFloatToFloat,
 };
@@ -82,7 +82,10 @@ struct Head {
   /// As in most calibrated layers, it is no more than scales, a bias, bounds around 0, and then unsigned bytes with
   /// positive scales and no zero point.
   bool is_plain;
+  bool refuses_nan;  ///< In what it rounds to bytes.
 };
+
+[[noreturn]] void refuse_rounded_nan();
 
 /// A block of sums, and where their 32-bit results go. `out` and a Head's pointers are those of column 0.
 struct Sums {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/requirement.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
@@ -31,7 +32,7 @@ enum GroupQueryInput {
 struct CacheLayout {
   Dim length;
   Value query_positions;  ///< int64 [B, S]
-  Value key_positions;    ///< int64 [1, length]
+  Value key_positions;    ///< int64 [1 or B, length]
   Value is_token;         ///< bool [B, length]
   /// Whether the new tokens follow the whole past.
   bool appends = false;
@@ -58,42 +59,42 @@ constexpr std::string_view kAppendingRemedy =
 
 /// Appending serves a state without a copy. It suits a cache that may grow, and whose lengths follow from a mask.
 bool can_append(Builder& b, const Call& c) {
-  const std::vector<std::string>& disabled = c.scope().import().context.config.disable_passes;
-  const auto names_it = [](const std::string& pass) { return lowercase(pass).starts_with("cache_appending"); };
   const bool has_fixed_room = c.optional(kPastKey) && c[kPastKey].dim(2).is_constant() && c[kPastKey].dim(2) != 0;
-  return summed_mask(b, c[kLastPositions]) && !has_fixed_room && std::ranges::none_of(disabled, names_it);
+  return summed_mask(b, c[kLastPositions]) && !has_fixed_room && c.scope().import().context.appends_to_caches;
 }
 
 Value last_positions(Builder& b, const Call& c, Value q) {
   return reshape(b, cast(b, c[kLastPositions], DType::kInt64), {q.dim(0), 1});
 }
 
-/// Zeros, unless there is a past that some row does not fill, so that its new tokens do not belong at the end.
-Value refusing_padded_past(Builder& b, Value last, const Dim& past, const Dim& length) {
-  const Value is_padded = cast(b, logical_not(b, equal_to(b, last, dim_scalar(b, length - 1))), DType::kInt64);
-  const Value index = mul(b, is_padded, dim_scalar(b, past));
-  const std::vector<SourceNode> sources = b.sources();
-  b.set_sources({{format("GroupQueryAttention appends to its cache, so with a past its mask must be all ones. {}",
-                         kAppendingRemedy),
-                  "Require"}});
-  const Value zeros = gather(b, b.literal(Tensor::zeros(DType::kInt64, {1})), index, 0);
-  b.set_sources(sources);
-  return zeros;
-}
+/// int64 [B, 1]
+Value row_sums(Builder& b, Value x) { return reduce(b, ReduceFn::kSum, cast(b, x, DType::kInt64), {1}, true); }
 
 /// The new tokens follow the whole past. What would give another answer than the layout below is refused.
+///
+/// To ONNX Runtime, zeros anywhere in a mask mean room at the end. So `generate` marks the padding that it puts before
+/// a text with -1 instead. Those places are in the cache, but are hidden, and positions count from the first token.
 CacheLayout appending_layout(Builder& b, const Call& c, Value q, const Dim& past) {
-  const Value mask = summed_mask(b, c[kLastPositions]);
+  Value mask = summed_mask(b, c[kLastPositions]);
+  if (mask.as<op::Cast>() && is_integer(mask.input(0).dtype()) && is_integer(mask.dtype())) mask = mask.input(0);
   const Dim length = past + q.dim(1);
   b.require(mask.dim(0), Relation::kEqual, q.dim(0), "the mask must have a row for each sequence");
   b.require(mask.dim(1), Relation::kEqual, length,
             format("the mask must span the past and the new tokens, and the past must hold no spare room. {}",
                    kAppendingRemedy));
-  const Value last = last_positions(b, c, q), zeros = refusing_padded_past(b, last, past, length);
+  const Value marks = cast(b, mask, DType::kInt64);
+  const Value filled = row_sums(b, unary(b, UnaryFn::kAbs, marks));
+  const Value is_full = reduce(b, ReduceFn::kMin, equal_to(b, filled, dim_scalar(b, length)), {0, 1}, false);
+  const Value padding =
+      required(b, row_sums(b, less_than(b, marks, 0.0)),
+               binary(b, BinaryFn::kOr, is_full, equal_to(b, dim_scalar(b, past), 0.0)),
+               format("GroupQueryAttention appends to its cache, so with a past its mask must be all ones. {}",
+                      kAppendingRemedy));
   const Value places = reshape(b, counting(b, length, 0, 1), {1, length});
-  const Value first = add(b, zeros, dim_scalar(b, past));
-  return {length, add(b, first, counting(b, q.dim(1), 1, 2)), places,
-          binary(b, BinaryFn::kLessEqual, places, add(b, last, zeros)), true};
+  const Value is_token =
+      binary(b, BinaryFn::kAnd, binary(b, BinaryFn::kLessEqual, padding, places), less_than(b, places, filled));
+  const Value first = sub(b, dim_scalar(b, past), padding);
+  return {length, maximum(b, add(b, first, counting(b, q.dim(1), 1, 2)), 0.0), sub(b, places, padding), is_token, true};
 }
 
 /// Each sequence's tokens lie together at the start of its row.
@@ -136,7 +137,7 @@ Value positioned(Builder& b, const Call& c, const CacheLayout& layout, Value x) 
   if (const Value ids = c.optional(kPositionIds)) {
     // In a first prompt, only the first id counts.
     expect_rank(ids, 2, "position_ids");
-    const Value counted = add(b, narrow(b, flatten(b, ids, 0), 1, 0, 1), counting(b, x.dim(1), 1, 2));
+    const Value counted = add(b, narrow(b, flatten(b, ids, 0), 1, 0, 1), layout.query_positions);
     positions = where(b, equal_to(b, dim_scalar(b, c.dim(kTotalLength, 1) - x.dim(1)), 0.0), counted, ids);
   }
   const auto angles = [&](Value table) { return unsqueeze(b, gather(b, table, positions, 0), {2}); };

@@ -1,6 +1,7 @@
 // Constants, and ops that rearrange a tensor.
 #include <algorithm>
 
+#include "ir/requirement.hpp"
 #include "readers/onnx/ops/common.hpp"
 
 namespace kiln::onnx {
@@ -90,8 +91,9 @@ Value squeeze_op(Builder& b, const Call& c) {
   return squeeze(b, c[0], axes);
 }
 
-/// (x, condition) -> x. The Python package writes it for a PyTorch module's conditions on sizes.
+/// (x, condition) -> x. The Python package writes it for a PyTorch module's conditions on sizes and its assertions.
 Value require_op(Builder& b, const Call& c) {
+  if (c.flag("on_data")) return required(b, c[0], cast(b, c[1], DType::kBool), std::string(c.text("reason")));
   b.require(c.dim(1), Relation::kEqual, 1, printable(c.text("reason")));
   return c[0];
 }
@@ -215,7 +217,7 @@ Rules shape_rules() {
       {"Flatten", flatten_op, "axis"},
       {"Squeeze", squeeze_op, "axes"},
       {"Unsqueeze", unsqueeze_op, "axes"},
-      {"tensorkiln.Require", require_op, "reason"},
+      {"tensorkiln.Require", require_op, "on_data reason"},
       {"Transpose", transpose_op, "perm"},
       {"Expand", [](Builder& b, const Call& c) { return expand(b, c[0], c.dims(1, 0)); }},
       {"Tile", [](Builder& b, const Call& c) { return tile(b, c[0], c.dims(1, 0)); }},
