@@ -1,4 +1,4 @@
-"""A module's conditions on sizes. An export follows one branch of each, so the engine must refuse other sizes."""
+"""A module's conditions on sizes, of which an export follows one branch, and its assertions. The engine checks both."""
 
 import functools
 import os
@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from onnxscript import ir
 from torch.fx.experimental.sym_node import SymNode
+from torch.onnx._internal.exporter import _core, _fx_passes
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # These only pass a question about a size on.
@@ -75,6 +77,38 @@ def recorded_conditions(ignored_files: tuple[str, ...] = ()) -> Iterator[list[An
             setattr(SymNode, name, method)
 
 
+@contextmanager
+def recorded_assertions() -> Iterator[list[tuple[str, str]]]:
+    """Gathers the assertions on values that the exporter drops, each as its condition's name and its message."""
+    assertions: list[tuple[str, str]] = []
+    remove, convert = _fx_passes.remove_assertion_nodes, _core.onnxscript_apis.convert_version
+
+    def record(traced: Any) -> Any:
+        for part in traced.modules():
+            for node in part.graph.nodes:
+                if getattr(node.target, "overloadpacket", None) is not torch.ops.aten._assert_async:
+                    continue
+                if part is not traced:
+                    raise NotImplementedError("an assertion inside a branch or a loop would be lost; use torch.compile")
+                assertions.append((node.args[0].name, node.args[1] if len(node.args) > 1 else "a value is not zero"))
+        return remove(traced)
+
+    def convert_with_conditions(model: Any, version: int) -> Any:
+        """Converting drops the nodes that lead to no output."""
+        values, count = ir.convenience.create_value_mapping(model.graph), len(model.graph.outputs)
+        model.graph.outputs.extend(values[name] for name in dict(assertions))
+        model = convert(model, version)
+        while len(model.graph.outputs) > count:
+            model.graph.outputs.pop()
+        return model
+
+    with (
+        mock.patch.object(_fx_passes, "remove_assertion_nodes", record),
+        mock.patch.object(_core.onnxscript_apis, "convert_version", convert_with_conditions),
+    ):
+        yield assertions
+
+
 class ConditionWriter:
     """Adds conditions to an exported model, as nodes that the ONNX reader turns into guards."""
 
@@ -104,16 +138,24 @@ class ConditionWriter:
         names = {symbol: sympy.Symbol(f"{value.name}.shape[{axis}]") for symbol, (value, axis, _) in places.items()}
         with sympy.evaluate(False):
             text = str(condition.xreplace(names))
+        reason = (
+            f"the PyTorch module's Python code was exported for {text}, so build again with an example of this size"
+        )
+        self._check_outputs(truth, reason=reason)
+        return text
+
+    def keep_assertion(self, name: str, message: str) -> None:
+        """`name` is that of the traced node whose one element must not be zero."""
+        truth = ir.convenience.create_value_mapping(self._graph)[name]
+        self._check_outputs(truth, reason=f"the PyTorch module asserts: {message}", on_data=1)
+
+    def _check_outputs(self, truth: Any, **attributes: Any) -> None:
         self._model.opset_imports["tensorkiln"] = 1
         for index, output in enumerate(self._graph.outputs):
-            reason = (
-                f"the PyTorch module's Python code was exported for {text}, so build again with an example of this size"
-            )
-            checked = self._node("Require", output, truth, domain="tensorkiln", reason=reason)
+            checked = self._node("Require", output, truth, domain="tensorkiln", **attributes)
             checked.name, output.name = output.name, checked.name
             checked.type, checked.shape = output.type, output.shape
             self._graph.outputs[index] = checked
-        return text
 
     def _node(self, op: str, *inputs: Any, domain: str = "", **attributes: Any) -> Any:
         name = f"size_condition_{len(self._graph)}"

@@ -127,7 +127,14 @@ def exported_module(module: Any, example_inputs: Any, config: Config) -> Iterato
     arguments = dict(zip(names, examples, strict=True)) if isinstance(example_inputs, Mapping) else tuple(examples)
     if has_hidden_state(module, arguments):
         raise InvalidError(f"The module's answer depends on earlier calls. {KEEPS_NO_STATE}")
-    program, conditions = export_exactly(module, arguments, dynamic)
+    try:
+        from ._torch_conditions import ConditionWriter, recorded_assertions
+    except ImportError as error:
+        raise missing_package(error) from error
+    with recorded_assertions() as assertions:
+        program, conditions = export_exactly(module, arguments, dynamic)
+    for name, message in assertions:
+        ConditionWriter(program).keep_assertion(name, message)
     for symbol, size in sizes_with_own_path(module, arguments, program.exported_program):
         if all(condition.subs(symbol, size) != sympy.false for condition in conditions):
             conditions.append(sympy.Ne(symbol, size, evaluate=False))

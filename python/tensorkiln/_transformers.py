@@ -17,6 +17,7 @@ from ._errors import InvalidError
 from ._tied_weights import note_tied_weights
 from ._torch_export import add_guards, export, first_cause, saved
 from ._torch_trials import in_eval_mode
+from ._transformers_layers import exportable_layers
 
 # The exporter fixes a size that is 0 or 1 in the example.
 EXAMPLE_SIZES = {"batch": 2, "sequence": 3, "past": 4, "total": 7, "encoder_sequence": 5, "encoder_past": 6}
@@ -244,15 +245,16 @@ def exported_language_model(model: Any) -> Iterator[str]:
             {index: torch.export.Dim.AUTO for index, axis in enumerate(axes) if isinstance(axis, str)}
             for axes, _ in step.inputs.values()
         )
-        program, conditions = export(
-            step,
-            examples,
-            (dynamic,),
-            SHORTCUT_FILES,
-            input_names=list(step.inputs),
-            output_names=["logits", *(f"present.{name}" for name in step.caches())],
-            opset_version=ATTENTION_OPSET,
-        )
+        with exportable_layers(model):
+            program, conditions = export(
+                step,
+                examples,
+                (dynamic,),
+                SHORTCUT_FILES,
+                input_names=list(step.inputs),
+                output_names=["logits", *(f"present.{name}" for name in step.caches())],
+                opset_version=ATTENTION_OPSET,
+            )
     add_guards(program, conditions)
     use_own_names(program, step)
     note_tied_weights(program, model)

@@ -265,6 +265,19 @@ def test_an_assertion_still_raises(torch, compiled, style):
         fast(-x)
 
 
+def test_a_built_module_keeps_its_assertion(torch, place):
+    def function(x):
+        y = x.tanh() * 2
+        torch._assert_async((y > 0).all(), "must be positive")
+        return y.sin() + y.cos()
+
+    x = torch.ones(3, 4)
+    engine = tensorkiln.build(module_of(torch, lambda _, x: function(x)), example_inputs=x, device=place)
+    with pytest.raises(ValueError, match=r"^the PyTorch module asserts: must be positive$"):
+        engine.run([-x])
+    assert_same(*engine.run([x]).values(), function(x))
+
+
 def test_a_lazily_negated_view_keeps_its_sign(torch, compiled, place):
     def function(x):
         return (x.tanh() + 1).exp()

@@ -25,6 +25,8 @@ DECODERS = {
     "gemma": GROUPED,
     "gemma2": GROUPED | {"sliding_window": 8, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
     "gemma3_text": GROUPED | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_moe": GROUPED | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "mixtral": GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": SMALL | {"initializer_range": 0.2},
 }
 
@@ -68,6 +70,19 @@ def test_a_decoder(transformers, kind, place):
     prelude, _ = engine.segments
     assert [layer.op for layer in engine.layers[prelude.layer_count :]].count("Attention") == 2
     assert "model.norm.weight" in {weight.name for weight in engine.weights} or kind == "gpt2"
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_positions_that_rescale_serve_up_to_the_trained_length(transformers, kind, place):
+    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 24}
+    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0} | (factors if kind == "longrope" else {})
+    length = 96 if kind == "longrope" else 24
+    config = transformers.AutoConfig.for_model("llama", **GROUPED, rope_parameters=rope, max_position_embeddings=length)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    engine = tensorkiln.build(model, device=place, optimization_level=0)
+    assert texts(engine, PROMPTS) == [greedy(model, prompt) for prompt in PROMPTS]
+    with pytest.raises(ValueError, match="beyond 24 tokens"):
+        texts(engine, [[3] * 20])
 
 
 def test_a_tied_model_is_refitted_from_its_own_files(transformers, tmp_path):
