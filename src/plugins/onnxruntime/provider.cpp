@@ -15,6 +15,14 @@ void require_among(const std::string& name, const std::vector<std::string>& name
   refuse("the model has no {} '{}'.{}", what, printable(name), suggestion(name, names));
 }
 
+/// ONNX Runtime 1.23 names no parent for a body that it offers.
+bool is_body(Ort::ConstGraph graph) {
+  return graph.GetParentNode() || std::ranges::any_of(graph.GetNodes(), [](Ort::ConstNode node) {
+           return std::ranges::any_of(values_read_by(node),
+                                      [](Ort::ConstValueInfo value) { return value.IsFromOuterScope(); });
+         });
+}
+
 void add_claim(const std::vector<Ort::ConstNode>& nodes, OrtEpGraphSupportInfo* claims) {
   const std::vector<const OrtNode*> handles(nodes.begin(), nodes.end());
   // An engine has its own copy of the weights. But the initializers that a context node names are inputs of its engine.
@@ -45,7 +53,7 @@ Provider::Provider(Options options, const Gpus& gpus, std::optional<int> gpu)
 
 void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
   // Bodies are offered first. An If or a Loop can be taken whole only if its bodies are left as they are.
-  if (graph.GetParentNode()) return;
+  if (is_body(graph)) return;
   bool is_compiled = false;
   for (const Ort::ConstNode& node : graph.GetNodes()) {
     if (!is_our_context_node(node)) continue;
