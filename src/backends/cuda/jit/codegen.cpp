@@ -127,6 +127,7 @@ std::string device_function(std::string_view name, const Program& program, std::
         value = left_to_store ? a : format("widen(convert<{}>({}))", type, a);
     }
     if (step.reports_overflow) text += format("  faults.note_rounding<{}>(f32({}));\n", type, a);
+    if (step.reports_nan) text += format("  faults.note({0} != {0}, Fault::kRoundedNan);\n", a);
     if (divides_integers(step)) text += format("  faults.note({} == 0, Fault::kDivision);\n", b);
     text += format("  const auto v{} = {}({});\n", index, device_type(compute_type(step.type)), value);
   }

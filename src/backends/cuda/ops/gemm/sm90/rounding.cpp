@@ -83,7 +83,9 @@ class QuickRounding {
     }
     if (const auto q = quantization(step); q && q->zero >= 0 && q->steps != code_[step.a].a) {
       const int lowered = result_.binary(BinaryFn::kSub, rounder(), moved_[q->zero]);
-      return result_.saturate(result_.binary(BinaryFn::kSub, raised(*q), lowered), step.type);
+      const int stored = result_.saturate(result_.binary(BinaryFn::kSub, raised(*q), lowered), step.type);
+      result_.code[stored].reports_nan = step.reports_nan;
+      return stored;
     }
     int* const operands[] = {&step.a, &step.b, &step.c};
     for (int i = 0; i < step.operand_count(); ++i) *operands[i] = moved_[*operands[i]];
