@@ -1,4 +1,6 @@
 // The composite ops, spelled out.
+#include "ir/decompose.hpp"
+
 #include <cmath>
 
 #include "ir/compose.hpp"
@@ -39,25 +41,31 @@ Value spell_attention(Builder& b, const op::Attention& attention, const std::vec
     return transpose(b, x, {0, 2, 1, 3});
   };
   const Value q = by_head(in[0]), k = by_head(in[1]), v = by_head(in[2]);
-  Value scores = mul(b, b.add(op::MatMul{true}, {q, k}), attention.scale);
+  const bool is_narrow = q.dtype() != compute_type(q.dtype());
+  const Program unrounded = is_narrow ? Program::cast(DType::kFloat32, DType::kFloat32) : Program();
+  Value scores = mul(b, b.add(op::MatMul{true, unrounded}, {q, k}), attention.scale);
   if (const double cap = attention.softcap; cap > 0)
     scores = mul(b, unary(b, UnaryFn::kTanh, divide(b, scores, cap)), cap);
-  if (in.size() > 3) scores = add(b, scores, in[3]);
+  if (in.size() > 3) scores = add(b, scores, cast(b, in[3], scores.dtype()));
   const Value hidden = scalar(b, scores.dtype(), -INFINITY);
   if (attention.causal) {
     const Value query = unsqueeze(b, b.add(op::Iota{queries}), {1});
     const Value last_seen = add(b, query, dim_scalar(b, keys - queries));
     scores = where(b, less_than(b, last_seen, b.add(op::Iota{keys})), hidden, scores);
   }
-  Value weights = spell_softmax(b, {3}, scores);
+  Value weights = is_narrow ? softmax(b, scores, 3) : spell_softmax(b, {3}, scores);
   if (attention.zero_hidden) {
     const Value all_hidden = equal_to(b, reduce(b, ReduceFn::kMax, scores, {3}, true), hidden);
     weights = where(b, all_hidden, scalar(b, scores.dtype(), 0), weights);
   }
-  return transpose(b, b.add(op::MatMul{}, {weights, v}), {0, 2, 1, 3});
+  return transpose(b, b.add(op::MatMul{}, {cast(b, weights, v.dtype()), v}), {0, 2, 1, 3});
 }
 
 }  // namespace
+
+Value decompose_half_attention(Builder& b, const op::Attention& attention, const std::vector<Value>& operands) {
+  return spell_attention(b, attention, operands);
+}
 
 Value decompose(Builder& b, const Op& composite, const std::vector<Value>& operands) {
   if (const auto* recurrent = composite.as<op::Recurrent>()) return spell_recurrence(b, *recurrent, operands);

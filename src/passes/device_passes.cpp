@@ -11,11 +11,16 @@ using enum DevicePass;
 
 constexpr DevicePassInfo kDevicePasses[] = {
     {kByteFunctionFusion, "byte_function_fusion", "CPU: joins element-wise steps from bytes to bytes into one table"},
-    {kConcatChaining, "concat_chaining", "CPU: builds a Concat on an earlier one that joins its leading parts"},
+    {kViewUntangling, "view_untangling", "GPU: moves a Reshape that would be a copy past a Slice or a MatMul"},
+    {kChannelPacking, "channel_packing", "GPU: folds channel shuffles, splits and odd channel counts into weights"},
+    {kConcatChaining, "concat_chaining",
+     "CPU and H100: builds a Concat on an earlier one that joins its leading parts"},
     {kConcatOutputFusion, "concat_output_fusion", "GPU: lets kernels write their parts straight into a Concat"},
     {kFollowerFusion, "follower_fusion", "GPU: ends a norm, softmax, reduction or attention with element-wise work"},
+    {kExcitationFusion, "excitation_fusion", "GPU: computes a squeeze-and-excite gate in the kernel that applies it"},
     {kResidualFusion, "residual_fusion", "GPU: computes a residual sum in the norm that reads it first"},
     {kAppendFusion, "append_fusion", "GPU: makes an attention's queries and appends to its caches in one kernel"},
+    {kBiasFusion, "bias_fusion", "GPU: computes an attention's bias where it is added to the scores"},
     {kNormFusion, "norm_fusion", "GPU: normalises the rows of a matrix-vector product as it loads them"},
     {kChainFusion, "chain_fusion", "H100: runs two or three GEMMs back to back in one kernel, where that wins"},
     {kConcatInputFusion, "concat_input_fusion", "H100: lets a convolution read both parts of a Concat in place"},

@@ -11,11 +11,15 @@ namespace kiln {
 /// In the order in which they run.
 enum class DevicePass {
   kByteFunctionFusion,
+  kViewUntangling,
+  kChannelPacking,
   kConcatChaining,
   kConcatOutputFusion,
   kFollowerFusion,
+  kExcitationFusion,
   kResidualFusion,
   kAppendFusion,
+  kBiasFusion,
   kNormFusion,
   kChainFusion,
   kConcatInputFusion,

@@ -178,7 +178,7 @@ Value group_norm_on_own_axes(Rewriter& rewriter, Value result) {
   const Value flat = norm.input(0);
   if (!flat.as<op::Reshape>() || !rewriter.graph().only_user(result.input(0))) return {};
   const auto per_group = exact_div(result.dim(1), flat.dim(1));
-  if (flat.input(0).shape() != result.shape() || flat.dim(0) != result.dim(0) || !per_group) return {};
+  if (flat.dim(0) != result.dim(0) || !per_group) return {};
   Builder& b = rewriter.builder();
   Shape shape = result.shape();
   shape[1] = *per_group;

@@ -85,11 +85,11 @@ std::vector<std::string> resolve_pass_names(const std::vector<std::string>& name
 
 Graph simplify(const Graph& graph, const PassContext& context) {
   // Cancellation goes before folding, so that a weight that is also read transposed is not stored twice.
-  return run_in_order({kDeadCode,     kCancellation,   kSubexpressions, kEarlyFolding,   kGathers,      kAlgebra,
-                       kCancellation, kSubexpressions, kNorms,          kGelus,          kSoftmaxes,    kLogarithms,
-                       kAttentions,   kAlgebra,        kCausalMasks,    kSubexpressions, kLayout,       kCancellation,
-                       kReshapes,     kCancellation,   kKeyHeads,       kRotations,      kCancellation, kSubexpressions,
-                       kEarlyFolding, kPads,           kScales,         kProjections,    kSlices},
+  return run_in_order({kDeadCode,       kCancellation,   kSubexpressions, kEarlyFolding, kGathers,        kAlgebra,
+                       kCancellation,   kSubexpressions, kNorms,          kGelus,        kSoftmaxes,      kLogarithms,
+                       kAttentions,     kAlgebra,        kCausalMasks,    kKeyHeads,     kSubexpressions, kLayout,
+                       kCancellation,   kReshapes,       kCancellation,   kKeyHeads,     kRotations,      kCancellation,
+                       kSubexpressions, kEarlyFolding,   kPads,           kScales,       kProjections,    kSlices},
                       graph, context);
 }
 

@@ -8,13 +8,17 @@
 namespace kiln {
 namespace {
 
+bool is_one_copy(const Step& step) {
+  return step.nodes[0]->op.is<op::Concat>() && step.nodes.size() == 1 && step.inputs.size() == 1 &&
+         step.inputs[0].shape == step.outputs[0].shape;
+}
+
 /// The copies that a step does for a Concat, if it does nothing else.
 std::vector<ElementwiseWork> copies_of(const Step& step) {
   const Node& node = *step.nodes[0];
   if (!node.op.is<op::Concat>() || step.nodes.size() > 1) return {};
   const Operand& output = step.outputs[0];
-  const bool is_one_copy = step.inputs.size() == 1 && step.inputs[0].shape == output.shape;
-  if (is_one_copy) return {{Program::cast(output.dtype(), output.dtype()), step.inputs, output}};
+  if (is_one_copy(step)) return {{Program::cast(output.dtype(), output.dtype()), step.inputs, output}};
   return output.is_whole() ? concat_copies(node) : std::vector<ElementwiseWork>();
 }
 
@@ -65,6 +69,9 @@ class Aliaser {
   std::vector<Alias> run() && {
     // From the last step back, so that an inner Concat has found its place before its own parts move in.
     for (std::size_t i = steps_.size(); i-- > 0;) spare_copies(steps_[i]);
+    for (Step* step : stale_) {
+      if (step->kernel) *step = context_.backend.lower_copy(*step->nodes[0], copies_of(*step)[0], context_.lowering);
+    }
     for (const auto& [writer, concat] : credits_) writer->nodes.push_back(concat);
     std::erase_if(steps_, [](const Step& step) { return step.kernel == nullptr; });
     return std::move(aliases_);
@@ -112,8 +119,8 @@ class Aliaser {
     const auto reads_part = [&](const ElementwiseWork& other) { return other.inputs[0].buffer == part; };
     if (std::ranges::count_if(all, reads_part) > 1) return "the Concat takes its result twice";
     const auto can_follow = [&](const Use& use) {
-      return use.step == &copier ||
-             (use.step->kernel->follows_buffer_to(copy.output) && moved(*use.operand, copy.output));
+      return use.step == &copier || ((is_one_copy(*use.step) || use.step->kernel->follows_buffer_to(copy.output)) &&
+                                     moved(*use.operand, copy.output));
     };
     return std::ranges::all_of(uses_.at(part), can_follow) ? "" : "a kernel cannot take its result with those strides";
   }
@@ -122,7 +129,9 @@ class Aliaser {
     const Value part = copy.inputs[0].buffer;
     const std::vector<Use> uses = std::move(uses_.extract(part).mapped());
     for (const Use& use : uses) {
-      if (use.step != &copier) *use.operand = moved(*use.operand, copy.output).value();
+      if (use.step == &copier) continue;
+      *use.operand = moved(*use.operand, copy.output).value();
+      if (use.step->kernel && !use.step->kernel->follows_buffer_to(copy.output)) stale_.push_back(use.step);
     }
     credits_.emplace_back(uses[0].step, copier.nodes[0]);
     aliases_.push_back({part, copy.output});
@@ -134,6 +143,8 @@ class Aliaser {
   std::unordered_map<Value, std::vector<Use>> uses_;
   /// The steps that now do a part of a Concat's work.
   std::vector<std::pair<Step*, const Node*>> credits_;
+  /// Copies for other Concats, whose kernels were made for operands that have since moved.
+  std::vector<Step*> stale_;
   std::vector<Alias> aliases_;
 };
 

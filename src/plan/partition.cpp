@@ -7,6 +7,7 @@
 #include "backends/faults.hpp"
 #include "backends/reference/reference.hpp"
 #include "ir/compose.hpp"
+#include "ir/decompose.hpp"
 #include "ir/rewrite.hpp"
 #include "passes/passes.hpp"
 #include "support/format.hpp"
@@ -172,6 +173,10 @@ std::shared_ptr<const Graph> prepare_for_device(std::shared_ptr<const Graph> gra
   if (std::ranges::any_of(graph->nodes(), is_declined)) {
     const Graph spelled = rewrite(*graph, reference::evaluate, [&](Rewriter& rewriter, const Node& node) {
       if (!is_declined(&node)) return std::vector<Value>();
+      const auto* attention = node.op.as<op::Attention>();
+      if (attention && is_half(node.output().dtype()) && !backend.memory().is_host()) {
+        return std::vector{decompose_half_attention(rewriter.builder(), *attention, rewriter.operands(node))};
+      }
       return std::vector{decompose(rewriter.builder(), node.op, rewriter.operands(node))};
     });
     const PassContext quiet{reference::evaluate, {}, resolve_pass_names(devices.options().config.disable_passes)};

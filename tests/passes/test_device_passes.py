@@ -97,6 +97,26 @@ CASES = [
         "its result is not read once and in order",
     ),
     Case(
+        "excitation_fusion",
+        "cuda",
+        "float[2, 9, 32] x",
+        """pixels = Constant<value_ints = [1]>() mean = ReduceMean(x, pixels) hidden = MatMul(mean, squeeze)
+        sums = MatMul(hidden, expand) gate = Sigmoid(sums) y = Mul(x, gate)""",
+        ["MatMul MatMul Binary"],
+        "hidden",
+        "another node reads its result",
+        {"squeeze": (32, 4), "expand": (4, 32)},
+    ),
+    Case(
+        "bias_fusion",
+        "cuda",
+        "float[1, 2, 24, 16] x, float[1, 2, 24, 1] rows, float[1, 2, 1, 24] columns",
+        "bias = Mul(rows, columns) y = Attention(x, x, x, bias)",
+        ["Binary Attention"],
+        "bias",
+        "another node reads its result",
+    ),
+    Case(
         "residual_fusion",
         "cuda",
         "float[64, 64] x, float[64, 64] z",
@@ -260,6 +280,40 @@ def test_concat_chaining_lets_dense_blocks_share_one_buffer(plan):
     assert "copy" in apart["steps"] and "copy" not in chained["steps"]
 
 
+@needs_stand_in
+def test_dense_blocks_need_no_copies_on_an_h100(plan):
+    text = f"""g (float[1, 8, 8, 32] x) => (float[] y) {{
+        {CHANNELS_LAST} a = Conv(image, w32) b = Conv(a, v32) ab = Concat<axis = 1>(a, b) c = Conv(ab, w64)
+        abc = Concat<axis = 1>(a, b, c) d = Conv(abc, w96) abcd = Concat<axis = 1>(a, b, c, d)
+        result = Conv(abcd, w128) {RESULT_LAST}
+    }}"""
+    names = ("w32", "v32", "w64", "w96", "w128")
+    model = parse(text, **{name: normal(32, int(name[1:]), 1, 1, seed=seed) for seed, name in enumerate(names)})
+    chained, apart = (plan(model, "cuda", *words)[0] for words in ([], ["--disable-passes", "concat_chaining"]))
+    assert "elementwise" in apart["steps"] and "elementwise" not in chained["steps"]
+
+
+@needs_stand_in
+def test_channel_packing_pads_odd_channels_unless_they_are_seen(plan):
+    nodes = f"{CHANNELS_LAST} odd = Conv(image, v) active = Relu(odd) result = Conv(active, w) {RESULT_LAST}"
+    case = Case("", "cuda", "float[1, 8, 8, 32] x", nodes, [], weights={"v": (45, 32, 1, 1), "w": (32, 45, 3, 3)})
+    assert "[1, 8, 8, 48]" in plan(case.model(), "cuda")[0]["channel_packing"]
+    assert (
+        "[1, 8, 8, 48]" not in plan(case.model(), "cuda", "--disable-passes", "channel_packing")[0]["concat_aliasing"]
+    )
+    assert re.search("channel_packing keeps .*: it needs the channels in", plan(case.model("active"), "cuda")[1])
+
+
+@needs_stand_in
+def test_view_untangling_multiplies_heads_where_they_lie(plan):
+    text = """g (float[2, 64, 4, 32] x) => (float[] y) {
+        merged = Constant<value_ints = [8, 64, 32]>() heads = Transpose<perm = [0, 2, 1, 3]>(x) a = Reshape(heads, merged)
+        b = Transpose<perm = [0, 2, 1]>(a) y = MatMul(a, b)
+    }"""
+    words = ([], ["--disable-passes", "view_untangling"])
+    assert [plan(parse(text), "cuda", *each)[0]["steps"].count("\n") for each in words] == [1, 2]
+
+
 def test_byte_function_fusion_makes_one_layer_of_a_quantised_activation(plan):
     text = """g (uint8[8, 64] x) => (uint8[8, 64] y) {
         a = DequantizeLinear(x, step, zero)  b = Tanh(a)  q = QuantizeLinear(b, step, zero)
@@ -326,4 +380,5 @@ def test_the_architecture_page_shows_a_real_build(plan, tmp_path):
 def test_every_device_pass_is_tested_and_listed(plan, kiln):
     dumps, _ = plan(CASES[0].model(), "cpu")
     tested = {case.name for case in CASES} | {"concat_chaining", "append_fusion", "byte_function_fusion"}
+    tested |= {"channel_packing", "view_untangling"}
     assert set(dumps) - {"steps", "kernels"} == tested <= {row["name"] for row in kiln.json("passes")["passes"]}

@@ -75,7 +75,11 @@ Value masked_scores(Generator& g, Value scores) {
   Model& m = g.m;
   const Value queries = m.add(op::Iota{scores.dim(-2)}), keys = m.add(op::Iota{scores.dim(-1)});
   const Value last_seen = add(m, queries, static_cast<double>(g.between(-1, 1)));
-  const Value hidden = less_than(m, unsqueeze(m, last_seen, {1}), keys);
+  Value hidden = less_than(m, unsqueeze(m, last_seen, {1}), keys);
+  if (g.chance(0.3)) {
+    const Value is_too_early = less_than(m, add(m, keys, 3.0), unsqueeze(m, last_seen, {1}));
+    hidden = binary(m, BinaryFn::kOr, hidden, is_too_early);
+  }
   const Value fill = scalar(m, g.dtype, g.one_of({-HUGE_VAL, lowest_of(g.dtype), -1e4, -1.0}));
   if (g.chance(0.3)) return where(m, unary(m, UnaryFn::kNot, hidden), scores, fill);
   if (g.chance(0.6)) return where(m, hidden, fill, scores);
@@ -118,7 +122,9 @@ void step_attention(Generator& g, const Item& item) {
   };
   const Value q = part(x, heads), k = part(memory, key_heads), v = part(memory, key_heads);
   const double scale = g.one_of({0.5, 1.0}) / std::sqrt(depth);
-  const Value bias = g.chance(0.5) ? reshape(m, narrow(m, memory, 2, 0, 1), {x.dim(0), 1, 1, memory.dim(1)}) : Value();
+  Value bias = g.chance(0.5) ? reshape(m, narrow(m, memory, 2, 0, 1), {x.dim(0), 1, 1, memory.dim(1)}) : Value();
+  // One term for each key and one for each query of each head, which together are as large as the scores.
+  if (bias && g.chance(0.4)) bias = mul(m, bias, transpose(m, narrow(m, q, 3, 0, 1), {0, 2, 1, 3}));
   g.spreads_nan = true;
   const op::Attention whole{scale, g.chance(0.4), true};
   const Value mixed = g.chance(0.7) ? spelled_attention(g, q, k, v, bias, scale)

@@ -176,7 +176,39 @@ void step_activation(Generator& g, const Item& x) {
 void step_squeeze_and_excite(Generator& g, const Item& item) {
   on_image(g, item.value, [&](Value x) {
     const Value means = reduce(g.m, ReduceFn::kMean, x, axis_range(1, x.rank() - 1), true);
-    return mul(g.m, x, unary(g.m, UnaryFn::kSigmoid, project(g, means, x.dim(-1).value())));
+    const Value hidden = g.chance(0.6) ? unary(g.m, UnaryFn::kRelu, project(g, means, g.width())) : means;
+    return mul(g.m, x, unary(g.m, UnaryFn::kSigmoid, project(g, hidden, x.dim(-1).value())));
+  });
+}
+
+/// Convolutions between which channels are joined, shuffled, split and added, as in ShuffleNet and DenseNet.
+void step_channel_block(Generator& g, const Item& item) {
+  Model& m = g.m;
+  on_image(g, item.value, [&](Value x) {
+    const auto convolve = [&](Value from, std::int64_t outputs, bool is_depthwise) {
+      Ints shape(from.rank(), 1);
+      shape[0] = outputs, shape.back() = is_depthwise ? 1 : from.dim(-1).value();
+      const op::Conv conv{Window::plain(from.rank() - 2), is_depthwise ? outputs : 1};
+      return add(m, m.add(conv, {from, random_weights(g, shape, shape.back(), 0)}), g.weight({outputs}, 0.5));
+    };
+    const std::int64_t half = g.one_of({1, 5, 8, 13, 16});
+    std::vector<Value> parts = {convolve(x, half, false), convolve(x, half, false)};
+    for (std::int64_t turns = g.between(1, 3); turns > 0; --turns) {
+      const Value all = concat(m, parts, -1);
+      if (g.chance(0.1)) g.keep(all);
+      if (g.chance(0.3)) {
+        parts.push_back(convolve(all, half, false));
+        continue;
+      }
+      Shape grouped = all.shape();
+      grouped.back() = std::ssize(parts);
+      grouped.emplace_back(half);
+      const Value shuffled = reshape(m, move_axis(m, reshape(m, all, grouped), -1, -2), all.shape());
+      parts = split(m, shuffled, -1, Shape(parts.size(), half));
+      parts.back() = convolve(unary(m, UnaryFn::kRelu, parts.back()), half, g.chance(0.4));
+      if (g.chance(0.3)) parts.back() = add(m, parts.back(), g.chance(0.7) ? parts[0] : g.partner(parts[0]).value);
+    }
+    return convolve(concat(m, parts, -1), g.width(), false);
   });
 }
 
@@ -224,6 +256,7 @@ std::vector<Step> network_steps() {
           step_pool,
           step_conv_transpose,
           step_squeeze_and_excite,
+          step_channel_block,
           step_fp8_layer,
           step_quantised_layer};
 }

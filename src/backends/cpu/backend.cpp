@@ -1,3 +1,4 @@
+#include "backends/concat_chaining.hpp"
 #include "backends/cpu/byte_functions.hpp"
 #include "backends/cpu/cpu.hpp"
 #include "backends/cpu/fusion.hpp"
@@ -34,7 +35,7 @@ class CpuBackend final : public Backend {
     apply(widen_halves, options_.config);
     apply(simplify_for_kernels);
     if (is_enabled(DevicePass::kByteFunctionFusion, options_.config)) apply(join_byte_functions, options_.reporter);
-    if (is_enabled(DevicePass::kConcatChaining, options_.config)) apply(chain_concats, options_.reporter);
+    if (is_enabled(DevicePass::kConcatChaining, options_.config)) apply(chain_concats, options_.reporter, nullptr);
     return prepared;
   }
 

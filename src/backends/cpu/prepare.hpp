@@ -5,7 +5,6 @@
 
 #include "ir/graph.hpp"
 #include "kiln/config.hpp"
-#include "support/reporter.hpp"
 
 namespace kiln::cpu {
 
@@ -16,8 +15,5 @@ std::optional<Graph> widen_halves(const Graph& graph, const Config& config);
 /// Spells out transposed convolutions, and reductions and normalisations over awkward axes, in quicker ops, and gathers
 /// functions of bytes.
 std::optional<Graph> simplify_for_kernels(const Graph& graph);
-
-/// The concat_chaining pass: Concat(a, b, c) becomes Concat(ab, c) where the graph already has ab = Concat(a, b).
-std::optional<Graph> chain_concats(const Graph& graph, const Reporter& reporter);
 
 }  // namespace kiln::cpu

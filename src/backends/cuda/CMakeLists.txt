@@ -4,7 +4,7 @@ kiln_part(cuda .)
 if(TARGET kiln_cuda)
   file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cuh)
   # These folders are small, so they share a translation unit.
-  file(GLOB ops CONFIGURE_DEPENDS fusion/*.cpp ops/*.cpp ops/*/*.cpp)
+  file(GLOB ops CONFIGURE_DEPENDS fusion/*.cpp rewrites/*.cpp ops/*.cpp ops/*/*.cpp)
   set_source_files_properties(${ops} PROPERTIES UNITY_GROUP ops)
   set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_kernels.inc)
   add_custom_command(

@@ -14,6 +14,7 @@
 #include "backends/cuda/ops/gemm/sm90/hopper.hpp"
 #include "backends/cuda/ops/lower.hpp"
 #include "backends/cuda/prepare.hpp"
+#include "backends/cuda/rewrites/rewrites.hpp"
 #include "backends/cuda/tune/tunable.hpp"
 #include "backends/cuda/tune/tuner.hpp"
 #include "backends/fp8_emulation.hpp"
@@ -67,7 +68,9 @@ class CudaBackend final : public Backend {
   std::optional<Graph> prepare(const Graph& graph) const override {
     std::optional<Graph> emulated = emulate_fp8(graph);
     std::optional<Graph> turned = turn_integer_operands(emulated ? *emulated : graph);
-    return turned ? std::move(turned) : std::move(emulated);
+    if (!turned) turned = std::move(emulated);
+    std::optional<Graph> packed = rewrite_layouts(turned ? *turned : graph, library_.properties(), library_.options());
+    return packed ? std::move(packed) : std::move(turned);
   }
   std::optional<std::string> declines(const Node& node) const override {
     return declines_layer(node, library_.properties());

@@ -45,6 +45,145 @@ void define_attention_sizes(Model& m, DType type) {
   if (type == kF16) m.output(quantized(m, m.add(op::Attention{0.5, true}, {many, many, many}), kI8));
 }
 
+/// Enough tiles of queries for Hopper's pipeline, and at first more than it has blocks.
+void define_long_attention(Model& m, DType type) {
+  const Dim n = m.dynamic("n", {5, 1, 2}), queries = m.dynamic("queries", {270, 1, 130});
+  const Dim keys = m.dynamic("keys", {333, 5, 0});
+  const Value q = m.input(type, {n, queries, 10, 64}), k = m.input(type, {n, keys, 5, 64});
+  m.output(m.add(op::Attention{0.4}, {q, k, m.input(type, {n, keys, 5, 64})}));
+  m.output(
+      m.add(op::Attention{0.4, true, true, 3}, {narrow(m, k, 2, 0, 4), narrow(m, q, 2, 0, 2), narrow(m, q, 2, 2, 2)}));
+  // Scores that are too large to be shifted by a multiply-add.
+  const Value few = narrow(m, q, 2, 0, 3);
+  m.output(m.add(op::Attention{64}, {few, few, narrow(m, few, 3, 8, 24)}));
+}
+
+void define_head_sizes(Model& m, DType type) {
+  for (const std::int64_t depth : {40, 80, 96, 128, 160, 256, 512}) {
+    const std::int64_t heads = depth > 256 ? 1 : 11;
+    const auto parts = split(m, m.input(type, {1, 260, 3 * heads, depth}), 2, {heads, heads, heads});
+    m.output(m.add(op::Attention{0.3, depth % 64 == 32}, parts));
+  }
+}
+
+void define_masked_attention(Model& m, DType type) {
+  constexpr std::int64_t kLength = 400;
+  constexpr double kInf = std::numeric_limits<double>::infinity();
+  const auto parts = split(m, m.input(type, {3, kLength, 9, 64}), 2, {3, 3, 3});
+  const auto attend = [&](const op::Attention& attention, Value bias) {
+    m.output(m.add(attention, {parts[0], parts[1], parts[2], bias}));
+  };
+  const auto mask = [&](Value seen, double fill) { return where(m, seen, scalar(m, kF32, 0), scalar(m, kF32, fill)); };
+  const auto both = [&](Value a, Value b) { return binary(m, BinaryFn::kAnd, a, b); };
+  const Value keys = m.input(Tensor::from_ints(kI64, {kLength}, axis_range(0, kLength)));
+  const Value lengths = m.input(Tensor::from_ints(kI64, {3, 1, 1, 1}, {kLength, 131, 0}));
+  const Value is_real = less_than(m, keys, lengths);
+  const Value distance = unary(m, UnaryFn::kAbs, sub(m, keys, unsqueeze(m, keys, {1})));
+  const Value is_near = less_than(m, distance, 37.0);
+  attend({0.4}, mask(is_real, lowest_of(kF32)));
+  attend({0.4, false, true}, mask(both(is_near, is_real), -kInf));
+  attend({0.4}, mask(both(is_near, is_real), lowest_of(kF32)));
+  // Padding at the start, a window with a hole, and one that only weakens what is beyond it.
+  attend({0.4, true, true}, mask(unary(m, UnaryFn::kNot, is_real), -kInf));
+  attend({0.4}, mask(both(is_near, less_than(m, 3.0, distance)), -kInf));
+  attend({0.4}, mask(is_near, -2));
+  const Value places = m.literal(Tensor::from_ints(kI64, {kLength}, axis_range(0, kLength)));
+  const Value later = sub(m, places, m.literal(Tensor::from_ints(kI64, {kLength, 1}, axis_range(0, kLength))));
+  attend({0.4}, mask(less_than(m, unary(m, UnaryFn::kAbs, add(m, later, 30.0)), 70.0), lowest_of(kF32)));
+  for (const double inside : {0.0, 0.5}) {
+    std::vector<double> band;
+    for (std::int64_t i = 0; i < kLength * kLength; ++i) {
+      const std::int64_t query = i / kLength, key = i % kLength;
+      band.push_back(key > query + 20 || key < query - 150 ? -65504 : key == 390 ? inside : 0);
+    }
+    attend({0.4}, m.literal(Tensor::from_doubles(kF16, {kLength, kLength}, band)));
+  }
+}
+
+void define_computed_biases(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 4e-3 : 2e-5;
+  constexpr std::int64_t kHeads = 6;
+  const Dim n = 2;
+  for (const auto& [height, width] : {std::array<std::int64_t, 2>{20, 14}, {19, 15}}) {
+    const std::int64_t length = height * width;
+    const auto parts = split(m, m.input(type, {n, length, 3 * kHeads, 32}), 2, {kHeads, kHeads, kHeads});
+    const auto attend = [&](Value bias) {
+      m.output(
+          m.add(op::Attention{0.4}, {parts[0], parts[1], parts[2], reshape(m, bias, {n, kHeads, length, length})}));
+    };
+    const Value rows = transpose(m, m.input(type, {height, n * kHeads, width, height, 1}), {1, 0, 2, 3, 4});
+    attend(add(m, rows, m.input(type, {n * kHeads, height, width, 1, width})));
+    const auto relative = [&] {
+      const Value indices = expand(m, m.input(kI64, {1, length, length}, {-30, 29}), {n * kHeads, 1, 1});
+      return m.add(op::GatherElements{2}, {m.input(type, {n * kHeads, length, 30}), indices});
+    };
+    const Value to_keys = relative();
+    attend(add(m, to_keys, transpose(m, mul(m, relative(), 0.5), {0, 2, 1})));
+  }
+}
+
+void define_group_norms(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 4e-3 : 5e-5;
+  const Dim n = m.dynamic("n", {2, 3, 1}), height = m.dynamic("height", {67, 1, 9});
+  for (const auto& [groups, each] : {std::array<std::int64_t, 2>{32, 4}, {8, 10}, {3, 16}, {5, 7}}) {
+    const Value x = m.input(type, {n, height, 65, groups, each}, {9, 10});
+    const Value normed = m.add(op::Norm{{1, 2, 4}, 1e-5, each == 16}, {x, m.weight(type, {groups, each})});
+    m.output(each == 10 ? add(m, normed, x) : rectified(m, normed));
+  }
+  m.output(m.add(op::Norm{{1, 2}}, {m.input(type, {n, height, 1000}), m.weight(type, {1000})}));
+}
+
+Value pointwise(Model& m, Value x, std::int64_t outputs) {
+  const Value weights = m.weight(x.dtype(), {outputs, 1, 1, x.dim(-1).value()}, {-0.3, 0.3});
+  return add(m, m.add(op::Conv{Window::plain(2)}, {x, weights}), m.weight(x.dtype(), {outputs}));
+}
+
+void define_shuffled_channels(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 8e-3 : 2e-5;
+  const Dim n = odd_batch(m);
+  const Value image = m.input(type, {n, 9, 7, 24});
+  Value kept = pointwise(m, image, 58), x = pointwise(m, image, 58);
+  for (int block = 0; block < 3; ++block) {
+    const Value pairs = reshape(m, concat(m, {kept, x}, 3), {n, 9, 7, 2, 58});
+    const auto halves = split(m, reshape(m, transpose(m, pairs, {0, 1, 2, 4, 3}), {n, 9, 7, 116}), 3, {58, 58});
+    kept = halves[0];
+    const Value narrowed = rectified(m, pointwise(m, halves[1], 21));
+    const Value filtered =
+        m.add(op::Conv{padded_window(1, 1), 21}, {narrowed, m.weight(type, {21, 3, 3, 1}, {-0.4, 0.4})});
+    x = pointwise(m, add(m, filtered, pointwise(m, image, 21)), 58);
+  }
+  const Value pooled = m.add(op::Pool{PoolFn::kMax, {2, 2}, padded_window(2, 0), {0, 0}}, {concat(m, {kept, x}, 3)});
+  m.output(pointwise(m, pooled, 10));
+}
+
+void define_excitations(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 4e-3 : 2e-5;
+  const Dim n = m.dynamic("n", {3, 1, 40});
+  for (const auto& [channels, hidden] : {std::array<std::int64_t, 2>{672, 28}, {32, 1}, {75, 64}}) {
+    const Value x = m.input(type, {n, 13, channels == 32 ? 131 : 3, channels});
+    const Value squeezed = rectified(m, pointwise(m, reduce(m, ReduceFn::kMean, x, {1, 2}, true), hidden));
+    const Value sums = channels == 75 ? matmul(m, reshape(m, squeezed, {n, hidden}), m.weight(type, {hidden, channels}))
+                                      : pointwise(m, squeezed, channels);
+    const Value gated = mul(m, reshape(m, unary(m, UnaryFn::kSigmoid, sums), {n, 1, 1, channels}), x);
+    m.output(channels == 32 ? add(m, gated, m.input(x.dtype(), x.shape())) : gated);
+  }
+}
+
+void define_dense_blocks(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 8e-3 : 2e-5;
+  Value x = pointwise(m, m.input(type, {odd_batch(m), 13, 11, 16}), 64);
+  for (int block = 0; block < 2; ++block) {
+    std::vector<Value> parts = {x};
+    for (int layer = 0; layer < 3; ++layer) {
+      const Value all = layer == 0 ? x : concat(m, parts, 3);
+      const Value weights = m.weight(type, {32, 3, 3, all.dim(-1).value()}, {-0.06, 0.06});
+      parts.push_back(rectified(m, m.add(op::Conv{padded_window(1, 1)}, {all, weights})));
+    }
+    x = add(m, x, pointwise(m, concat(m, parts, 3), 64));
+  }
+  m.output(x);
+}
+
 void define_repeated_scatters(Model& m, DType type) {
   const Dim count = m.dynamic("count", {301, 0, 1});
   const Value x = m.input(type, {3, 40, 24}), tuples = m.input(kI64, {count, 2}, {-3, 2});
@@ -180,6 +319,14 @@ OpCases gpu_layer_cases() {
   cases.add("AttentionSizes", {kF16, kBF16, kF32}, define_attention_sizes);
   cases.add("MergedAttention_tf32", in_tf32(define_merged_attention, 5e-3));
   cases.add("AttentionSizes_tf32", in_tf32(define_attention_sizes, 5e-3));
+  cases.add("LongAttention", {kF16, kBF16}, define_long_attention);
+  cases.add("HeadSizes", {kF16, kBF16}, define_head_sizes);
+  cases.add("MaskedAttention", {kF16, kF32}, define_masked_attention);
+  cases.add("ComputedBiases", {kF16, kF32}, define_computed_biases);
+  cases.add("GroupNorms", {kF16, kF32}, define_group_norms);
+  cases.add("ShuffledChannels", {kF16, kF32}, define_shuffled_channels);
+  cases.add("Excitations", {kF16, kF32}, define_excitations);
+  cases.add("DenseBlocks", {kF16}, define_dense_blocks);
   cases.add("RepeatedScatters", {kF32, kF16, kF64, kI32, kU8}, define_repeated_scatters);
   cases.add("ExtremeSums", define_extreme_sums);
   cases.add("ResidualNorms", {kF16, kF32}, define_residual_norms);

@@ -10,6 +10,7 @@
 #include "backends/cuda/ops/conversion/conversion.hpp"
 #include "backends/cuda/tune/tunable.hpp"
 #include "backends/fuser.hpp"
+#include "support/format.hpp"
 
 namespace kiln::harness {
 namespace {
@@ -179,6 +180,24 @@ TEST(GpuKernels, EveryFamilyCompilesForEveryArchitecture) {
     }
     EXPECT_EQ(std::ranges::count_if(families, [](const std::string& name) { return name.find("wgmma") == name.npos; }),
               12);
+  }
+}
+
+TEST(GpuKernels, TheKernelsOfLongAttentionSlabsAndGatesCompile) {
+  if (!cuda::nvrtc_for(90).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(90).problem;
+  std::set<std::string> entries;
+  for (const int capability : {90, 75}) {
+    for (const std::string name : {"MaskedAttention", "ComputedBiases", "GroupNorms", "Excitations"}) {
+      const auto layers = lower_model(case_named(name + "_float16"), capability);
+      for (const LoweredLayer& layer : layers) {
+        for (const cuda::KernelSource& source : layer.variants.at(0)) {
+          if (entries.insert(format("{} {}", source.entry, capability)).second) expect_to_compile({source}, capability);
+        }
+      }
+    }
+  }
+  for (const char* entry : {"attention_pipeline 90", "key_spans 75", "slab_moments 75", "normalize_slabs 90"}) {
+    EXPECT_TRUE(entries.contains(entry)) << entry;
   }
 }
 

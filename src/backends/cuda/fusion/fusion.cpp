@@ -8,11 +8,18 @@ std::vector<FusionPass> fusion_passes(const Device& device) {
     return FusionPass{name, [&device, run](Fuser& fuser) { run(fuser, device); }};
   };
   return {
-      pass(kConcatOutputFusion, fuse_concat_output), pass(kFollowerFusion, fuse_follower),
-      pass(kResidualFusion, fuse_residual),          pass(kAppendFusion, fuse_appends),
-      pass(kNormFusion, fuse_matvec_norm),           pass(kChainFusion, fuse_chain),
-      pass(kConcatInputFusion, fuse_concat_input),   pass(kPrologueFusion, fuse_repack_prologue),
-      pass(kShortcutFusion, fuse_shortcut),          pass(kProducerFusion, fuse_producers),
+      pass(kConcatOutputFusion, fuse_concat_output),
+      pass(kFollowerFusion, fuse_follower),
+      pass(kExcitationFusion, fuse_excitation),
+      pass(kResidualFusion, fuse_residual),
+      pass(kAppendFusion, fuse_appends),
+      pass(kBiasFusion, fuse_bias),
+      pass(kNormFusion, fuse_matvec_norm),
+      pass(kChainFusion, fuse_chain),
+      pass(kConcatInputFusion, fuse_concat_input),
+      pass(kPrologueFusion, fuse_repack_prologue),
+      pass(kShortcutFusion, fuse_shortcut),
+      pass(kProducerFusion, fuse_producers),
   };
 }
 

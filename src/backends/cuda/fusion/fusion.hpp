@@ -10,10 +10,14 @@ namespace kiln::cuda {
 void fuse_concat_output(Fuser& fuser, const Device& device);
 /// Element-wise work becomes the end of the kernel that computes one of its operands.
 void fuse_follower(Fuser& fuser, const Device& device);
+/// Element-wise work on an image computes the two small layers of a gate for its channels.
+void fuse_excitation(Fuser& fuser, const Device& device);
 /// A Norm computes, and also stores, a sum that later nodes read too.
 void fuse_residual(Fuser& fuser, const Device& device);
 /// A step of a decoder is mostly the latency of its kernels, so one makes all of an Attention's operands.
 void fuse_appends(Fuser& fuser, const Device& device);
+/// An Attention computes a bias that would be as large as its scores.
+void fuse_bias(Fuser& fuser, const Device& device);
 /// The matrix-vector kernel normalises its rows as it stages them.
 void fuse_matvec_norm(Fuser& fuser, const Device& device);
 /// A GEMM reads the result of the one before it from shared memory. The tuner races that against the two apart.

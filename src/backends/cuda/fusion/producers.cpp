@@ -109,6 +109,8 @@ class ProducerFusion {
     const std::vector<Value>& inputs = node.inputs;
     if (fuser_.region().has(node, DevicePass::kConcatInputFusion)) return {};
     if (fuser_.region().has(node, DevicePass::kPrologueFusion)) return {};
+    if (fuser_.region().has(node, DevicePass::kBiasFusion)) return {};
+    if (fuser_.region().has(node, DevicePass::kExcitationFusion)) return {};
     if (is_product(op)) return gemm_reads(node);
     if (op.is<op::Concat>() && !can_compute(node)) return {};
     if (is_elementwise(op) || is_view(op) || op.is<op::Concat>() || op.is<op::Append>()) return elementwise_reads(node);

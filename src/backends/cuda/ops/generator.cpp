@@ -160,11 +160,17 @@ std::string Generator::weights(const Tensor& constant, const TensorView& window,
   return format("static_cast<const {}*>(weights)", device_type(dtype));
 }
 
-std::string Generator::shared_weights(PackedWeights weights) {
+std::string Generator::own_weights(PackedWeights weights) {
   weights_ = std::move(weights);
-  shares_weights_ = true;
   return "static_cast<const char*>(weights)";
 }
+
+std::string Generator::shared_weights(PackedWeights weights) {
+  shares_weights_ = true;
+  return own_weights(std::move(weights));
+}
+
+std::size_t Generator::input_slot(const Operand& operand) { return operand_slot(step_.inputs, operand); }
 
 void Generator::include(std::string_view path) { preamble_ += format("#include \"{}\"\n", path); }
 
@@ -247,6 +253,7 @@ void Generator::define_write(DType computed, Program program, std::vector<Operan
     if (reports_overflow(*step_.nodes[1], device_->config())) program = reporting_overflow(std::move(program));
   }
 
+  extras_ = operands;
   std::vector<DType> types = {computed};
   std::string fields, fetches, body;
   for (const Operand& operand : operands) {
@@ -264,6 +271,18 @@ void Generator::define_write(DType computed, Program program, std::vector<Operan
   config_.append(format("  DEV void fetch(u32 i, Extras{}& extras) const {{\n{}  }}\n", width, indented(fetches)));
   config_.append(format("  DEV void write(u32 i, const Extras{}& extras, const {}* x0) const {{\n{}  }}\n", width,
                         device_type(computed), indented(body)));
+}
+
+bool Generator::extras_repeat(const Dim& period, const Dim& run) const {
+  return std::ranges::all_of(extras_, [&](const Operand& operand) {
+    Dim below = 1;
+    for (const MergedAxis& axis : merged_axes(operand.shape, operand.strides)) {
+      if (axis.size == 0 || (axis.stride != 0 && !exact_div(period, below * axis.size) && !exact_div(below, run)))
+        return false;
+      below = below * axis.size;
+    }
+    return true;
+  });
 }
 
 void Generator::define_begin() {

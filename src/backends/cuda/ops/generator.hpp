@@ -48,8 +48,15 @@ class Generator {
   std::string output(const Operand& operand);
   /// To a dense copy, as `dtype`, of the `window` on a constant.
   std::string weights(const Tensor& constant, const TensorView& window, DType dtype);
+  /// To bytes that are made for this kernel alone.
+  std::string own_weights(PackedWeights weights);
   /// To the bytes that another kernel has packed.
   std::string shared_weights(PackedWeights weights);
+
+  /// Its position among the step's inputs.
+  std::size_t input_slot(const Operand& operand);
+  /// A statement that sets `y[j]` to what `program` makes of `x0[j]`, `x1[j]` and so on.
+  std::string call_program(const Program& program, const std::vector<DType>& inputs);
 
   // ---- Definitions ----
 
@@ -80,6 +87,8 @@ class Generator {
   void define_write(DType computed, Program program, std::vector<Operand> operands, const Operand& result, int width);
   /// The same, to store the elements as they are.
   void define_write(DType computed, const Operand& result, int width);
+  /// Whether `fetch` gives the same again after `period` results, within each `run` of them.
+  bool extras_repeat(const Dim& period, const Dim& run) const;
 
   template <class Variant>
   Step finish(KernelFamily<Variant> family) && {
@@ -91,7 +100,6 @@ class Generator {
   bool is_computed(Value buffer) const;
   std::string read_concat(const Node& node, int width);
   std::string at_width(const std::string& narrow, DType dtype, int from, int to);
-  std::string call_program(const Program& program, const std::vector<DType>& inputs);
   std::string store_results(const Program& program, const std::vector<DType>& inputs, const Operand& target, int width);
   void define_begin();
   Step finish_any(AnyKernelFamily family) &&;
@@ -103,6 +111,7 @@ class Generator {
   std::optional<Follower> follower_;
   std::string preamble_;  ///< What stands before the config: includes, and element-wise programs.
   ConfigStruct config_;
+  std::vector<Operand> extras_;
   Shape sizes_;
   Shape extents_;  ///< The element counts that an int must hold.
   PackedWeights weights_;

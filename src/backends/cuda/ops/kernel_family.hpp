@@ -17,6 +17,19 @@ struct LaunchPlan {
   std::size_t workspace_bytes = 0;
 };
 
+/// An input that a kernel reads by TMA, in boxes whose last axis has 128 bytes.
+struct MappedInput {
+  std::size_t slot = 0;
+  Ints box;
+};
+
+/// One of the kernels of a variant.
+struct Phase {
+  std::string name;                    ///< Of its template, as a family's.
+  std::string members = {};            ///< What it adds to the config.
+  std::vector<MappedInput> maps = {};  ///< The template's `run` takes these as its second argument.
+};
+
 /// A variant is a struct of integers, which KILN_ATTRIBUTES lists. Its `tile_m` becomes the config's kTileM.
 template <class Variant>
 struct KernelFamily {
@@ -25,6 +38,8 @@ struct KernelFamily {
   /// The variants worth timing, the likeliest first. Called only while lowering.
   std::function<std::vector<Variant>(const Bindings&)> candidates;
   std::function<LaunchPlan(const Variant&, const Bindings&)> plan;
+  /// Needed only where a launch does not run the family's own template.
+  std::function<std::vector<Phase>(const Variant&)> phases = {};
 };
 
 /// A family whose variants are lists of their fields' values.
@@ -45,12 +60,18 @@ AnyKernelFamily erase_variant_type(KernelFamily<Variant> family) {
     }
     return lists;
   };
-  erased.plan = [plan = std::move(family.plan)](const Ints& values, const Bindings& symbols) {
+  const auto typed = [](const Ints& values) {
     Variant variant;
     auto value = values.begin();
     for_each_attribute(variant, [&](std::string_view, std::int64_t& field) { field = *value++; });
-    return plan(variant, symbols);
+    return variant;
   };
+  erased.plan = [typed, plan = std::move(family.plan)](const Ints& values, const Bindings& symbols) {
+    return plan(typed(values), symbols);
+  };
+  if (family.phases) {
+    erased.phases = [typed, phases = std::move(family.phases)](const Ints& values) { return phases(typed(values)); };
+  }
   return erased;
 }
 

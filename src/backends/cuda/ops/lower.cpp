@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/jit/codegen.hpp"
+#include "backends/cuda/ops/elementwise/excite.hpp"
 #include "backends/cuda/ops/families.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -150,6 +151,7 @@ std::vector<Step> lower_region(const RegionJob& job, hopper::Products& wgmma) {
   const Op& op = node.op;
   if (std::optional<Step> step = wgmma.lower(node, job)) return {std::move(*step)};
   Generator g(node, job);
+  if (job.region.fused_into(node, DevicePass::kExcitationFusion)) return {lower_excitation(std::move(g))};
   if (job.region.fused_into(node, DevicePass::kAppendFusion)) {
     return {lower_attention_operands(job), lower_attention(std::move(g), node)};
   }

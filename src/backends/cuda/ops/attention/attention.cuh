@@ -1,23 +1,14 @@
 // Attention without the matrix of scores: keys pass through shared memory, and each query keeps a running maximum, sum
 // and weighted values. A warp takes 16 queries and kWarpKeys keys of each tile; kKeyWarps above 1 share out the keys,
 // which shortens the kernel when there are too few queries to fill the GPU. With kWarpgroups, four warps multiply as
-// one. With kCached the blocks along y share out the tiles of keys too, and a second phase merges their results.
+// one. With kCached the blocks along y share out the tiles of keys too, and merge_key_splits.cuh merges their results.
 // kGroup heads that share their keys run as one: a row is then one query of one of them.
 #pragma once
 
 #include "ops/attention/attention_half.cuh"
 #include "ops/attention/attention_single.cuh"
 #include "ops/attention/attention_softmax.cuh"
-
-template <class C>
-DEV int key_count(const C& p) {
-  if constexpr (C::kCached) {
-    // The bounds matter only for the tuner's made-up data.
-    return p.capacity() - int(min(max(*p.spare(), 0ll), i64(p.capacity())));
-  } else {
-    return p.capacity();
-  }
-}
+#include "ops/attention/key_spans.cuh"
 
 template <class C, class Multiplier>
 struct AttendToKeys : Bounds<AttentionTile<C>::kThreads> {
@@ -34,18 +25,23 @@ struct AttendToKeys : Bounds<AttentionTile<C>::kThreads> {
     const int warp_query = warp % C::kQueryWarps * 16, key_warp = warp / C::kQueryWarps;
     const int query = first + warp_query + threadIdx.x / 4 % 8, lane_key = threadIdx.x % 4 * 4;
     const int group_query = first + warp_query / Tile::kTogether * Tile::kTogether;
-    const int first_key = C::kCached ? blockIdx.y * Tile::kKeys : 0,
-              stride = C::kCached ? gridDim.y * Tile::kKeys : Tile::kKeys;
+    int first_key = C::kCached ? blockIdx.y * Tile::kKeys : 0;
+    const int stride = C::kCached ? gridDim.y * Tile::kKeys : Tile::kKeys;
     if (C::kCached) {
       Tile::template prefetch_rows<C::kDepth>(p.k(batch, head), p.k_stride(), first_key, p.capacity());
       Tile::template prefetch_rows<C::kValues>(p.v(batch, head), p.v_stride(), first_key, p.capacity());
-      p.begin();
     }
+    p.begin();
     const int all_keys = key_count(p);
     const auto keys_of = [&](int row) {
       return C::kCausal ? min(all_keys, row / C::kGroup + all_keys - p.queries() + 1) : all_keys;
     };
-    const int keys = keys_of(first + Tile::kQueries - 1);
+    int keys = keys_of(first + Tile::kQueries - 1);
+    if constexpr (C::kHasSpans) {
+      const KeySpan span = span_of_queries<Tile::kQueries>(p, batch, first);
+      keys = min(keys, span.end);
+      first_key = max(min(span.first, keys), 0) / Tile::kKeys * Tile::kKeys;
+    }
     char* stages = shared_memory + Tile::kQueries * Tile::kKeyBytes;
     const auto copy_tile = [&](int start) INLINED {
       char* stage = stages + u32(start) / stride % 2 * Tile::kStageBytes;
@@ -58,7 +54,6 @@ struct AttendToKeys : Bounds<AttentionTile<C>::kThreads> {
       }
       commit_copies();
     };
-    if (!C::kCached) p.begin();
     const auto query_offset = [&](u32 row) {
       return row / C::kGroup * p.q_stride() + row % C::kGroup * p.q_head_stride();
     };
@@ -77,17 +72,17 @@ struct AttendToKeys : Bounds<AttentionTile<C>::kThreads> {
           for (int r = 0; r < 2; ++r) {
             const int row = min(query + r * 8, rows - 1), own_head = head + row % C::kGroup,
                       own_query = row / C::kGroup;
-            softmax.bias[r][e / C::kBiasWidth] = load_raw<C::kBiasWidth>(p.bias(batch, own_head, own_query, column));
+            softmax.bias[r][e / C::kBiasWidth] = p.bias(batch, own_head, own_query, column, Width<C::kBiasWidth>());
           }
         }
       }
       wait_for_copies<0>();
-      if constexpr (C::kWarpgroups) publish_to_warpgroups();
+      if constexpr (Tile::kWarpgroups) publish_to_warpgroups();
       __syncthreads();
       copy_tile(start + stride);
       // Warpgroups load them anew for each tile: CUDA 13.0 can overwrite a wgmma's operand that a later turn still
       // needs.
-      if (C::kWarpgroups || start == first_key) softmax.multiplier.load_queries(warp_query);
+      if (Tile::kWarpgroups || start == first_key) softmax.multiplier.load_queries(warp_query);
       if (group_query < rows && present > 0) {
         const char* tile = stages + u32(start) / stride % 2 * Tile::kStageBytes + key_warp * C::kWarpKeys * kPitch;
         const int visible[2] = {keys_of(query) - key - lane_key, keys_of(query + 8) - key - lane_key};
@@ -127,33 +122,9 @@ struct AttendToKeys : Bounds<AttentionTile<C>::kThreads> {
 };
 
 template <class C>
-struct MergeKeySplits : Bounds<128> {
-  using Tile = AttentionTile<C>;
-  /// So many lanes share the splits of 8 values, and so load them all at once.
-  static constexpr int kMergingLanes = 16;
-
-  static DEV void run(const C& p) {
-    p.begin();
-    const int item = thread_index() / kMergingLanes, lane = threadIdx.x % kMergingLanes;
-    const int row = min(item / (C::kValues / 8), p.rows() - 1), column = item % (C::kValues / 8) * 8;
-    const bool has_keys = key_count(p) > 0;
-    Extras<C, 8> extras;
-    p.fetch(row * C::kValues + column, extras);
-    Partial<C> all;
-    for (int split = lane; split < p.key_splits(); split += kMergingLanes) {
-      all.absorb(Partial<C>(static_cast<const f32*>(p.workspace) + (split * p.rows() + row) * Tile::kResultPitch, 0, 1,
-                            column));
-    }
-    UNROLL
-    for (int mask = 1; mask < kMergingLanes; mask *= 2) all.absorb(shuffle_xor(all, mask));
-    if (lane == 0 && item < p.rows() * (C::kValues / 8)) all.finish(p, row * C::kValues + column, extras, has_keys);
-  }
-};
-
-template <class C>
 using AttentionMultiplier =
-    Either<kIsHalf<typename C::T>, Either<C::kWarpgroups != 0, WarpgroupMultiplier<C>, WarpMultiplier<C>>,
+    Either<kIsHalf<typename C::T>, Either<AttentionTile<C>::kWarpgroups, WarpgroupMultiplier<C>, WarpMultiplier<C>>,
            Either<C::kTensorCores, Tf32Multiplier<C>, PlainMultiplier<C>>>;
 
 template <class C>
-using Attention = Either<C::kPhase == 0, AttendToKeys<C, AttentionMultiplier<C>>, MergeKeySplits<C>>;
+using Attention = AttendToKeys<C, AttentionMultiplier<C>>;

@@ -18,14 +18,6 @@ struct HalfOperands {
                     tile_place<Tile::kQueries>(shared_memory, a_lane_offset<Tile::kQueries>(first_row), 0, d * 2));
     }
   }
-
-  template <int kCount>
-  static DEV void round_weights(const f32 (&scores)[kCount / 8][4], u32 (&weights)[kCount / 16][4]) {
-    UNROLL
-    for (int i = 0; i < kCount / 4; ++i) {
-      weights[i / 4][i % 4] = pack_pair<typename C::T>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
-    }
-  }
 };
 
 /// With mma.sync.
@@ -52,7 +44,7 @@ struct WarpMultiplier : HalfOperands<C> {
   DEV void multiply_values(f32 (&values)[Tile::kPaddedValues / 8][4], const f32 (&scores)[kCount / 8][4],
                            const char* rows) {
     u32 weights[kCount / 16][4];
-    HalfOperands<C>::template round_weights<kCount>(scores, weights);
+    round_weights<typename C::T>(scores, weights);
     UNROLL
     for (int j = 0; j < kCount / 16; ++j) {
       UNROLL
@@ -90,7 +82,7 @@ struct WarpgroupMultiplier : HalfOperands<C> {
   DEV void multiply_values(f32 (&values)[Tile::kPaddedValues / 8][4], const f32 (&scores)[kCount / 8][4],
                            const char* rows) {
     u32 weights[kCount / 16][4];
-    HalfOperands<C>::template round_weights<kCount>(scores, weights);
+    round_weights<typename C::T>(scores, weights);
     run_warpgroup(values, weights, [&]() INLINED {
       UNROLL
       for (int j = 0; j < kCount / 16; ++j) {

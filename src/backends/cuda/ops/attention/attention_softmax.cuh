@@ -3,7 +3,15 @@
 
 #include "ops/attention/attention_tile.cuh"
 
-DEV f32 finite_or_zero(f32 peak) { return peak == -infinity() ? 0 : peak; }
+template <class C>
+DEV int key_count(const C& p) {
+  if constexpr (C::kCached) {
+    // The bounds matter only for the tuner's made-up data.
+    return p.capacity() - int(min(max(*p.spare(), 0ll), i64(p.capacity())));
+  } else {
+    return p.capacity();
+  }
+}
 
 /// A lane holds two queries, 8 apart, and for each a quarter of the scores and of the values.
 template <class C, class Multiplier>
@@ -18,11 +26,6 @@ struct RunningSoftmax {
     return C::kHasBias ? f32(widen(bias[r][e / C::kBiasWidth].at[e % C::kBiasWidth])) : 0;
   }
 
-  static DEV f32 scaled_score(f32 product) {
-    const f32 score = product * f32(C::kScale), cap = C::kSoftcap;
-    return cap > 0 ? cap * tanhf(score * (1 / cap)) : score;
-  }
-
   /// Which key a lane's score `e` is for, counted from its first.
   static DEV constexpr int key_of(int e) { return e / 4 * 16 + e % 4; }
 
@@ -33,7 +36,7 @@ struct RunningSoftmax {
     UNROLL
     for (int e = 0; e < kCount / 4; ++e) {
       f32& score = scores[e / 2][2 * r + e % 2];
-      if (!Tile::kLateScale) score = scaled_score(score) + bias_of(r, e);
+      if (!Tile::kLateScale) score = scaled_score<C>(score) + bias_of(r, e);
       if (!kWhole && key_of(e) >= visible) score = -infinity();
       highest = fmaxf(highest, score);
     }
@@ -59,7 +62,7 @@ struct RunningSoftmax {
   DEV void add(const char* keys, bool has_queries, const int (&visible)[2]) {
     f32 scores[kCount / 8][4] = {};
     multiplier.template multiply_keys<kCount>(scores, keys);
-    if (!C::kWarpgroups || has_queries) {
+    if (!Tile::kWarpgroups || has_queries) {
       weigh<kCount, kWhole>(scores, 0, visible[0]);
       weigh<kCount, kWhole>(scores, 1, visible[1]);
     }
@@ -120,7 +123,7 @@ struct Partial {
   }
 
   DEV void finish(const C& p, int i, const Extras<C, 8>& extras, bool has_keys) {
-    const f32 factor = sum == 0 && (C::kZeroHidden || !has_keys) ? 0 : quick_reciprocal(sum);
+    const f32 factor = share_of_one<C>(sum, has_keys);
     UNROLL
     for (f32& value : values) value *= factor;
     p.write(i, extras, values);

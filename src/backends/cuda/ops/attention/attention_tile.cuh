@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/mma.cuh"
-#include "device/prelude.cuh"
+#include "ops/attention/attention_score.cuh"
 
 template <class C>
 struct AttentionTile {
@@ -12,12 +12,12 @@ struct AttentionTile {
   static constexpr int kChunk = 16 / sizeof(typename C::T), kPanel = 8 * kChunk;
   static constexpr int kKeyBytes = divide_up(C::kDepth, kPanel) * kPitch;
   static constexpr int kStageBytes = kKeys * (kKeyBytes + divide_up(C::kValues, kPanel) * kPitch);
+  static constexpr bool kWarpgroups = C::kForm == 1;
   /// So many queries go through the same instructions.
-  static constexpr int kTogether = C::kWarpgroups ? 64 : 16;
+  static constexpr int kTogether = kWarpgroups ? 64 : 16;
   /// A row of results is followed by its maximum and its sum.
   static constexpr int kResultPitch = kPaddedValues + 8;
-  // Without a bias the scale joins the exponent's. With one it cannot: float's lowest, a usual mask, would overflow.
-  static constexpr bool kLateScale = !C::kHasBias && C::kSoftcap == 0 && C::kScale > 1e-9 && C::kScale < 1e9;
+  static constexpr bool kLateScale = !C::kHasBias && kCanScaleLate<C>;
   static constexpr f32 kExponent = kLateScale ? f32(C::kScale) * kLog2E : kLog2E;
 
   /// Copies kRows rows from `first` on, with zeros beyond `count` rows and beyond kLength elements. Keys and values are

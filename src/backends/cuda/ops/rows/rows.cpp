@@ -4,6 +4,7 @@
 
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/ops/families.hpp"
+#include "backends/cuda/ops/rows/slabs.hpp"
 #include "ir/compose.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -61,8 +62,7 @@ std::string read_and_keep(Generator& g, Value x, int width) {
   return g.reader(x.dtype(), body + g.round_result(x.node(), width));
 }
 
-void define_norm(Generator& g, const Node& node, int width) {
-  const op::Norm& norm = *node.op.as<op::Norm>();
+void define_affine(Generator& g, const Node& node, int width) {
   const DType real = compute_type(node.inputs[0].dtype());
   Program affine;
   std::vector<Operand> operands;
@@ -74,16 +74,7 @@ void define_norm(Generator& g, const Node& node, int width) {
     operands.push_back(strided(node.inputs[index]));
   }
   g.define_write(real, std::move(affine), std::move(operands), whole(node.output()), width);
-  g.config().constant("kRms", norm.rms);
-  g.config().constant("kEpsilon", norm.epsilon);
 }
-
-/// As team.cuh and row.cuh name them.
-struct TeamVariant {
-  std::int64_t team = 1, across = 1, cluster = 1, keep = 0;
-
-  KILN_ATTRIBUTES(team, across, cluster, keep)
-};
 
 /// The threads that scan one row.
 struct ScanVariant {
@@ -155,9 +146,13 @@ Step lower_rows(Generator g, const Node& node) {
 
   const bool keeps = is_composite(node.op);
   std::string name = "rows/reduce";
-  if (node.op.is<op::Norm>()) {
+  std::optional<SlabLayout> slabs;
+  if (const auto* norm = node.op.as<op::Norm>()) {
     name = "rows/normalize";
-    define_norm(g, node, width);
+    g.config().constant("kRms", norm->rms);
+    g.config().constant("kEpsilon", norm->epsilon);
+    define_affine(g, node, width);
+    slabs = SlabLayout::of(g, node);
   } else if (const auto* softmax = node.op.as<op::Softmax>()) {
     name = "rows/softmax";
     g.config().constant("kLog", softmax->log);
@@ -175,17 +170,31 @@ Step lower_rows(Generator g, const Node& node) {
     g.define_write(define_merge(g, fn, x.dtype()), whole(node.output()), together);
   }
   const bool stores_input = g.region().fused_into(node, DevicePass::kResidualFusion) != nullptr;
-  g.name_reader("read", stores_input ? read_and_keep(g, x, width) : g.read(strided(x), width));
+  const auto read = [&](int wide) { return stores_input ? read_and_keep(g, x, wide) : g.read(strided(x), wide); };
+  const std::string reader = read(width);
+  g.name_reader("read", reader);
+  if (slabs) {
+    if (slabs->width != width) define_affine(g, node, slabs->width);
+    g.name_reader("read_slab", slabs->width == width ? reader : read(slabs->width));
+    slabs->define(g);
+  }
 
   const auto candidates = [&, gpu = g.gpu()](const Bindings& symbols) {
     const std::int64_t neighbours = layout.along ? 1 : std::max<std::int64_t>(layout.run.evaluate(symbols) / width, 1);
-    return team_variants(gpu, rows.evaluate(symbols) / together, length.evaluate(symbols) * together / width,
-                         neighbours, keeps);
+    std::vector<TeamVariant> variants = team_variants(gpu, rows.evaluate(symbols) / together,
+                                                      length.evaluate(symbols) * together / width, neighbours, keeps);
+    if (slabs) slabs->add_variants(variants, symbols);
+    return variants;
   };
-  const auto plan = [rows, together](const TeamVariant& variant, const Bindings& symbols) {
+  const auto plan = [rows, together, slabs](const TeamVariant& variant, const Bindings& symbols) {
+    if (variant.takes_slabs()) return slabs->plan(variant, symbols);
     return LaunchPlan{{launch_teams(rows.evaluate(symbols) / together, variant.team, variant.across, variant.cluster)}};
   };
-  return std::move(g).finish(KernelFamily<TeamVariant>{name, candidates, plan});
+  const auto phases = [name](const TeamVariant& variant) {
+    return variant.takes_slabs() ? std::vector<Phase>{{"rows/slab_moments"}, {"rows/normalize_slabs"}}
+                                 : std::vector<Phase>{{name}};
+  };
+  return std::move(g).finish(KernelFamily<TeamVariant>{name, candidates, plan, phases});
 }
 
 LaunchShape launch_teams(std::int64_t teams, std::int64_t team, std::int64_t across, std::int64_t cluster) {

@@ -1,13 +1,13 @@
 // In a DenseNet each Concat repeats the parts of the one before. Chained, they all come to share the last one's buffer.
+#include "backends/concat_chaining.hpp"
+
 #include <algorithm>
 #include <unordered_map>
 
-#include "backends/cpu/prepare.hpp"
-#include "backends/fuser.hpp"
 #include "backends/reference/reference.hpp"
 #include "ir/rewrite.hpp"
 
-namespace kiln::cpu {
+namespace kiln {
 namespace {
 
 Objection objection_to_chaining(const Node& earlier, const Node& node) {
@@ -17,11 +17,15 @@ Objection objection_to_chaining(const Node& earlier, const Node& node) {
 }
 
 /// An earlier Concat of all this one's parts but the last, or null.
-const Node* concat_of_leading_parts(const Graph& graph, const Node& node, const Reporter& reporter) {
+const Node* concat_of_leading_parts(const Graph& graph, const Node& node, const Reporter& reporter,
+                                    const std::function<Objection(const Node&)>& objection) {
   if (!node.op.is<op::Concat>() || node.inputs.size() < 3) return nullptr;
   for (const Node* other : graph.users(node.inputs.end()[-2])) {
     if (!other->op.is<op::Concat>() || other->position >= node.position) continue;
-    const Objection why = objection_to_chaining(*other, node);
+    Objection why = objection_to_chaining(*other, node);
+    for (const Node* concat : {other, &node}) {
+      if (why.empty() && objection) why = objection(*concat);
+    }
     if (why.empty()) return other;
     report_decline(reporter, DevicePass::kConcatChaining, *other, node, why);
   }
@@ -30,10 +34,11 @@ const Node* concat_of_leading_parts(const Graph& graph, const Node& node, const 
 
 }  // namespace
 
-std::optional<Graph> chain_concats(const Graph& graph, const Reporter& reporter) {
+std::optional<Graph> chain_concats(const Graph& graph, const Reporter& reporter,
+                                   const std::function<Objection(const Node&)>& objection) {
   std::unordered_map<const Node*, const Node*> earlier;
   for (const Node* node : graph.nodes()) {
-    if (const Node* leading = concat_of_leading_parts(graph, *node, reporter)) earlier[node] = leading;
+    if (const Node* leading = concat_of_leading_parts(graph, *node, reporter, objection)) earlier[node] = leading;
   }
   if (earlier.empty()) return std::nullopt;
   return rewrite(graph, reference::evaluate, [&](Rewriter& rewriter, const Node& node) -> std::vector<Value> {
@@ -43,4 +48,4 @@ std::optional<Graph> chain_concats(const Graph& graph, const Reporter& reporter)
   });
 }
 
-}  // namespace kiln::cpu
+}  // namespace kiln
