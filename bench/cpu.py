@@ -3,7 +3,7 @@
 python bench/cpu.py                      # latency of every network, INT8, load time and memory
 python bench/cpu.py resnet50 --batches 1 --tables latency
 python bench/cpu.py --avx2 --batches 1 --tables latency int8
-python bench/cpu.py resnet50 minilm --tables scaling
+python bench/cpu.py resnet50 minilm --tables scaling bf16
 python bench/cpu.py --tables int8 recogniser --cpu-time   # on a busy machine; the recogniser is rapidocr's
 """
 
@@ -61,7 +61,7 @@ def onnxruntime_run(path: Path, threads: int) -> Run:
     return lambda feeds: session.run(None, feeds)[0]
 
 
-def openvino_run(path: Path, threads: int, fixed: Feeds | None) -> Run:
+def openvino_run(path: Path, threads: int, fixed: Feeds | None, precision: str = "f32") -> Run:
     """With `fixed`, it compiles for those shapes alone, which is its quickest way."""
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
@@ -70,7 +70,7 @@ def openvino_run(path: Path, threads: int, fixed: Feeds | None) -> Run:
     model = core.read_model(path)
     if fixed:
         model.reshape({name: list(array.shape) for name, array in fixed.items()})
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True)[0]
 
@@ -193,7 +193,7 @@ def quantized_by_onnxruntime(name: str, feeds: Feeds) -> Path:
 def int8_table(options: argparse.Namespace) -> None:
     titles = ["Calibrated", "From the Q/DQ file", "Direct FP32", *peer_names(options)]
     print_header("INT8, batch 1", *(f"{title}, ms" for title in titles), "Over direct FP32", "Over the faster peer")
-    for name in [name for name in ("resnet50", "mobilenet_v2") if name in options.names]:
+    for name in [name for name in ("resnet50", "resnet50_random", "mobilenet_v2") if name in options.names]:
         path, feeds = model_path(name), sample_inputs(name)
         quantized = quantized_by_onnxruntime(name, feeds)
         runs = [
@@ -206,6 +206,21 @@ def int8_table(options: argparse.Namespace) -> None:
         ]
         ours, from_file, direct, *peers = race(runs, [feeds], options.seconds, options.clock)
         print_row(name, ours, from_file, direct, *peers, f"{direct.median / ours.median:.2f}", speed_up(ours, peers))
+
+
+def bf16_table(options: argparse.Namespace) -> None:
+    """ONNX Runtime has no BF16 on x86. Both errors are against Tensorkiln's FP32."""
+    print_header("BF16, batch 1", "Tensorkiln, ms", "OpenVINO, ms", "Speed-up", "Error", "OpenVINO's error")
+    for name in options.names:
+        path, feeds = model_path(name), sample_inputs(name)
+        expected = kiln_run(build_kiln(path, feeds, options.threads, optimization_level=0))(feeds)
+        runs = [
+            kiln_run(build_kiln(path, feeds, options.threads, precision="bf16")),
+            openvino_run(path, options.threads, feeds, "bf16"),
+        ]
+        errors = [relative_error(run(feeds), expected) for run in runs]
+        ours, peer = race(runs, [feeds], options.seconds, options.clock)
+        print_row(name, ours, peer, speed_up(ours, [peer]), *errors)
 
 
 def recogniser_table(options: argparse.Namespace) -> None:
@@ -224,16 +239,16 @@ def recogniser_table(options: argparse.Namespace) -> None:
 
 
 def scaling_table(options: argparse.Namespace) -> None:
-    """Needs no OpenVINO."""
-    print_header("Network", "Threads", "Tensorkiln, ms", "ONNX Runtime, ms", "Speed-up", "Over one thread", "Error")
+    times = [f"{name}, ms" for name in ["Tensorkiln", *PEERS]]
+    print_header("Network", "Threads", *times, "Speed-up", "Over one thread", "Error")
     for name in options.names:
         path, feeds, alone = model_path(name), sample_inputs(name), 0.0
         for threads in sorted({1, min(4, options.threads), options.threads}):
             runs = [kiln_run(build_kiln(path, feeds, threads)), onnxruntime_run(path, threads)]
             error = relative_error(*(run(feeds) for run in runs))
-            ours, peer = race(runs, [feeds], options.seconds)
+            ours, *peers = race([*runs, openvino_run(path, threads, feeds)], [feeds], options.seconds)
             alone = alone or ours.median
-            print_row(name, threads, ours, peer, speed_up(ours, [peer]), f"{alone / ours.median:.1f}", error)
+            print_row(name, threads, ours, *peers, speed_up(ours, peers), f"{alone / ours.median:.1f}", error)
 
 
 def probe(runtime: str, path: Path, name: str, threads: int) -> None:
@@ -302,6 +317,7 @@ def main() -> None:
     tables = {
         "latency": latency_table,
         "int8": int8_table,
+        "bf16": bf16_table,
         "recogniser": recogniser_table,
         "start": start_table,
         "overhead": overhead_table,
