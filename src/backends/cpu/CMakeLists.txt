@@ -17,3 +17,5 @@ foreach(set IN ITEMS portable avx2 avx512)
   set_source_files_properties(simd/${set}.cpp simd/packed_${set}.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                               COMPILE_OPTIONS "${flags}")
 endforeach()
+set(flags ${kernel_flags} ${avx512_flags})
+set_source_files_properties(simd/tiles.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${flags}")

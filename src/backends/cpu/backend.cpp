@@ -32,7 +32,7 @@ class CpuBackend final : public Backend {
     const auto apply = [&](auto rewrite, const auto&... more) {
       if (std::optional<Graph> next = rewrite(prepared ? *prepared : graph, more...)) prepared = std::move(next);
     };
-    apply(widen_halves, options_.config);
+    apply(widen_halves, options_.config, device_->set.amx);
     apply(simplify_for_kernels);
     if (is_enabled(DevicePass::kByteFunctionFusion, options_.config)) apply(join_byte_functions, options_.reporter);
     if (is_enabled(DevicePass::kConcatChaining, options_.config)) apply(chain_concats, options_.reporter, nullptr);
@@ -50,8 +50,10 @@ class CpuBackend final : public Backend {
             {DevicePass::kPrologueFusion, [this](Fuser& fuser) { fuse_prologue(fuser, *device_); }}};
   }
 
-  std::vector<Step> lower(const Region& region, const Lowering& /*lowering*/) override {
-    if (std::optional<Step> step = packed_.lower(region.root(), device_)) return {std::move(*step)};
+  std::vector<Step> lower(const Region& region, const Lowering& lowering) override {
+    if (!is_better_in_bfloats(region.root(), lowering, *device_)) {
+      if (std::optional<Step> step = packed_.lower(region.root(), device_)) return {std::move(*step)};
+    }
     return lower_region(region, device_);
   }
 

@@ -19,15 +19,16 @@ class DepthwiseKernel final : public CpuKernel {
  public:
   DepthwiseKernel(const std::shared_ptr<Device>& device, DepthwiseChain chain)
       : CpuKernel(device), product(std::move(chain.depthwise)) {
-    if (chain.expand) expand.emplace(device, std::move(*chain.expand));
-    if (chain.project) project.emplace(device, std::move(*chain.project));
+    if (chain.expand) expand.emplace(device, std::move(*chain.expand), true);
+    if (chain.project) project.emplace(device, std::move(*chain.project), true);
   }
 
   std::string name() const override {
     return format("{}depthwise{}_{}", expand ? "conv_" : "", project ? "_conv" : "", device().set.name);
   }
   std::size_t weight_bytes() const override {
-    return own_bytes() + (expand ? expand->weight_bytes() : 0) + (project ? project->weight_bytes() : 0);
+    return own_bytes() + 4 * columns.size() + (expand ? expand->weight_bytes() : 0) +
+           (project ? project->weight_bytes() : 0);
   }
   bool takes_windows() const override { return true; }
   void allow_shortcuts(const Bindings& symbols) override {
@@ -40,13 +41,29 @@ class DepthwiseKernel final : public CpuKernel {
   Product product;
   std::optional<ProductKernel> expand, project;
   std::shared_ptr<std::byte> weights;
+  std::vector<std::int32_t> columns;  ///< See DepthwiseRow.
 
  private:
+  bool takes_columns() const {
+    return device().set.vnni && device().routines.lanes == kMaxLanes && product.left_type() == DType::kUInt8 &&
+           product.weights->dtype == DType::kInt8 && product.kernel == Ints{3, 3} && group_size(product) == 1;
+  }
+  void pack_columns();
   std::size_t own_bytes() const {
     return static_cast<std::size_t>(4 * round_up(channel_count(product), device().routines.lanes) *
                                     product.weights->shape[2]);
   }
 };
+
+void DepthwiseKernel::pack_columns() {
+  const Index lanes = device().routines.lanes, channels = channel_count(product);
+  for (Index next = 0; next < channels; next += lanes) {
+    for (Index x = 0; x < 3; ++x) {
+      const std::uint8_t* top = product.weights->as<std::uint8_t>() + std::min(next, channels - lanes) * 9 + x;
+      for (Index lane = 0; lane < lanes; ++lane, top += 9) columns.push_back(top[0] | top[3] << 8 | top[6] << 16);
+    }
+  }
+}
 
 void DepthwiseKernel::pack(WeightArena& arena, const std::function<void(const Tensor&)>& release) {
   if (expand) expand->pack(arena, release);
@@ -54,6 +71,7 @@ void DepthwiseKernel::pack(WeightArena& arena, const std::function<void(const Te
   const Index taps = product.weights->shape[2];
   std::vector<float> source(static_cast<std::size_t>(channels * taps));
   convert_elements(product.weights->data, product.weights->dtype, source.data(), DType::kFloat32, channels * taps);
+  if (takes_columns()) pack_columns();
   release(product.weights_owner);
   weights = arena.take(own_bytes());
   auto* to = reinterpret_cast<float*>(weights.get());
@@ -178,6 +196,7 @@ class DepthwiseRun {
       task.rows[tap] = y >= 0 && y < down_.in && across_.in > 0 ? input_row(band, row / down_.out, y) : nullptr;
     }
     task.weights = reinterpret_cast<const float*>(kernel_->weights.get());
+    task.columns = kernel_->columns.empty() ? nullptr : kernel_->columns.data();
     task.kernel_height = down_.kernel;
     task.kernel_width = across_.kernel;
     task.stride = across_.stride;

@@ -38,13 +38,17 @@ class Epilogue::Matcher {
       sources_.addends[i] = take_input(BinaryFn::kAdd);
       head_.strides[i] = grid_.stride(tensor(sources_.addends[i])) / 4;
     }
-    if (reach == Reach::kBytes) {
+    const int summed = at_;
+    if (reach == Reach::kBFloats) take_narrow_residual();
+    if (reach != Reach::kFloats && at_ == summed) {
       take_round_trip();
       if (is_one_row(input_of(partner(BinaryFn::kAdd)))) sources_.late_bias = take_input(BinaryFn::kAdd);
       take_residual();
     }
+    const bool has_bytes = at_ != summed && sources_.narrow_residual == 0;
     while (take_bound()) at_ = reader();
-    if (reach == Reach::kBytes) take_quantization();
+    if (reach == Reach::kBFloats && !has_bytes) take_narrowing();
+    if (reach != Reach::kFloats && sources_.narrow_residual == 0) take_quantization();
     return at_;
   }
 
@@ -157,6 +161,24 @@ class Epilogue::Matcher {
     at_ = reader();
   }
 
+  void take_narrow_residual() {
+    const int other = partner(BinaryFn::kAdd);
+    if (!is(other, Opcode::kInput) || inputs_[code_[other].a] != DType::kBFloat16 || !has_rows(code_[other].a)) return;
+    sources_.narrow_residual = code_[other].a;
+    head_.narrow_residual.stride = grid_.stride(tensor(sources_.narrow_residual));
+    at_ = reader();
+  }
+
+  /// Only as the program's end, with an output of even, dense rows.
+  void take_narrowing() {
+    const int cast = reader();
+    if (cast + 1 != std::ssize(code_) || !is(cast, Opcode::kCast) || code_[cast].type != DType::kBFloat16) return;
+    if (code_[cast].reports_overflow || !grid_.is_even(0) || grid_.step(0) != 2) return;
+    sources_.narrows = true;
+    head_.narrow_result.stride = grid_.stride(0);
+    at_ = cast;
+  }
+
   bool take_bound() {
     const auto literal = [&](int index) {
       return is(index, Opcode::kLiteral) ? static_cast<float>(code_[index].real) : NAN;
@@ -245,6 +267,11 @@ void Epilogue::place_head(Head& head, const Addresses& addresses, Index row, Ind
     head.residual.data = address(addresses.inputs[sources_.residual_bytes]) + row * head.residual.stride + col;
     place_encoding(head.residual.encoding, sources_.residual);
   }
+  if (sources_.narrow_residual != 0) {
+    head.narrow_residual.data =
+        address(addresses.inputs[sources_.narrow_residual]) + row * head.narrow_residual.stride + 2 * col;
+  }
+  if (sources_.narrows) head.narrow_result.data = addresses.output + row * head.narrow_result.stride + 2 * col;
   if (sources_.result.scales != 0) {
     head.result.data = addresses.output + row * head.result.stride + col;
     place_encoding(head.result.encoding, sources_.result);

@@ -8,8 +8,8 @@ namespace kiln::cpu {
 /// in the kernel; the tail, which is everything else, runs on blocks of its results while they are in the cache.
 class Epilogue {
  public:
-  /// Whether the kernel's head can read and write bytes.
-  enum class Reach { kFloats, kBytes };
+  /// What the kernel's head can read and write beside floats. BF16 comes on top of bytes.
+  enum class Reach { kFloats, kBytes, kBFloats };
 
   Epilogue() = default;
   /// `inputs[0]` only stands for the sums, which have the type `sums`.
@@ -17,7 +17,7 @@ class Epilogue {
            const TensorView& output, Reach reach);
 
   /// Whether a kernel may write the output itself, rather than scratch memory that it hands to `finish`.
-  bool is_direct() const { return !has_tail_ && (holds_sums_ || sources_.result.scales != 0); }
+  bool is_direct() const { return !has_tail_ && (holds_sums_ || sources_.result.scales != 0 || sources_.narrows); }
   Index output_stride() const { return tail_.grid().stride(0) / 4; }
   float* output_at(const Addresses& addresses, Index row, Index col) const {
     return reinterpret_cast<float*>(addresses.output) + row * output_stride() + col;
@@ -46,7 +46,8 @@ class Epilogue {
     int scales = 0, zero = 0;
   };
   struct Sources {
-    int offsets = 0, scales = 0, addends[2] = {}, late_bias = 0, residual_bytes = 0;
+    int offsets = 0, scales = 0, addends[2] = {}, late_bias = 0, residual_bytes = 0, narrow_residual = 0;
+    bool narrows = false;
     EncodingSources to_bytes, from_bytes, residual, result;
   };
 

@@ -15,54 +15,20 @@ constexpr Index kMaxBlockCols = 512;
 constexpr Index kRowsToHideMemory = 48;
 constexpr Index kCacheLine = 64;
 
-/// Holds this thread's tile registers, if the layout needs them. Once released, they cost a context switch nothing.
-class TileClaim {
- public:
-  explicit TileClaim(const PanelLayout& layout) : tiles_(layout.is_tiled() ? &layout.routines->tiles : nullptr) {
-    if (tiles_ != nullptr) tiles_->claim();
-  }
-  TileClaim(const TileClaim&) = delete;
-  TileClaim& operator=(const TileClaim&) = delete;
-  ~TileClaim() {
-    if (tiles_ != nullptr) tiles_->release();
-  }
-
- private:
-  const TileRoutines* tiles_;
-};
-
 }  // namespace
 
 Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> inputs, const Ints& right_shape,
            const TensorView& output, const Bindings& symbols, Workspace& workspace, bool by_rows)
-    : device_(&device),
-      layout_(product.layout(device, right_shape)),
-      epilogue_(device.routines, product.epilogue, product.sum_type(), inputs, output, Epilogue::Reach::kBytes),
-      excess_(product.excess.get()),
-      is_grouped_(product.conv.has_value()) {
-  rows_ = count_of(output.shape, 0, output.shape.size() - 1);
-  const Ints right_batch(right_shape.begin(), right_shape.end() - 2);
-  if (is_grouped_ || element_count(right_batch) == 1) {
-    for (Index group = 0; group < product.groups; ++group) matrices_.push_back(group);
-  } else {
-    Ints batch(output.shape.begin(), output.shape.end() - 2);
-    Ints strides = broadcast_strides(dense_view(DType::kInt8, right_batch), batch);
-    batch.push_back(1);
-    strides.push_back(0);
-    const Grid grid(batch, {strides});
-    for (Index entry = 0; entry < grid.rows(); ++entry) matrices_.push_back(grid.offset(0, entry));
-    rows_ /= grid.rows();
-  }
+    : BoundProduct(device, product, inputs, right_shape, output, symbols, workspace), excess_(product.excess.get()) {
   block_panels_ = std::clamp<Index>(kBlockBytes / std::max<Index>(layout_.panel_bytes(), 1),
                                     rows_ == 1 ? 4 * kVectorPanels : 1, kMaxBlockCols / layout_.panel_cols());
-  locate_left(product, inputs[0], product.slides(inputs[0].shape, output.shape, symbols), workspace);
   for (const Index run : excess_ != nullptr ? runs_ : Ints{}) {
     for (Index word = 0; word < run_words_; ++word) word_offsets_.push_back(run + 4 * word);
   }
   divide_work();
-  if (layout_.paired || layout_.is_tiled() || widen_ != nullptr || product.prologue) {
+  if (layout_.paired || widen_ != nullptr || product.prologue) {
     // An odd number of cache lines from row to row spreads a strip over the cache's sets.
-    prepared_stride_ = round_up(4 * layout_.words() + kCacheLine, 2 * kCacheLine) + kCacheLine;
+    prologue_stride_ = prepared_stride_ = round_up(4 * layout_.words() + kCacheLine, 2 * kCacheLine) + kCacheLine;
     const Index strips = by_rows ? 12 : ceil_div(ceil_div(rows_, layout_.strip_rows()), row_parts_);
     const bool reuses = layout_.panels() > block_panels_ || (!by_rows && col_parts_ > 1);
     held_rows_ = (reuses ? strips : 1) * layout_.strip_rows();
@@ -73,84 +39,6 @@ Gemm::Gemm(Device& device, const Product& product, std::span<const TensorView> i
       !by_rows && epilogue_.is_direct() && output.dtype == DType::kFloat32 && output.size() > kBlockBytes;
   if (!epilogue_.is_direct())
     results_ = workspace.per_thread(4 * layout_.strip_rows() * block_panels_ * layout_.panel_cols());
-}
-
-void Gemm::bind_prologue(const Program& program, std::span<const TensorView> inputs, TensorView left) {
-  for (Index axis = std::ssize(left.shape) - 2, stride = prepared_stride_ / 4; axis >= 0;
-       stride *= left.shape[axis--]) {
-    left.strides[axis] = stride;
-  }
-  prologue_.emplace(device_->routines, program, dtypes_of(inputs), left.dtype, operand_grid(inputs, left, false));
-}
-
-void Gemm::locate_left(const Product& product, const TensorView& left, std::vector<Slide> slides,
-                       Workspace& workspace) {
-  Ints shape;
-  for (const Slide& slide : slides) shape.push_back(slide.in);
-  shape.push_back(left.shape.back());
-  Ints strides = byte_strides(left, shape);
-  bool padded = false;
-  for (std::size_t axis = 0; axis < slides.size(); ++axis) {
-    Slide& slide = slides[axis];
-    padded = padded || slide.reads_padding();
-    if (slide.kernel > 1 || slide.pad != 0 || slide.reads_padding()) continue;
-    // One tap with a stride is just a sparser view.
-    strides[axis] *= slide.stride;
-    slide = {slide.out, slide.out};
-  }
-
-  const Index size = bytes_of(left.dtype);
-  const bool has_dense_rows = strides.back() == size || shape.back() == 1;
-  if (has_dense_rows && layout_.word == Word::kFloat && !layout_.paired && is_mostly_padding(slides))
-    find_live_taps(slides);
-  const bool is_dense = has_dense_rows && (!padded || !live_taps_.empty());
-  const bool is_words = size == layout_.element_bytes() && !layout_.shifted && layout_.depth * size % 4 == 0;
-  if (is_dense && !is_words && layout_.taps == 1) widen_ = left_conversion(product, layout_);
-  if (widen_ != nullptr || (is_dense && is_words)) {
-    group_stride_ = layout_.depth * size;
-    for (std::size_t axis = 0; axis < slides.size(); ++axis) left_offset_ -= slides[axis].pad * strides[axis];
-  } else {
-    staging_.emplace(product, layout_, slides, strides);
-    staged_ = workspace.shared(staging_->bytes());
-    group_stride_ = 4 * layout_.tap_words();
-    std::copy(staging_->strides().begin(), staging_->strides().end(), strides.begin());
-  }
-
-  // Taps that are neighbours in memory form one run.
-  runs_ = {0};
-  run_words_ = layout_.tap_words();
-  for (std::size_t axis = 0; axis < slides.size(); ++axis) {
-    const Slide& slide = slides[axis];
-    const Index spacing = slide.dilation * strides[axis];
-    shape[axis] = slide.out;
-    strides[axis] *= slide.stride;
-    if (axis + 1 == slides.size() && spacing == 4 * run_words_ && live_taps_.empty()) {
-      run_words_ *= slide.kernel;
-      continue;
-    }
-    Ints runs;
-    for (const Index run : runs_) {
-      for (Index tap = 0; tap < slide.kernel; ++tap) runs.push_back(run + tap * spacing);
-    }
-    runs_ = std::move(runs);
-  }
-  if (widen_ != nullptr) strides.back() = size;
-  left_rows_ = Grid(shape, {strides});
-}
-
-void Gemm::find_live_taps(const std::vector<Slide>& slides) {
-  live_taps_ = {1};
-  Index inner_taps = 1;
-  for (std::size_t axis = slides.size() - 1; axis > 0; inner_taps *= slides[axis--].kernel) {
-    const std::vector<std::uint64_t> inner = std::exchange(live_taps_, {});
-    for (Index position = 0; position < slides[axis].out; ++position) {
-      std::uint64_t copies = 0;
-      for (Index tap = 0; tap < slides[axis].kernel; ++tap) {
-        if (slides[axis].is_inside(position, tap)) copies |= std::uint64_t{1} << tap * inner_taps;
-      }
-      for (const std::uint64_t taps : inner) live_taps_.push_back(taps * copies);
-    }
-  }
 }
 
 Index Gemm::skip_padding(Index row, Index most, Index* runs) const {
@@ -178,7 +66,7 @@ void Gemm::divide_work() {
     return;
   }
   // Each part reads all the weights, so it should be long enough to repay that, but its rows should stay cached.
-  const Index row_bytes = 4 * (layout_.paired || layout_.is_tiled() ? layout_.words() : layout_.tap_words());
+  const Index row_bytes = 4 * (layout_.paired ? layout_.words() : layout_.tap_words());
   const Index longest = std::clamp<Index>(2 * kBlockBytes / row_bytes, 112, 384);
   Index teams = threads;
   while (teams > 1 && (threads % teams != 0 || rows_ < teams * kRowsToHideMemory)) --teams;
@@ -187,24 +75,6 @@ void Gemm::divide_work() {
   const Index most = std::max(blocks, panels * layout_.words() / 256);
   const Index team = threads / std::gcd(threads, row_parts_);
   col_parts_ = std::min(panels, round_up(std::min(most, ceil_div(2 * wanted, row_parts_)), team));
-}
-
-const std::byte* Gemm::stage(const std::byte* left, void* workspace) const {
-  if (!staging_) return left + left_offset_;
-  staging_->run(*device_, left, staged_.in(workspace));
-  return staged_.in(workspace);
-}
-
-void Gemm::point_at_rows(Strip& strip, const std::byte* left, Index row, Index count, EvenRows& known) const {
-  const Index stride = left_rows_.stride(0);
-  const std::byte** pointer = strip.a;
-  for (const Index end = row + count; row < end;) {
-    if (row < known.first || row >= known.end) {
-      known = {row, row + left_rows_.even_rows(row), left_rows_.offset(0, row)};
-    }
-    const std::byte* at = left + known.offset + (row - known.first) * stride;
-    for (const Index stop = std::min(end, known.end); row < stop; ++row, at += stride) *pointer++ = at;
-  }
 }
 
 void Gemm::prepare(const Operands& operands, Strip& strip, const std::byte* left, const std::byte* matrix, Index row,
@@ -216,13 +86,9 @@ void Gemm::prepare(const Operands& operands, Strip& strip, const std::byte* left
   }
   if (layout_.paired) {
     const auto* factors = reinterpret_cast<const float*>(matrix + layout_.panels() * layout_.panel_bytes());
-    if (!prologue_) point_at_rows(strip, left, row, count, known);
+    if (!prologue_) point_at_rows(strip.a, left, row, count, known);
     device_->routines.balance_rows(strip, count, factors, factors[layout_.padded_words()], reinterpret_cast<float*>(to),
                                    prepared_stride_ / 4);
-  }
-  if (layout_.is_tiled() && widen_ == nullptr) {
-    point_at_rows(strip, left, row, count, known);
-    device_->routines.tiles.gather_rows(strip, count, to, prepared_stride_);
   }
   if (widen_ == nullptr) return;
   for (Index done = 0, rows = 0; done < count; done += rows) {
@@ -236,9 +102,8 @@ void Gemm::prepare(const Operands& operands, Strip& strip, const std::byte* left
 
 void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_panel, Index end_panel, int thread) const {
   const Index width = layout_.panel_cols(), panel_bytes = layout_.panel_bytes(), panels = layout_.panels();
-  const std::byte* matrix = operands.panels + matrices_[rows.matrix] * layout_.matrix_bytes();
-  const std::byte* left = operands.left + (is_grouped_ ? rows.matrix * group_stride_ : 0);
-  const Index top = rows.first + (is_grouped_ ? 0 : rows.matrix * rows_);
+  const auto [left, matrix, first_row, first_col] = matrix_at(operands, rows.matrix);
+  const Index top = first_row + rows.first;
   const Index blocks = ceil_div(end_panel - first_panel, block_panels_);
   const Index strips = ceil_div(rows.count, layout_.strip_rows()), height = rows.count / strips,
               taller = rows.count % strips;
@@ -260,23 +125,20 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
 
   EvenRows known;
   Index live_runs[kMaxSkippableTaps];
-  const TileClaim tiles(layout_);
   Strip strip;
-  strip.a_stride = prepared_stride_;
   strip.is_large = has_large_output_;
   strip.head = is_short ? epilogue_.head() : epilogue_.head(operands.addresses);
   strip.runs = skips ? live_runs : runs_.data();
   strip.run_count = std::ssize(runs_);
   strip.run_words = run_words_;
   strip.ahead_step = fetches ? ceil_div(4 * layout_.turn_words() * width, strips) : 0;
-  if (word != Word::kFloat && word != Word::kShorts && !layout_.is_tiled())
-    strip.ahead_step = std::min(kCacheLine, strip.ahead_step);
+  if (word != Word::kFloat && word != Word::kShorts) strip.ahead_step = std::min(kCacheLine, strip.ahead_step);
   if (fetches_rows)
     strip.ahead_step = std::min(kCacheLine, ceil_div(4 * layout_.turn_words() * (height + 1), end_panel - first_panel));
   for (Index block = 0, panel = first_panel; block < blocks; ++block) {
     const Index end = rows_ == 1 ? std::min(panel + block_panels_, end_panel)
                                  : first_panel + (end_panel - first_panel) * (block + 1) / blocks;
-    const Index col = panel * width + (is_grouped_ ? rows.matrix * layout_.cols : 0);
+    const Index col = first_col + panel * width;
     const Index share = (end - panel) * layout_.words() / layout_.turn_words() * strip.ahead_step;
     // After the last block come the next layer's weights.
     const bool starts_again = end == panels && row_parts_ > device_->pool.threads();
@@ -297,9 +159,8 @@ void Gemm::multiply(const Operands& operands, const Rows& rows, Index first_pane
         if (block == 0 && !rows.are_prepared) prepare(operands, strip, left, matrix, row, count, first);
         for (Index r = 0; r < count; ++r) strip.a[r] = first + r * prepared_stride_;
       } else {
-        point_at_rows(strip, left, row, count, known);
+        point_at_rows(strip.a, left, row, count, known);
       }
-      strip.rows = count;
       strip.out =
           direct ? epilogue_.output_at(operands.addresses, row, col) : results_.in<float>(operands.workspace, thread);
       strip.out_stride = direct ? epilogue_.output_stride() : strip.cols;

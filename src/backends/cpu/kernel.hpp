@@ -35,6 +35,8 @@ struct Device {
   InstructionSet set;
   const Routines& routines;
   ThreadPool pool;
+  /// Whether AMX may take products of floats. It changes their last bits, so an engine keeps this choice.
+  bool may_split = false;
 };
 
 /// Divides a launch's workspace.

@@ -25,7 +25,7 @@ std::optional<Step> map_step(const Node& node, const ElementwiseWork& work, cons
 std::optional<Step> gemm_step(const Region& region, const DevicePointer& device) {
   const Node& root = region.root();
   std::optional<Product> last = product_of(root);
-  if (!last) return std::nullopt;
+  if (!last || (is_half(last->left_type()) && !device->set.bfloat_dots)) return std::nullopt;
   const auto before = [&](const Product& reader) {
     const Node* node = region.fused_into(*reader.node, DevicePass::kDepthwiseFusion);
     return node != nullptr ? product_of(*node) : std::nullopt;

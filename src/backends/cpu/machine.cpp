@@ -50,11 +50,11 @@ unsigned amd_family() {
   return __builtin_cpu_is("amd") ? (signature >> 8 & 0xf) + (signature >> 20 & 0xff) : 0;
 }
 
-bool has_byte_tiles() {
-  constexpr unsigned kTilesAndBytes = 3U << 24;
+bool has_tiles() {
+  constexpr unsigned kTilesBytesAndBFloats = 3U << 24 | 1U << 22;
   unsigned unused = 0, features = 0;
   return __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
-         (features & kTilesAndBytes) == kTilesAndBytes;
+         (features & kTilesBytesAndBFloats) == kTilesBytesAndBFloats;
 }
 
 /// Linux faults a use of the tiles unless the process has asked for them, since they make signal frames larger.
@@ -72,7 +72,7 @@ std::vector<std::string> instruction_set_names() {
 #ifdef __aarch64__
   return {"portable", "neon", "neon_dot"};
 #else
-  return {"portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_amx"};
+  return {"portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "avx512_amx"};
 #endif
 }
 
@@ -93,9 +93,13 @@ std::vector<InstructionSet> available_instruction_sets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     sets.push_back({"avx512", &avx512_routines});
-    if (__builtin_cpu_supports("avx512vnni")) {
-      sets.push_back({"avx512_vnni", &avx512_routines, true});
-      if (has_byte_tiles()) sets.push_back({"avx512_amx", &avx512_routines, true, true});
+    if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512_vnni", &avx512_routines, true});
+    if (sets.back().vnni && __builtin_cpu_supports("avx512bf16")) {
+      sets.push_back({.name = "avx512_bf16", .routines = &avx512_routines, .vnni = true, .bfloat_dots = true});
+    }
+    if (sets.back().bfloat_dots && has_tiles()) {
+      sets.push_back(
+          {.name = "avx512_amx", .routines = &avx512_routines, .vnni = true, .amx = true, .bfloat_dots = true});
     }
   }
   const unsigned family = amd_family();

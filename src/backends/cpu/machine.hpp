@@ -20,6 +20,8 @@ struct InstructionSet {
   bool wide_units = false;
   /// Arm's dot products of signed bytes.
   bool sdot = false;
+  /// AVX-512's dot products of BF16.
+  bool bfloat_dots = false;
 
   bool has_byte_dots() const { return vnni || sdot; }
 };

@@ -52,7 +52,10 @@ class Translator {
         lines_(code_.size(), -1) {}
 
   std::optional<Microcode> run(DType output) && {
-    const int result = line_of(static_cast<int>(code_.size()) - 1);
+    const Instruction& last = code_.back();
+    const bool store_rounds = last.code == Opcode::kCast && last.type == DType::kBFloat16 && output == last.type &&
+                              !last.reports_overflow && is_float(code_[last.a].type);
+    const int result = line_of(store_rounds ? last.a : static_cast<int>(code_.size()) - 1);
     if (!supported_ || !has_lane_type(output) || out_.lines.size() > Microcode::kMaxValues) return std::nullopt;
     out_.lines.resize(static_cast<std::size_t>(result) + 1);
     out_.store = conversion(routines_, lane_type(output), output);

@@ -89,8 +89,7 @@ void PackedGemm::multiply_strip(const Arguments& arguments, const Block& block, 
   const auto count = static_cast<int>(first_row(strip + 1) - first);
   if (widens_ && !rounds_) {
     constexpr Index kOneRun = 0;
-    Strip floats = {.rows = count,
-                    .runs = &kOneRun,
+    Strip floats = {.runs = &kOneRun,
                     .run_count = 1,
                     .run_words = layout_.depth,
                     .b = block.panels,

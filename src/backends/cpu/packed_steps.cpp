@@ -1,12 +1,17 @@
 #include "backends/cpu/packed_steps.hpp"
 
 #include "backends/cpu/indices.hpp"
+#include "backends/cpu/lower.hpp"
 #include "backends/cpu/packed_gemm.hpp"
+#include "backends/cpu/product_kernel.hpp"
 #include "ir/packed_weights.hpp"
 #include "support/format.hpp"
 
 namespace kiln::cpu {
 namespace {
+
+/// Fewer rows are bound by memory either way.
+constexpr Index kFewestBFloatRows = 8;
 
 class PackedKernel final : public CpuKernel {
  public:
@@ -68,6 +73,22 @@ std::string weights_name(const NarrowWeights& weights) {
 }
 
 }  // namespace
+
+bool is_better_in_bfloats(const Node& node, const Lowering& lowering, const Device& device) {
+  const std::optional<Product> product =
+      device.set.bfloat_dots && node.op.is<op::MatMul>() ? product_of(node) : std::nullopt;
+  if (!product || !multiplies_in_bfloats(*product, device)) return false;
+  for (const Node* reader : lowering.graph.users(product->right.buffer)) {
+    if (reader->op.is<op::Gather>()) return false;
+    for (const Node* later : lowering.graph.users(reader->output())) {
+      if (later->op.is<op::Gather>() && later->inputs[0] == reader->output()) return false;
+    }
+  }
+  return std::ranges::any_of(lowering.shapes, [&](const Bindings& symbols) {
+    const Ints shape = evaluate(node.output().shape(), symbols);
+    return count_of(shape, 0, shape.size() - 1) >= kFewestBFloatRows;
+  });
+}
 
 std::optional<Step> PackedSteps::lower(const Node& node, const DevicePointer& device) {
   const auto* matmul = node.op.as<op::MatMul>();

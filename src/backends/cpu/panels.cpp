@@ -12,6 +12,11 @@ void move_block(Operation move, const Slot& to, const Slot& from, Index rows, In
   move(to, from, from, from, rows, cols);
 }
 
+DType packed_type(Word word) {
+  if (word == Word::kTileBFloats) return DType::kBFloat16;
+  return word == Word::kFloat ? DType::kFloat32 : word == Word::kShorts ? DType::kInt16 : DType::kInt8;
+}
+
 }  // namespace
 
 void PanelLayout::pack(const MatrixSource& source, Index panel, std::byte* matrix) const {
@@ -21,7 +26,7 @@ void PanelLayout::pack(const MatrixSource& source, Index panel, std::byte* matri
   const Operation move_words = routines->operation(Micro::kMove32);
   if (count < width || panel_words() > words()) std::memset(to, 0, static_cast<std::size_t>(panel_bytes()));
   to += header_bytes();
-  const DType packed = word == Word::kFloat ? DType::kFloat32 : word == Word::kShorts ? DType::kInt16 : DType::kInt8;
+  const DType packed = packed_type(word);
   const Operation convert = conversion(*routines, source.dtype, packed);
   if (word == Word::kFloat && (source.dtype == packed || source.col_stride == bytes_of(source.dtype))) {
     return move_block(convert, {to, row_bytes, 4}, {from, source.depth_stride, source.col_stride}, words(), count);
@@ -31,13 +36,13 @@ void PanelLayout::pack(const MatrixSource& source, Index panel, std::byte* matri
   constexpr Index kPieceBytes = 512;
   alignas(64) std::byte piece[2 * kMaxLanes][kPieceBytes];
   std::int32_t initial[2 * kMaxLanes] = {};
-  const Index size = element_bytes();
-  for (Index tap = 0; tap < taps; ++tap) {
-    for (Index first = 0; first < depth; first += kPieceBytes / size) {
-      const Index elements = std::min(kPieceBytes / size, depth - first), piece_words = ceil_div(elements * size, 4);
+  const Index size = bytes_of(packed), length = is_float(packed) ? taps * depth : depth;
+  for (Index start = 0; start < taps * depth; start += length) {
+    for (Index first = 0; first < length; first += kPieceBytes / size) {
+      const Index elements = std::min(kPieceBytes / size, length - first), piece_words = ceil_div(elements * size, 4);
       for (Index col = 0; col < count; ++col) std::memset(piece[col] + 4 * (piece_words - 1), 0, 4);
       move_block(convert, {piece[0], kPieceBytes, size},
-                 {from + (tap * depth + first) * source.depth_stride, source.col_stride, source.depth_stride}, count,
+                 {from + (start + first) * source.depth_stride, source.col_stride, source.depth_stride}, count,
                  elements);
       move_block(move_words, {to, row_bytes, 4}, {piece[0], 4, kPieceBytes}, piece_words, count);
       to += piece_words * row_bytes;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernel.hpp"
+#include "backends/cpu/simd/tile_routines.hpp"
 
 namespace kiln::cpu {
 
@@ -14,7 +15,7 @@ struct MatrixSource {
   Index col_stride, depth_stride;  ///< In bytes.
 };
 
-/// Panels of two vectors of columns, each [word, column]. Each tap is padded to whole words.
+/// Panels of two vectors of columns, each [word, column]. Each tap of integers is padded to whole words.
 struct PanelLayout {
   const Routines* routines = nullptr;
   Word word = Word::kFloat;
@@ -25,12 +26,17 @@ struct PanelLayout {
   /// Floats for a paired product: each panel has a header. After the panels come `padded_words` factors, and the number
   /// of sizeable words that a row must exceed.
   bool paired = false;
+  /// For BF16 panels: the left operand holds floats until it is gathered.
+  bool float_rows = false;
 
-  Index element_bytes() const { return word == Word::kFloat ? 4 : word == Word::kShorts ? 2 : 1; }
+  /// Of the left operand, as is `tap_words`.
+  Index element_bytes() const {
+    return word == Word::kFloat || float_rows ? 4 : word == Word::kShorts || word == Word::kTileBFloats ? 2 : 1;
+  }
   Index tap_words() const { return ceil_div(depth * element_bytes(), 4); }
-  Index words() const { return taps * tap_words(); }
-  bool is_tiled() const { return word == Word::kTileBytes; }
-  Index panel_words() const { return is_tiled() ? round_up(words(), kTileWords) : words(); }
+  Index words() const { return word == Word::kTileBFloats ? ceil_div(taps * depth, 2) : taps * tap_words(); }
+  bool is_tiled() const { return word == Word::kTileBytes || word == Word::kTileBFloats; }
+  Index panel_words() const { return is_tiled() ? round_up(words(), kStepWords) : words(); }
   Index panel_cols() const { return 2 * routines->lanes; }
   Index panels() const { return ceil_div(cols, panel_cols()); }
   Index header_bytes() const { return paired ? 4 * kPairedHeaderRows * panel_cols() : 0; }
@@ -41,10 +47,8 @@ struct PanelLayout {
   }
   Index padded_words() const { return round_up(words(), kMaxLanes); }
   /// What one turn of the register tile's inner loop takes.
-  Index turn_words() const { return paired ? routines->pairing.turn_words : is_tiled() ? kTileWords : 4; }
-  Index strip_rows() const {
-    return paired ? routines->pairing.strip_rows : is_tiled() ? kTileStripRows : routines->strip_rows;
-  }
+  Index turn_words() const { return paired ? routines->pairing.turn_words : 4; }
+  Index strip_rows() const { return paired ? routines->pairing.strip_rows : routines->strip_rows; }
 
   /// Fills one panel of `matrix`.
   void pack(const MatrixSource& source, Index panel, std::byte* matrix) const;

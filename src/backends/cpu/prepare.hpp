@@ -9,8 +9,9 @@
 namespace kiln::cpu {
 
 /// Computes and stores every 16-bit float tensor in float32, but for the graph's inputs, outputs and large weights.
-/// Under `strict_types`, each result is still rounded to its own type's values.
-std::optional<Graph> widen_halves(const Graph& graph, const Config& config);
+/// Under `strict_types`, each result is still rounded to its own type's values. With `keeps_bfloats`, images that
+/// go from one dense convolution to others stay in BF16.
+std::optional<Graph> widen_halves(const Graph& graph, const Config& config, bool keeps_bfloats);
 
 /// Spells out transposed convolutions, and reductions and normalisations over awkward axes, in quicker ops, and gathers
 /// functions of bytes.

@@ -33,9 +33,18 @@ bool is_mostly_padding(const std::vector<Slide>& slides) {
   return share < 0.65 && taps <= kMaxSkippableTaps;
 }
 
+bool takes_bfloat_images(const Node& node) {
+  if (!node.op.is<op::Conv>() || node.op.as<op::Conv>()->groups != 1) return false;
+  const Tensor* weights = node.inputs[1].constant();
+  return weights != nullptr && weights->dtype() == DType::kBFloat16 && weights->size() > 0 &&
+         weights->shape().back() % 2 == 0 && weights->size() / weights->shape()[0] >= kFewestBFloatTerms;
+}
+
 std::optional<Product> Product::of(const Node& node) {
   const Value left = node.inputs[0], right = node.inputs[1];
-  if (left.dtype() != DType::kFloat32 && !(is_8bit(left.dtype()) && is_8bit(right.dtype()))) return std::nullopt;
+  const bool is_narrow = left.dtype() == DType::kBFloat16 && takes_bfloat_images(node);
+  if (left.dtype() != DType::kFloat32 && !is_narrow && !(is_8bit(left.dtype()) && is_8bit(right.dtype())))
+    return std::nullopt;
   Product product = {.node = &node, .epilogue = *epilogue_of(node.op), .inputs = {strided(left)}};
   for (std::size_t i = 2; i < node.inputs.size(); ++i) product.inputs.push_back(strided(node.inputs[i]));
 
@@ -61,6 +70,7 @@ std::optional<Product> Product::of(const Node& node) {
 }
 
 std::string Product::precision() const {
+  if (rounds) return "bf16";
   if (!is_half(right.dtype())) return {};
   return right.dtype() == DType::kFloat16 ? "fp32 (fp16 weights)" : "fp32 (bf16 weights)";
 }
@@ -79,19 +89,31 @@ std::vector<Slide> Product::slides(const Ints& left, const Ints& output, const B
   return result;
 }
 
+std::optional<TileKind> Product::tile_kind(const Device& device, const Ints& right_shape) const {
+  if (rounds) return device.set.amx ? TileKind::kBFloats : TileKind::kVectorBFloats;
+  if (splits && right_shape.back() > 0) return parts() == 2 ? TileKind::kTwoParts : TileKind::kThreeParts;
+  // Less than half a step deep, VNNI is faster.
+  if (!device.set.amx || right.dtype() != DType::kInt8 || right_shape.back() < 2 * kStepWords) return std::nullopt;
+  return left_type() == DType::kInt8 ? TileKind::kSignedBytes : TileKind::kUnsignedBytes;
+}
+
 PanelLayout Product::layout(const Device& device, const Ints& right_shape) const {
   const bool dots = device.set.has_byte_dots() && right.dtype() == DType::kInt8;
-  // Less than half a tile deep, VNNI is faster.
-  const Word bytes = device.set.amx && right_shape.back() >= 2 * kTileWords ? Word::kTileBytes : Word::kBytes;
+  const Word bytes = tile_kind(device, right_shape) ? Word::kTileBytes : Word::kBytes;
   const Word integers = dots ? bytes : excess ? Word::kSmallBytes : Word::kShorts;
-  const Index taps = element_count(kernel);
+  const Word floats = rounds ? Word::kTileBFloats : Word::kFloat;
+  const bool takes_any_sign = integers == Word::kShorts || integers == Word::kTileBytes;
+  const Index taps = element_count(kernel), depth = right_shape.back() / taps;
+  // Where taps can then be read in place, the padded copy does the rounding.
+  const bool stages_bfloats = taps > 1 && depth % (2 * kStepWords) == 0;
   return {.routines = &device.routines,
-          .word = left_type() == DType::kFloat32 ? Word::kFloat : integers,
+          .word = is_float(left_type()) ? floats : integers,
           .cols = right_shape[right_shape.size() - 2],
           .taps = taps,
-          .depth = right_shape.back() / taps,
-          .shifted = integers != Word::kShorts && left_type() == (kSignedDots ? DType::kUInt8 : DType::kInt8),
-          .paired = paired};
+          .depth = depth,
+          .shifted = !takes_any_sign && left_type() == (kSignedDots ? DType::kUInt8 : DType::kInt8),
+          .paired = paired,
+          .float_rows = rounds && left_type() == DType::kFloat32 && !stages_bfloats};
 }
 
 }  // namespace kiln::cpu

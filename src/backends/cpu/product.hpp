@@ -25,6 +25,11 @@ struct Slide {
 bool is_mostly_padding(const std::vector<Slide>& slides);
 constexpr Index kMaxSkippableTaps = 64;
 
+/// With fewer terms in a sum, the padding to a whole step costs more than BF16 saves.
+constexpr Index kFewestBFloatTerms = 24;
+/// Whether a processor with BF16 instructions can run this node on an image that is stored as BF16.
+bool takes_bfloat_images(const Node& node);
+
 struct Product {
   /// Empty if no kernel here takes the node's types.
   static std::optional<Product> of(const Node& node);
@@ -45,15 +50,23 @@ struct Product {
   Tensor weights_owner;
   /// Whether it is computed as pairing.hpp describes.
   bool paired = false;
+  /// Whether AMX multiplies its floats as sums of BF16 parts.
+  bool splits = false;
+  /// Whether its left operand is rounded to BF16, which its weights are.
+  bool rounds = false;
   /// Set once its weights are packed as `Word::kSmallBytes`.
   std::shared_ptr<const ExcessWeights> excess;
 
   DType left_type() const { return inputs[0].dtype(); }
   DType sum_type() const { return accumulator_type(left_type()); }
+  /// How many BF16 stand for each float, if it splits. Two are enough for a 16-bit layer whose results become bytes.
+  Index parts() const { return weights && is_half(weights->dtype) && is_8bit(node->output().dtype()) ? 2 : 3; }
   /// "fp32 (fp16 weights)" where the weights are widened.
   std::string precision() const;
   /// One for each axis but the last.
   std::vector<Slide> slides(const Ints& left, const Ints& output, const Bindings& symbols) const;
+  /// Empty unless it is a TileGemm.
+  std::optional<TileKind> tile_kind(const Device& device, const Ints& right_shape) const;
   PanelLayout layout(const Device& device, const Ints& right_shape) const;
 };
 

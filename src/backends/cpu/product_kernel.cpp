@@ -2,6 +2,7 @@
 
 #include "backends/cpu/gemm.hpp"
 #include "backends/cpu/pairing.hpp"
+#include "backends/cpu/tile_gemm.hpp"
 #include "backends/cpu/winograd.hpp"
 #include "support/format.hpp"
 
@@ -13,8 +14,9 @@ std::string_view algorithm_name(Algorithm algorithm) {
 }
 
 std::string ProductKernel::name() const {
-  if (!product_.conv) return format("matmul_{}{}", product_.paired ? "paired_" : "", device().set.name);
-  return format("conv_{}_{}", product_.paired ? "paired" : algorithm_name(algorithm_), device().set.name);
+  const std::string_view method = product_.paired ? "paired" : product_.splits ? "split" : algorithm_name(algorithm_);
+  if (!product_.conv && method == "direct") return format("matmul_{}", device().set.name);
+  return format("{}_{}_{}", product_.conv ? "conv" : "matmul", method, device().set.name);
 }
 
 void ProductKernel::allow_shortcuts(const Bindings& symbols) {
@@ -23,8 +25,13 @@ void ProductKernel::allow_shortcuts(const Bindings& symbols) {
     algorithm_ = tile == 2 ? Algorithm::kWinograd2 : Algorithm::kWinograd4;
   }
   const Ints left = evaluate(product_.inputs[0].shape, symbols);
-  product_.paired = algorithm_ == Algorithm::kDirect && !is_mostly_padding(product_.slides(left, shape, symbols)) &&
-                    suits_pairing(product_, device(), count_of(shape, 0, shape.size() - 1));
+  if (algorithm_ != Algorithm::kDirect || is_mostly_padding(product_.slides(left, shape, symbols))) return;
+  const Ints right = evaluate(product_.right.shape, symbols);
+  const Index rows = count_of(shape, 0, shape.size() - 1);
+  const bool has_one_matrix = product_.conv || count_of(right, 0, right.size() - 2) == 1;
+  product_.paired = suits_pairing(product_, device(), rows);
+  product_.splits =
+      !runs_by_rows_ && suits_splitting(product_, device(), has_one_matrix ? rows : shape.end()[-2], right);
 }
 
 std::size_t ProductKernel::weight_bytes() const {
@@ -67,12 +74,18 @@ Runner ProductKernel::plan(const Arguments& shapes, const Bindings& symbols) con
   if (algorithm_ != Algorithm::kDirect)
     return plan_winograd(device(), product_, tile(), packed_.get(), shapes, symbols);
   const TensorView& right = product_.weights ? *product_.weights : shapes.inputs.back();
+  return product_.tile_kind(device(), right.shape) ? plan_direct<TileGemm>(right, shapes, symbols)
+                                                   : plan_direct<Gemm>(right, shapes, symbols);
+}
+
+template <class Multiplier>
+Runner ProductKernel::plan_direct(const TensorView& right, const Arguments& shapes, const Bindings& symbols) const {
   const std::size_t skipped = product_.prologue ? product_.prologue->inputs.size() - 1 : 0;
   std::vector<TensorView> inputs(shapes.inputs.begin() + skipped,
                                  shapes.inputs.begin() + skipped + product_.inputs.size());
   if (product_.prologue) inputs[0] = dense_view(DType::kFloat32, evaluate(product_.inputs[0].shape, symbols));
   Workspace workspace(device());
-  Gemm gemm(device(), product_, inputs, right.shape, shapes.outputs[0], symbols, workspace);
+  Multiplier gemm(device(), product_, inputs, right.shape, shapes.outputs[0], symbols, workspace);
   if (product_.prologue)
     gemm.bind_prologue(product_.prologue->program, std::span(shapes.inputs).first(skipped + 1), inputs[0]);
   std::optional<PanelPacker> packer;
@@ -89,7 +102,13 @@ Runner ProductKernel::plan(const Arguments& shapes, const Bindings& symbols) con
           workspace.bytes()};
 }
 
+bool multiplies_in_bfloats(const Product& product, const Device& device) {
+  if (!device.set.bfloat_dots || !product.weights || product.weights->dtype != DType::kBFloat16) return false;
+  return product.weights->shape.back() >= kFewestBFloatTerms && product.weights->size() > 0;
+}
+
 Step product_step(const std::shared_ptr<Device>& device, Product product) {
+  product.rounds = multiplies_in_bfloats(product, *device);
   Step step = {.nodes = {product.node},
                .inputs = product.prologue ? product.prologue->inputs : std::vector{product.inputs[0]},
                .outputs = {whole(product.node->output())},

@@ -141,7 +141,7 @@ Operation conversion(const Routines& routines, DType from, DType to) {
   if (is(kFloat16, kFloat32)) return routines.operation(Micro::kHalfToFloat);
   if (is(kBFloat16, kFloat32)) return routines.operation(Micro::kBFloatToFloat);
   if (is(kFloat32, kFloat16)) return KILN_SCALAR(float, std::uint16_t, float_to_half(a));
-  if (is(kFloat32, kBFloat16)) return KILN_SCALAR(float, std::uint16_t, float_to_bfloat16(a));
+  if (is(kFloat32, kBFloat16)) return routines.operation(Micro::kFloatToBFloat);
   if (is(kInt16, kInt32)) return KILN_SCALAR(std::int16_t, Int32, a);
   if (is(kUInt16, kInt32)) return KILN_SCALAR(std::uint16_t, Int32, a);
   if (is(kInt32, kInt16) || is(kInt32, kUInt16)) return KILN_SCALAR(Int32, std::uint16_t, a);

@@ -9,6 +9,8 @@ namespace kiln::cpu {
 Operation left_conversion(const Product& product, const PanelLayout& layout) {
   if (layout.shifted) return layout.routines->operation(Micro::kFlipSign8);
   const DType from = product.left_type();
+  if (layout.word == Word::kTileBFloats && !layout.float_rows)
+    return conversion(*layout.routines, from, DType::kBFloat16);
   return conversion(*layout.routines, from, layout.word == Word::kShorts ? DType::kInt16 : from);
 }
 
@@ -21,7 +23,7 @@ Staging::Staging(const Product& product, const PanelLayout& layout, std::vector<
       depth_(layout.depth),
       element_bytes_(layout.element_bytes()),
       group_bytes_(4 * layout.tap_words()),
-      pad_value_(product.conv && layout.word != Word::kFloat
+      pad_value_(product.conv && is_8bit(product.left_type())
                      ? product.conv->pad_value + (layout.shifted ? kSignShift : 0)
                      : 0),
       bytes_(groups_ * group_bytes_) {
@@ -69,7 +71,8 @@ void Staging::stage_pixels(const std::byte* source, std::byte* staged, Index lin
 void Staging::run(Device& device, const std::byte* source, std::byte* staged) const {
   if (bytes_ == 0) return;
   const Index width = slides_.back().extent(), pixel = staged_strides_.back();
-  device.for_ranges(bytes_ / pixel, pixel / 8 + 1, [&](Index first, Index end, int /*thread*/) {
+  // Much of it comes from other cores' caches.
+  device.for_ranges(bytes_ / pixel, pixel / 2 + 1, [&](Index first, Index end, int /*thread*/) {
     for (Index line = first / width; line * width < end; ++line) {
       stage_pixels(source, staged, line, std::max<Index>(first - line * width, 0), std::min(end - line * width, width));
     }

@@ -16,6 +16,8 @@ namespace {
 constexpr Algorithm kAlgorithms[] = {Algorithm::kDirect, Algorithm::kWinograd2, Algorithm::kWinograd4};
 /// Larger weights must buy this much time.
 constexpr double kWorthwhile = 0.93;
+/// With more, each has too little work to repay cutting its operands, and waits for cores that share their AMX unit.
+constexpr int kMostSplittingThreads = 4;
 /// A network with more weights than this finds them in main memory on every run.
 constexpr std::size_t kCachedWeightBytes = std::size_t{16} << 20;
 
@@ -157,6 +159,7 @@ Algorithm fastest(const std::shared_ptr<Device>& device, Product product, Ints i
   in[0] = out[0] = std::min(out[0], ceil_div(4096 * device->pool.threads(), out[1] * out[2]));
   product.epilogue = {};
   product.inputs.resize(1);
+  product.rounds = false;
   const Tensor input(DType::kFloat32, in);
   std::uint32_t state = 1;
   for (float& value : std::span(input.as<float>(), static_cast<std::size_t>(input.size()))) {
@@ -193,12 +196,16 @@ void choose_algorithms(const std::shared_ptr<Device>& device, std::span<Step* co
   const int level = options.config.optimization_level;
   KernelCache unsaved;
   KernelCache& choices = options.cache != nullptr ? *options.cache : unsaved;
+  if (!options.loading && device->set.amx && device->pool.threads() <= kMostSplittingThreads)
+    choices["floats"] = "split";
+  device->may_split = device->set.amx && choices.contains("floats");
   std::optional<TimingCache> timings;
   bool has_timed = false;
 
   for (std::size_t i = 0; i < steps.size(); ++i) {
     auto* kernel = dynamic_cast<ProductKernel*>(steps[i]->kernel.get());
     if (kernel == nullptr || !suits_winograd(kernel->product(), steps[i]->outputs[0], device->routines.lanes)) continue;
+    if (kernel->product().rounds && device->set.amx) continue;  // No float algorithm comes near.
     const Ints in = evaluate(steps[i]->inputs[0].shape, symbols), out = evaluate(steps[i]->outputs[0].shape, symbols);
     if (element_count(in) == 0 || element_count(out) == 0) continue;
     const std::string key = format("conv3x3 {} {} {}", to_string(in), to_string(out), cold ? "cold" : "warm");

@@ -1,6 +1,8 @@
 #include <algorithm>
 
 #include "backends/cpu/prepare.hpp"
+#include "backends/cpu/product.hpp"
+#include "backends/cpu/steps.hpp"
 #include "backends/faults.hpp"
 #include "backends/reference/reference.hpp"
 #include "ir/compose.hpp"
@@ -31,12 +33,30 @@ bool is_tied_table(const Graph& graph, const Node& gather) {
          });
 }
 
+/// Those beside a depthwise convolution are quicker in one layer with it, which takes floats.
+bool is_dense_bfloat_conv(const Graph& graph, const Node& node) {
+  const auto is_grouped = [](const Node* other) {
+    return other->op.is<op::Conv>() && other->op.as<op::Conv>()->groups > 1;
+  };
+  return takes_bfloat_images(node) && has_quick_epilogue(node) && !is_grouped(&node.inputs[0].node()) &&
+         std::ranges::none_of(graph.users(node.output()), is_grouped);
+}
+
+bool is_between_bfloat_convs(const Graph& graph, Value value) {
+  const auto is_conv = [&](const Node* node) { return is_dense_bfloat_conv(graph, *node); };
+  return value.dtype() == DType::kBFloat16 && is_conv(&value.node()) && !graph.is_output(value) &&
+         std::ranges::all_of(graph.users(value), is_conv);
+}
+
 /// Every 16-bit value gets a float32 twin, which is what later nodes read. The narrow value is a Cast of its twin, and
 /// so is dropped unless it is an output.
 class Widener {
  public:
-  Widener(const Graph& graph, const Config& config)
-      : twins_(graph.value_count()), config_(config), strict_(config.strict_types) {}
+  Widener(const Graph& graph, const Config& config, bool keeps_bfloats)
+      : twins_(graph.value_count()),
+        config_(config),
+        strict_(config.strict_types),
+        keeps_bfloats_(keeps_bfloats && !strict_) {}
 
   std::vector<Value> operator()(Rewriter& rewriter, const Node& node) {
     const Op& op = node.op;
@@ -49,12 +69,27 @@ class Widener {
     if (op.is<op::Unpack>()) return widened_unpack(rewriter, node);
     std::vector<Value> operands;
     std::vector<DType> dtypes;
+    const auto stays_narrow = [&](Value value) {
+      return keeps_bfloats_ && is_between_bfloat_convs(rewriter.graph(), value);
+    };
     for (const Value input : node.inputs) {
-      operands.push_back(twin(rewriter, input, is_tied || (is_product(op) && operands.size() == 1)));
+      const bool is_weights = is_product(op) && operands.size() == 1;
+      const bool is_kept = stays_narrow(is_weights ? node.inputs[0] : input);
+      operands.push_back(is_kept ? rewriter[input] : twin(rewriter, input, is_tied || is_weights));
       dtypes.push_back(input.dtype());
     }
 
     const Program* epilogue = epilogue_of(op);
+    if (stays_narrow(node.output()) || stays_narrow(node.inputs[0])) {
+      Program program = epilogue->empty() ? Program() : widened(node, *epilogue);
+      if (program.empty()) program.input(0, DType::kFloat32);
+      if (stays_narrow(node.output())) {
+        program.cast(static_cast<int>(program.code.size()) - 1, DType::kBFloat16);
+        return {b.add(with_epilogue(op, program), operands)};
+      }
+      const Value wide = twins_[node.output().id()] = b.add(with_epilogue(op, program), operands);
+      return {cast(b, wide, node.output().dtype())};
+    }
     const bool has_program = is_elementwise(op) || (epilogue != nullptr && !epilogue->empty());
     std::vector<Value> results;
     if (const auto* conversion = op.as<op::Cast>(); conversion != nullptr && !strict_) {
@@ -112,17 +147,17 @@ class Widener {
 
   std::vector<Value> twins_;
   const Config& config_;
-  bool strict_;
+  bool strict_, keeps_bfloats_;
 };
 
 }  // namespace
 
-std::optional<Graph> widen_halves(const Graph& graph, const Config& config) {
+std::optional<Graph> widen_halves(const Graph& graph, const Config& config, bool keeps_bfloats) {
   if (std::none_of(graph.nodes().begin(), graph.nodes().end(),
                    [](const Node* node) { return touches_halves(*node); })) {
     return std::nullopt;
   }
-  return rewrite(graph, reference::evaluate, Widener(graph, config));
+  return rewrite(graph, reference::evaluate, Widener(graph, config, keeps_bfloats));
 }
 
 }  // namespace kiln::cpu

@@ -98,6 +98,55 @@ __attribute__((noinline)) void plain_depthwise_tile(const DepthwiseRow& row, Ind
   }
 }
 
+#ifdef __AVX512F__
+/// The usual tile for VNNI. Each word holds one channel's column of three bytes, so three taps are one instruction.
+template <int Pixels, int Stride>
+__attribute__((noinline)) void depthwise_tile_by_columns(const DepthwiseRow& row, Index x, unsigned inside) {
+  constexpr int kSpan = (Pixels - 1) * Stride + 3;
+  const Index pixel = row.pixel_stride, channels = row.channels, corner = (x * Stride - row.pad) * pixel;
+  const Words padding = Words{} + static_cast<std::int32_t>(row.padding) * 0x10101, spread = lane_numbers() * 0x10101;
+  const std::byte* rows[3];
+  std::uint64_t places[3];
+  KILN_UNROLL for (int y = 0; y < 3; ++y) {
+    // A row in the padding reads the middle one, and keeps none of it.
+    rows[y] = static_cast<const std::byte*>(row.rows[row.rows[y] != nullptr ? y : 1]) + corner;
+    places[y] = row.rows[y] != nullptr ? std::uint64_t{0x1111111111111111} << y : 0;
+  }
+  const std::int32_t* weights = row.columns;
+  for (Index next = 0; next < channels; next += kLanes, weights += 3 * kLanes) {
+    const Index channel = smaller(next, channels - kLanes);
+    const Words taps[3] = {load<Words>(weights), load<Words>(weights + kLanes), load<Words>(weights + 2 * kLanes)};
+    Words sums[Pixels];
+    KILN_UNROLL for (int p = 0; p < Pixels; ++p) sums[p] = Words{};
+    Index at = channel;
+    KILN_UNROLL for (int i = 0; i < kSpan; ++i, at += pixel) {
+      asm("" : "+r"(at));
+      Words column = padding;
+      if ((i > 0 && i + 1 < kSpan) || __builtin_expect((inside & 1U << i) != 0, 1)) {
+        KILN_UNROLL for (int y = 0; y < 3; ++y) column = with_bytes(column, places[y], rows[y] + at, spread);
+      }
+      KILN_UNROLL for (int p = 0; p < Pixels; ++p) {
+        if (const int k = i - p * Stride; k >= 0 && k < 3) sums[p] = add_byte_products(sums[p], column, taps[k]);
+      }
+    }
+    Floats whole[Pixels];
+    KILN_UNROLL for (int p = 0; p < Pixels; ++p) whole[p] = to_floats(sums[p]);
+    put_byte_sums(whole, row, x, channel, row.head.is_plain);
+  }
+}
+#endif
+
+template <class Element, int Pixels, int Width, int Stride>
+KILN_INLINE void usual_depthwise_tile(const DepthwiseRow& row, Index x, unsigned inside) {
+#ifdef __AVX512F__
+  if constexpr (Width == 3 && kIsBytes<Element>) {
+    if (row.columns != nullptr && row.rows[1] != nullptr)
+      return depthwise_tile_by_columns<Pixels, Stride>(row, x, inside);
+  }
+#endif
+  plain_depthwise_tile<Element, Pixels, Width, Stride>(row, x, inside);
+}
+
 /// A `Width` of 0 takes any filter.
 template <class Element, int Pixels, int Width, int Stride>
 __attribute__((noinline)) void depthwise_tile(const DepthwiseRow& row, Index x, unsigned inside) {
@@ -160,7 +209,7 @@ void depthwise_tiles(const DepthwiseRow& row) {
     const unsigned inside = ((1U << end) - 1) >> before << before;
     if constexpr (Width > 0) {
       if (is_plain && x + Pixels <= row.out_width && before <= Width / 2 && end >= kSpan - Width / 2) {
-        plain_depthwise_tile<Element, Pixels, Width, Stride>(row, x, inside);
+        usual_depthwise_tile<Element, Pixels, Width, Stride>(row, x, inside);
         if (kIsBytes<Element> && !row.head.is_plain) finish_bytes(row, x, next, x + Pixels);
         continue;
       }

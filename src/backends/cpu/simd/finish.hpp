@@ -54,7 +54,7 @@ struct Columns {
   template <class Byte>
   KILN_INLINE Floats bytes(const std::byte* row, int v) const {
     std::byte part[kLanes] = {};
-    if (Ragged) copy_few(part, row + first, count);
+    if (Ragged) load_few_bytes(part, row + first, count);
     return floats_of_bytes<Byte>(Ragged ? part : row + first + v * kLanes);
   }
 };
@@ -142,7 +142,7 @@ KILN_INLINE void store_bytes(const Floats (&x)[Rows][Vectors], std::byte* out, I
     KILN_UNROLL for (int r = 0; r < kPackedRows; ++r, out += stride) {
       if (first + r >= Rows) break;
       const std::byte* row = reinterpret_cast<const std::byte*>(&packed) + r * kRowBytes;
-      Ragged ? copy_few(out, row, at.count) : store(out, load<typename VectorOf<Byte, kRowBytes>::Type>(row));
+      Ragged ? store_few_bytes(out, row, at.count) : store(out, load<typename VectorOf<Byte, kRowBytes>::Type>(row));
     }
   }
 }

@@ -13,9 +13,8 @@ struct VectorOf {
 
 /// `marks` are the results of comparisons.
 KILN_INLINE void refuse_marked_nan(Words marks) {
-  std::int32_t any = 0;
-  for (int lane = 0; lane < kLanes; ++lane) any |= marks[lane];
-  if (any != 0) refuse_rounded_nan();
+  const float any = across(from_bits(marks), [](Floats a, Floats b) { return from_bits(bits(a) | bits(b)); });
+  if (__builtin_bit_cast(std::int32_t, any) != 0) refuse_rounded_nan();
 }
 
 /// Converts one vector's worth of the wider type. GCC 12 makes poor code of the generic form for bytes.
@@ -112,6 +111,23 @@ void widen_halves(const Slot& out, const Slot& in, const Slot& /*b*/, const Slot
         store(to, widen_half<Brain>(__builtin_convertvector(load<Halves>(from), Words)));
       },
       [](std::uint16_t x) { return widen_half<Brain>(Words{} + x)[0]; });
+}
+
+/// To the nearest, with ties to even. A NaN stays one.
+KILN_INLINE Words nearest_bfloats(Floats x) {
+  const auto whole = reinterpret_cast<UnsignedWords>(x);
+  return reinterpret_cast<Words>((x == x ? whole + 0x7fff + (whole >> 16 & 1) : whole | 0x400000) >> 16);  // NOLINT
+}
+
+inline void round_to_bfloats(const Slot& out, const Slot& in, const Slot& /*b*/, const Slot& /*c*/, Index rows,
+                             Index cols) {
+  using Halves = VectorOf<std::uint16_t, kLanes>::Type;
+  move_block<float, std::uint16_t, kLanes>(
+      out, in, rows, cols,
+      [](std::byte* to, const std::byte* from) {
+        store(to, __builtin_convertvector(nearest_bfloats(load(from)), Halves));
+      },
+      [](float x) { return static_cast<std::uint16_t>(nearest_bfloats(splat(x))[0]); });
 }
 
 /// Turns four rows of four words into columns. With `Rows` of 3, the last row is the third again.

@@ -3,7 +3,6 @@
 
 #include "backends/cpu/simd/balance.hpp"
 #include "backends/cpu/simd/finish.hpp"
-#include "backends/cpu/simd/tiles.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -399,7 +398,6 @@ Multiply multiply_for(int rows) {
 inline Multiply find_multiply(Word word, int rows) {
   if (word == Word::kFloat) return multiply_for<Word::kFloat>(rows);
   if (word == Word::kShorts) return multiply_for<Word::kShorts>(rows);
-  if (word == Word::kTileBytes) return find_tile_multiply(rows);
 #if defined(__AVX2__) || defined(__aarch64__)
   if (word == Word::kBytes) return multiply_for<Word::kBytes>(rows);
 #endif

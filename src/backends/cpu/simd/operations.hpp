@@ -115,6 +115,7 @@ inline Operation find_operation(Micro micro) {
     case Micro::kInt8ToFloat: return bytes_to_floats<std::int8_t>;
     case Micro::kHalfToFloat: return widen_halves<false>;
     case Micro::kBFloatToFloat: return widen_halves<true>;
+    case Micro::kFloatToBFloat: return round_to_bfloats;
       // clang-format on
   }
   return nullptr;

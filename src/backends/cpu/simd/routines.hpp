@@ -13,8 +13,6 @@ using Index = std::int64_t;
 
 constexpr int kMaxLanes = 16;
 constexpr int kMaxStripRows = 8;
-/// What AMX multiplies at a time.
-constexpr int kTileStripRows = 32, kTileWords = 16;
 /// A single row of floats takes this many panels at a time.
 constexpr int kVectorPanels = 4;
 constexpr int kMaxDepthwiseRows = 32;
@@ -44,7 +42,7 @@ enum class Micro {
   kIntAdd, kIntSub, kIntMul, kIntMin, kIntMax, kIntEqual, kIntLess, kIntLessEqual, kAnd, kOr, kXor, kWhere,
   kIntToFloat, kSaturate, kRefuseNan,
   kSplat, kMove8, kMove16, kMove32, kMove64, kUInt8To32, kInt8To32, k32To8, kUInt8To16, kInt8To16, kFlipSign8,
-  kUInt8ToFloat, kInt8ToFloat, kHalfToFloat, kBFloatToFloat,
+  kUInt8ToFloat, kInt8ToFloat, kHalfToFloat, kBFloatToFloat, kFloatToBFloat,
 };
 // clang-format on
 
@@ -68,6 +66,11 @@ struct ByteTensor {
   Encoding encoding;
 };
 
+struct BFloatTensor {
+  std::byte* data;
+  Index stride;
+};
+
 /// The start of an epilogue, applied in this order while the sums are at hand. Null pointers are skipped.
 struct Head {
   const std::int32_t* offsets;  ///< Added to integer sums, by column.
@@ -83,6 +86,8 @@ struct Head {
   /// positive scales and no zero point.
   bool is_plain;
   bool refuses_nan;  ///< In what it rounds to bytes.
+  /// For tiles alone, with no other steps than the addends and the bounds.
+  BFloatTensor narrow_residual, narrow_result;
 };
 
 [[noreturn]] void refuse_rounded_nan();
@@ -99,13 +104,14 @@ struct Sums {
 
 /// What one 32-bit word of a product's operands holds.
 enum class Word {
-  kFloat,       ///< One float.
-  kPaired,      ///< One balanced float, for the method of pairing.hpp.
-  kShorts,      ///< Two int16: exact at full 8-bit range, where a byte multiply-add would saturate.
-  kVnniShorts,  ///< The same, for VNNI.
-  kBytes,       ///< Four bytes, signed on the right. On the left they are unsigned for VNNI, and signed for Arm.
-  kSmallBytes,  ///< The same without VNNI, for weights that have had their Excess taken out.
-  kTileBytes,   ///< The same for AMX, in panels that are padded to whole tiles.
+  kFloat,        ///< One float.
+  kPaired,       ///< One balanced float, for the method of pairing.hpp.
+  kShorts,       ///< Two int16: exact at full 8-bit range, where a byte multiply-add would saturate.
+  kVnniShorts,   ///< The same, for VNNI.
+  kBytes,        ///< Four bytes, signed on the right. On the left they are unsigned for VNNI, and signed for Arm.
+  kSmallBytes,   ///< The same without VNNI, for weights that have had their Excess taken out.
+  kTileBytes,    ///< The same for AMX, in panels that are padded to whole tiles.
+  kTileBFloats,  ///< Two BF16, in such panels.
 };
 
 /// Vectors of weights that are multiplied after the panels, as excess.hpp explains.
@@ -123,8 +129,7 @@ constexpr Index kSkippedRun = INT64_MIN;
 
 /// A few rows times packed panels. A row is `run_count` runs of `run_words` words, at byte offsets `runs` from `a`.
 struct Strip {
-  const std::byte* a[kTileStripRows];
-  Index rows, a_stride;  ///< For tiles, which read a whole strip of evenly spaced rows, each in one run.
+  const std::byte* a[kMaxStripRows];
   const Index* runs;
   Index run_count, run_words;
   const std::byte* b;           ///< [panel, word, 2 * lanes]
@@ -135,20 +140,12 @@ struct Strip {
   Index out_stride;
   Head head;
   /// What is needed next: fetched into the cache on the way, `ahead_step` bytes for each turn of the inner loop. That
-  /// is a cache line at most, but for plain floats, shorts and tiles.
+  /// is a cache line at most, but for plain floats and shorts.
   const std::byte* ahead;
   Index ahead_step;
   bool is_large;  ///< Whether the output and the residual are unlikely to be in the cache.
 };
 using Multiply = void (*)(const Strip& strip);
-
-struct TileRoutines {
-  /// A thread multiplies `Word::kTileBytes` only between these two.
-  void (*claim)();
-  void (*release)();
-  /// Joins the runs of each row. It writes up to a vector past a row's end.
-  void (*gather_rows)(const Strip& strip, Index rows, std::byte* out, Index stride);
-};
 
 /// Before a paired panel's words: minus the sum of each column's pairs, and each column's scale.
 constexpr Index kPairedHeaderRows = 2;
@@ -182,6 +179,8 @@ struct DepthwiseRow {
   const void* rows[kMaxDepthwiseRows];  ///< The input under each kernel row; null in the padding.
   /// [channel vector, turn, tap, lane]. The last vector overlaps its neighbour, to end at the last channel.
   const float* weights;
+  /// For VNNI, or null: a 3x3 filter of bytes again, as [channel vector, column, lane], with a column in each word.
+  const std::int32_t* columns;
   Index kernel_height, kernel_width, stride, dilation, pad;
   Index width, pixel_stride, out_width, channels, group;
   float* out;
@@ -235,7 +234,6 @@ struct Routines {
   const char* name;
   int lanes, strip_rows;
   Pairing pairing;
-  TileRoutines tiles;
   Operation (*operation)(Micro micro);
   /// From dense rows of bytes to their entries in a `table` of 256.
   void (*look_up)(const std::uint8_t* table, Slot out, Slot in, Index rows, Index cols);

@@ -11,10 +11,10 @@ namespace kiln::cpu {
 namespace {
 
 constexpr Routines routines_named(const char* name) {
-  return {name,         kLanes,        kStripRows,       kPairing,    kTileRoutines, find_operation,
-          look_up,      find_multiply, find_large_pairs, finish_sums, word_factors,  balance_panel,
-          balance_rows, depthwise_row, find_winograd,    fold_rows,   fold_windows,  fold_run,
-          dot_rows,     softmax,       scaled_tanh,      normalize};
+  return {name,          kLanes,           kStripRows,  kPairing,     find_operation, look_up,
+          find_multiply, find_large_pairs, finish_sums, word_factors, balance_panel,  balance_rows,
+          depthwise_row, find_winograd,    fold_rows,   fold_windows, fold_run,       dot_rows,
+          softmax,       scaled_tanh,      normalize};
 }
 
 }  // namespace

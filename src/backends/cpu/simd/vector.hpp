@@ -95,6 +95,17 @@ KILN_INLINE Floats square_root(Floats x) { return _mm512_maskz_sqrt_ps(kAllLanes
 KILN_INLINE Floats nearest(Floats x) { return _mm512_maskz_roundscale_ps(kAllLanes, x, 8); }
 KILN_INLINE Floats load_first(const float* from, Index count) { return _mm512_maskz_loadu_ps((1U << count) - 1, from); }
 KILN_INLINE void store_first(float* to, Floats x, Index count) { _mm512_mask_storeu_ps(to, (1U << count) - 1, x); }
+/// Replaces the bytes at `places` with those of the 16 at `from` that `picks` names.
+KILN_INLINE Words with_bytes(Words x, std::uint64_t places, const std::byte* from, Words picks) {
+  const __m512i source = _mm512_maskz_broadcast_i32x4(kAllLanes, load<__m128i>(from));
+  return reinterpret_cast<Words>(
+      _mm512_mask_shuffle_epi8(reinterpret_cast<__m512i>(x), places, source, reinterpret_cast<__m512i>(picks)));
+}
+/// Assembly keeps VNNI out of the unit's other code.
+KILN_INLINE Words add_byte_products(Words sums, Words unsigned_bytes, Words signed_bytes) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sums;
+}
 #elif defined(__AVX2__)
 KILN_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 KILN_INLINE Floats at_least(Floats x, Floats low) { return _mm256_max_ps(low, x); }
@@ -151,6 +162,19 @@ KILN_INLINE Words add_signed_quads(Words sums, Words a, Words b) {
   return sums;
 #endif
 }
+#endif
+
+/// Fewer than `kLanes`, to or from a buffer of that size.
+#ifdef __AVX512F__
+KILN_INLINE void load_few_bytes(std::byte* to, const std::byte* from, Index count) {
+  store(to, _mm_maskz_loadu_epi8(static_cast<__mmask16>((1U << count) - 1), from));
+}
+KILN_INLINE void store_few_bytes(std::byte* to, const std::byte* from, Index count) {
+  _mm_mask_storeu_epi8(to, static_cast<__mmask16>((1U << count) - 1), load<__m128i>(from));
+}
+#else
+KILN_INLINE void load_few_bytes(std::byte* to, const std::byte* from, Index count) { copy_few(to, from, count); }
+KILN_INLINE void store_few_bytes(std::byte* to, const std::byte* from, Index count) { copy_few(to, from, count); }
 #endif
 
 /// Both pass on a NaN in either operand.
