@@ -140,7 +140,7 @@ class Generation::Impl {
     const std::optional<Tensor> mask = state->kept_mask(session.queues());
     if (mask && mask->shape()[0] == std::ssize(batch.unread)) batch.padding = padding_in(*mask);
     const std::int64_t length = std::ssize(batch.unread[0]);
-    if (length <= batch.inputs.longest_step()) return read_unread(batch, session, state);
+    if (length <= batch.inputs.longest_step(state->length())) return read_unread(batch, session, state);
     state->check_length(state->length() + length);
     StateStore before = state->checkpoint(session.queues());
     try {
@@ -156,7 +156,7 @@ class Generation::Impl {
     run_.padding = batch.padding;
     for (std::int64_t done = 0; done < unread; done += run_.length) {
       run_.past = state->length();
-      run_.length = std::min(unread - done, batch.inputs.longest_step());
+      run_.length = std::min(unread - done, batch.inputs.longest_step(run_.past));
       run_.tokens.clear();
       for (const Ints& text : batch.unread) {
         run_.tokens.insert(run_.tokens.end(), text.begin() + done, text.begin() + done + run_.length);

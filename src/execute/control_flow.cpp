@@ -145,19 +145,33 @@ bool ControlFlow::try_steering(const std::function<bool()>& attempt) {
 
 void ControlFlow::run_if() {
   std::vector<TensorView> inputs;
-  for (std::size_t i = 1; i < node_.inputs.size(); ++i) inputs.push_back(sizing_.operand(i, memory_));
   FunctionSink sink(
       [&](std::size_t index, const Ints& shape, std::size_t) { return sizing_.make_result(index, shape, memory_); });
   const auto branch = [&](std::size_t which) { return [&, which] { run_inner(*state_.inner[which], inputs, sink); }; };
   const Value condition = node_.inputs[0];
   const bool is_on_host = condition.as<op::Dims>() || executor_.slot_of(dense(condition).buffer).data[0];
   const auto steer = [&] {
+    for (std::size_t i = 1; i < node_.inputs.size(); ++i) inputs.push_back(sizing_.operand(i, memory_));
     const TensorView flag = sizing_.operand(0, memory_);
     return flag.dtype == DType::kBool && flag.size() == 1 &&
            state_.steering->branch(flag.as<bool>(), branch(0), branch(1));
   };
   if (!is_on_host && segment_.found_symbols.empty() && can_steer() && try_steering(steer)) return;
-  branch(sizing_.scalar_operand(0) != 0 ? 0 : 1)();
+  const std::size_t taken = sizing_.scalar_operand(0) != 0 ? 0 : 1;
+  inputs = operands_read_by(*segment_.subplans[taken]->graph);
+  branch(taken)();
+}
+
+std::vector<TensorView> ControlFlow::operands_read_by(const Graph& branch) {
+  std::vector<TensorView> operands;
+  for (const Port& port : branch.inputs()) {
+    const std::size_t index = operands.size() + 1;
+    const Value operand = node_.inputs[index];
+    const bool is_read = !branch.users(port.value).empty() || branch.is_output(port.value);
+    operands.push_back(is_read ? sizing_.operand(index, memory_)
+                               : TensorView{nullptr, operand.dtype(), evaluate(operand.shape(), executor_.symbols_)});
+  }
+  return operands;
 }
 
 void ControlFlow::run_loop(const op::Loop& loop) {

@@ -16,6 +16,8 @@ class ControlFlow {
   struct Stack;
   struct Progress;
 
+  /// The others have only their shapes, so that nothing is uploaded for the branch that is not taken.
+  std::vector<TensorView> operands_read_by(const Graph& branch);
   void run_inner(Executor& inner, const std::vector<TensorView>& inputs, OutputSink& sink);
   bool can_steer() const;
   /// Runs `attempt`, and leaves this node to the host from now on unless it succeeds.

@@ -92,7 +92,7 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
   assign(prefix + "attention_mask", Role::kMask, 2);
   assign(prefix + "position_ids", Role::kPositions, 2);
   assign("cache_position", Role::kCachePositions, 1);
-  assign("use_cache_branch", Role::kHasPast, 1);
+  assign(std::string(kCacheFlag), Role::kHasPast, 1);
   if (has(Role::kMask)) {
     const Value mask = ports[std::ranges::find(feeds_, Role::kMask, &Feed::role) - feeds_.begin()].value;
     takes_marked_padding_ = takes_marked_padding(*compiled.model.graph, layout, mask, has(Role::kPositions));
@@ -122,7 +122,13 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
   }
   batch_ = tokens.dim(0);
   vocabulary_ = vocabulary_size(*compiled.model.graph, tokens);
-  longest_step_ = std::clamp<std::int64_t>(tokens.dim(1).max(), 1, kLongestStep);
+  longest_input_ = std::max<std::int64_t>(tokens.dim(1).max(), 1);
+}
+
+std::int64_t DecoderInputs::longest_step(std::int64_t past) const {
+  if (!has(Role::kHasPast)) return std::min(longest_input_, kLongestStep);
+  // The branch with a past is traced on one token, and often has no causal mask among several.
+  return past == 0 ? longest_input_ : 1;
 }
 
 void DecoderInputs::check_token(std::int64_t token) const {

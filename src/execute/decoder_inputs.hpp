@@ -25,8 +25,8 @@ class DecoderInputs {
   bool can_batch(std::int64_t texts, bool is_padded) const;
   /// The same for texts that all the padding comes before.
   DecoderInputs for_left_padding() const;
-  /// The most tokens of a prompt that one run takes.
-  std::int64_t longest_step() const { return longest_step_; }
+  /// The most tokens of a prompt that one run takes, after `past` others.
+  std::int64_t longest_step(std::int64_t past) const;
   /// Refuses a token that the model's table lacks.
   void check_token(std::int64_t token) const;
   /// The same for one of `texts`: the given inputs that have a row for each keep only its own.
@@ -51,7 +51,7 @@ class DecoderInputs {
   std::vector<Feed> feeds_;
   std::vector<const TensorView*> views_;
   Dim batch_;
-  std::int64_t longest_step_ = 1, vocabulary_ = Dim::kUnbounded;
+  std::int64_t longest_input_ = 1, vocabulary_ = Dim::kUnbounded;
   bool counts_mask_ = false;
   bool takes_marked_padding_ = false;  ///< As GroupQueryAttention does, where it appends to its cache.
   std::int64_t padding_mark_ = 0;

@@ -158,8 +158,10 @@ Address Executor::make_room(Value value, std::size_t bytes, Memory memory) {
   slot.bytes = bytes;
   slot.data[1 - side] = nullptr;
   // Until the last segment runs its steps, an output's shape may still be unknown. A cache's never is.
-  const bool has_shape = in_last_steps_ || value.as<op::Append>() != nullptr;
-  Address address = has_shape && !slot.outputs.empty() ? reserve_output(slot.outputs[0]) : Address{};
+  const auto has_shape = [&](std::size_t output) {
+    return in_last_steps_ || value.as<op::Append>() != nullptr || sink_->fixed_address(output).has_value();
+  };
+  Address address = !slot.outputs.empty() && has_shape(slot.outputs[0]) ? reserve_output(slot.outputs[0]) : Address{};
   if (address.memory != memory || !is_usable(address)) address = queues_.reserve(slot.storage[side], bytes, memory);
   slot.data[side] = address.data;
   return address;

@@ -172,7 +172,27 @@ const Bindings& Session::symbols() {
   return symbols_;
 }
 
+bool Session::starts_caches_again() {
+  const std::optional<std::size_t> flag = compiled_->state.cache_flag;
+  if (!flag || !state_ || state_->length() == 0 || element_count(shapes_[*flag]) != 1) return false;
+  bool has_past = false;
+  queues_.copy({&has_past}, addresses_[*flag], sizeof has_past);
+  return !has_past;
+}
+
 void Session::run(OutputSink& sink, std::vector<double>* times) {
+  if (!starts_caches_again()) return run_plan(sink, times);
+  // In other buffers, so that a run which fails changes nothing.
+  StateStore before = state_->set_aside();
+  try {
+    run_plan(sink, times);
+  } catch (...) {
+    state_->roll_back(std::move(before));
+    throw;
+  }
+}
+
+void Session::run_plan(OutputSink& sink, std::vector<double>* times) {
   symbols();
   std::size_t own_input = shapes_.size();
   for (const StateSlot& slot : compiled_->state.slots) {

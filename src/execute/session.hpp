@@ -42,6 +42,9 @@ class Session {
  private:
   class Sink;
 
+  /// Whether a merged decoder is told to ignore a state that holds something.
+  bool starts_caches_again();
+  void run_plan(OutputSink& sink, std::vector<double>* times);
   /// A null address if the device cannot convert it, or if a value may not survive.
   Address convert_on_device(const TensorView& view, DType dtype, Block& block);
 

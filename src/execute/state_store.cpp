@@ -20,7 +20,7 @@ bool starts_empty(const StateSlot& slot, int axis) {
 }
 
 /// Optimum's merged decoders give an empty tensor for a cache that is to stay as it is.
-bool is_merged_decoder(const Graph& graph) { return find_port(graph.inputs(), "use_cache_branch").has_value(); }
+bool is_merged_decoder(const Graph& graph) { return find_port(graph.inputs(), kCacheFlag).has_value(); }
 
 /// The sizes of a state's first run: those of the other inputs, 0 for a length, and else those that the run will give
 /// it. Any other is the batch of the first input, as the model may have given that another name.
@@ -103,6 +103,13 @@ StateStore StateStore::copied(const Queues& queues, bool shares_caches) const {
 
 StateStore StateStore::copy(const Queues& queues) const { return copied(queues, false); }
 StateStore StateStore::checkpoint(const Queues& queues) const { return copied(queues, true); }
+
+StateStore StateStore::set_aside() {
+  StateStore before = *this;
+  held_.clear();
+  reset();
+  return before;
+}
 
 void StateStore::roll_back(StateStore checkpoint) {
   checkpoint.wait_for_last_run_ = std::move(wait_for_last_run_);

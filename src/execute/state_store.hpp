@@ -25,6 +25,8 @@ class StateStore {
   StateStore copy(const Queues& queues) const;
   /// A copy that serves only `roll_back`. It shares the caches, since runs only append to those.
   StateStore checkpoint(const Queues& queues) const;
+  /// A reset that `roll_back` can undo.
+  StateStore set_aside();
   void roll_back(StateStore checkpoint);
   /// On the host, the last mask that was kept; nothing if there is none.
   std::optional<Tensor> kept_mask(const Queues& queues) const;

@@ -238,13 +238,19 @@ class Planner {
     return taken;
   }
 
+  std::unique_ptr<Plan> plan_subgraph(std::shared_ptr<const Graph> subgraph, std::size_t index) const {
+    const bool is_prepared = !context_.branch_shapes.empty();
+    const std::vector<Bindings> shapes =
+        is_prepared ? context_.branch_shapes[index] : shapes_for_subgraph(*subgraph, context_.shapes);
+    if (!is_prepared) subgraph = prepare_for_device(std::move(subgraph), context_.devices);
+    const PlanContext inner{context_.devices, shapes, context_.custom_ops, context_.release};
+    return Planner(std::move(subgraph), inner, known_, is_prepared && index == 0 ? step_symbols_ : SymbolSet()).run();
+  }
+
   void plan_sizing(PlanSegment& segment) {
     const Node& node = *segment.sizing;
     for (auto& subgraph : subgraphs_of(node.op)) {
-      const std::vector<Bindings> shapes = shapes_for_subgraph(*subgraph, context_.shapes);
-      const PlanContext inner{context_.devices, shapes, context_.custom_ops, context_.release};
-      segment.subplans.push_back(
-          Planner(prepare_for_device(std::move(subgraph), context_.devices), inner, known_).run());
+      segment.subplans.push_back(plan_subgraph(std::move(subgraph), segment.subplans.size()));
     }
     if (node.op.is<op::Opaque>()) {
       const bool on_gpu = !context_.devices[Place::kDevice].memory().is_host();

@@ -71,6 +71,8 @@ struct PlanContext {
   const std::vector<Bindings>& shapes;
   const std::vector<CustomOp>& custom_ops;
   std::function<void(const Tensor&)> release;
+  /// With a `cache_flag` the graph is one If, whose branches are prepared already. These are the shapes for each.
+  std::span<const std::vector<Bindings>> branch_shapes = {};
 };
 
 /// `graph` must be prepared for the device.

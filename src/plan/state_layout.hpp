@@ -12,6 +12,9 @@
 
 namespace kiln {
 
+/// The input by which a merged decoder chooses between its branches.
+inline constexpr std::string_view kCacheFlag = "use_cache_branch";
+
 /// A state that is appended to in place.
 struct Cache {
   std::size_t output = 0;  ///< The plan's output that is the whole buffer.
@@ -42,6 +45,8 @@ struct StateLayout {
   std::optional<Decoder> decoder;
   /// The symbols that differ in each step. The nodes that depend on them run first, so that the rest is bound once.
   SymbolSet step_symbols;
+  /// The input that chooses between starting the caches and extending them, if both are done in place.
+  std::optional<std::size_t> cache_flag;
 
   /// 1 in a run whose caller gives the caches' past and takes their present; 0 if a state holds them.
   Dim is_stateless = Dim::symbol("state#absent", 0, 1);
