@@ -5,6 +5,7 @@
 #include "ir/dim_terms.hpp"
 #include "ir/reflection.hpp"
 #include "kiln/info.hpp"
+#include "support/hash.hpp"
 #include "support/json.hpp"
 #include "support/numeric.hpp"
 
@@ -142,8 +143,26 @@ class ManifestWriter {
     return entry;
   }
 
+  /// A hash of a weight's Params and steps.
+  std::uint64_t lineage(const Recipe& recipe) {
+    if (const auto known = lineages_.find(&recipe); known != lineages_.end()) return known->second;
+    std::uint64_t hash = checksum(recipe.param, recipe.op ? recipe.op->hash() + recipe.result : 0);
+    if (recipe.param.empty() && recipe.data) hash = checksum({recipe.data->as<char>(), recipe.data->bytes()}, hash);
+    for (const auto& operand : recipe.operands) hash = mix_hash(hash, lineage(*operand));
+    return lineages_[&recipe] = hash;
+  }
+
+  /// Each branch of an If converts a weight for itself. Weights that are merely equal stay apart, as a refit may part
+  /// them.
+  op::Constant stored_once(const op::Constant& weight) {
+    const Tensor& first = weights_.try_emplace(lineage(*weight.recipe), weight.data).first->second;
+    return {first.data() != weight.data.data() && same_contents(first, weight.data) ? first : weight.data,
+            weight.recipe};
+  }
+
   Json put(const Node* node) {
-    Json entry = put(node->op);
+    const auto* constant = node->op.as<op::Constant>();
+    Json entry = constant && constant->recipe ? put(Op(stored_once(*constant))) : put(node->op);
     entry["operands"] = put(node->inputs);
     entry["sources"] = put(node->sources);
     Json& names = entry["names"] = Json::array();
@@ -187,6 +206,8 @@ class ManifestWriter {
   Json sizes_ = Json::array(), recipes_ = Json::array();
   std::unordered_map<Dim, std::size_t, DimHash> size_indices_;
   std::unordered_map<const Recipe*, std::size_t> recipe_indices_;
+  std::unordered_map<const Recipe*, std::uint64_t> lineages_;
+  std::unordered_map<std::uint64_t, Tensor> weights_;  ///< By lineage.
   std::map<std::pair<const char*, std::size_t>, std::size_t> blob_offsets_;
 };
 

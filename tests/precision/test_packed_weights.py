@@ -206,6 +206,7 @@ QUANTISED = {
     "per_tensor": (TensorProto.UINT8, "DequantizeLinear", (), "MatMul(x, w)"),
     "per_row": (TensorProto.UINT8, "DequantizeLinear<axis = 0>", (250,), "Gemm<transB = 1>(x, w)"),
     "table": (TensorProto.INT8, "DequantizeLinear<axis = 0>", (250,), "Gather(w, rows)"),
+    "nibbles": (TensorProto.UINT4, "DequantizeLinear", (), "MatMul(x, w)"),
     "blocks": (TensorProto.INT4, "DequantizeLinear<axis = 0, block_size = 64>", (4, 250), "MatMul(x, w)"),
 }
 
@@ -217,7 +218,7 @@ def quantised(layout, seed):
     }}"""
     codes, zeros = (np.roll(integers(kind, *each)[1], seed) for each in ((250, 250), shape))
     model = parse(text, 21, scales=np.abs(normal(*shape, seed=seed if shape else 0)) / 999)
-    return with_integers(model, codes=(kind, codes), zeros=(kind, zeros if shape else np.array(120)))
+    return with_integers(model, codes=(kind, codes), zeros=(kind, zeros if shape else np.array(7 if kind == TensorProto.UINT4 else 120)))
 
 
 @pytest.mark.parametrize("layout", QUANTISED)
@@ -225,7 +226,7 @@ def test_dequantized_weights_stay_packed_and_take_a_refit(layout, device, tmp_pa
     old, new, feed = quantised(layout, 0), quantised(layout, 1), {"x": normal(3, 250), "rows": np.int64([249, 0, 7])}
     engine = assert_matches_on(device, old, list(feed.values()), optimization_level=0)
     if device != "cuda":  # That engine holds code too.
-        assert len(engine.serialize()) < 250 * 250 * (0.6 if layout == "blocks" else 1.1) + 8000
+        assert len(engine.serialize()) < 250 * 250 * (0.6 if layout in ("blocks", "nibbles") else 1.1) + 8000
     onnx.save(new, tmp_path / "new.onnx")
     engine.refit(tmp_path / "new.onnx")
     np.testing.assert_allclose(engine.run(feed)["y"], oracle(new).run(None, feed)[0], rtol=1e-4, atol=1e-4)

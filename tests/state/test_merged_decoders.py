@@ -23,13 +23,14 @@ def merged(start="masked", first_seed=0, causal=True):
     for node in later.graph.node:
         if node.output == ["earlier"] and not causal:
             node.input[0] = "zero"
+    shared = [] if first_seed else list(later.graph.initializer)
     branches = {
-        name: helper.make_graph(model.graph.node, name, [], model.graph.output, model.graph.initializer)
+        name: helper.make_graph(model.graph.node, name, [], model.graph.output, [] if shared else model.graph.initializer)
         for name, model in (("then_branch", later), ("else_branch", first))
     }
     choice = helper.make_node("If", ["use_cache_branch"], [each.name for each in later.graph.output], **branches)
     flag = helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1])
-    graph = helper.make_graph([choice], "merged", [*later.graph.input, flag], later.graph.output)
+    graph = helper.make_graph([choice], "merged", [*later.graph.input, flag], later.graph.output, shared)
     return helper.make_model(graph, ir_version=10, opset_imports=later.opset_import).SerializeToString()
 
 
@@ -87,3 +88,16 @@ def test_a_text_continues_where_the_branch_with_a_past_has_no_causal_mask(device
     state, text = engine.state(), PROMPT * 3
     list(engine.generate(text[:2], max_new_tokens=1, state=state))
     assert list(engine.generate(text[2:], max_new_tokens=12, state=state)) == Oracle(decoder()).greedy(text, 12)
+
+
+@pytest.mark.parametrize("settings", [{}, {"precision": "fp16"}, {"weight_precision": "int8"}], ids=str)
+def test_the_branches_store_their_weights_once_and_take_a_refit(settings):
+    def data_bytes(engine):
+        return int.from_bytes(engine.serialize()[24:32], "little")
+
+    engine, plain = (tensorkiln.build(model, device="cpu", **settings) for model in (merged(), decoder()))
+    assert data_bytes(engine) < 1.05 * data_bytes(plain)
+    weights = {each.name: np.random.default_rng(i).normal(size=each.shape) / 3 for i, each in enumerate(engine.weights)}
+    for each in (engine, plain):
+        each.refit(weights)
+    assert list(engine.generate(PROMPT, max_new_tokens=9)) == list(plain.generate(PROMPT, max_new_tokens=9))

@@ -116,8 +116,14 @@ Value as_packed_weights(Builder& b, const QuantizedTensor& x, DType dtype) {
   const int bits = stored == DType::kInt4 || stored == DType::kUInt4 ? 4 : is_8bit(stored) && x.block > 0 ? 8 : 0;
   if (bits == 0 || x.block < 0 || x.block % 16 != 0 || x.values.rank() != 2 || product(x.values.shape()) == 0)
     return {};
-  if (!x.values.constant() || !x.scales.constant() || x.scales.rank() != (x.block > 0 ? 2 : 1)) return {};
+  if (!x.values.constant() || !x.scales.constant()) return {};
   if (x.zeros && (!x.zeros.constant() || x.zeros.type() != TensorType{stored, x.scales.shape()})) return {};
+  // One scale for all is the same scale for each output of a MatMul.
+  if (x.block == 0 && x.scales.rank() <= 1 && product(x.scales.shape()) == 1 && x.values.dim(1) != 1) {
+    const auto repeated = [&](Value one) { return one ? b.fold(op::Expand{{x.values.dim(1)}}, {one})[0] : one; };
+    return as_packed_weights(b, {x.values, repeated(x.scales), repeated(x.zeros), 1, 0}, dtype);
+  }
+  if (x.scales.rank() != (x.block > 0 ? 2 : 1)) return {};
 
   // Without blocks, each position on the axis is a row, and one block.
   const bool transposed = normalize_axis(x.axis, 2) == (x.block > 0 ? 0 : 1);
