@@ -34,6 +34,7 @@ constexpr Pass kLayout{"channels_last", "Keeps activations channels-last between
 constexpr Pass kReshapes{"reshape_sinking", "Moves reshapes out of the way of fusion", sink_reshapes};
 constexpr Pass kPads{"pad_folding", "Moves padding into convolutions and pools", fold_pads};
 constexpr Pass kScales{"scale_folding", "Folds BatchNorm and other scales into weights and biases", fold_scales};
+constexpr Pass kGates{"gate_splitting", "Splits a dense layer whose halves gate each other", split_gates};
 constexpr Pass kProjections{"projection_merging", "Joins matrix products of one input, such as Q, K and V",
                             merge_projections};
 constexpr Pass kEpilogues{"epilogue_fusion", "Runs element-wise work on a product's accumulators", fuse_epilogues};
@@ -56,9 +57,9 @@ Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const
 }  // namespace
 
 std::vector<Pass> all_passes() {
-  return {kDeadCode,  kFolding,    kSubexpressions, kAlgebra,     kGathers,   kCancellation, kNorms,    kGelus,
-          kSoftmaxes, kLogarithms, kAttentions,     kCausalMasks, kLayout,    kReshapes,     kKeyHeads, kRotations,
-          kPads,      kScales,     kProjections,    kSlices,      kEpilogues, kElementwise};
+  return {kDeadCode,  kFolding,    kSubexpressions, kAlgebra,     kGathers, kCancellation, kNorms,      kGelus,
+          kSoftmaxes, kLogarithms, kAttentions,     kCausalMasks, kLayout,  kReshapes,     kKeyHeads,   kRotations,
+          kPads,      kScales,     kGates,          kProjections, kSlices,  kEpilogues,    kElementwise};
 }
 
 std::string plain_pass_name(std::string_view typed) {
@@ -85,12 +86,13 @@ std::vector<std::string> resolve_pass_names(const std::vector<std::string>& name
 
 Graph simplify(const Graph& graph, const PassContext& context) {
   // Cancellation goes before folding, so that a weight that is also read transposed is not stored twice.
-  return run_in_order({kDeadCode,       kCancellation,   kSubexpressions, kEarlyFolding, kGathers,        kAlgebra,
-                       kCancellation,   kSubexpressions, kNorms,          kGelus,        kSoftmaxes,      kLogarithms,
-                       kAttentions,     kAlgebra,        kCausalMasks,    kKeyHeads,     kSubexpressions, kLayout,
-                       kCancellation,   kReshapes,       kCancellation,   kKeyHeads,     kRotations,      kCancellation,
-                       kSubexpressions, kEarlyFolding,   kPads,           kScales,       kProjections,    kSlices},
-                      graph, context);
+  return run_in_order(
+      {kDeadCode,       kCancellation, kSubexpressions, kEarlyFolding,   kGathers,      kAlgebra,    kCancellation,
+       kSubexpressions, kNorms,        kGelus,          kSoftmaxes,      kLogarithms,   kAttentions, kAlgebra,
+       kCausalMasks,    kKeyHeads,     kSubexpressions, kLayout,         kCancellation, kReshapes,   kCancellation,
+       kKeyHeads,       kRotations,    kCancellation,   kSubexpressions, kEarlyFolding, kPads,       kScales,
+       kGates,          kProjections,  kSlices},
+      graph, context);
 }
 
 Graph fuse(const Graph& graph, const PassContext& context) {

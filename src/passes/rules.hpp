@@ -26,6 +26,7 @@ Graph keep_channels_last(const Graph& graph, const PassContext& context);
 Graph sink_reshapes(const Graph& graph, const PassContext& context);
 Graph fold_pads(const Graph& graph, const PassContext& context);
 Graph fold_scales(const Graph& graph, const PassContext& context);
+Graph split_gates(const Graph& graph, const PassContext& context);
 Graph merge_projections(const Graph& graph, const PassContext& context);
 Graph fuse_epilogues(const Graph& graph, const PassContext& context);
 Graph fuse_elementwise(const Graph& graph, const PassContext& context);

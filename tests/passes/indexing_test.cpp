@@ -77,6 +77,15 @@ TEST(Slices, MoveAheadOfWorkOnRows) {
   check("reference", define);
 }
 
+TEST(Gates, ALayerWhoseHalvesGateEachOtherIsSplitUnlessItHasFewRows) {
+  for (const std::int64_t rows : {40, 2}) {
+    expect_ops(rows > 16 ? "MatMul MatMul" : "MatMul Slice Slice Map", [&](Model& m) {
+      const std::vector<Value> halves = split(m, dense_layer(m, m.input(kF32, {rows, 8}), 12), 1, {6, 6});
+      m.output(mul(m, unary(m, UnaryFn::kGelu, halves[1]), halves[0]));
+    });
+  }
+}
+
 TEST(Slices, OfNothingFromOneRowStayEmpty) {
   check("reference", [](Model& m) { m.output(narrow(m, unary(m, UnaryFn::kSin, m.input(kF32, {1, 5})), 0, 0, 0)); });
 }
