@@ -87,9 +87,14 @@ void define_integer_batches(Model& m, DType type) {
                  {m.input(type, {n, 8, 8, 16}), m.input(type, {8, 3, 3, 16}), scale}));
 }
 
-/// What an FP8 build makes. The operands are small enough for the sums to be exact, so that they round one way.
+/// What an FP8 build makes. The operands are small whole numbers, so that the sums are exact even in the 13 bits that
+/// tensor cores keep of them, and round one way.
 void define_fp8_products(Model& m, DType type) {
   constexpr DType kFp8 = DType::kFloat8E4M3FN;
+  const auto whole_numbers = [&](const Ints& shape, Range range) {
+    return random_tensor(kI8, shape, range).cast(kF32);
+  };
+  const auto weight = [&](const Ints& shape) { return m.literal(whole_numbers(shape, {-2, 2}).cast(kFp8)); };
   Program scaled, rounded;
   const int sums = scaled.input(0, kF32), real = scaled.binary(BinaryFn::kMul, sums, scaled.input(1, kF32));
   rounded = scaled;
@@ -97,12 +102,13 @@ void define_fp8_products(Model& m, DType type) {
   rounded.cast(real, kFp8);
   const auto scales = [&](std::int64_t count) { return m.weight(kF32, {count}, {0.05, 0.2}); };
 
-  const Value x = cast(m, odd_images(m, type, 32), kFp8);
-  const Value y = m.add(op::Conv{square_window(2, 1), 1, 0, rounded}, {x, m.weight(kFp8, {48, 3, 3, 32}), scales(48)});
+  const Value x = cast(m, unary(m, UnaryFn::kRound, odd_images(m, type, 32)), kFp8);
+  const Value y = m.add(op::Conv{square_window(2, 1), 1, 0, rounded},
+                        {x, weight({48, 3, 3, 32}), m.literal(whole_numbers({48}, {1, 3}))});
   m.output(cast(m, y, type));
-  m.output(m.add(op::MatMul{true, scaled}, {y, m.weight(kFp8, {19, 48}), scales(19)}));
+  m.output(m.add(op::MatMul{true, scaled}, {y, weight({19, 48}), scales(19)}));
   m.output(m.add(op::Conv{square_window(1, 1), 32, 0, scaled}, {x, m.weight(kFp8, {32, 3, 3, 1}), scales(32)}));
-  m.output(m.add(op::MatMul{}, {x, m.weight(kFp8, {32, 64})}));
+  m.output(m.add(op::MatMul{}, {x, weight({32, 64})}));
   m.output(m.add(op::MatMul{true, scaled}, {x, x, scales(1)}));
 }
 

@@ -1,5 +1,6 @@
 """Each pass that runs for one device: the graph before and after, its switch, why it declines, and its answers."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -137,6 +138,52 @@ CASES = [
         {"gain": (128,), "w": (128, 128)},
     ),
     Case(
+        "depthwise_fusion",
+        "cuda",
+        "float[1, 14, 14, 16] x",
+        f"""{CHANNELS_LAST} wide = Conv(image, expand) deep = Conv<group = 64, pads = [1, 1, 1, 1]>(wide, depthwise)
+        result = Conv(deep, project) {RESULT_LAST}""",
+        ["Conv Conv Conv"],
+        "deep",
+        "another node reads its result",
+        {"expand": (64, 16, 1, 1), "depthwise": (64, 1, 3, 3), "project": (16, 64, 1, 1)},
+        precision="fp16",
+    ),
+    Case(
+        "pool_fusion",
+        "cuda",
+        "float[1, 32, 32, 16] x",
+        f"""{CHANNELS_LAST} wide = Conv(image, w) pooled = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(wide)
+        result = Conv(pooled, v) {RESULT_LAST}""",
+        ["Conv Pool"],
+        "wide",
+        "another node reads its result",
+        {"w": (64, 16, 3, 3), "v": (16, 64, 3, 3)},
+        precision="fp16",
+    ),
+    Case(
+        "norm_output_fusion",
+        "cuda",
+        "float[256, 64] x",
+        "a = MatMul(x, v) early = MatMul(a, u) normed = LayerNormalization(a, gain) y = MatMul(normed, w)",
+        ["MatMul Norm"],
+        "early",
+        "an earlier node reads its result",
+        {"v": (64, 384), "u": (384, 512), "gain": (384,), "w": (384, 512)},
+        precision="fp16",
+    ),
+    Case(
+        "gate_fusion",
+        "cuda",
+        "float[256, 64] x",
+        "a = MatMul(x, v) b = MatMul(x, w) gate = Sigmoid(b) y = Mul(a, gate)",
+        ["MatMul MatMul"],
+        "a",
+        "its result is an output",
+        {"v": (64, 128), "w": (64, 128)},
+        precision="fp16",
+    ),
+    Case(
         "chain_fusion",
         "cuda",
         "float[4096, 64] x",
@@ -218,7 +265,9 @@ def plan(kiln, tmp_path):
         onnx.save(model, tmp_path / "model.onnx")
         words += (f"--device={device}", "--optimization-level=0", "--threads=1", "--verbose", "--dump-ir", folder)
         gpu = (
-            machine(KILN_NVRTC=make_toolkit(tmp_path, "13.0-90"), XDG_CACHE_HOME=tmp_path) if device == "cuda" else None
+            machine(KILN_NVRTC=make_toolkit(tmp_path, "13.0-90"), XDG_CACHE_HOME=tmp_path, KILN_CUDA_KERNELS="fused")
+            if device == "cuda"
+            else None
         )
         if "--precision" not in words:
             words += ("--precision", "tf32" if device == "cuda" else "fp32")
@@ -256,7 +305,8 @@ def test_a_pass_says_why_it_declined(plan, case):
 
 @EACH_CASE
 @pytest.mark.parametrize("is_disabled", [False, True])
-def test_answers_are_the_same_with_and_without_a_pass(request, case, is_disabled):
+def test_answers_are_the_same_with_and_without_a_pass(request, monkeypatch, case, is_disabled):
+    monkeypatch.setenv("KILN_CUDA_KERNELS", os.environ.get("KILN_CUDA_KERNELS", "fused"))
     device = request.getfixturevalue("cuda") if case.device == "cuda" else "cpu"
     model, precision = case.model(), case.precision or ("tf32" if case.device == "cuda" else "fp32")
     session = oracle(model)

@@ -212,6 +212,46 @@ void step_channel_block(Generator& g, const Item& item) {
   });
 }
 
+/// Layers that a GPU may run as one kernel, and sometimes a second reader of a result in the middle.
+void step_fusible_block(Generator& g, const Item& item) {
+  const auto maybe_kept = [&](Value value) {
+    if (g.chance(0.2)) g.keep(value);
+    return value;
+  };
+  const auto convolve = [&](Value x, std::int64_t outputs, bool is_pointwise, std::int64_t groups = 1) {
+    Ints kernel(is_pointwise ? x.rank() - 2 : 0, 1);
+    const Window window = is_pointwise ? Window::plain(x.rank() - 2) : random_window(g, x, kernel, false);
+    kernel.insert(kernel.begin(), outputs);
+    kernel.push_back(x.dim(-1).value() / groups);
+    const Value y =
+        g.m.add(op::Conv{window, groups}, {x, random_weights(g, kernel, element_count(kernel) / outputs, 0)});
+    g.spreads_nan = true;
+    return maybe_kept(unary(g.m, UnaryFn::kRelu, add(g.m, y, g.weight({outputs}, 0.5))));
+  };
+  on_image(g, item.value, [&](Value image) {
+    const std::int64_t narrow = g.one_of({8, 32, 40}), wide = g.one_of({64, 72, 128});
+    const Value x = convolve(image, narrow, true);
+    Ints kernel;
+    switch (g.between(0, 4)) {
+      case 0:
+        return convolve(convolve(convolve(x, wide, true), wide, false, wide), narrow, true);
+      case 1:
+        return convolve(convolve(convolve(x, 32, false), wide, true), narrow, true);
+      case 2: {
+        const Value y = convolve(x, narrow, true);
+        const Window window = random_window(g, y, kernel, false);
+        return g.m.add(op::Pool{PoolFn::kMax, kernel, window, Shape(kernel.size())}, {y});
+      }
+      case 3:
+        return project(g, g.m.add(op::Norm{{x.rank() - 1}, 1e-2}, {maybe_kept(project(g, x, wide)), g.weight({wide})}),
+                       narrow);
+      default:
+        const Value gate = unary(g.m, UnaryFn::kSigmoid, project(g, x, narrow));
+        return mul(g.m, maybe_kept(project(g, x, narrow)), gate);
+    }
+  });
+}
+
 void step_flatten_into_dense(Generator& g, const Item& x) {
   if (x.value.rank() < 3) return;
   const Value rows = flatten(g.m, x.value, 1);
@@ -257,6 +297,7 @@ std::vector<Step> network_steps() {
           step_conv_transpose,
           step_squeeze_and_excite,
           step_channel_block,
+          step_fusible_block,
           step_fp8_layer,
           step_quantised_layer};
 }

@@ -10,9 +10,9 @@
 #include "backends/cuda/ops/control/control.hpp"
 #include "backends/cuda/ops/conversion/conversion.hpp"
 #include "backends/cuda/ops/gemm/few_rows.hpp"
-#include "backends/cuda/ops/gemm/routes.hpp"
 #include "backends/cuda/ops/gemm/sm90/hopper.hpp"
 #include "backends/cuda/ops/lower.hpp"
+#include "backends/cuda/ops/routes.hpp"
 #include "backends/cuda/prepare.hpp"
 #include "backends/cuda/rewrites/rewrites.hpp"
 #include "backends/cuda/tune/tunable.hpp"
@@ -66,7 +66,7 @@ class CudaBackend final : public Backend {
   }
 
   std::optional<Graph> prepare(const Graph& graph) const override {
-    std::optional<Graph> emulated = emulate_fp8(graph);
+    std::optional<Graph> emulated = library_.properties().has_fp8() ? std::nullopt : emulate_fp8(graph);
     std::optional<Graph> turned = turn_integer_operands(emulated ? *emulated : graph);
     if (!turned) turned = std::move(emulated);
     std::optional<Graph> packed = rewrite_layouts(turned ? *turned : graph, library_.properties(), library_.options());

@@ -18,12 +18,16 @@ struct DeviceProperties {
   int sm_count = 0;
   int shared_per_block = 0, shared_per_sm = 0;  ///< Bytes. Each resident block takes 1 KiB beyond its own.
   bool portable = false;                        ///< Whether to keep to the kernels that every GPU can run.
+  bool always_fuses = false;  ///< Whether a region that could be raced takes its most fused route, for tests.
   /// Set while a newer GPU imitates the one that `capability` and the sizes of shared memory describe.
   std::optional<int> real_capability;
 
   int compile_target() const { return real_capability.value_or(capability); }
   bool has_async_copies() const { return capability >= 80; }
   bool has_tf32() const { return capability >= 80; }
+  /// A cluster lies within one group of SMs, which leaves some of each group over.
+  int sms_for_clusters_of(int blocks) const { return blocks > 2 ? sm_count * 10 / 11 : sm_count; }
+  bool has_fp8() const { return capability >= 90; }
   bool uses_warpgroups() const { return capability == 90 && !portable; }
   /// The compile target's name: "sm_80", or "sm_90a"
   std::string architecture() const;

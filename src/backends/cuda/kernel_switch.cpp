@@ -21,12 +21,14 @@ constexpr std::array<OlderGpu, 3> kOlderGpus{
 DeviceProperties with_kernel_switch(DeviceProperties gpu) {
   const char* value = std::getenv("KILN_CUDA_KERNELS");
   const std::string_view name = value && *value ? value : "best";
-  gpu.portable = name != "best";
-  if (name == "best" || name == "portable") return gpu;
+  gpu.always_fuses = name == "fused";
+  gpu.portable = name != "best" && !gpu.always_fuses;
+  if (!gpu.portable || name == "portable") return gpu;
 
   const auto* older = std::ranges::find(kOlderGpus, name, &OlderGpu::architecture);
   if (older == kOlderGpus.end()) {
-    refuse("KILN_CUDA_KERNELS is '{}', and must be 'best', 'portable', 'sm_75', 'sm_80' or 'sm_86'", printable(name));
+    refuse("KILN_CUDA_KERNELS is '{}', and must be 'best', 'fused', 'portable', 'sm_75', 'sm_80' or 'sm_86'",
+           printable(name));
   }
   if (older->capability > gpu.capability || older->shared_per_block > gpu.shared_per_block) {
     refuse("KILN_CUDA_KERNELS is '{}', which needs instructions or shared memory that {} ({}) lacks", name, gpu.name,

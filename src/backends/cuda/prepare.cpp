@@ -13,7 +13,7 @@ namespace {
 bool needs_turning(const Node* node) {
   constexpr std::int64_t kWorthAKernel = 32;
   const auto* matmul = node->op.as<op::MatMul>();
-  if (!matmul || matmul->transpose_b || !is_8bit(node->inputs[1].dtype())) return false;
+  if (!matmul || matmul->transpose_b || !is_quantized_type(node->inputs[1].dtype())) return false;
   const Value left = node->inputs[0], right = node->inputs[1];
   // The kernels pack one matrix of weights themselves.
   if (right.constant() && product(right.shape()) == right.dim(-2) * right.dim(-1)) return false;

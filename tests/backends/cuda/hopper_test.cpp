@@ -1,5 +1,6 @@
 // Every way in which a product reaches the Hopper kernel: compiled where there is NVRTC, and run where there is a GPU.
 #include "backends/cuda/cuda.hpp"
+#include "backends/cuda/layer_cases.hpp"
 #include "backends/cuda/offline.hpp"
 #include "backends/fuser.hpp"
 #include "harness/harness.hpp"
@@ -8,6 +9,8 @@ namespace kiln::cuda {
 namespace {
 
 using namespace harness;
+
+constexpr DType kFp8 = DType::kFloat8E4M3FN;
 
 // activation(sums * scale + bias + extra), stored as `out`. Only integer sums are scaled.
 Value with_tail(Model& m, const Op& op, Value x, Value w, std::int64_t channels, DType out, Value extra = {},
@@ -75,6 +78,10 @@ Value requantized(Model& m, Value x, Value extra, double zero) {
   y = p.unary(UnaryFn::kRound, y);
   p.saturate(p.binary(BinaryFn::kAdd, y, number(zero)), kU8);
   return m.add(op::Conv{Window::plain(2), 1, 0, p}, operands);
+}
+
+Value max_pool(Model& m, Value x, std::int64_t size, std::int64_t stride, std::int64_t pad) {
+  return m.add(op::Pool{PoolFn::kMax, {size, size}, {{stride, stride}, {1, 1}, {pad, pad}, {pad, pad}}, {0, 0}}, {x});
 }
 
 // Batches that take, in turn, persistent and one-shot tiles.
@@ -208,6 +215,51 @@ const HopperCase kHopperCases[] = {
        m.integer_slack = 2;
        return next;
      }},
+    {"Fp8", "wgmma", [](Model& m) {
+       const Dim n = batch(m);
+       return convolve(m, m.input(kFp8, {n, 13, 11, 48}), {72, 3, 1, 1}, kF16, m.input(kF16, {n, 13, 11, 72}));
+     }},
+    {"Fp8Result", "wgmma", [](Model& m) {
+       m.tolerance = 0.125;  // One step.
+       return project(m, m.input(kFp8, {batch(m), 131, 256}), 208, kFp8);
+     }},
+    {"Volume", "wgmma", [](Model& m) {
+       const Dim n = m.dynamic("n", {19, 1});
+       return convolve(m, m.input(kF16, {n, 7, 9, 11, 24}), {72, 3, 1, 1}, kF16, m.input(kF16, {n, 7, 9, 11, 72}));
+     }},
+    {"VolumeWithShortcut", "wgmma+shortcut", [](Model& m) {
+       const Value skip = convolve(m, m.input(kBF16, {2, 7, 9, 11, 40}), {48, 1, 2}, kBF16, {}, {});
+       return convolve(m, m.input(kBF16, {2, 8, 10, 12, 136}), {48, 3, 2, 2, 2}, kBF16, skip);
+     }},
+    {"VolumeStem", "repack+wgmma", [](Model& m) {
+       const Value video = m.input(kF32, {m.dynamic("n", {3, 1}), 3, 9, 21, 19});
+       return convolve(m, cast(m, to_channels_last(m, video), kF16), {45, 5, 2, 2});
+     }},
+    {"PooledStem", "repack+wgmma+pool", [](Model& m) {
+       const Value image = m.input(kF16, {m.dynamic("n", {19, 1}), 58, 72, 3});
+       return max_pool(m, convolve(m, image, {64, 7, 2, 3}, kF16, {}, {}), 3, 2, 1);
+     }},
+    {"PooledResidual", "wgmma+pool", [](Model& m) {
+       const Dim n = batch(m);
+       return max_pool(m, convolve(m, m.input(kBF16, {n, 13, 11, 16}), {88, 3, 1, 1}, kBF16, m.input(kBF16, {n, 13, 11, 88})), 2, 2, 0);
+     }},
+    {"PooledBytes", "wgmma+pool", [](Model& m) {
+       return max_pool(m, convolve(m, m.input(kF16, {batch(m), 23, 50, 16}), {48}, kI8, {}, {}), 2, 3, 1);
+     }},
+    {"LayerNorm", "wgmma+norm", [](Model& m) {
+       m.tolerance = 4e-3;
+       const Dim n = m.dynamic("n", {5, 1});
+       const Value sum = project(m, m.input(kF16, {n, 45, 136}), 384, kF16, m.input(kF16, {n, 45, 384}, {20, 21}));
+       m.output(sum);
+       return m.add(op::Norm{{2}}, {sum, m.weight(kF32, {384}), m.weight(kF16, {384})});
+     }},
+    {"RmsNorm", "wgmma+norm", [](Model& m) {
+       return m.add(op::Norm{{3}, 1e-6, true}, {convolve(m, m.input(kBF16, {batch(m), 13, 11, 24}), {96, 3, 2, 1})});
+     }},
+    {"Gate", "wgmma+gate", [](Model& m) {
+       const Value x = m.input(kF16, {m.dynamic("n", {5, 1}), 45, 136});
+       return project(m, x, 200, kF16, project(m, x, 200, kF16));
+     }},
     {"Int8Sums", "wgmma", [](Model& m) { return m.add(op::MatMul{true}, {m.input(kU8, {70, 2064}), m.weight(kI8, {24, 2064})}); }},
 };
 // clang-format on
@@ -221,7 +273,7 @@ TEST_P(HopperProduct, CompilesWithoutAGpu) {
   m.output(result);
   KernelCache cache;
   const BackendOptions options{m.config, {}, &cache};
-  const auto backend = make_offline_backend({"H100", 90, 132, 232448, 233472}, options);
+  const auto backend = make_offline_backend({"H100", 90, 132, 232448, 233472, false, true}, options);
   const Graph graph = std::move(m).finish();
   std::vector<Bindings> shapes(1);
   for (const char* symbol : {"n", "t", "w"}) shapes[0].set(symbol, 67);
@@ -239,16 +291,32 @@ TEST_P(HopperProduct, CompilesWithoutAGpu) {
 // With nothing timed, this is quick enough for a race detector.
 TEST_P(HopperProduct, FirstTilesMatchTheReference) {
   SKIP_WITHOUT("cuda");
+  const AlwaysFusing fusing;
   check("cuda", [](Model& m) { m.output(GetParam().define(m)); });
 }
 
 // At level 5 the build itself checks every candidate tile.
 TEST_P(HopperProduct, MatchesTheReference) {
   SKIP_WITHOUT("cuda");
+  const AlwaysFusing fusing;
   check("cuda", [](Model& m) {
     m.config.optimization_level = 5;
     m.output(GetParam().define(m));
   });
+}
+
+// Whichever routes win, the engine keeps no other, and a load takes the same.
+TEST(HopperRoutes, AreRacedAtEachShape) {
+  SKIP_WITHOUT("cuda");
+  int races = 0;
+  const Engine engine = check("cuda", [&](Model& m) {
+    m.config.optimization_level = 4;
+    m.config.log = [&](LogLevel, std::string_view line) { races += line.find("by route") != line.npos; };
+    m.output(convolve(m, convolve(m, m.input(kF16, {m.dynamic("n", {67, 1}), 13, 11, 32}), {64}), {32}));
+  });
+  if (!engine.layers()[0].kernel.starts_with("wgmma")) GTEST_SKIP() << "the GPU has no wgmma";
+  EXPECT_GE(races, 2);
+  EXPECT_LE(engine.layers().size(), 4) << "two GEMMs, and two ways to chain them";
 }
 
 // As in a YOLO block, later layers read the parts of the Concat: as halves, as windows' pixels and as residuals.

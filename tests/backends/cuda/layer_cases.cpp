@@ -241,6 +241,32 @@ void define_depthwise(Model& m, DType type) {
   }
 }
 
+/// Inverted residual blocks: whole, with a cluster's worth of hidden channels, and without either pointwise layer.
+void define_separable_blocks(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 4e-3 : 3e-2;
+  const auto convolve = [&](Value x, const op::Conv& conv, const Ints& filters, Value residual = {}) {
+    Program p;
+    const int sums = p.input(0, kF32), biased = p.binary(BinaryFn::kAdd, sums, p.input(1, kF32));
+    const int y = residual ? p.binary(BinaryFn::kAdd, biased, p.input(2, type)) : p.unary(UnaryFn::kRelu, biased);
+    p.cast(y, type);
+    std::vector<Value> operands = {x, m.weight(type, filters), m.weight(kF32, {filters[0]})};
+    if (residual) operands.push_back(residual);
+    return m.add(with_epilogue(conv, p), operands);
+  };
+  const auto pointwise = [&](Value x, std::int64_t channels, Value residual = {}) {
+    return convolve(x, {Window::plain(2)}, {channels, 1, 1, x.dim(3).value()}, residual);
+  };
+  const auto depthwise = [&](Value x, std::int64_t taps, std::int64_t stride) {
+    return convolve(x, {padded_window(stride, taps / 2), x.dim(3).value()}, {x.dim(3).value(), taps, taps, 1});
+  };
+  const Dim n = m.dynamic("n", {1, 3}), height = m.dynamic("height", {13, 4});
+  const Value narrow = m.input(type, {n, height, 19, 24}), wide = m.input(type, {n, 7, 7, 104});
+  m.output(pointwise(depthwise(pointwise(narrow, 136), 3, 1), 24, narrow));
+  m.output(pointwise(depthwise(pointwise(wide, 616), 3, 2), 72));
+  m.output(depthwise(pointwise(narrow, 88), 5, 2));
+  m.output(pointwise(depthwise(narrow, 3, 1), 40));
+}
+
 /// With weights that are inputs, so that no GPU has another kernel for them.
 void define_tiled_products(Model& m, DType type) {
   const Dim rows = m.dynamic("rows", {261, 3});
@@ -332,6 +358,7 @@ OpCases gpu_layer_cases() {
   cases.add("ResidualNorms", {kF16, kF32}, define_residual_norms);
   cases.add("LongRows", {kF16, kF32}, define_long_rows);
   cases.add("Depthwise", {kF16, kF32, kU8, kI8}, define_depthwise);
+  cases.add("SeparableBlocks", {kF16, kBF16}, define_separable_blocks);
   cases.add("TiledProducts", {kF16, kBF16, kF32, kI8, kU8}, define_tiled_products);
   cases.add("TiledProducts_tf32", in_tf32(define_tiled_products, 2e-3));
   cases.add("Concats", {kF16, kF32}, define_concats);

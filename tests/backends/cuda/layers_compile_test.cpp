@@ -22,7 +22,7 @@ struct LoweredLayer {
 
 cuda::DeviceProperties imagined_gpu(int capability) {
   const int shared_bytes = (capability == 75 ? 64 : capability == 120 ? 99 : 163) << 10;
-  return {"imagined", capability, 108, shared_bytes, shared_bytes + 1024};
+  return {"imagined", capability, 108, shared_bytes, shared_bytes + 1024, false, true};
 }
 
 /// Lowers an unoptimised model at its `opt` shapes, from its last node to its first.
@@ -92,6 +92,10 @@ TEST(GpuFusion, ANormAddsItsResidualAndQuantisesItsResult) {
 TEST(GpuFusion, AConcatIsWrittenInPlaceOrReadInPlace) {
   EXPECT_EQ(families_of("Concats_float16"),
             (FamilyCounts{{"product", 1}, {"depthwise", 1}, {"softmax", 1}, {"elementwise", 3}}));
+}
+
+TEST(GpuFusion, ASeparableBlockIsOneKernel) {
+  EXPECT_EQ(families_of("SeparableBlocks_float16", 90), (FamilyCounts{{"separable", 4}}));
 }
 
 TEST(GpuFusion, IntegerProductsTurnComputedOperandsThatLackKLast) {
@@ -213,9 +217,11 @@ TEST(GpuFusion, AProductOfFewRowsNormalisesThemAndDecodesItsWeights) {
 
 TEST(GpuKernels, TheKernelsForPackedWeightsAndFewRowsCompile) {
   if (!cuda::nvrtc_for(0).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(0).problem;
-  for (const auto& [name, capability] : {std::pair("FewRows_float16", 90), std::pair("PackedProducts_float32", 80),
-                                         std::pair("PackedTables_float16", 80), std::pair("FewRows_float32", 75),
-                                         std::pair("WideRecurrence_float32", 75)}) {
+  for (const auto& [name, capability] :
+       {std::pair("FewRows_float16", 90), std::pair("PackedProducts_float32", 80),
+        std::pair("PackedTables_float16", 80), std::pair("FewRows_float32", 75),
+        std::pair("WideRecurrence_float32", 75), std::pair("SeparableBlocks_float16", 90),
+        std::pair("SeparableBlocks_bfloat16", 75), std::pair("Fp8Products_float16", 100)}) {
     for (const LoweredLayer& layer : lower_model(case_named(name), capability)) {
       if (layer.family.find("wgmma") == layer.family.npos) expect_to_compile(layer.variants.at(0), capability);
     }

@@ -13,6 +13,7 @@ class GpuLayerTest : public ::testing::Test {
 
   void TestBody() override {
     SKIP_WITHOUT("cuda");
+    const AlwaysFusing fusing;
     check("cuda", [&](Model& m) {
       define_(m);
       m.config.optimization_level = level_;

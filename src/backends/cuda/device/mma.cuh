@@ -94,6 +94,22 @@ DEV void round_to_tf32(u32 (&words)[kCount]) {
   for (u32& word : words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
 }
 
+template <class A, class B, class Sum>
+DEV void mma(Sum (&d)[4], const u32 (&a)[4], const u32* b);
+
+/// FP8 as two FP16 products, which is also what Hopper makes of the FP8 instruction. K's order is the same on both
+/// sides.
+template <class Sum>
+DEV void mma_as_halves(Sum (&d)[4], const u32 (&a)[4], const u32* b) {
+  UNROLL
+  for (int shift = 0; shift < 32; shift += 16) {
+    const auto halves = [&](u32 word) { return widen_fp8_pair(word >> shift); };
+    const u32 left[4] = {halves(a[0]), halves(a[1]), halves(a[2]), halves(a[3])},
+              right[2] = {halves(b[0]), halves(b[1])};
+    mma<f16, f16>(d, left, right);
+  }
+}
+
 /// Adds the product of 16 rows and 8 columns over 32 bytes of K. Lane l holds columns l % 4 * 2 and the next, of rows
 /// l / 4 and 8 further. 32-bit floats are multiplied as TF32.
 template <class A, class B, class Sum>
@@ -108,6 +124,8 @@ DEV void mma(Sum (&d)[4], const u32 (&a)[4], const u32* b) {
     MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   else if constexpr (kSame<A, f32>)
     MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else if constexpr (kSame<A, e4m3>)
+    mma_as_halves(d, a, b);
   else if constexpr (kSame<A, i8> && kSame<B, i8>)
     MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   else if constexpr (kSame<A, i8>)

@@ -90,7 +90,7 @@ DEV void fill(T* values, From value) {
   for (int j = 0; j < N; ++j) values[j] = T(value);
 }
 
-/// Rounds as a trip through memory of the 16-bit type T would.
+/// Rounds as a trip through memory of the narrow float type T would.
 template <class T, int N>
 DEV void round_to(f32* values) {
   Vec<T, N> rounded;

@@ -17,6 +17,10 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+/// Only from sm_90 on.
+struct e4m3 {
+  u8 bits;
+};
 
 template <class A, class B>
 constexpr bool kSame = false;
@@ -25,7 +29,9 @@ constexpr bool kSame<A, A> = true;
 template <class T>
 constexpr bool kIsHalf = kSame<T, f16> || kSame<T, bf16>;
 template <class T>
-constexpr bool kIsFloat = kIsHalf<T> || kSame<T, f32> || kSame<T, f64>;
+constexpr bool kIsNarrowFloat = kIsHalf<T> || kSame<T, e4m3>;
+template <class T>
+constexpr bool kIsFloat = kIsNarrowFloat<T> || kSame<T, f32> || kSame<T, f64>;
 template <class T>
 constexpr bool kIsSigned = kSame<T, i8> || kSame<T, i16> || kSame<T, i32> || kSame<T, i64>;
 
@@ -42,7 +48,7 @@ using Either = typename Choose<kFirst, A, B>::Type;
 
 /// The type in which elements stored as T are computed.
 template <class T>
-using Wide = Either<kIsHalf<T>, f32, T>;
+using Wide = Either<kIsNarrowFloat<T>, f32, T>;
 /// The type in which arithmetic on T wraps instead of overflowing.
 template <class T>
 using Wrapping = Either<kIsFloat<T>, T, Either<sizeof(T) == 8, u64, u32>>;
@@ -67,6 +73,20 @@ DEV T lowest() {
 
 // ---- Conversions ----
 
+/// Two FP8 numbers as two FP16 ones, which is exact.
+DEV u32 widen_fp8_pair(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+/// Ties go to even, and what is too large saturates.
+DEV u16 pack_fp8_pair(f32 low, f32 high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 template <class T>
 DEV Wide<T> widen(T x) {
   if constexpr (kSame<T, f16>) {
@@ -75,6 +95,8 @@ DEV Wide<T> widen(T x) {
     return y;
   } else if constexpr (kSame<T, bf16>) {
     return __uint_as_float(u32(x.bits) << 16);
+  } else if constexpr (kSame<T, e4m3>) {
+    return widen(f16{u16(widen_fp8_pair(x.bits))});
   } else {
     return x;
   }
@@ -114,6 +136,8 @@ DEV To convert(From from) {
     return from;
   } else if constexpr (kIsHalf<To>) {
     return To{u16(pack_pair<To>(f32(x), 0))};
+  } else if constexpr (kSame<To, e4m3>) {
+    return To{u8(pack_fp8_pair(f32(x), 0))};
   } else if constexpr (kIsFloat<From> && !kIsFloat<To> && !kSame<To, bool>) {
     if (x != x) return 0;
     return x <= Wide<From>(lowest<To>()) ? lowest<To>() : x >= Wide<From>(highest<To>()) ? highest<To>() : To(x);
@@ -190,6 +214,11 @@ DEV void store(T* to, const From* values) {
   if constexpr (kIsHalf<T> && N > 1) {
     UNROLL
     for (int i = 0; i < N / 2; ++i) data.pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+  } else if constexpr (kSame<T, e4m3> && N > 2) {
+    UNROLL
+    for (int i = 0; i < N; i += 4)
+      data.pairs[i / 4] = pack_fp8_pair(values[i], values[i + 1]) | u32(pack_fp8_pair(values[i + 2], values[i + 3]))
+                                                                        << 16;
   } else {
     UNROLL
     for (int i = 0; i < N; ++i) data.vec.at[i] = convert<T>(values[i]);

@@ -15,10 +15,14 @@ std::vector<FusionPass> fusion_passes(const Device& device) {
       pass(kAppendFusion, fuse_appends),
       pass(kBiasFusion, fuse_bias),
       pass(kNormFusion, fuse_matvec_norm),
+      pass(kNormOutputFusion, fuse_norm_output),
+      pass(kPoolFusion, fuse_pool),
       pass(kChainFusion, fuse_chain),
       pass(kConcatInputFusion, fuse_concat_input),
+      pass(kDepthwiseFusion, fuse_depthwise),
       pass(kPrologueFusion, fuse_repack_prologue),
       pass(kShortcutFusion, fuse_shortcut),
+      pass(kGateFusion, fuse_gate),
       pass(kProducerFusion, fuse_producers),
   };
 }

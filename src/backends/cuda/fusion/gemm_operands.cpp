@@ -7,6 +7,7 @@
 #include "backends/cuda/ops/gemm/matvec.hpp"
 #include "backends/cuda/ops/gemm/sm90/parameters.cuh"
 #include "backends/cuda/ops/gemm/sm90/plan.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln::cuda {
 namespace {
@@ -48,7 +49,8 @@ void fuse_matvec_norm(Fuser& fuser, const Device& device) {
   const Node& norm = (is_cast ? left.input(0) : left).node();
   if (!norm.op.is<op::Norm>()) return;
   const bool is_fused = fuser.offer(norm, gemm, [&]() -> Objection {
-    if (!fits_matvec_norm(norm)) return "the kernel takes a Norm of the last axis, with a constant scale and bias";
+    if (!normalizes_rows_by_constants(norm))
+      return "the kernel takes a Norm of the last axis, with a constant scale and bias";
     const std::vector<const Node*> readers = products_reading(fuser.graph(), left);
     const auto could_fuse = [&](const Node* reader) { return most_matvec_rows(*reader, device.properties()) > 0; };
     return !readers.empty() && std::ranges::all_of(readers, could_fuse) ? ""
@@ -80,7 +82,7 @@ void fuse_repack_prologue(Fuser& fuser, const Device& device) {
 
 void fuse_shortcut(Fuser& fuser, const Device& device) {
   for (const Node* gemm : wgmma_candidates(fuser, device)) {
-    const bool must_round = device.config().strict_types && is_float(gemm->inputs[0].dtype());
+    const bool must_round = device.config().strict_types && !is_quantized_type(gemm->inputs[0].dtype());
     for (const Value operand : std::span(gemm->inputs).subspan(2)) {
       if (operand.node().op.kind() == gemm->op.kind() &&
           offer_to_wgmma(fuser, operand, *gemm, device,

@@ -97,7 +97,7 @@ class ProducerFusion {
     const Region& region = fuser_.region();
     const bool has_matvec = &gemm == &region.root() && may_have_few_rows(gemm, device_.properties());
     // The wgmma kernel has no readers.
-    if (region.has(gemm, DevicePass::kShortcutFusion)) return {};
+    if (region.has(gemm, DevicePass::kShortcutFusion) || region.has(gemm, DevicePass::kGateFusion)) return {};
     if (!has_matvec && hopper::make_plan(gemm, {region, fuser_.lowering(), device_})) return {};
     std::vector<Read> reads = broadcast_reads(gemm, 2);
     if (has_matvec) reads.insert(reads.begin(), repeatedly(gemm.inputs[0]));

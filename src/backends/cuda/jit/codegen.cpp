@@ -27,7 +27,7 @@ bool is_discontinuous(const Instruction& step) {
       return step.binary == kMod || step.binary == kRem || step.binary == kEqual || step.binary == kLess ||
              step.binary == kLessEqual;
     case Opcode::kCast:
-      return !is_float(step.type);
+      return !is_float(step.type) || is_fp8(step.type);
     default:
       return step.code == Opcode::kSaturate;
   }
@@ -87,17 +87,19 @@ bool has_device_type(DType dtype) { return static_cast<std::size_t>(dtype) < kDe
 
 bool has_device_types(const Program& program) {
   return std::all_of(program.code.begin(), program.code.end(),
-                     [](const Instruction& step) { return has_device_type(step.type); });
+                     [](const Instruction& step) { return has_device_type(step.type) || is_fp8(step.type); });
 }
 
 std::string_view device_type(DType dtype) {
+  if (is_fp8(dtype)) return "e4m3";
   if (!has_device_type(dtype)) fail("GPU kernels have no type {}", to_string(dtype));
   return kDeviceTypes[static_cast<std::size_t>(dtype)];
 }
 
 std::string device_function(std::string_view name, const Program& program, std::span<const DType> inputs) {
   const DType result = program.result_type();
-  const bool narrow = is_half(result) || (program.code.back().code == Opcode::kSaturate && size_of(result) == 1);
+  const bool narrow =
+      is_half(result) || is_fp8(result) || (program.code.back().code == Opcode::kSaturate && size_of(result) == 1);
   // A quotient that is exactly an integer or a tie must stay one wherever something rounds or compares it.
   const bool quick_division = narrow && std::none_of(program.code.begin(), program.code.end(), is_discontinuous);
 
@@ -123,7 +125,8 @@ std::string device_function(std::string_view name, const Program& program, std::
       case Opcode::kSaturate: value = format("saturate<{}>({})", type, a); break;
       // clang-format on
       case Opcode::kCast:
-        const bool left_to_store = index + 1 == program.code.size() && is_half(step.type) && single;
+        const bool left_to_store =
+            index + 1 == program.code.size() && (is_half(step.type) || is_fp8(step.type)) && single;
         value = left_to_store ? a : format("widen(convert<{}>({}))", type, a);
     }
     if (step.reports_overflow) text += format("  faults.note_rounding<{}>(f32({}));\n", type, a);

@@ -199,7 +199,7 @@ std::string Generator::call_program(const Program& program, const std::vector<DT
 
 std::string Generator::round_result(const Node& producer, int width) const {
   const DType dtype = producer.output().dtype();
-  if (!is_half(dtype)) return "";
+  if (!is_half(dtype) && !is_fp8(dtype)) return "";
   const std::string arguments = format("<{}, {}>", device_type(dtype), width);
   const std::string check =
       reports_overflow(producer, device_->config()) ? format("  note_roundings{}(faults, y);\n", arguments) : "";
@@ -283,6 +283,31 @@ bool Generator::extras_repeat(const Dim& period, const Dim& run) const {
     }
     return true;
   });
+}
+
+void Generator::define_stage(std::string_view name, const Node* product) {
+  const std::string constants = camel_case(name) + "Constants";
+  if (!product) return config_.append(format("  struct {} {{}};\n", constants));
+  take_over(*product);
+  Program program = *epilogue_of(product->op);
+  if (program.empty()) program = Program::cast(DType::kFloat32, product->output().dtype());
+  if (reports_overflow(*product, device_->config())) program = reporting_overflow(std::move(program));
+  std::vector<DType> types = {DType::kFloat32};
+  std::string fields, fetches, body;
+  for (const Value operand : std::span(product->inputs).subspan(2)) {
+    const Operand by_channel{operand, 0, {product->output().dim(-1)}, {operand.constant()->size() > 1 ? 1 : 0}};
+    fields += format(" {} x{}[2];", device_type(compute_type(operand.dtype())), types.size());
+    fetches += format("    {}(channel, constants.x{});\n", read(by_channel, 2), types.size());
+    body += format("    const auto& x{0} = constants.x{0};\n", types.size());
+    types.push_back(operand.dtype());
+  }
+  config_.append(format("  struct {} {{{} }};\n", constants, fields));
+  config_.append(
+      format("  DEV void fetch_{}(u32 channel, {}& constants) const {{\n{}  }}\n", name, constants, fetches));
+  config_.append(
+      format("  DEV void finish_{}(const {}& constants, const f32* x0, f32* y) const {{\n{}"
+             "    UNROLL for (int j = 0; j < 2; ++j) {}  }}\n",
+             name, constants, body, call_program(program, types)));
 }
 
 void Generator::define_begin() {

@@ -90,6 +90,11 @@ class Generator {
   /// Whether `fetch` gives the same again after `period` results, within each `run` of them.
   bool extras_repeat(const Dim& period, const Dim& run) const;
 
+  /// For a product in the middle of a kernel, whose epilogue reads only constants by channel. For the name "expanded",
+  /// `fetch_expanded(channel, constants)` fills an ExpandedConstants for two channels, and `finish_expanded(constants,
+  /// sums, y)` runs the epilogue on them. With no product, only the struct is defined.
+  void define_stage(std::string_view name, const Node* product);
+
   template <class Variant>
   Step finish(KernelFamily<Variant> family) && {
     return std::move(*this).finish_any(erase_variant_type(std::move(family)));

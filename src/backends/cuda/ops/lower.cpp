@@ -95,8 +95,14 @@ std::vector<Step> lower_concat_parts(const RegionJob& job, hopper::Products& wgm
   return steps;
 }
 
-std::optional<std::string> unsuitable_tensor(Value value) {
-  if (!has_device_type(value.dtype())) return format("GPU kernels have no type {}", to_string(value.dtype()));
+/// The kernels that an FP8 build needs: those that multiply, convert or only move elements.
+bool takes_fp8(const Node& node, const DeviceProperties& gpu) {
+  return gpu.has_fp8() && (is_product(node.op) || (can_compute(node) && !node.op.is<op::Unpack>()));
+}
+
+std::optional<std::string> unsuitable_tensor(Value value, bool may_be_fp8) {
+  if (!has_device_type(value.dtype()) && !(may_be_fp8 && is_fp8(value.dtype())))
+    return format("GPU kernels have no type {}", to_string(value.dtype()));
   if (product(value.shape()).min() > kMaxElements)
     return format("GPU kernels take at most {} elements a tensor", kMaxElements);
   return std::nullopt;
@@ -114,11 +120,15 @@ std::optional<std::string> declines_layer(const Node& node, const DeviceProperti
   const Op& op = node.op;
   for (const std::vector<Value>& values : {node.inputs, node.outputs()}) {
     for (const Value value : values) {
-      if (auto reason = unsuitable_tensor(value)) return reason;
+      if (auto reason = unsuitable_tensor(value, takes_fp8(node, gpu))) return reason;
     }
   }
   const Program* program = op.is<op::Map>() ? &op.as<op::Map>()->program : epilogue_of(op);
   if (program != nullptr && !has_device_types(*program)) return "GPU kernels have no 4-bit types or 8-bit floats";
+  const auto rounds_to_fp8 = [](const Instruction& step) { return is_fp8(step.type); };
+  if (program != nullptr && !gpu.has_fp8() && std::ranges::any_of(program->code, rounds_to_fp8)) {
+    return "this GPU has no 8-bit floats";
+  }
   if (const auto* resize = op.as<op::Resize>()) {
     if (resize->interpolation != Interpolation::kNearest && !is_float(node.output().dtype()))
       return "the GPU interpolates only floats";
@@ -144,6 +154,11 @@ std::optional<std::string> declines_layer(const Node& node, const DeviceProperti
 
 Step lower_elementwise(const ElementwiseWork& work, const RegionJob& job) {
   return lower_work(Generator(job.region.root(), job), work);
+}
+
+Step lower_gemm(const Node& node, const RegionJob& job, hopper::Products& wgmma) {
+  const std::optional<hopper::Plan> plan = hopper::make_plan(node, {job.region, job.lowering, job.device});
+  return plan ? wgmma.lower(*plan, job) : lower_heavy(Generator(node, job), node);
 }
 
 std::vector<Step> lower_region(const RegionJob& job, hopper::Products& wgmma) {

@@ -17,6 +17,8 @@ bool uses_tensor_cores(DType dtype, const Device& device);
 std::optional<std::string> declines_layer(const Node& node, const DeviceProperties& gpu);
 /// As Backend::lower. Every GEMM that `wgmma` does not take gets the kernel that runs on any GPU.
 std::vector<Step> lower_region(const RegionJob& job, hopper::Products& wgmma);
+/// A product in the region, by itself.
+Step lower_gemm(const Node& node, const RegionJob& job, hopper::Products& wgmma);
 /// One piece of element-wise work, as a step that is named after the root.
 Step lower_elementwise(const ElementwiseWork& work, const RegionJob& job);
 

@@ -18,7 +18,8 @@ double relative_limit(DType dtype, const Config& config) {
   constexpr double kFloat16 = 0x1p-8;
   if (dtype == DType::kFloat64) return 1e-9;
   if (dtype == DType::kFloat32) return config.precision == Precision::kTf32 ? kFloat16 : 1e-4;
-  if (dtype == DType::kBFloat16) return 0x1p-5;
+  // Tensor cores keep only 13 bits of a sum of FP8 products.
+  if (dtype == DType::kBFloat16 || is_fp8(dtype)) return 0x1p-5;
   // On the way to 8 bits, kernels take the quick functions that they take for FP16.
   return is_float(dtype) || is_8bit(dtype) ? kFloat16 : 0;
 }

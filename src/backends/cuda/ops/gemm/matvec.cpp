@@ -134,7 +134,8 @@ void define_matvec_norm(Generator& g, const Node& node) {
 }  // namespace
 
 std::int64_t most_matvec_rows(const Node& node, const DeviceProperties& gpu) {
-  if (!node.op.is<op::MatMul>() || compute_type(node.inputs[0].dtype()) != DType::kFloat32) return 0;
+  if (!node.op.is<op::MatMul>()) return 0;
+  if (const DType dtype = node.inputs[0].dtype(); !is_half(dtype) && dtype != DType::kFloat32) return 0;
   const Value packed = packed_weight_of(node), weights = node.inputs[1];
   if (weights.rank() != 2 || (!packed && !weights.constant())) return 0;
   const MatvecSizes sizes = matvec_sizes(node, gpu);
@@ -142,7 +143,7 @@ std::int64_t most_matvec_rows(const Node& node, const DeviceProperties& gpu) {
   return packed && !fits_matvec_codes(packed.node(), sizes.k) ? 0 : kMatvecPasses * sizes.rows;
 }
 
-bool fits_matvec_norm(const Node& node) {
+bool normalizes_rows_by_constants(const Node& node) {
   const auto* norm = node.op.as<op::Norm>();
   if (norm == nullptr || norm->axes != Ints{node.output().rank() - 1}) return false;
   const Dim depth = node.output().dim(-1);

@@ -9,7 +9,7 @@ namespace kiln::cuda {
 /// The most rows for which the kernel suits `node`; 0 if it does not take it.
 std::int64_t most_matvec_rows(const Node& node, const DeviceProperties& gpu);
 /// Whether this is a Norm that the kernel can apply to its rows.
-bool fits_matvec_norm(const Node& node);
+bool normalizes_rows_by_constants(const Node& node);
 Step lower_matvec(Generator g, const SharedMatrix& matrix);
 
 }  // namespace kiln::cuda

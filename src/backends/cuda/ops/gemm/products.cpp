@@ -61,7 +61,8 @@ Operand define_right_matrix(Generator& g, ProductSizes& sizes) {
   } else {
     // Bytes that lie along N would be gathered one by one, so a copy that has K last is better.
     const auto along_n = [&] { return b.strides[b.strides.size() - 2] == 1; };
-    if (b.strides.back() != 1 && (!along_n() || (has_k_last && is_8bit(b.dtype())))) b = as_rows(dense(value));
+    if (b.strides.back() != 1 && (!along_n() || (has_k_last && is_quantized_type(b.dtype()))))
+      b = as_rows(dense(value));
     sizes.b_along_n = b.strides.back() != 1 && along_n() && size_of(b.dtype()) > 1;
     g.config().function("b()", g.input(b));
   }
@@ -154,7 +155,8 @@ Operand define_convolution(Generator& g, ProductSizes& sizes) {
 }  // namespace
 
 bool uses_tensor_cores(DType dtype, const Config& config) {
-  return is_half(dtype) || is_8bit(dtype) || (dtype == DType::kFloat32 && config.precision == Precision::kTf32);
+  return is_half(dtype) || is_quantized_type(dtype) ||
+         (dtype == DType::kFloat32 && config.precision == Precision::kTf32);
 }
 
 bool uses_tensor_cores(DType dtype, const Device& device) {

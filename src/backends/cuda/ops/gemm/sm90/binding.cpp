@@ -21,15 +21,14 @@ MapLayout operand_map(const Plan& plan, std::span<const std::int64_t> shape, std
   return map;
 }
 
-// The distance between the rows of a view that can be seen as a matrix.
+}  // namespace
+
 std::int64_t row_pitch(const TensorView& view) {
   for (std::size_t axis = view.shape.size() - 1; axis-- > 0;) {
     if (view.shape[axis] > 1) return view.strides[axis];
   }
   return view.shape.back();
 }
-
-}  // namespace
 
 Strided strided_over(const TensorView& view, const Ints& shape) {
   const Ints strides = broadcast_strides(view, shape);
@@ -55,9 +54,9 @@ Problem Layer::problem_at(const Ints& output) const {
 }
 
 GemmBinding::GemmBinding(const Layer& layer, const Tile& tile, bool reverse, const Arguments& shapes,
-                         const Bindings& symbols)
+                         const TensorView& result, const Bindings& symbols)
     : plan_(layer.plan), tile_(tile) {
-  const Ints& output = shapes.outputs[0].shape;
+  const Ints& output = result.shape;
   const Problem problem = layer.problem_at(output);
   p_.weights = static_cast<const char*>(layer.weights->memory.get());
   p_.table = p_.weights + table_offset(problem);
@@ -68,7 +67,8 @@ GemmBinding::GemmBinding(const Layer& layer, const Tile& tile, bool reverse, con
   p_.tiles_across = narrow_size(ceil_div(problem.columns, tile.columns));
   p_.steps = problem.steps;
   p_.first_term_steps = plan_.steps(plan_.terms[0]);
-  p_.height = narrow_size(output.size() == 4 ? output[1] : 1);
+  p_.depth = narrow_size(output.size() == 5 ? output[1] : 1);
+  p_.height = narrow_size(output.size() >= 4 ? output.end()[-3] : 1);
   p_.width = narrow_size(output[output.size() - 2]);
   p_.group_outputs = problem.group_outputs;
   p_.group_inputs = problem.group_outputs ? narrow_size(plan_.terms[0].tap_channels()) : 0;
@@ -83,10 +83,10 @@ GemmBinding::GemmBinding(const Layer& layer, const Tile& tile, bool reverse, con
   } else {
     for (std::size_t i = 0; i < plan_.terms.size(); ++i) bind_term(i, shapes, symbols);
   }
-  bind_epilogue(problem, shapes);
+  bind_epilogue(problem, shapes, result);
 }
 
-const ProductParameters& GemmBinding::at(const Arguments& arguments) {
+ProductParameters& GemmBinding::at(const Arguments& arguments, void* output) {
   p_.fault_sink = {arguments.fault_word, arguments.fault_tag};
   for (std::size_t i = 0; i < plan_.terms.size(); ++i) {
     const Term& term = plan_.terms[i];
@@ -100,7 +100,7 @@ const ProductParameters& GemmBinding::at(const Arguments& arguments) {
     p_.residual = arguments.inputs[input.step_input].as<char>();
     if (tile_.staged) residual_.encode(p_.residual_map, arguments.inputs[input.step_input].data);
   }
-  p_.output = arguments.outputs[0].as<char>();
+  p_.output = static_cast<char*>(output);
   if (tile_.staged && p_.output) output_.encode(p_.output_map, p_.output);
   return p_;
 }
@@ -123,8 +123,8 @@ void GemmBinding::bind_term(std::size_t index, const Arguments& shapes, const Bi
     strides = dense_strides(shape);
   }
   if (term.merges_columns) {
-    shape[2] -= term.axes[1].folded_taps() - 1;
-    shape[3] *= term.axes[1].folded_taps();
+    shape.end()[-2] -= term.axes[1].folded_taps() - 1;
+    shape.back() *= term.axes[1].folded_taps();
   }
   const std::size_t skipped = term.is_matrix ? 2 : 0;
   MapLayout& map = inputs_[index];
@@ -137,6 +137,12 @@ void GemmBinding::bind_term(std::size_t index, const Arguments& shapes, const Bi
     map.upper[i] = narrow_size((repacked ? 0 : axis.pad_end.evaluate(symbols)) - reach);
     map.steps[i + 1] = axis.stride / axis.fold;
   }
+  const Axis& z = term.z;
+  if (term.is_volume()) {
+    map.lower[2] = narrow_size(-z.pad_begin.evaluate(symbols));
+    map.upper[2] = narrow_size(z.pad_end.evaluate(symbols) - (z.taps - 1) * z.dilation);
+    map.steps[3] = z.stride;
+  }
   p_.walks[index] = {!term.is_matrix,
                      plan_.chunks(term),
                      narrow_size(term.taps_x()),
@@ -145,10 +151,14 @@ void GemmBinding::bind_term(std::size_t index, const Arguments& shapes, const Bi
                      narrow_size(term.axes[1].dilation),
                      narrow_size(term.axes[0].dilation),
                      -map.lower[0],
-                     -map.lower[1]};
+                     -map.lower[1],
+                     narrow_size(term.axes[0].folded_taps()),
+                     narrow_size(z.stride),
+                     narrow_size(z.dilation),
+                     -map.lower[2]};
 }
 
-void GemmBinding::bind_epilogue(const Problem& problem, const Arguments& shapes) {
+void GemmBinding::bind_epilogue(const Problem& problem, const Arguments& shapes, const TensorView& result) {
   const auto describe = [&](const TensorView& view, MapLayout& map, long long& pitch) {
     pitch = row_pitch(view) * problem.out_bytes;
     map = {problem.out_bytes, Ints{problem.rows, plan_.channels()}, Ints{row_pitch(view), 1}};
@@ -156,8 +166,8 @@ void GemmBinding::bind_epilogue(const Problem& problem, const Arguments& shapes)
     map.box[0] = tile_.box_bytes(problem) / problem.out_bytes;
     map.box[1] = tile_.rows();
   };
-  const Ints& output = shapes.outputs[0].shape;
-  describe(shapes.outputs[0], output_, p_.output_pitch);
+  const Ints& output = result.shape;
+  describe(result, output_, p_.output_pitch);
   for (const EpilogueInput& input : plan_.epilogue_inputs) {
     if (input.kind == EpilogueInput::kResidual) describe(shapes.inputs[input.step_input], residual_, p_.residual_pitch);
     if (input.kind != EpilogueInput::kStrided) continue;

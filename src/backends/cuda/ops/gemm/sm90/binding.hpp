@@ -20,16 +20,17 @@ struct Layer {
 
 class GemmBinding {
  public:
-  /// `shapes` are those of the plan's operands, with an output that is not empty.
-  GemmBinding(const Layer& layer, const Tile& tile, bool reverse, const Arguments& shapes, const Bindings& symbols);
+  /// The first inputs of `shapes` are the plan's, and `output` is not empty.
+  GemmBinding(const Layer& layer, const Tile& tile, bool reverse, const Arguments& shapes, const TensorView& output,
+              const Bindings& symbols);
 
   /// An operand with no address is left out. A repacked input is in the workspace.
-  const ProductParameters& at(const Arguments& arguments);
+  ProductParameters& at(const Arguments& arguments, void* output);
 
  private:
   void bind_batch_operand(std::size_t side, TensorView view, bool transposed, int rows);
   void bind_term(std::size_t index, const Arguments& shapes, const Bindings& symbols);
-  void bind_epilogue(const Problem& problem, const Arguments& shapes);
+  void bind_epilogue(const Problem& problem, const Arguments& shapes, const TensorView& result);
 
   ProductParameters p_{};
   const Plan& plan_;
@@ -37,6 +38,8 @@ class GemmBinding {
   MapLayout inputs_[2], output_, residual_;
 };
 
+/// The distance between the rows of a view that can be seen as a matrix.
+std::int64_t row_pitch(const TensorView& view);
 Strided strided_over(const TensorView& view, const Ints& shape);
 /// Refuses a size that the kernels' ints cannot hold.
 int narrow_size(std::int64_t size);

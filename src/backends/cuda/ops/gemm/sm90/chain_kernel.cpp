@@ -50,7 +50,8 @@ class ChainLaunch final : public Launch {
       const Plan& plan = link.layer->plan;
       Arguments own = arguments_of({{}, plan.inputs, {plan.output}}, symbols, shapes.outputs[0].memory);
       link.take_operands(shapes, own);
-      GemmBinding gemm(*link.layer, linked_->chain.tile(link.role, tile.warpgroups), linked_->reverse, own, symbols);
+      GemmBinding gemm(*link.layer, linked_->chain.tile(link.role, tile.warpgroups), linked_->reverse, own,
+                       own.outputs[0], symbols);
       gemms_.emplace_back(std::move(own), gemm);
     }
     p_.input_slots = tile.input_slots;
@@ -69,7 +70,7 @@ class ChainLaunch final : public Launch {
       const Link& link = linked_->links[i];
       auto& [own, gemm] = gemms_[i];
       link.take_operands(arguments, own);
-      *by_role[link.role] = gemm.at(own);
+      *by_role[link.role] = gemm.at(own, own.outputs[0].data);
     }
     // The body's scheduler serves all three, and a tile has every column.
     p_.body.tiles = tiles_;

@@ -14,8 +14,8 @@ struct ChainLoaders {
   /// The K steps of one GEMM, from the start of one of its terms.
   template <class Gemm>
   static DEV void load_steps(Chain& b, const ProductParameters& p, int first_step, int row) {
-    const Pixel pixel(p, row);
-    Cursor<GemmTile<Gemm>::kStepChannels> cursor;
+    const Pixel<Gemm> pixel(p, row);
+    Cursor<Gemm> cursor;
     cursor.first_channel = 0;
     cursor.enter(p, first_step > 0, pixel);
     NO_UNROLL

@@ -118,7 +118,7 @@ std::string_view objection_to_chain(const Chain& chain, const DeviceProperties& 
 double estimate_microseconds(const ChainTile& tile, const Chain& chain, std::int64_t rows,
                              const DeviceProperties& device) {
   constexpr double kCycles = 1750;       // In a microsecond.
-  constexpr double kIntake = 70e3;       // Bytes that an SM takes in from L2 in a microsecond.
+  constexpr double kIntake = 55e3;       // Bytes that an SM takes in from L2 in a microsecond while all do.
   constexpr double kChunkLatency = 350;  // Cycles from a chunk's last store to the next one's sums.
   constexpr double kRefill = 0.8;        // Microseconds from a slot's release until it is full again.
   const ChainSizes sizes(chain);
@@ -158,7 +158,8 @@ std::vector<ChainTile> candidate_tiles(const Chain& chain, std::int64_t rows, co
                                {inputs + 10 * streamed, 6 + 4 * streamed, boxes / 2 + 1},
                                {sizes.held_steps + 3 * streamed + 1, 3 + streamed, boxes}};
   std::vector<ChainTile> tiles;
-  for (int warpgroups = 1; warpgroups <= 4; ++warpgroups) {
+  const std::int64_t most_warpgroups = std::clamp<std::int64_t>(ceil_div(rows, 64 * device.sm_count), 1, 3);
+  for (int warpgroups = 1; warpgroups <= most_warpgroups; ++warpgroups) {
     if (sizes.sum_registers + kEpilogueRegisters > chain_registers(warpgroups)) continue;
     for (const bool keeps : {true, false}) {
       const ChainTile least{warpgroups, least_inputs, keeps ? sizes.weight_loads : 2, 2, keeps};

@@ -72,6 +72,8 @@ struct Epilogue {
       } else {
         PACK_BYTES("u8");
       }
+    } else if constexpr (kSame<T, e4m3>) {
+      words[0] = pack_fp8_pair(y[0], y[1]) | u32(pack_fp8_pair(y[2], y[3])) << 16;
     } else if constexpr (sizeof(T) == 1) {
       words[0] = u8(y[0]) | u8(y[1]) << 8 | u8(y[2]) << 16 | u8(y[3]) << 24;
     } else if constexpr (sizeof(T) == 2) {

@@ -6,16 +6,15 @@
 // which is how a shortcut joins the same product. Shapes are run-time values, and tile.cuh describes the config.
 #pragma once
 
-#include "ops/gemm/sm90/direct_store.cuh"
 #include "ops/gemm/sm90/loaders.cuh"
 #include "ops/gemm/sm90/main_loop.cuh"
-#include "ops/gemm/sm90/staged_store.cuh"
 
 /// Gives each warp its part. The Store hears from the warps that multiply before and after they wait for the previous
 /// kernel, and then for each tile.
 template <class C, class Loader, class Store>
 struct Gemm {
   using Tile = GemmTile<C>;
+  static constexpr bool kIsCluster = C::kSplit > 1 || C::kCluster > 1;
 
   static DEV void compute_tiles(const Block<C>& b, int team, int warp) {
     const int2 at = b.work.origin(0);
@@ -41,18 +40,18 @@ struct Gemm {
       if (lane < p.output_buffers)
         barrier_init(memory.ready + 8 * lane, 1), barrier_init(memory.done + 8 * lane, 32 * Tile::kWarps);
       if (C::kTeams > 1 && lane < 2) barrier_init(memory.turn + 8 * lane, Tile::kWarps);
-      if (C::kSplit > 1 && lane == 0) barrier_init(memory.inbox, 1);
+      if (kIsCluster && lane == 0) barrier_init(memory.inbox, 1);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
-    if (C::kSplit > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    if (kIsCluster) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 
     if (warp < Tile::kWarps * C::kTeams) {
       compute_tiles(b, C::kTeams > 1 ? warp / Tile::kWarps : 0, u32(warp) % Tile::kWarps);
     } else if (warp == Tile::kWarps * C::kTeams) {
       if (elect()) Loader::run(b);
-    } else {
-      if (elect()) Store::move(b);
+    } else if (C::kMoverWarps > 1 || elect()) {
+      Store::move(b);
     }
   }
 };

@@ -10,14 +10,15 @@
 #include "backends/cuda/ops/gemm/sm90/terms.hpp"
 #include "backends/cuda/tune/tunable.hpp"
 #include "support/format.hpp"
+#include "support/numeric.hpp"
 
 namespace kiln::cuda::hopper {
 namespace {
 
 class ProductKernel final : public TunableKernel {
  public:
-  ProductKernel(std::shared_ptr<const Layer> layer, bool reverse, std::size_t weight_bytes)
-      : layer_(std::move(layer)), plan_(layer_->plan), reverse_(reverse), weight_bytes_(weight_bytes) {}
+  ProductKernel(GemmForm form, std::size_t weight_bytes)
+      : form_(std::move(form)), layer_(*form_.layer), plan_(layer_.plan), weight_bytes_(weight_bytes) {}
 
   std::size_t weight_bytes() const override { return weight_bytes_; }
 
@@ -27,53 +28,73 @@ class ProductKernel final : public TunableKernel {
   std::optional<SharedMatrix> matrix() const override {
     const Term& term = plan_.terms[0];
     if (plan_.terms.size() > 1 || !term.weights || !term.is_matrix || !term.repack.empty()) return std::nullopt;
-    return SharedMatrix{layer_->weights, chunk_offset_source(plan_.problem)};
+    return SharedMatrix{layer_.weights, chunk_offset_source(plan_.problem)};
   }
 
   std::string family() const override {
     if (plan_.problem.batched) return "wgmma_batch";
-    return format("{}wgmma{}", plan_.terms[0].repack.empty() ? "" : "repack+",
-                  plan_.reads_concat()     ? "+concat"
-                  : plan_.terms.size() > 1 ? "+shortcut"
-                                           : "");
+    const char* second_term = plan_.reads_concat()                                                 ? "+concat"
+                              : plan_.problem.sum_sets > 1 && !is_quantized_type(plan_.input_type) ? "+gate"
+                                                                                                   : "+shortcut";
+    return format("{}wgmma{}{}", plan_.terms[0].repack.empty() ? "" : "repack+",
+                  plan_.terms.size() > 1 ? second_term : "", form_.ending ? "+" + form_.ending->name() : "");
   }
 
-  std::string signature() const override { return signature_of(plan_); }
+  std::string signature() const override {
+    return signature_of(plan_) + (form_.ending ? to_string(form_.ending->node().op) : "");
+  }
 
   std::vector<Variant> candidates(const Arguments& shapes) const override {
-    Problem problem = layer_->problem_at(shapes.outputs[0].shape);
-    problem.rows = std::max<std::int64_t>(problem.rows, 1);
     std::vector<Variant> variants;
-    for (const Tile& tile : candidate_tiles(problem, layer_->device)) variants.push_back({to_string(tile), tile});
+    for (const Tile& tile : ranked_tiles(problem_at(shapes), form_.ending.get(), layer_.device)) {
+      variants.push_back({to_string(tile), tile});
+    }
     return variants;
   }
 
   double estimate(const Variant& variant, const Arguments& shapes) const override {
-    return estimate_microseconds(variant.as<Tile>(), layer_->problem_at(shapes.outputs[0].shape), layer_->device);
+    const Tile& tile = variant.as<Tile>();
+    return form_.ending ? form_.ending->microseconds(tile, problem_at(shapes), layer_.device)
+                        : estimate_microseconds(tile, problem_at(shapes), layer_.device);
   }
 
   std::vector<KernelSource> sources(const Variant& variant) const override {
-    std::vector<KernelSource> list = {product_source(plan_, variant.as<Tile>())};
+    std::vector<KernelSource> list = {product_source(plan_, variant.as<Tile>(), form_.ending.get())};
     if (!plan_.terms[0].repack.empty()) list.push_back(repack_source(plan_));
     return list;
   }
 
   std::unique_ptr<Launch> bind_choice(const Choice& choice, const Arguments& shapes,
                                       const Bindings& symbols) const override {
-    return make_launch(layer_, choice.variant.as<Tile>(), reverse_, choice.functions, shapes, symbols);
+    return make_launch(form_, choice.variant.as<Tile>(), choice.functions, shapes, symbols);
   }
 
  private:
-  std::shared_ptr<const Layer> layer_;
+  Problem problem_at(const Arguments& shapes) const {
+    const Ints& result = shapes.outputs[0].shape;
+    Problem problem =
+        layer_.problem_at(form_.ending ? Ints{form_.ending->gemm_rows(result), plan_.channels()} : result);
+    problem.rows = std::max<std::int64_t>(problem.rows, 1);
+    return problem;
+  }
+
+  GemmForm form_;
+  const Layer& layer_;
   const Plan& plan_;
-  bool reverse_;
   std::size_t weight_bytes_;
 };
 
 }  // namespace
 
+std::vector<Tile> ranked_tiles(const Problem& problem, const Ending* ending, const DeviceProperties& device) {
+  if (!ending) return candidate_tiles(problem, device);
+  std::vector<Tile> tiles = ending->tiles(problem, device);
+  std::ranges::stable_sort(tiles, {}, [&](const Tile& tile) { return ending->microseconds(tile, problem, device); });
+  return tiles;
+}
+
 std::pair<std::shared_ptr<const Layer>, std::size_t> Products::layer_of(const Plan& plan, const RegionJob& job) {
-  std::weak_ptr<const Layer>& known = layers_[plan.nodes[0]];
+  std::weak_ptr<const Layer>& known = layers_[plan.nodes];
   if (const auto shared = known.lock()) return {shared, 0};
   const auto layer = std::make_shared<Layer>(Layer{plan, job.device.properties()});
   for (const EpilogueInput& input : plan.epilogue_inputs) {
@@ -99,14 +120,20 @@ std::optional<Step> Products::lower(const Node& node, const RegionJob& job) {
   return step;
 }
 
-Step Products::lower(const Plan& plan, const RegionJob& job) {
+Step Products::lower(const Plan& plan, const RegionJob& job, const std::shared_ptr<const Ending>& ending) {
   const auto [layer, weight_bytes] = layer_of(plan, job);
   reverse = !reverse;
-  return {plan.nodes,
-          plan.inputs,
-          {plan.output},
-          std::make_shared<ProductKernel>(layer, reverse, weight_bytes),
-          plan.input_type == DType::kFloat32 ? "tf32" : ""};
+  Step step{plan.nodes,
+            plan.inputs,
+            {plan.output},
+            std::make_shared<ProductKernel>(GemmForm{layer, ending, reverse}, weight_bytes),
+            plan.input_type == DType::kFloat32 ? "tf32" : ""};
+  if (!ending) return step;
+  step.nodes.push_back(&ending->node());
+  std::ranges::copy(ending->inputs(), std::back_inserter(step.inputs));
+  step.outputs.assign(1, whole(ending->node().output()));
+  if (ending->stores_gemm()) step.outputs.push_back(plan.output);
+  return step;
 }
 
 Step Products::lower(const Chain& chain, const RegionJob& job) {

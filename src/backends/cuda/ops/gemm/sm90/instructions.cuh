@@ -63,6 +63,13 @@ DEV void load_im2col(u32 to, const TensorMap& map, int channel, int x, int y, in
                ::"r"(to), "l"(&map), "r"(barrier), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(u16(dx)), "h"(u16(dy))
                : "memory");
 }
+DEV void load_im2col(u32 to, const TensorMap& map, int channel, int3 at, int image, int3 tap, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(image),
+                 "h"(u16(tap.x)), "h"(u16(tap.y)), "h"(u16(tap.z))
+               : "memory");
+}
 DEV void store_tile(const TensorMap& map, int column, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
                ::"l"(&map), "r"(from), "r"(column), "r"(row) : "memory");

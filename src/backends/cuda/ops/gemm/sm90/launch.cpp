@@ -1,5 +1,6 @@
 #include "backends/cuda/ops/gemm/sm90/launch.hpp"
 
+#include <algorithm>
 #include <optional>
 
 #include "support/numeric.hpp"
@@ -9,17 +10,23 @@ namespace {
 
 class ProductLaunch final : public Launch {
  public:
-  ProductLaunch(std::shared_ptr<const Layer> layer, const Tile& tile, bool reverse, std::vector<Function> functions,
-                const Arguments& shapes, const Bindings& symbols)
-      : layer_(std::move(layer)), plan_(layer_->plan), functions_(std::move(functions)) {
+  ProductLaunch(GemmForm form, const Tile& tile, std::vector<Function> functions, const Arguments& shapes,
+                const Bindings& symbols)
+      : form_(std::move(form)), plan_(form_.layer->plan), functions_(std::move(functions)) {
     if (shapes.outputs[0].size() == 0) return;
-    gemm_.emplace(*layer_, tile, reverse, shapes, symbols);
+    const Layer& layer = *form_.layer;
+    const TensorView output = has_output()
+                                  ? shapes.outputs.back()
+                                  : TensorView{nullptr, plan_.output.dtype(), evaluate(plan_.output.shape, symbols),
+                                               evaluate(plan_.output.strides, symbols)};
+    gemm_.emplace(layer, tile, form_.reverse, shapes, output, symbols);
     if (!plan_.terms[0].repack.empty()) bind_repack(plan_.terms[0], shapes, symbols);
-    const Problem problem = layer_->problem_at(shapes.outputs[0].shape);
-    shape_ = {{static_cast<unsigned>(narrow_size(tile.blocks(problem, layer_->device))), 1, 1},
-              {static_cast<unsigned>(tile.threads()), 1, 1},
-              static_cast<unsigned>(tile.shared_bytes(problem)),
-              static_cast<unsigned>(tile.split)};
+    const Problem problem = layer.problem_at(output.shape);
+    shape_ = form_.ending ? form_.ending->launch_shape(tile, problem, layer.device)
+                          : LaunchShape{{static_cast<unsigned>(narrow_size(tile.blocks(problem, layer.device))), 1, 1},
+                                        {static_cast<unsigned>(tile.threads()), 1, 1},
+                                        static_cast<unsigned>(tile.shared_bytes(problem)),
+                                        static_cast<unsigned>(tile.split)};
   }
 
   std::size_t workspace_bytes() const override { return std::size_t{repack_.chunks} * 16; }
@@ -31,28 +38,42 @@ class ProductLaunch final : public Launch {
       repack_.output = arguments.workspace;
       launch(queue, functions_[1], {{repack_blocks_, 1, 1}, {kRepackThreads, 1, 1}}, repack_);
     }
-    launch(queue, functions_[0], shape_, gemm_->at(arguments));
+    ProductParameters& p = gemm_->at(arguments, has_output() ? arguments.outputs.back().data : nullptr);
+    if (form_.ending) {
+      const TensorView& result = arguments.outputs[0];
+      std::ranges::transform(std::span(arguments.inputs).subspan(plan_.inputs.size()), p.ending_inputs,
+                             &TensorView::data);
+      p.ending_output = result.as<char>();
+      p.ending_pitch = row_pitch(result) * plan_.problem.out_bytes;
+    }
+    launch(queue, functions_[0], shape_, p);
   }
 
  private:
+  bool has_output() const { return !form_.ending || form_.ending->stores_gemm(); }
+
   void bind_repack(const Term& term, const Arguments& shapes, const Bindings& symbols) {
     const Ints shape = evaluate(term.input_shape, symbols);
     const Ints packed = evaluate(packed_shape(term, plan_.output.shape), symbols);
-    for (std::size_t i = 0; i < term.input_count; ++i) repack_.inputs[i] = strided_over(shapes.inputs[i], shape);
+    for (std::size_t i = 0; i < term.input_count; ++i) {
+      auto& strides = (repack_.inputs[i] = strided_over(shapes.inputs[i], shape)).strides;
+      if (term.is_volume()) std::rotate(strides + 1, strides + 2, strides + 4);
+    }
     const std::int64_t pixel_chunks = term.packed_channels * plan_.element_bytes() / 16;
-    repack_.chunks = narrow_size(packed[0] * packed[1] * packed[2] * pixel_chunks);
+    repack_.chunks = narrow_size(element_count(packed) / packed.back() * pixel_chunks);
     const int pixels = staged_pixels(narrow_size(term.axes[1].fold), narrow_size(16 * pixel_chunks));
     repack_blocks_ = ceil_div(repack_.chunks, pixels ? pixels * pixel_chunks : kRepackThreads);
-    repack_.packed_height = packed[1];
-    repack_.packed_width = packed[2];
-    repack_.height = shape[1];
-    repack_.width = shape[2];
+    repack_.packed_height = packed.end()[-3];
+    repack_.packed_width = packed.end()[-2];
+    repack_.depth = term.is_volume() ? shape[1] : 1;
+    repack_.height = shape.end()[-3];
+    repack_.width = shape.end()[-2];
     repack_.pad_y = narrow_size(term.axes[0].pad_begin.evaluate(symbols));
     repack_.pad_x = narrow_size(term.axes[1].pad_begin.evaluate(symbols));
     repack_.pad_value = narrow_size(term.pad_value);
   }
 
-  std::shared_ptr<const Layer> layer_;
+  GemmForm form_;
   const Plan& plan_;
   std::vector<Function> functions_;
   std::optional<GemmBinding> gemm_;
@@ -63,9 +84,9 @@ class ProductLaunch final : public Launch {
 
 }  // namespace
 
-std::unique_ptr<Launch> make_launch(std::shared_ptr<const Layer> layer, const Tile& tile, bool reverse,
-                                    std::vector<Function> functions, const Arguments& shapes, const Bindings& symbols) {
-  return std::make_unique<ProductLaunch>(std::move(layer), tile, reverse, std::move(functions), shapes, symbols);
+std::unique_ptr<Launch> make_launch(GemmForm form, const Tile& tile, std::vector<Function> functions,
+                                    const Arguments& shapes, const Bindings& symbols) {
+  return std::make_unique<ProductLaunch>(std::move(form), tile, std::move(functions), shapes, symbols);
 }
 
 }  // namespace kiln::cuda::hopper

@@ -4,41 +4,50 @@
 #include "ops/gemm/sm90/block.cuh"
 
 /// A row of the GEMM, as a position in the output.
+template <class C>
 struct Pixel {
-  u32 row, image, y, x;
+  u32 row, image, z = 0, y, x;
 
   DEV Pixel(const ProductParameters& p, u32 row) : row(row) {
     const u32 line = row / p.width;
     x = row - line * p.width;
     image = line / p.height;
     y = line - image * p.height;
+    if (C::kVolume) z = image % p.depth, image /= p.depth;
   }
 };
 
 /// Where the next K step of a tile lies in the input.
-template <int kStepChannels>
+template <class C>
 struct Cursor {
+  static constexpr int kStepChannels = GemmTile<C>::kStepChannels;
+
   const TensorMap* map;
   Walk walk;
-  int x, y, first_channel, channel, end_channel, dx, dy;
+  int x, y, z, first_channel, channel, end_channel, dx, dy, dz;
 
-  DEV void enter(const ProductParameters& p, bool second, const Pixel& first) {
+  DEV void enter(const ProductParameters& p, bool second, const Pixel<C>& first) {
     map = &p.input_maps[second];
     walk = second ? p.walks[1] : p.walks[0];
     x = first.x * walk.stride_x - walk.pad_x;
     y = first.y * walk.stride_y - walk.pad_y;
+    z = first.z * walk.stride_z - walk.pad_z;
     channel = first_channel;
     end_channel = first_channel + walk.chunks * kStepChannels;
-    dx = dy = 0;
+    dx = dy = dz = 0;
   }
   DEV void skip(u32 steps) {
     const u32 tap = steps / walk.chunks;
     channel += (steps - tap * walk.chunks) * kStepChannels;
     dx = tap % walk.taps_x * walk.dilation_x;
-    dy = tap / walk.taps_x * walk.dilation_y;
+    const u32 line = tap / walk.taps_x;
+    dy = (C::kVolume ? line % walk.taps_y : line) * walk.dilation_y;
+    if (C::kVolume) dz = line / walk.taps_y * walk.dilation_z;
   }
-  DEV void load(u32 to, const Pixel& first, u32 barrier) const {
-    if (walk.im2col) {
+  DEV void load(u32 to, const Pixel<C>& first, u32 barrier) const {
+    if (C::kVolume && walk.im2col) {
+      load_im2col(to, *map, channel, {x, y, z}, first.image, {dx, dy, dz}, barrier);
+    } else if (walk.im2col) {
       load_im2col(to, *map, channel, x, y, first.image, dx, dy, barrier);
     } else {
       load_tile(to, *map, channel, first.row, barrier);
@@ -48,6 +57,7 @@ struct Cursor {
     if ((channel += kStepChannels) != end_channel) return;
     channel = first_channel;
     if ((dx += walk.dilation_x) == walk.taps_x * walk.dilation_x) dx = 0, dy += walk.dilation_y;
+    if (C::kVolume && dy == walk.taps_y * walk.dilation_y) dy = 0, dz += walk.dilation_z;
   }
 };
 
@@ -75,9 +85,9 @@ struct ImplicitGemmLoader {
       NO_UNROLL
       for (int slot = 0; slot < ahead; ++slot) load_weights(slot, slot);  // They do not depend on the previous kernel.
 
-      const Pixel pixel(p, at.y);
+      const Pixel<C> pixel(p, at.y);
       const bool starts_second = C::kSplit > 1 && C::kTerms > 1 && b.work.first_step >= p.first_term_steps;
-      Cursor<Tile::kStepChannels> c;
+      Cursor<C> c;
       c.first_channel = p.group_inputs ? u32(at.x) / p.group_outputs * p.group_inputs : 0;
       c.enter(p, starts_second, pixel);
       if (C::kSplit > 1) c.skip(b.work.first_step - (starts_second ? p.first_term_steps : 0));

@@ -48,13 +48,13 @@ void fill_rows(const Plan& plan, const Term& term, std::int64_t first, std::int6
   const std::int64_t inputs = term.channels() / term.groups, outputs = plan.channels() / term.groups;
   const std::int64_t tap_bytes = plan.chunks(term) * plan.problem.step_bytes;
   const std::int64_t tap_pitch = term.weights->shape().back() * size;
-  const std::byte* from =
-      term.weights->as<std::byte>() + first * y.taps * x.taps * tap_pitch + term.first_weight * size;
+  const std::byte* from = term.weights->as<std::byte>() + first * term.taps() * tap_pitch + term.first_weight * size;
   for (std::int64_t j = 0; j < count; ++j) {
     const std::int64_t in_group = (first + j) / outputs % term.merged_groups * inputs;
-    for (std::int64_t r = 0; r < y.taps; ++r) {
+    for (std::int64_t line = 0; line < term.z.taps * y.taps; ++line) {
+      const std::int64_t r = line % y.taps, folded_line = line / y.taps * y.folded_taps() + r / y.fold;
       for (std::int64_t s = 0; s < x.taps; ++s, from += tap_pitch) {
-        const std::int64_t tap = r / y.fold * term.taps_x() + (term.merges_columns ? 0 : s / x.fold);
+        const std::int64_t tap = folded_line * term.taps_x() + (term.merges_columns ? 0 : s / x.fold);
         const std::int64_t channel = (term.merges_columns ? s / x.fold * term.packed_channels : 0) + r % y.fold * by_y +
                                      s % x.fold * by_x + in_group;
         std::byte* to = rows + j * row_bytes + tap * tap_bytes + channel * size;

@@ -5,7 +5,7 @@
 
 namespace kiln::cuda::hopper {
 
-constexpr int kMaxStages = 24, kMaxOutputBuffers = 4, kBarrierBytes = 512;
+constexpr int kMaxStages = 24, kMaxOutputBuffers = 8, kBarrierBytes = 576;
 constexpr int kMaxScalars = 8, kMaxStrided = 4, kMaxRowAxes = 4;
 
 // Weight rows are permuted so that, of each piece of 32 accumulator columns, thread `quarter` of a row holds eight
@@ -19,11 +19,12 @@ struct alignas(64) TensorMap {
   unsigned long long opaque[16];
 };
 
-// How the K steps of one term walk its input: channels first, then filter columns, then filter rows.
+// How the K steps of one term walk its input: channels first, then filter columns, rows and planes.
 struct Walk {
   int im2col;  // Else the input is a plain matrix.
   int chunks;  // K steps for each tap.
   int taps_x, stride_x, stride_y, dilation_x, dilation_y, pad_x, pad_y;
+  int taps_y, stride_z, dilation_z, pad_z;  // Only of a volume.
 };
 
 // A tensor that is read one element at a time. Strides are in elements; the channels' comes last.
@@ -40,9 +41,13 @@ struct ProductParameters {
   const char* residual;
   char* output;
   long long residual_pitch, output_pitch;  // Bytes from one row to the next.
+  // Of the node that an Ending computes.
+  const void* ending_inputs[2];
+  char* ending_output;
+  long long ending_pitch;
   int rows, channels, packed_columns, tiles, tiles_across;
   int steps, first_term_steps;
-  int height, width;                // Of the output.
+  int depth, height, width;         // Of the output.
   int group_inputs, group_outputs;  // A column reads the input channels of its own group.
   int stages, output_buffers;
   int keeps_weights;  // A persistent block stays on one column of tiles, and loads its weights once.
@@ -80,10 +85,10 @@ constexpr int staged_pixels(int fold_x, int pixel_bytes) {
 }
 
 struct RepackParameters {
-  Strided inputs[kMaxStrided];  // [batch, y, x, unused, channel]
+  Strided inputs[kMaxStrided];  // [batch, y, x, z, channel]
   void* output;
   unsigned chunks;  // Of 16 bytes, in all.
-  unsigned packed_height, packed_width, height, width;
+  unsigned packed_height, packed_width, depth, height, width;
   int pad_y, pad_x, pad_value;
   FaultSink fault_sink;
 };

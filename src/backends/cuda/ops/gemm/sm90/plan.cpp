@@ -25,7 +25,7 @@ bool is_plain_product(const Node& node) {
 bool has_tensor_core_types(const Node& node, const Config& config) {
   const DType in = node.inputs[0].dtype(), out = node.output().dtype();
   return uses_tensor_cores(in, config) &&
-         (is_half(out) || is_8bit(out) || out == DType::kFloat32 || out == DType::kInt32);
+         (is_half(out) || is_quantized_type(out) || out == DType::kFloat32 || out == DType::kInt32);
 }
 
 Program full_epilogue(const Node& node) {
@@ -70,13 +70,12 @@ bool joins_sums(const Program& outer, int index, Program& inner) {
 }
 
 // If epilogue input `index` is a product with an epilogue over constants, makes that product a second term, and
-// its constants take the input's place. Floats go on in the same sums; integers have a scale, and so sums, of their
-// own.
-void fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Request& request) {
+// its constants take the input's place. With `shares_sums` it goes on in the same sums. Integers have a scale, and a
+// gate an activation, and so sums of their own.
+void fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, bool shares_sums, const Request& request) {
   const Value value = operands[index];
   const Node& node = value.node();
   if (!is_plain_product(node) || value.shape() != plan.output.shape) return;
-  const bool shares_sums = is_float(plan.input_type);
   Program inner = full_epilogue(node);
   if (reports_overflow(node, request.device.config())) inner = reporting_overflow(std::move(inner));
   if ((shares_sums && (value.dtype() != plan.input_type || !joins_sums(plan.epilogue, index, inner))) ||
@@ -100,7 +99,7 @@ void fold_shortcut(Plan& plan, std::vector<Value>& operands, int index, const Re
   if (shares_sums) {
     inner_inputs.push_back(program.literal(DType::kFloat32, -0.0));  // Adding -0 compiles to nothing.
   } else {
-    inner_inputs.push_back(program.input(static_cast<int>(kept.size()), DType::kInt32));
+    inner_inputs.push_back(program.input(static_cast<int>(kept.size()), accumulator_type(plan.input_type)));
     kept.emplace_back();
     folded.problem.sum_sets = 2;
   }
@@ -122,7 +121,7 @@ bool place_epilogue_inputs(Plan& plan, const std::vector<Value>& operands) {
   plan.epilogue_inputs = {{kSum, accumulator_type(plan.input_type)}};
   for (const Value value : std::span(operands).subspan(1)) {
     if (!value) {
-      plan.epilogue_inputs.push_back({kSecondSum, DType::kInt32});
+      plan.epilogue_inputs.push_back({kSecondSum, accumulator_type(plan.input_type)});
       continue;
     }
     if (!has_device_type(value.dtype())) return false;
@@ -203,7 +202,10 @@ bool fits_workspace(const Plan& plan, const Lowering& lowering, const Config& co
 
 // Its own buffer, or its window of the Concat at the root.
 std::optional<Operand> destination(const Node& node, const Region& region) {
-  if (&node == &region.root() || region.has(node, DevicePass::kChainFusion)) return whole(node.output());
+  using enum DevicePass;
+  const auto is_stage = [&](DevicePass pass) { return region.has(node, pass); };
+  constexpr DevicePass kStages[] = {kChainFusion, kDepthwiseFusion, kPoolFusion, kNormOutputFusion};
+  if (&node == &region.root() || std::ranges::any_of(kStages, is_stage)) return whole(node.output());
   const std::vector<Value>& parts = region.root().inputs;
   const auto part = std::ranges::find(parts, node.output());
   if (part == parts.end()) return std::nullopt;
@@ -217,7 +219,7 @@ int Plan::chunks(const Term& term) const {
 }
 
 int Plan::steps(const Term& term) const {
-  return static_cast<int>(term.axes[0].folded_taps() * term.taps_x()) * chunks(term);
+  return static_cast<int>(term.z.taps * term.axes[0].folded_taps() * term.taps_x()) * chunks(term);
 }
 
 bool Plan::spreads_nan() const {
@@ -249,9 +251,11 @@ std::optional<Plan> make_plan(const Node& node, const Request& request) {
   plan.problem.ragged = !suits_bulk_copies(*rows) || plan.channels() % 8 != 0;
 
   std::vector<Value> operands(node.inputs.begin() + 1, node.inputs.end());  // The first stands for the sums.
-  if (const Node* shortcut = request.region.fused_into(node, DevicePass::kShortcutFusion)) {
-    const auto operand = std::find(operands.begin() + 1, operands.end(), shortcut->output());
-    fold_shortcut(plan, operands, static_cast<int>(operand - operands.begin()), request);
+  const Node* shortcut = request.region.fused_into(node, DevicePass::kShortcutFusion);
+  if (const Node* second = shortcut ? shortcut : request.region.fused_into(node, DevicePass::kGateFusion)) {
+    const auto operand = std::find(operands.begin() + 1, operands.end(), second->output());
+    const bool shares_sums = shortcut && !is_quantized_type(plan.input_type);
+    fold_shortcut(plan, operands, static_cast<int>(operand - operands.begin()), shares_sums, request);
   }
   if (!place_epilogue_inputs(plan, operands) || !fits_workspace(plan, lowering, config)) return {};
   describe_problem(plan, lowering);

@@ -20,12 +20,14 @@ struct Axis {
   std::int64_t folded_taps() const { return (taps + fold - 1) / fold; }
 };
 
-/// One product whose sums go into the result, always seen as a two-dimensional convolution.
+/// One product whose sums go into the result, seen as a convolution in two dimensions, or in three.
 struct Term {
-  /// The step's inputs from `first_input` on, each as [N, H, W, C]: one, unless `repack` combines several.
+  /// The step's inputs from `first_input` on, each as [N, H, W, C] or [N, D, H, W, C]: one, unless `repack` combines
+  /// several.
   std::size_t first_input = 0, input_count = 1;
   Shape input_shape;
   std::array<Axis, 2> axes;  ///< y, x
+  Axis z = {};
   /// Null for a batch of products, whose inputs are [batch, batch, M, K] and [batch, batch, N, K].
   const Tensor* weights = nullptr;
   bool weights_transposed = false;  ///< They lie in memory as [K, N].
@@ -42,7 +44,9 @@ struct Term {
   /// The kernel reads a row of repacked taps as the channels of one pixel, through a view that overlaps itself.
   bool merges_columns = false;
 
-  std::int64_t channels() const { return input_shape[3].value(); }
+  std::int64_t channels() const { return input_shape.back().value(); }
+  bool is_volume() const { return input_shape.size() == 5; }
+  std::int64_t taps() const { return z.taps * axes[0].taps * axes[1].taps; }
   /// What the kernel reads for one tap.
   std::int64_t tap_channels() const;
   std::int64_t taps_x() const { return merges_columns ? 1 : axes[1].folded_taps(); }
@@ -89,11 +93,11 @@ struct Request {
   const Device& device;
 };
 
-/// Empty if the kernel cannot compute `node`: the region's root, a GEMM chained to it, or a part of the Concat that is
-/// the root. Of the nodes that were fused into it, the plan lists those that the kernel can do.
+/// Empty if the kernel cannot compute `node`: the region's root, a GEMM whose result goes on to it, or a part of the
+/// Concat that is the root. Of the nodes that were fused into it, the plan lists those that the kernel can do.
 std::optional<Plan> make_plan(const Node& node, const Request& request);
 
-/// The size of a term's repacked input: [N, H, W, packed channels].
+/// The size of a term's repacked input: [N, H, W, packed channels], or with D.
 Shape packed_shape(const Term& term, const Shape& output);
 
 }  // namespace kiln::cuda::hopper

@@ -1,6 +1,7 @@
 // Rewrites an input that bulk copies cannot read well, such as a three-channel image, as a padded tensor whose pixels
 // are kFoldY x kFoldX blocks of the input's and a multiple of 16 bytes. The config has:
 //   Out, kChannels, kFoldY, kFoldX, kPackedChannels
+//   kVolume   whether an "image" is one plane of a volume
 //   kStrideY, kStrideX, kStrideChannel    within a packed pixel
 //   result    the element-wise functor, of the faults and an Element
 #pragma once
@@ -17,9 +18,10 @@ struct Repack {
   static constexpr u32 kPixelElements = C::kFoldY * C::kFoldX * C::kChannels;
 
   template <class T>
-  static DEV Wide<T> load_pixel(const Strided& input, u32 image, int y, int x, int dy, int dx, int channel) {
-    const T* corner =
-        static_cast<const T*>(input.data) + image * input.strides[0] + y * input.strides[1] + x * input.strides[2];
+  static DEV Wide<T> load_pixel(const Strided& input, u32 depth, u32 image, int y, int x, int dy, int dx, int channel) {
+    const i64 plane =
+        C::kVolume ? image / depth * input.strides[0] + image % depth * input.strides[3] : image * input.strides[0];
+    const T* corner = static_cast<const T*>(input.data) + plane + y * input.strides[1] + x * input.strides[2];
     return widen(corner[dy * input.strides[1] + dx * input.strides[2] + channel * input.strides[kMaxRowAxes]]);
   }
 
@@ -32,7 +34,7 @@ struct Repack {
 
     template <class T>
     DEV Wide<T> input(int k) const {
-      return load_pixel<T>(p.inputs[k], image, y, x, dy, dx, channel);
+      return load_pixel<T>(p.inputs[k], p.depth, image, y, x, dy, dx, channel);
     }
   };
 

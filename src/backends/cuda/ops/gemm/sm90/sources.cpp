@@ -74,7 +74,7 @@ std::string mma_text(const Plan& plan, int columns) {
     kind = format("k16.f32.{0}.{0}", device_type(plan.input_type));
     flags = format(", 1, 1, {:d}, {:d}", plan.terms[0].input_transposed, is_right_transposed(plan));
   } else if (is_float(plan.input_type)) {
-    kind = "k8.f32.tf32.tf32";
+    kind = is_fp8(plan.input_type) ? "k32.f32.e4m3.e4m3" : "k8.f32.tf32.tf32";
     flags = ", 1, 1";
   }
   std::vector<std::string> sums;
@@ -128,6 +128,7 @@ ConfigStruct problem_config(const Plan& plan) {
   config.constant("kGroup", problem.group);
   config.constant("kTerms", plan.terms.size());
   config.constant("kSumSets", problem.sum_sets);
+  config.constant("kVolume", std::ranges::any_of(plan.terms, &Term::is_volume));
   config.constant("kRagged", problem.ragged);
   config.constant("kBatched", problem.batched);
   config.constant("kLeftTransposed", plan.terms[0].input_transposed);
@@ -155,7 +156,8 @@ ConfigStruct tile_config(const Plan& plan, const Tile& tile, int box_bytes) {
 std::string signature_of(const Plan& plan) {
   std::string text = format("{} {}", problem_config(plan).members(), to_string(plan.weight_type));
   for (const Term& term : plan.terms) {
-    for (const Axis& axis : term.axes) text += format(" {}/{}/{}", axis.taps, axis.stride, axis.dilation);
+    for (const Axis& axis : {term.z, term.axes[0], term.axes[1]})
+      text += format(" {}/{}/{}", axis.taps, axis.stride, axis.dilation);
     text += format(" {}", term.groups);
   }
   return plan.terms[0].repack.empty() ? text : text + repack_source(plan).text;
@@ -173,7 +175,7 @@ KernelSource chain_source(const Chain& chain, int warpgroups) {
     ConfigStruct gemm = tile_config(*plan, chain.tile(role, warpgroups), box_bytes);
     gemm.constant("kSteps", plan->problem.steps);
     gemm.constant("kFirstTermSteps", plan->steps(plan->terms[0]));
-    text += gemm.text(format("{}Config", kRoles[role]));
+    text += gemm.text(format("{}Config : GemmDefaults", kRoles[role]));
   }
   config.constant("kHasHead", chain.head() != nullptr);
   config.constant("kHasTail", chain.tail() != nullptr);
@@ -181,13 +183,15 @@ KernelSource chain_source(const Chain& chain, int warpgroups) {
   return {"hopper_chain", text + config.text("Config") + "CHAIN_KERNEL(hopper_chain, Config)\n"};
 }
 
-KernelSource product_source(const Plan& plan, const Tile& tile) {
+KernelSource product_source(const Plan& plan, const Tile& tile, const Ending* ending) {
   ConfigStruct config = tile_config(plan, tile, tile.box_bytes(plan.problem));
-  config.constant("kBlocksPerSm", tile.blocks_per_sm(plan.problem));
-  const char* loader = plan.problem.batched ? "BatchLoader" : "ImplicitGemmLoader";
-  return {"hopper_product",
-          format("#include \"ops/gemm/sm90/gemm.cuh\"\n{}GEMM_KERNEL(hopper_product, Config, {}, {})\n",
-                 config.text("Config"), loader, tile.staged ? "StagedStore" : "DirectStore")};
+  config.constant("kBlocksPerSm", ending && tile.staged ? 1 : tile.blocks_per_sm(plan.problem));
+  if (ending) ending->define(config, tile);
+  const std::string store = format("{}_store", ending ? ending->name() : tile.staged ? "staged" : "direct");
+  return {"hopper_product", format("#include \"ops/gemm/sm90/gemm.cuh\"\n#include \"ops/gemm/sm90/{}.cuh\"\n{}"
+                                   "GEMM_KERNEL(hopper_product, Config, {}, {})\n",
+                                   store, config.text("Config : GemmDefaults"),
+                                   plan.problem.batched ? "BatchLoader" : "ImplicitGemmLoader", camel_case(store))};
 }
 
 KernelSource repack_source(const Plan& plan) {
@@ -201,6 +205,7 @@ KernelSource repack_source(const Plan& plan) {
   ConfigStruct config;
   config.type("Out", plan.input_type);
   config.constant("kChannels", term.channels());
+  config.constant("kVolume", term.is_volume());
   config.constant("kFoldY", term.axes[0].fold);
   config.constant("kFoldX", term.axes[1].fold);
   config.constant("kPackedChannels", term.packed_channels);

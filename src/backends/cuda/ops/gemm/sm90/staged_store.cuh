@@ -11,34 +11,38 @@ struct StagedStore {
   using Finisher = Epilogue<C>;
   using Piece = typename Finisher::Piece;
 
-  /// One thread brings the table and the residual in, and sends finished tiles out.
+  static DEV u32 box(const Block<C>& b, int buffer, int column) {
+    return b.memory.base + b.memory.output_at + buffer * Tile::kTileBytes + column * Tile::kRows * Tile::kOutBytes;
+  }
+
+  /// Brings the table and the residual of a tile in.
+  static DEV void fill(const Block<C>& b, int round, int buffer) {
+    const int2 at = b.work.origin(round);
+    const u32 ready = b.memory.ready + 8 * buffer;
+    barrier_expect(ready, Tile::kTableBytes + C::kHasResidual * Tile::kTileBytes);
+    load_bytes(b.memory.base + b.memory.table_at + buffer * Tile::kTableBytes, b.p.table + at.x * 4 * C::kConstants,
+               Tile::kTableBytes, ready);
+    if (!C::kHasResidual) return;
+    UNROLL
+    for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns)
+      load_tile(box(b, buffer, i), b.p.residual_map, at.x + i, at.y, ready);
+  }
+
+  /// One thread fills the buffers, and sends finished tiles out.
   static DEV void move(const Block<C>& b) {
     const ProductParameters& p = b.p;
-    const auto box = [&](int buffer, int column) {
-      return b.memory.base + b.memory.output_at + buffer * Tile::kTileBytes + column * Tile::kRows * Tile::kOutBytes;
-    };
-    const auto fill = [&](int round, int buffer) {
-      const int2 at = b.work.origin(round);
-      const u32 ready = b.memory.ready + 8 * buffer;
-      barrier_expect(ready, Tile::kTableBytes + C::kHasResidual * Tile::kTileBytes);
-      load_bytes(b.memory.base + b.memory.table_at + buffer * Tile::kTableBytes, p.table + at.x * 4 * C::kConstants,
-                 Tile::kTableBytes, ready);
-      if (!C::kHasResidual) return;
-      UNROLL
-      for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns)
-        load_tile(box(buffer, i), p.residual_map, at.x + i, at.y, ready);
-    };
     prefetch_map(p.output_map);
     if (C::kHasResidual) prefetch_map(p.residual_map);
     wait_for_previous_kernel();
-    for (int round = 0; round < min(b.work.tiles, p.output_buffers); ++round) fill(round, round);
+    for (int round = 0; round < min(b.work.tiles, p.output_buffers); ++round) fill(b, round, round);
     for (int round = 0, buffer = 0, parity = 0; round < b.work.tiles; ++round) {
       const int2 at = b.work.origin(round);
       barrier_wait(b.memory.done + 8 * buffer, parity);
       UNROLL
-      for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns) store_tile(p.output_map, at.x + i, at.y, box(buffer, i));
+      for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns)
+        store_tile(p.output_map, at.x + i, at.y, box(b, buffer, i));
       asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-      if (round + p.output_buffers < b.work.tiles) fill(round + p.output_buffers, buffer);
+      if (round + p.output_buffers < b.work.tiles) fill(b, round + p.output_buffers, buffer);
       if (++buffer == p.output_buffers) buffer = 0, parity ^= 1;
     }
   }

@@ -11,11 +11,12 @@ namespace kiln::cuda::hopper {
 namespace {
 
 // What an im2col tensor map can express.
-constexpr std::int64_t kLargestStride = 8, kLargestReach = 127;
+constexpr std::int64_t kLargestStride = 8, kLargestReach = 127, kLargestVolumeReach = 15;
 
-bool fits_tensor_map(const Axis& axis) {
-  const auto small = [](const Dim& pad) { return pad.min() >= 0 && pad.max() <= kLargestReach; };
-  return axis.stride <= kLargestStride && (axis.taps - 1) * axis.dilation <= kLargestReach && small(axis.pad_begin) &&
+bool fits_tensor_map(const Axis& axis, bool is_volume) {
+  const std::int64_t reach = is_volume ? kLargestVolumeReach : kLargestReach;
+  const auto small = [&](const Dim& pad) { return pad.min() >= 0 && pad.max() <= reach; };
+  return axis.stride <= kLargestStride && (axis.taps - 1) * axis.dilation <= reach && small(axis.pad_begin) &&
          small(axis.pad_end);
 }
 
@@ -70,13 +71,14 @@ bool plan_repack_layout(const Plan& plan, Term& term) {
     const bool wanted = term.channels() * element_bytes < 64 || axis.stride > kLargestStride;
     if (wanted && axis.dilation == 1 && term.groups == 1) axis.fold = axis.stride;
     channels *= axis.fold;
-    if (!fits_tensor_map({axis.folded_taps(), axis.stride / axis.fold, axis.dilation})) return false;
+    if (!fits_tensor_map({axis.folded_taps(), axis.stride / axis.fold, axis.dilation}, term.is_volume())) return false;
   }
   term.packed_channels = round_up(channels, 16 / element_bytes);
   const auto& [y, x] = term.axes;
   if (x.folded_taps() > 1) {  // With x outermost, what a window does not reach of its last pixel need not be read.
     term.packed_strides = {term.channels(), y.fold * term.channels(), 1};
-  } else if (plan.inputs[term.first_input].strides[2] == 1) {  // Patches keep the order in which they lie in memory.
+  } else if (plan.inputs[term.first_input].strides.end()[-2] ==
+             1) {  // Patches keep the order in which they lie in memory.
     term.packed_strides = {x.fold, 1, y.fold * x.fold};
   } else {
     term.packed_strides = {x.fold * term.channels(), term.channels(), 1};
@@ -101,22 +103,26 @@ bool merge_groups(Term& term, std::int64_t outputs, std::int64_t element_bytes) 
 
 bool add_convolution(Plan& plan, Term& term, const op::Conv& conv, Value x, const Region& region) {
   const auto rank = static_cast<std::size_t>(x.rank());
-  if (rank != 3 && rank != 4) return false;
+  if (rank < 3 || rank > 5) return false;
   bool pointwise = true, direct = true, padded = false;
   for (std::size_t i = 0; i + 2 < rank; ++i) {
     const Window& window = conv.window;
     const std::int64_t taps = term.weights->shape()[i + 1];
-    Axis& axis = term.axes[i + 4 - rank];
+    Axis& axis = i + 5 == rank ? term.z : term.axes[i + 4 - rank];
     axis = {taps, window.strides[i], taps > 1 ? window.dilations[i] : 1, window.pads_begin[i], window.pads_end[i]};
     if (i + 3 == rank) axis.stride *= plan.pixels;
     padded = padded || axis.pad_begin != 0 || axis.pad_end != 0;
     pointwise = pointwise && taps == 1 && axis.stride == 1 && !padded;
-    direct = direct && fits_tensor_map(axis);
+    direct = direct && fits_tensor_map(axis, rank == 5);
   }
   term.input_shape = as_image(whole(x), rank).shape;
   term.groups = conv.groups;
   term.pad_value = padded ? conv.pad_value : 0;
   if (term.groups > 1 && !merge_groups(term, plan.channels(), plan.element_bytes())) return false;
+
+  // A repack leaves the depth as it is.
+  const bool pads_depth = term.z.pad_begin != 0 || term.z.pad_end != 0;
+  if (!fits_tensor_map(term.z, true) || (pads_depth && term.pad_value != 0)) return false;
 
   // Bulk copies pad with zeros alone, and waste most of a K step on a narrow pixel.
   const std::int64_t pixel_bytes = term.channels() * plan.element_bytes();
@@ -223,8 +229,10 @@ Shape packed_shape(const Term& term, const Shape& output) {
   const auto extent = [](const Axis& axis, const Dim& positions) {
     return (positions - 1) * (axis.stride / axis.fold) + (axis.folded_taps() - 1) * axis.dilation + 1;
   };
-  return {output[0], extent(term.axes[0], output.size() == 4 ? output[1] : 1),
-          extent(term.axes[1], output[output.size() - 2]), term.packed_channels};
+  Shape shape = {output[0], extent(term.axes[0], output.size() >= 4 ? output.end()[-3] : 1),
+                 extent(term.axes[1], output.end()[-2]), term.packed_channels};
+  if (term.is_volume()) shape.insert(shape.begin() + 1, term.input_shape[1]);
+  return shape;
 }
 
 bool suits_bulk_copies(const Operand& operand) {
@@ -248,7 +256,7 @@ bool add_term(Plan& plan, const Node& node, const Region& region) {
   if (add_concat_parts(plan, node, region)) return true;
   if (!add_operands(plan, term, node, region)) return false;
   // Less than one K step does not repay a second kernel; the portable one reads such rows as they are.
-  const bool pointwise = term.axes[0].taps * term.axes[1].taps == 1;
+  const bool pointwise = term.taps() == 1;
   if (!term.repack.empty() && pointwise && term.channels() * plan.element_bytes() < 128) return false;
   plan.terms.push_back(std::move(term));
   return true;

@@ -6,6 +6,7 @@
 //   kStepBytes             of K in a pipeline stage, which is also the swizzle's width: 64 or 128
 //   kTerms                 with 2, K runs on over a second input and its weights
 //   kSumSets               with 2, the second term has sums of its own, as integers with another scale need
+//   kVolume                whether its convolutions have three spatial axes
 //   kStaged                false: one tile a block, stored from registers. true: persistent, stored in bulk
 //   kTeams                 if staged: with 2, two sets of warpgroups take turns, so that epilogue and product overlap
 //   kBoxBytes              if staged: the width of one bulk store
@@ -20,12 +21,20 @@
 
 #include "ops/gemm/sm90/instructions.cuh"
 
+/// What only some Stores change.
+struct GemmDefaults {
+  static constexpr int kMoverWarps = 1;
+  static constexpr int kCluster = 1;      ///< Blocks that work together, other than by splitting K.
+  static constexpr int kEndingBytes = 0;  ///< Of shared memory.
+  static constexpr bool kWorksInStrips = false;
+};
+
 template <class C>
 struct GemmTile {
   static constexpr int kRows = 64 * C::kWarpgroups * C::kSlabs;
-  /// Of one team. A block has two more: one loads the operands, and one moves the epilogue's.
+  /// Of one team. A block has one more that loads the operands, and those that move the epilogue's.
   static constexpr int kWarps = 4 * C::kWarpgroups;
-  static constexpr int kThreads = 32 * (kWarps * C::kTeams + 2);
+  static constexpr int kThreads = 32 * (kWarps * C::kTeams + 1 + C::kMoverWarps);
   static constexpr int kStepChannels = C::kStepBytes / C::kInBytes;
   static constexpr int kOutBytes = sizeof(typename C::Out);
   static constexpr int kBoxColumns = C::kBoxBytes / kOutBytes;
@@ -41,7 +50,7 @@ struct GemmTile {
   static constexpr int kPieces = C::kColumns / 32;
   static constexpr int kWarpUnits = C::kSlabs * kPieces * 2, kUnits = kWarps * kWarpUnits;
   static constexpr int kBlockUnits = (kUnits + C::kSplit - 1) / C::kSplit;
-  static constexpr int kInboxBytes = C::kSplit > 1 ? kBlockUnits* C::kSplit * 1024 : 0;
+  static constexpr int kInboxBytes = C::kSplit > 1 ? kBlockUnits* C::kSplit * 1024 : C::kEndingBytes;
 
   using Sums = typename C::Sum[C::kSumSets * C::kSlabs][C::kColumns / 2];
 

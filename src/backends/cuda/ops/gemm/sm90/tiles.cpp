@@ -40,7 +40,7 @@ class TileList {
         rounds < tile.teams) {
       return;
     }
-    for (const int buffers : {1, 2, kMaxOutputBuffers}) {
+    for (const int buffers : {1, 2, 4}) {
       tile.output_buffers = static_cast<int>(std::min<std::int64_t>(rounds, buffers));
       if (tile.output_buffers < tile.teams) continue;
       for (tile.per_sm = 1; tile.per_sm <= std::min<std::int64_t>({rounds, tile.blocks_per_sm(problem_), 2});

@@ -1,4 +1,4 @@
-// The rival ways to compute a region that is rooted in a GEMM.
+// The rival ways to compute a region.
 #pragma once
 
 #include "backends/cuda/ops/gemm/sm90/hopper.hpp"
