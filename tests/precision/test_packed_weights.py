@@ -218,7 +218,9 @@ def quantised(layout, seed):
     }}"""
     codes, zeros = (np.roll(integers(kind, *each)[1], seed) for each in ((250, 250), shape))
     model = parse(text, 21, scales=np.abs(normal(*shape, seed=seed if shape else 0)) / 999)
-    return with_integers(model, codes=(kind, codes), zeros=(kind, zeros if shape else np.array(7 if kind == TensorProto.UINT4 else 120)))
+    return with_integers(
+        model, codes=(kind, codes), zeros=(kind, zeros if shape else np.array(7 if kind == TensorProto.UINT4 else 120))
+    )
 
 
 @pytest.mark.parametrize("layout", QUANTISED)

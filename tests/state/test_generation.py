@@ -26,6 +26,15 @@ def test_greedy_tokens_alone_and_in_a_batch(device, form):
     assert np.transpose(list(engine.generate(PROMPTS, max_new_tokens=12))).tolist() == expected
 
 
+def test_a_text_longer_than_a_sliced_table_of_positions_is_refused(device):
+    engine = tensorkiln.build(decoder("sliced"), device=device, optimization_level=0)
+    state = engine.state()
+    list(engine.generate([1] * (POSITIONS - 1), max_new_tokens=1, state=state))
+    with pytest.raises(tensorkiln.InvalidError, match="table of positions"):
+        list(engine.generate([1, 2], max_new_tokens=1, state=state))
+    assert state.length == POSITIONS - 1
+
+
 def test_a_stop_token_ends_its_own_text(engine):
     texts = [Oracle(MODEL).greedy(each, 10) for each in PROMPTS]
     stop = texts[0][3]

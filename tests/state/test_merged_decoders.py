@@ -25,7 +25,9 @@ def merged(start="masked", first_seed=0, causal=True):
             node.input[0] = "zero"
     shared = [] if first_seed else list(later.graph.initializer)
     branches = {
-        name: helper.make_graph(model.graph.node, name, [], model.graph.output, [] if shared else model.graph.initializer)
+        name: helper.make_graph(
+            model.graph.node, name, [], model.graph.output, [] if shared else model.graph.initializer
+        )
         for name, model in (("then_branch", later), ("else_branch", first))
     }
     choice = helper.make_node("If", ["use_cache_branch"], [each.name for each in later.graph.output], **branches)
@@ -47,8 +49,9 @@ def test_greedy_tokens_past_a_doubling_of_the_cache(start, device, tmp_path):
     assert np.transpose(list(engine.generate(prompts, max_new_tokens=8))).tolist() == expected
 
 
-def test_both_branches_write_the_cache_in_place(device, tmp_path):
-    tensorkiln.build(merged(), device=device, optimization_level=0, dump_ir=str(tmp_path))
+@pytest.mark.parametrize("start", ["masked", "counted", "sliced"])
+def test_both_branches_write_the_cache_in_place(start, device, tmp_path):
+    tensorkiln.build(merged(start), device=device, optimization_level=0, dump_ir=str(tmp_path))
     steps = next(tmp_path.glob("device-*-steps.txt")).read_text()
     assert "Concat" not in steps and "cached=true" in steps
 

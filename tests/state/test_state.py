@@ -84,7 +84,7 @@ def test_a_long_half_precision_cache(device, form):
     assert {layer.precision for layer in engine.layers if layer.op == "Attention"} == {"fp16"} or device == "cpu"
 
 
-@pytest.mark.parametrize("form", ["masked", "unmasked"])
+@pytest.mark.parametrize("form", ["masked", "unmasked", "sliced"])
 def test_the_layers_do_not_depend_on_the_length_of_the_past(device, form):
     engine = tensorkiln.build(decoder(**FORMS[form]), device=device, optimization_level=0)
     prelude, rest = engine.segments

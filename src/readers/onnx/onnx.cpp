@@ -103,7 +103,12 @@ class MainGraph {
     const std::vector<DeclaredInput> declared = declare(nodes, outputs);
     const std::vector<Value> values = context_.declare_inputs(declared);
     Scope scope(import_, context_.builder);
-    for (std::size_t i = 0; i < declared.size(); ++i) scope.bind(declared[i].name, values[i]);
+    for (std::size_t i = 0; i < declared.size(); ++i) {
+      scope.bind(declared[i].name, values[i]);
+      for (int axis = 1; declared[i].name.starts_with("past_key_values.") && axis < values[i].rank(); ++axis) {
+        if (!values[i].dim(axis).is_constant()) import_.cache_lengths.push_back(values[i].dim(axis));
+      }
+    }
     const Items results = scope.run(nodes, outputs);
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       const Item& item = results[i];

@@ -37,6 +37,7 @@ struct Import {
   std::set<std::string> taken_names = {}, warnings = {};
   /// The tensors that are the integers of quantised weights, which a refit may change as it does floats.
   std::set<std::string_view> weight_codes = {};
+  Shape cache_lengths = {};  ///< The symbols on the axes of the inputs `past_key_values.*`, the batch aside.
 };
 
 /// The named values of one graph or function body.

@@ -133,6 +133,14 @@ Items split_op(Builder& b, const Call& c) {
   return {parts.begin(), parts.end()};
 }
 
+/// Whether it is `table[past : past + new]`, by which a decoder takes its positions. Were that clamped, as a Slice is,
+/// every later size would depend on the past.
+bool takes_new_positions(const Call& c, const Dim& rows, const Dim& start, const Dim& end) {
+  const Shape& pasts = c.scope().import().cache_lengths;
+  return rows.is_constant() && std::ranges::count(pasts, start) > 0 && (end - start).min() >= 0 &&
+         (end - start).max() > 0 && std::ranges::count((end - start).symbols(), start) == 0;
+}
+
 Value slice_op(Builder& b, const Call& c) {
   Value x = c[0];
   const std::optional<Ints> given_axes = c.known_list("axes", 3);
@@ -160,6 +168,9 @@ Value slice_op(Builder& b, const Call& c) {
     const Dim &start = (*starts)[i], &end = (*ends)[i];
     if (beyond(start, step) || beyond(end, back)) {
       x = narrow(b, x, axes[i], 0, 0);
+    } else if (step == 1 && !beyond(end, step) && takes_new_positions(c, x.dim(axes[i]), start, end)) {
+      b.require(end, Relation::kLessEqual, x.dim(axes[i]), "the text must fit the model's table of positions");
+      x = narrow(b, x, axes[i], start, end - start);
     } else {
       x = slice(b, x, axes[i], beyond(start, back) ? std::nullopt : std::optional(start),
                 beyond(end, step) ? std::nullopt : std::optional(end), step);
