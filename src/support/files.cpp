@@ -81,7 +81,8 @@ Bytes Bytes::read(const std::string& path) {
 
 Bytes Bytes::copy(std::span<const std::byte> source) {
   const auto block = std::static_pointer_cast<std::byte>(allocate_host(source.size()));
-  std::ranges::copy(source, block.get());
+  // GCC 12 compiles `ranges::copy` of these to a loop over single bytes.
+  if (!source.empty()) std::memcpy(block.get(), source.data(), source.size());
   return {block, source.size()};
 }
 
