@@ -13,6 +13,7 @@ constexpr DevicePassInfo kDevicePasses[] = {
     {kByteFunctionFusion, "byte_function_fusion", "CPU: joins element-wise steps from bytes to bytes into one table"},
     {kViewUntangling, "view_untangling", "GPU: moves a Reshape that would be a copy past a Slice or a MatMul"},
     {kChannelPacking, "channel_packing", "GPU: folds channel shuffles, splits and odd channel counts into weights"},
+    {kUpsamplingFolding, "upsampling_folding", "GPU: runs a 3x3 convolution of doubled pixels on the small image"},
     {kConcatChaining, "concat_chaining",
      "CPU and H100: builds a Concat on an earlier one that joins its leading parts"},
     {kConcatOutputFusion, "concat_output_fusion", "GPU: lets kernels write their parts straight into a Concat"},

@@ -13,6 +13,7 @@ enum class DevicePass {
   kByteFunctionFusion,
   kViewUntangling,
   kChannelPacking,
+  kUpsamplingFolding,
   kConcatChaining,
   kConcatOutputFusion,
   kFollowerFusion,

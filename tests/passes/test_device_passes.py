@@ -364,6 +364,16 @@ def test_view_untangling_multiplies_heads_where_they_lie(plan):
     assert [plan(parse(text), "cuda", *each)[0]["steps"].count("\n") for each in words] == [1, 2]
 
 
+@needs_stand_in
+def test_upsampling_folding_convolves_the_small_image(plan):
+    nodes = f"""{CHANNELS_LAST} twice = Constant<value_floats = [1.0, 1.0, 2.0, 2.0]>() large = Resize(image, , twice)
+        result = Conv<pads = [1, 1, 1, 1]>(large, w) {RESULT_LAST}"""
+    case = Case("", "cuda", "float[1, 16, 16, 32] x", nodes, [], weights={"w": (8, 32, 3, 3)})
+    assert "Resize{" not in plan(case.model(), "cuda")[0]["upsampling_folding"]
+    assert "Resize{" in plan(case.model(), "cuda", "--disable-passes", "upsampling_folding")[0]["concat_aliasing"]
+    assert re.search("upsampling_folding keeps .*: another node reads", plan(case.model("large"), "cuda")[1])
+
+
 def test_byte_function_fusion_makes_one_layer_of_a_quantised_activation(plan):
     text = """g (uint8[8, 64] x) => (uint8[8, 64] y) {
         a = DequantizeLinear(x, step, zero)  b = Tanh(a)  q = QuantizeLinear(b, step, zero)
@@ -430,5 +440,5 @@ def test_the_architecture_page_shows_a_real_build(plan, tmp_path):
 def test_every_device_pass_is_tested_and_listed(plan, kiln):
     dumps, _ = plan(CASES[0].model(), "cpu")
     tested = {case.name for case in CASES} | {"concat_chaining", "append_fusion", "byte_function_fusion"}
-    tested |= {"channel_packing", "view_untangling"}
+    tested |= {"channel_packing", "upsampling_folding", "view_untangling"}
     assert set(dumps) - {"steps", "kernels"} == tested <= {row["name"] for row in kiln.json("passes")["passes"]}

@@ -68,6 +68,13 @@ TEST(GpuRewrites, ShufflesAndOddChannelsVanishIntoTheWeights) {
   }
 }
 
+TEST(GpuRewrites, OnlyAResizeThatRepeatsEachPixelFoldsIntoItsConvolution) {
+  const OpCases cases = gpu_layer_cases();
+  const Graph graph =
+      checked_rewrite(std::ranges::find(cases.all(), "Upsampling_float32", &OpCases::Case::name)->define).value();
+  EXPECT_EQ(std::ranges::count_if(graph.nodes(), [](const Node* node) { return node->op.is<op::Resize>(); }), 1);
+}
+
 TEST(GpuRewrites, MergedHeadsNeedNoCopy) {
   const Graph graph =
       checked_rewrite([](Model& m) {

@@ -252,6 +252,21 @@ void step_fusible_block(Generator& g, const Item& item) {
   });
 }
 
+void step_upsampled_conv(Generator& g, const Item& item) {
+  on_image(g, item.value, [&](Value x) {
+    if (x.rank() != 4) return x;
+    const op::Resize resize{{x.dim(0), x.dim(1) * 2, x.dim(2) * 2, x.dim(3)},
+                            {1, 2, 2, 1},
+                            Interpolation::kNearest,
+                            g.one_of({ResizeCoordinates::kAsymmetric, ResizeCoordinates::kHalfPixel}),
+                            g.one_of({NearestRounding::kFloor, NearestRounding::kRoundPreferFloor})};
+    const std::int64_t channels = x.dim(3).value();
+    const Value weights = random_weights(g, {g.width(), 3, 3, channels}, 9 * channels, 0);
+    g.spreads_nan = true;
+    return g.m.add(op::Conv{{{1, 1}, {1, 1}, {1, 1}, {1, 1}}}, {g.m.add(resize, {x}), weights});
+  });
+}
+
 void step_flatten_into_dense(Generator& g, const Item& x) {
   if (x.value.rank() < 3) return;
   const Value rows = flatten(g.m, x.value, 1);
@@ -298,6 +313,7 @@ std::vector<Step> network_steps() {
           step_squeeze_and_excite,
           step_channel_block,
           step_fusible_block,
+          step_upsampled_conv,
           step_fp8_layer,
           step_quantised_layer};
 }

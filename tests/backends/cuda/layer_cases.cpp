@@ -169,6 +169,22 @@ void define_excitations(Model& m, DType type) {
   }
 }
 
+void define_upsampling(Model& m, DType type) {
+  m.tolerance = type == kF16 ? 4e-3 : 2e-5;
+  const Dim n = m.dynamic("n", {2, 1}), height = m.dynamic("height", {19, 1});
+  const Value x = m.input(type, {n, height, 17, 32});
+  using enum NearestRounding;
+  for (const auto& [coordinates, rounding] : {std::pair(ResizeCoordinates::kAsymmetric, kFloor),
+                                              {ResizeCoordinates::kHalfPixel, kRoundPreferCeil},
+                                              {ResizeCoordinates::kTfHalfPixelForNearest, kFloor},
+                                              {ResizeCoordinates::kHalfPixel, kFloor}}) {
+    const op::Resize resize{{n, height * 2, 34, 32}, {1, 2, 2, 1}, Interpolation::kNearest, coordinates, rounding};
+    const std::int64_t outputs = rounding == kFloor ? 24 : 3;
+    const Value y = m.add(op::Conv{padded_window(1, 1)}, {m.add(resize, {x}), m.weight(type, {outputs, 3, 3, 32})});
+    m.output(rectified(m, add(m, y, m.weight(type, {outputs}))));
+  }
+}
+
 void define_dense_blocks(Model& m, DType type) {
   m.tolerance = type == kF16 ? 8e-3 : 2e-5;
   Value x = pointwise(m, m.input(type, {odd_batch(m), 13, 11, 16}), 64);
@@ -352,6 +368,7 @@ OpCases gpu_layer_cases() {
   cases.add("GroupNorms", {kF16, kF32}, define_group_norms);
   cases.add("ShuffledChannels", {kF16, kF32}, define_shuffled_channels);
   cases.add("Excitations", {kF16, kF32}, define_excitations);
+  cases.add("Upsampling", {kF16, kF32}, define_upsampling);
   cases.add("DenseBlocks", {kF16}, define_dense_blocks);
   cases.add("RepeatedScatters", {kF32, kF16, kF64, kI32, kU8}, define_repeated_scatters);
   cases.add("ExtremeSums", define_extreme_sums);

@@ -30,6 +30,7 @@ std::optional<Graph> rewrite_layouts(const Graph& graph, const DeviceProperties&
   };
   apply(DevicePass::kViewUntangling, untangle_views);
   apply(DevicePass::kChannelPacking, [&](const Graph& g) { return pack_channels(g, options.reporter); });
+  apply(DevicePass::kUpsamplingFolding, [&](const Graph& g) { return fold_upsampling(g, options); });
   if (!gpu.uses_warpgroups()) return current;
   apply(DevicePass::kConcatChaining, [&](const Graph& g) {
     return chain_concats(g, options.reporter,

@@ -12,8 +12,10 @@ namespace kiln::cuda {
 std::optional<Graph> pack_channels(const Graph& graph, const Reporter& reporter);
 /// Moves a Reshape that strides cannot express past the Slice or MatMul that reads it, which spares a copy.
 std::optional<Graph> untangle_views(const Graph& graph);
+/// Makes a Resize that doubles each pixel, and the 3 x 3 convolution after it, a 2 x 2 one of the small image.
+std::optional<Graph> fold_upsampling(const Graph& graph, const BackendOptions& options);
 
-/// Runs those two, and concat_chaining.
+/// Runs those, and concat_chaining.
 std::optional<Graph> rewrite_layouts(const Graph& graph, const DeviceProperties& gpu, const BackendOptions& options);
 
 }  // namespace kiln::cuda

@@ -110,7 +110,8 @@ class BiasReaders {
       types.push_back(operand.window.dtype());
     }
     const std::string call = g_.call_program(elementwise_work(node)[0].program, types);
-    return format("{}    UNROLL for (int j = 0; j < {}; ++j) {}{}", body, width_, call, g_.round_result(node, width_));
+    const std::string rounding = g_.device().config().strict_types ? g_.round_result(node, width_) : "";
+    return format("{}    UNROLL for (int j = 0; j < {}; ++j) {}{}", body, width_, call, rounding);
   }
 
   std::string reader(const BiasPlace& place) {

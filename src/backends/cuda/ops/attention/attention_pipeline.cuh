@@ -100,8 +100,9 @@ struct AttentionPipeline : Bounds<C::kQueryWarps * 32 + 128, 1> {
         memory.keys.release();
         softmax.weigh(scores, keys.first + i * kKeys);
         hold(scores);
-        // Without a loop between them, the assembler would move the next wait above the exponentials.
-        memory.values.next().wait_until_full();
+        // The assembler would move the exponentials below the wait for the product, but for a loop that needs them.
+        const auto next = memory.values.next();
+        barrier_wait(next.full(), next.parity + (softmax.sum[0] + softmax.sum[1] < 0));
         wait_for_products<0>();
         hold(values), hold(scores);
         memory.values.release();

@@ -55,7 +55,7 @@ std::vector<AttentionVariant> tiled_variants(const AttentionSizes& sizes, const 
 
 /// The longest tile of keys whose scores and weights fit in a thread's registers beside its values; maybe 0.
 std::int64_t longest_key_tile(const AttentionSizes& sizes, std::int64_t query_warps, const DeviceProperties& gpu) {
-  const std::int64_t registers = (query_warps == 8 ? 196 : 130) - (sizes.always_adds_bias ? 24 : 0);
+  const std::int64_t registers = query_warps == 8 ? 196 : 130;
   AttentionVariant variant{query_warps, 1, (registers - round_up(sizes.values, 16) / 2) * 4 / 3 / 16 * 16};
   while (variant.warp_keys > 0 && sizes.shared_bytes(variant, {}) > gpu.shared_per_block) variant.warp_keys -= 16;
   return variant.warp_keys;
@@ -76,7 +76,9 @@ std::vector<AttentionVariant> pipeline_variants(const AttentionSizes& sizes, con
   std::vector<AttentionVariant> variants;
   if (!sizes.suits_pipeline || queries <= 64 || heads * ceil_div(queries, 128) * 4 < gpu.sm_count) return variants;
   for (const std::int64_t query_warps : {8, 12}) {
-    const std::int64_t longest = longest_key_tile(sizes, query_warps, gpu);
+    // A bias needs registers too.
+    const std::int64_t longest =
+        std::min<std::int64_t>(longest_key_tile(sizes, query_warps, gpu), sizes.always_adds_bias ? 128 : 256);
     if (longest < 64) continue;
     for (const std::int64_t limit : {std::min<std::int64_t>(longest, 128), longest}) {
       const std::int64_t even = round_up(ceil_div(keys, ceil_div(keys, limit)), 16);
@@ -147,7 +149,8 @@ std::vector<AttentionVariant> attention_variants(const AttentionSizes& sizes, co
   const std::int64_t keys = sizes.keys.evaluate(symbols);
   // The others were never close there, unless by the chance of a mask that the tuner has made up.
   if (!pipelines.empty() && keys >= 1024 && !sizes.always_adds_bias) variants.resize(sizes.skips_keys ? 0 : 1);
-  variants.insert(keys >= 256 ? variants.begin() : variants.end(), pipelines.begin(), pipelines.end());
+  variants.insert(keys >= 256 && !sizes.always_adds_bias ? variants.begin() : variants.end(), pipelines.begin(),
+                  pipelines.end());
   return variants;
 }
 

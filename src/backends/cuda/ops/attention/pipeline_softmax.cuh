@@ -16,7 +16,8 @@ struct PipelineSoftmax {
   const int query;
   const bool adds_bias;
   KeySpan spans[2];
-  f32 peak[2] = {-infinity(), -infinity()}, sum[2] = {}, decay[2];
+  f32 peak[2] = {-infinity(), -infinity()}, sum[2] = {}, offset[2] = {}, decay[2] = {};
+  bool has_risen = false, has_large_peak = false;  // In any query of the warp.
 
   DEV PipelineSoftmax(const C& params, const Tile& tile, int warp, bool is_plain)
       : p(params),
@@ -35,6 +36,7 @@ struct PipelineSoftmax {
 
   DEV int row(int r) const { return min(query + 8 * r, p.queries() - 1); }
   DEV bool scales_late() const { return kCanScaleLate<C> && !adds_bias; }
+  DEV f32 exponent() const { return scales_late() ? f32(C::kScale) * kLog2E : kLog2E; }
 
   DEV void add_bias(Scores& scores, int first_key) const {
     constexpr int kWidth = smaller(C::kBiasWidth, 2);
@@ -66,7 +68,7 @@ struct PipelineSoftmax {
     }
   }
 
-  /// Turns products into weights, and sets the `decay` of what came before them.
+  /// Turns products into weights.
   DEV void weigh(Scores& scores, int first_key) {
     if (!scales_late()) {
       UNROLL
@@ -76,42 +78,49 @@ struct PipelineSoftmax {
       }
     }
     hide(scores, first_key);
-    const f32 exponent = scales_late() ? f32(C::kScale) * kLog2E : kLog2E;
-    f32 base[2], offset[2];
+    f32 top[2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      f32 highest[2] = {peak[r], scores[0][2 * r + 1]};
+      f32 highest[2] = {scores[0][2 * r], scores[0][2 * r + 1]};
       UNROLL
-      for (int e = 0; e < kKeys / 4; ++e) {
-        if (e != 1) highest[e % 2] = fmaxf(highest[e % 2], scores[e / 2][2 * r + e % 2]);
-      }
-      f32 top = fmaxf(highest[0], highest[1]);
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-      base[r] = finite_or_zero(top), offset[r] = base[r] * exponent;
-      decay[r] = quick_exp2((peak[r] - base[r]) * exponent);
-      peak[r] = top;
+      for (int e = 2; e < kKeys / 4; ++e) highest[e % 2] = fmaxf(highest[e % 2], scores[e / 2][2 * r + e % 2]);
+      top[r] = fmaxf(highest[0], highest[1]);
     }
-    // One multiply-add scales and shifts a score, unless the rounding of a large shift would show.
-    constexpr f32 kLargestOffset = 256;
-    if (__any_sync(~0u, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLargestOffset)) {
+    // Weights of up to 2^8 fit in any type, so the peak may lag that far, and most tiles leave it alone.
+    has_risen = __any_sync(~0u, fmaxf(top[0] - peak[0], top[1] - peak[1]) * exponent() > 8);
+    if (has_risen) raise_peaks(top);
+    if (has_large_peak) {
       UNROLL
-      for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] -= base[i / 2 % 2];
+      for (int i = 0; i < kKeys / 2; ++i) scores[i / 4][i % 4] -= finite_or_zero(peak[i / 2 % 2]);
       hold(scores);
-      offset[0] = offset[1] = 0;
     }
-    UNROLL
-    for (int r = 0; r < 2; ++r) sum[r] *= decay[r];
     UNROLL
     for (int i = 0; i < kKeys / 2; ++i) {
       f32& score = scores[i / 4][i % 4];
-      sum[i / 2 % 2] += score = quick_exp2(score * exponent - offset[i / 2 % 2]);
+      sum[i / 2 % 2] += score = quick_exp2(score * exponent() - offset[i / 2 % 2]);
     }
   }
 
+  DEV void raise_peaks(f32 (&top)[2]) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      top[r] = fmaxf(top[r], __shfl_xor_sync(~0u, top[r], 1));
+      top[r] = fmaxf(fmaxf(top[r], __shfl_xor_sync(~0u, top[r], 2)), peak[r]);
+      decay[r] = quick_exp2((peak[r] - finite_or_zero(top[r])) * exponent());
+      sum[r] *= decay[r];
+      peak[r] = top[r], offset[r] = finite_or_zero(top[r]) * exponent();
+    }
+    // One multiply-add scales and shifts a score, unless the rounding of a large shift would show.
+    has_large_peak = __any_sync(~0u, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > 256);
+    if (has_large_peak) offset[0] = offset[1] = 0;
+  }
+
+  /// Scales what came before the last tile to its peaks.
   DEV void fade(Values& values) const {
+    if (!has_risen) return;
     UNROLL
     for (int i = 0; i < kPaddedValues / 2; ++i) values[i / 4][i % 4] *= decay[i / 2 % 2];
+    hold(values);
   }
 
   /// Neighbouring lanes trade values, so that each writes four and a row's lanes whole sectors.

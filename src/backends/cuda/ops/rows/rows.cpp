@@ -100,12 +100,19 @@ std::vector<TeamVariant> team_variants(const DeviceProperties& gpu, std::int64_t
   std::int64_t team = 1, cluster = 1;
   while (team * across < 32 && turns(team) > (teams * team < enough ? 1 : kMaxKept)) team *= 2;
   while (team * across < kMaxThreads && turns(team) > (keeps || teams * team < enough ? kMaxKept : 16)) team *= 2;
-  while (gpu.capability >= 90 && !gpu.portable && cluster < kMaxCluster && turns(team * cluster) > kMaxKept &&
+  const bool has_clusters = gpu.capability >= 90 && !gpu.portable && team * across > 32;
+  while (has_clusters && cluster < kMaxCluster && turns(team * cluster) > kMaxKept &&
          ceil_div(teams, across) * cluster * 2 <= gpu.sm_count) {
     cluster *= 2;
   }
   std::vector<TeamVariant> variants = {variant(team, cluster)};
   if (cluster > 1) variants.push_back(variant(team, 1));
+  // Blocks that read long rows are too few to keep the memory busy, unless several share each SM.
+  for (std::int64_t more = 2 * cluster; more <= std::min(kMaxCluster, 4 * cluster) && !keeps; more *= 2) {
+    if (has_clusters && turns(team * more) >= kMaxKept && ceil_div(teams, across) * more <= 4 * gpu.sm_count) {
+      variants.push_back(variant(team, more));
+    }
+  }
   for (const std::int64_t narrower : {team / 2, team / 4}) {
     if (!keeps && narrower * across >= 128) variants.push_back(variant(narrower, cluster));
   }

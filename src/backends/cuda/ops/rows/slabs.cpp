@@ -55,8 +55,7 @@ void SlabLayout::define(Generator& g) const {
 
 void SlabLayout::add_variants(std::vector<TeamVariant>& variants, const Bindings& symbols) const {
   if (!is_worth_timing(symbols)) return;
-  std::vector<TeamVariant> own = {{kSlabThreads, 0, 1, 4}, {kSlabThreads, 0, 1, 8}, {kSlabThreads, 0, 2, 2}};
-  if (columns() <= kSlabThreads / 2) own.push_back({kSlabThreads / 2, 0, 3, 4});
+  const std::vector<TeamVariant> own = {{kSlabThreads, 0, 1, 4}, {kSlabThreads, 0, 1, 8}, {kSlabThreads, 0, 2, 2}};
   const bool is_likelier = pixels.evaluate(symbols) * group_channels > kRowOfABlock;
   variants.insert(is_likelier ? variants.begin() : variants.end(), own.begin(), own.end());
 }
