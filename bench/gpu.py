@@ -13,6 +13,7 @@ import logging
 import multiprocessing
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ import torch
 from gpu_measure import LIMITS, BoundEngine, build, expected_ends
 from gpu_peer import MODES, Peer
 from models import MODELS
-from varied_networks import VARIED
+from varied_networks import VARIED, model_path
 
 import tensorkiln
 
@@ -104,6 +105,9 @@ def excusing_peer(seconds: float) -> Iterator[None]:
 
 def run_case(case: Case, arguments: argparse.Namespace, parent: Connection, gpu: Lock) -> None:
     torch.set_num_threads(2)
+    started = time.monotonic()
+    if case.model in VARIED:  # Its export takes as long as its oracle and its peer, so they overlap.
+        threading.Thread(target=model_path, args=(case.model, case.batch)).start()
     expected_ends(case.model, case.batch)
     peer = None
     if arguments.peer and case.precision != "int8":
@@ -114,6 +118,7 @@ def run_case(case: Case, arguments: argparse.Namespace, parent: Connection, gpu:
     def wait_for_turn(step: str = "timing kernels", _fraction: float = 0) -> None:
         nonlocal has_turn
         if step == "timing kernels" and not has_turn:
+            print(f"{case.model}:{case.batch} is ready after {time.monotonic() - started:.0f} s", file=sys.stderr)
             parent.send("ready")
             has_turn = parent.recv()
 

@@ -4,10 +4,10 @@ Some are cut to a few layers, to export quickly. The denoiser and the VAE need t
 """
 
 import argparse
+import fcntl
 import functools
 import subprocess
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Network:
     make: Callable[[], nn.Module]
     inputs: Inputs
     batch: int  # The one in docs/performance.md.
-    dynamo: bool = False  # Whether it needs PyTorch's newer exporter, which is several times slower.
+    dynamo: bool = False  # Whether it takes PyTorch's newer exporter.
 
 
 class FirstResult(nn.Module):
@@ -146,7 +146,7 @@ VARIED = {
     "upscaler": Network(upscaler, floats(3, 256, 256), 1),
     "sam": Network(sam, floats(3, 1024, 1024), 1),
     "whisper": Network(whisper, floats(80, 3000), 8),
-    "modernbert": Network(modernbert, tokens(4096), 4),
+    "modernbert": Network(modernbert, tokens(4096), 4, dynamo=True),
 }
 
 
@@ -159,7 +159,8 @@ def example_inputs(name: str, batch: int, device: str = "cuda", seed: int = 1) -
 def create(name: str, device: str = "cuda") -> nn.Module:
     """A network in evaluation mode, with the same weights on every call."""
     torch.manual_seed(0)
-    network = VARIED[name].make().eval()
+    with torch.device(device):
+        network = VARIED[name].make().eval()
     # BatchNorm gets real statistics, damped so that rounding is not amplified layer after layer.
     norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d)]
     for norm in norms:
@@ -202,15 +203,15 @@ def export(name: str, batch: int, path: Path) -> None:
 def model_path(name: str, batch: int) -> Path:
     """The ONNX file, in a folder of its own: beyond 2 GB its weights lie beside it."""
     folder = cache_folder() / f"{name}_{batch}"
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            partial = Path(scratch, "partial")
-            partial.mkdir()
+    partial = folder.with_suffix(".partial")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(folder.with_name(f".{folder.name}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial.mkdir(exist_ok=True)
             command = [sys.executable, __file__, name, str(batch), str(partial / "model.onnx")]
             subprocess.run(command, check=True, stdout=sys.stderr)
-            if not folder.exists():
-                partial.rename(folder)
+            partial.rename(folder)
     return folder / "model.onnx"
 
 
