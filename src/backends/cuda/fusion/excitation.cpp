@@ -9,6 +9,8 @@ namespace {
 
 /// Every block reads the first layer's weights, and holds its share of the second's in registers.
 constexpr std::int64_t kMostSqueezingBytes = 128 << 10, kMostHidden = 64;
+/// From so many on, a GEMM shares its weights among them.
+constexpr std::int64_t kManyImages = 16;
 
 /// Whether the window gives all the pixels of each image one row of its buffer.
 bool is_by_image_and_channel(const Operand& window) {
@@ -48,7 +50,11 @@ void fuse_excitation(Fuser& fuser, const Device& /*device*/) {
         return "another node reads its result";
       const bool is_small = weights->shape[0].value() <= kMostHidden &&
                             std::cmp_less_equal(weights->buffer.constant()->bytes(), kMostSqueezingBytes);
-      return is_small ? "" : "its layers are too large for every block to repeat";
+      if (!is_small) return "its layers are too large for every block to repeat";
+      const Ints shape = evaluate(root.output().shape(), fuser.lowering().shapes.front());
+      const bool is_mostly_weights = 4 * weights->buffer.constant()->size() * shape[0] > 3 * element_count(shape);
+      return shape[0] >= kManyImages && is_mostly_weights ? "its weights would be read for each of many small images"
+                                                          : "";
     };
     if (!fuser.offer(gating, root, objection)) continue;
     fuser.offer(hidden.node(), gating, [] { return Objection(); });

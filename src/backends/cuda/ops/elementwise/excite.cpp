@@ -98,7 +98,6 @@ Step lower_excitation(Generator g) {
     const auto all = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(channels));
     std::vector<ExciteVariant> variants = {{512, std::min<std::int64_t>(all, 64), 1}};
     if (all > 64) variants.push_back({512, std::min<std::int64_t>(all, 256), 1});
-    if (all > 256 && images.evaluate(symbols) * ceil_div(channels, 256) > sm_count) variants.push_back({512, 512, 1});
     if (images.evaluate(symbols) * ceil_div(channels, 64) > sm_count) std::ranges::reverse(variants);
     if (product(result.shape()).evaluate(symbols) >= 1 << 21) variants.push_back({256, variants[0].slice, 3});
     return variants;
