@@ -1,6 +1,6 @@
 """Fused attention on the GPU, in TFLOP/s, beside cuDNN's as PyTorch calls it.
 
-python bench/attention.py                           # the table in docs/performance.md
+python bench/attention.py                           # heads of 64, 128 and 256, with and without a mask
 python bench/attention.py 8,12,1500,64 1,16,4096,128:causal:bf16
 
 A case is batch, heads, tokens and the size of a head. A causal one counts half the operations. Each figure is the

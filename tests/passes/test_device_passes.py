@@ -357,8 +357,8 @@ def test_channel_packing_pads_odd_channels_unless_they_are_seen(plan):
 @needs_stand_in
 def test_view_untangling_multiplies_heads_where_they_lie(plan):
     text = """g (float[2, 64, 4, 32] x) => (float[] y) {
-        merged = Constant<value_ints = [8, 64, 32]>() heads = Transpose<perm = [0, 2, 1, 3]>(x) a = Reshape(heads, merged)
-        b = Transpose<perm = [0, 2, 1]>(a) y = MatMul(a, b)
+        merged = Constant<value_ints = [8, 64, 32]>() heads = Transpose<perm = [0, 2, 1, 3]>(x)
+        a = Reshape(heads, merged) b = Transpose<perm = [0, 2, 1]>(a) y = MatMul(a, b)
     }"""
     words = ([], ["--disable-passes", "view_untangling"])
     assert [plan(parse(text), "cuda", *each)[0]["steps"].count("\n") for each in words] == [1, 2]

@@ -76,7 +76,8 @@ Step lower_excitation(Generator g) {
   const Node& gating = *g.region().fused_into(g.node(), DevicePass::kExcitationFusion);
   const Node& squeezing = *g.region().fused_into(gating, DevicePass::kExcitationFusion);
   const Operand squeezing_weights = dense_weights(squeezing).value();
-  const Dim images = result.dim(0), pixels = product_of(result.shape(), 1, result.shape().size() - 1);
+  const Dim& images = result.dim(0);
+  const Dim pixels = product_of(result.shape(), 1, result.shape().size() - 1);
   const std::int64_t channels = result.dim(-1).value();
   const int width = width_dividing(channels, vector_limit(result.dtype()));
   const int input_width = width_dividing(squeezing_weights.shape[1], vector_limit(squeezing_weights.dtype()));

@@ -30,8 +30,8 @@ std::optional<SlabLayout> SlabLayout::of(const Generator& g, const Node& norm) {
   }
   const Dim channels = runs[2] * runs[3];
   if (compute_type(x.dtype()) != DType::kFloat32 || !channels.is_constant() || channels == 0) return std::nullopt;
-  const SlabLayout layout{runs[0],         runs[1],          runs[2].value(),
-                          runs[3].value(), g.gpu().sm_count, width_dividing(channels, vector_limit(x.dtype()))};
+  SlabLayout layout{runs[0],         runs[1],          runs[2].value(),
+                    runs[3].value(), g.gpu().sm_count, width_dividing(channels, vector_limit(x.dtype()))};
   const auto is_worth_timing = std::bind_front(&SlabLayout::is_worth_timing, &layout);
   if (layout.columns() > kSlabThreads || std::ranges::none_of(g.lowering().shapes, is_worth_timing))
     return std::nullopt;
