@@ -11,10 +11,10 @@
 namespace kiln::cuda {
 namespace {
 
-/// A warp holds its left operand's whole depth in registers.
+/// The products are unrolled over their whole depth.
 constexpr int kDeepestSeparable = 256;
 constexpr int kMostSeparableTaps = 49;
-constexpr std::size_t kSeparableCandidates = 4;
+constexpr std::size_t kSeparableCandidates = 5;
 
 struct SeparableVariant {
   std::int64_t tile_y = 1, tile_x = 1, slices = 1, threads = 256;
@@ -84,21 +84,23 @@ double separable_microseconds(const SeparableSizes& sizes, const SeparableVarian
     all += static_cast<double>(items * instructions);
     longest += static_cast<double>(ceil_div(items, warps) * instructions + 20);
   };
-  const int strip_span = (kStripPixels - 1) * l.stride_x + l.kernel_x;
+  const int strip = l.strip(static_cast<int>(variant.threads)), strip_span = (strip - 1) * l.stride_x + l.kernel_x;
   add_phase(ceil_div(l.window_rows() * (l.inputs ? l.inputs : l.slice()), 256), 25);
   if (l.inputs) add_phase(l.window_rows() / 16 * squares, 55 + l.padded(l.inputs) / 3);
-  add_phase(ceil_div(l.pixels() / kStripPixels * l.slice(), 64), 60 + l.kernel_y * (3 * strip_span + 9 * l.kernel_x));
+  add_phase(ceil_div(l.pixels() / strip * l.slice(), 64),
+            25 + 9 * strip + l.kernel_y * (3 * strip_span + (2 * strip + 1) * l.kernel_x));
   if (l.outputs) add_phase(l.padded(l.pixels()) * l.padded(l.outputs) / 256, 25 + l.slice() / 3);
   if (l.outputs) add_phase(ceil_div(l.own_pixels() * l.outputs, 128), 40 + 5 * l.slices);
   const double weight_bytes = 2.0 * l.slice() * (l.inputs + l.outputs + 2 * l.kernel_y * l.kernel_x);
   const auto rounds =
       static_cast<double>(ceil_div(sizes.blocks(variant, symbols), gpu.sms_for_clusters_of(l.outputs ? l.slices : 1)));
-  const double resident =
-      std::min<double>(gpu.shared_per_sm / (l.bytes() + 1024), 1024.0 / static_cast<double>(variant.threads));
+  const double resident = std::min<double>(gpu.shared_per_sm / (l.bytes() + 1024),
+                                           static_cast<double>(kSeparableThreadsPerSm / variant.threads));
   const double latency = longest * kWarpCycles / kCycles + (l.outputs && l.slices > 1 ? kClusterSum : 0);
   const double busy = (all + weight_bytes / 40) / 2 / kCycles, fetch = weight_bytes / kIntake;
   const double later_rounds = std::ceil(rounds / resident) - 1;
-  return kLaunchAndLoad + fetch / 4 + std::max(rounds * busy, latency + later_rounds * (latency + fetch + 0.7)) +
+  return kLaunchAndLoad + (resident > 1 ? fetch / 4 : fetch) +
+         std::max(rounds * busy, latency + later_rounds * (latency + fetch + 0.7)) +
          0.2 * std::min(rounds * busy, latency);
 }
 

@@ -9,15 +9,16 @@
 #include "device/mma.cuh"
 #include "device/prelude.cuh"
 #include "ops/depthwise/separable_layout.cuh"
+#include "ops/gemm/sm90/instructions.cuh"
 
 template <class C>
-struct Separable : Bounds<C::kThreads> {
+struct Separable : Bounds<C::kThreads, kiln::cuda::kSeparableThreadsPerSm / C::kThreads> {
   using T = typename C::T;
   using Layout = kiln::cuda::SeparableLayout;
   static constexpr Layout kLayout = {C::kInputs,  C::kHidden,        C::kOutputs, C::kKernelY, C::kKernelX, C::kStrideY,
                                      C::kStrideX, C::kConstantBytes, C::kTileY,   C::kTileX,   C::kSlices};
   static constexpr bool kExpands = C::kInputs > 0, kProjects = C::kOutputs > 0;
-  static constexpr int kCluster = kProjects ? C::kSlices : 1, kStrip = kiln::cuda::kStripPixels;
+  static constexpr int kCluster = kProjects ? C::kSlices : 1, kStrip = kLayout.strip(C::kThreads);
   static constexpr int kSlice = kLayout.slice(), kPairs = kSlice / 2, kPitch = Layout::pitch(kSlice);
   static constexpr int kSpanX = kLayout.span_x(), kWindowPixels = kLayout.span_y() * kSpanX;
   static constexpr int kWindowRows = kLayout.window_rows(), kPixels = kLayout.pixels();
@@ -25,7 +26,7 @@ struct Separable : Bounds<C::kThreads> {
   static constexpr int kInputAt = kLayout.input_at(), kExpansionAt = kLayout.expansion_at();
   static constexpr int kFilteredAt = kLayout.filtered_at(), kProjectionAt = kLayout.projection_at();
   static constexpr int kSumsAt = kLayout.sums_at(), kFiltersAt = kLayout.filters_at();
-  static constexpr int kConstantsAt = kLayout.constants_at();
+  static constexpr int kConstantsAt = kLayout.constants_at(), kBarrierAt = kLayout.barrier_at();
 
   /// For two neighbouring channels.
   struct alignas(8) Constants {
@@ -115,20 +116,23 @@ struct Separable : Bounds<C::kThreads> {
     NO_UNROLL
     for (u32 square = warp * kSquares / kWarps; square < end;) {
       const u32 row = square / kAcross * 16, row_end = min(end, (square / kAcross + 1) * kAcross);
+      const char* const inputs = shared_memory + a + (row + lane % 16) * kRowBytes + lane / 16 * 16;
+      // A shallow left operand stays in registers for the whole row.
+      constexpr bool kIsShallow = kSteps <= 3;
       u32 left[kSteps][4];
       UNROLL
-      for (int k = 0; k < kSteps; ++k)
-        load_matrices(left[k], shared_memory + a + (row + lane % 16) * kRowBytes + lane / 16 * 16 + 32 * k);
+      for (int k = 0; k < kSteps * kIsShallow; ++k) load_matrices(left[k], inputs + 32 * k);
       const auto upper = for_row(row + lane / 4), lower = for_row(row + lane / 4 + 8);
       NO_UNROLL
       for (u32 column = square % kAcross * 16; square < row_end; ++square, column += 16) {
         const char* weights = shared_memory + b + (column + lane % 8 + lane / 16 * 8) * kRowBytes + lane / 8 % 2 * 16;
         // A deep product has two chains of sums, since each instruction waits for the one before.
-        constexpr int kChains = kSteps > 3 ? 2 : 1;
+        constexpr int kChains = kIsShallow ? 1 : 2;
         f32 sums[kChains][2][4] = {};
         UNROLL
         for (int k = 0; k < kSteps; ++k) {
           u32 right[4];
+          if (!kIsShallow) load_matrices(left[k], inputs + 32 * k);
           load_matrices(right, weights + 32 * k);
           mma<T, T>(sums[k % kChains][0], left[k], right);
           mma<T, T>(sums[k % kChains][1], left[k], right + 2);
@@ -206,26 +210,37 @@ struct Separable : Bounds<C::kThreads> {
     }
   }
 
-  /// Each pixel's sums go to the block that finishes it.
+  static DEV u32 inbox_barrier() { return shared_address(shared_memory) + kBarrierAt; }
+
+  /// No block may write to another before that has done this.
+  DEV void open_inbox() const {
+    if (threadIdx.x == 0) {
+      barrier_init(inbox_barrier(), 1);
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+      barrier_expect(inbox_barrier(),
+                     (kPixels - slice + kCluster - 1) / kCluster * kCluster * 4 * Layout::padded(C::kOutputs));
+    }
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  }
+
+  /// Each pixel's sums go to the block that finishes it, whose barrier counts their bytes.
   DEV void project() const {
     if constexpr (kCluster > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
     multiply<kPixels, C::kOutputs, kSlice>(kFilteredAt, kProjectionAt, [&](u32 pixel) INLINED {
-      u32 row = shared_address(shared_memory) + kSumsAt + (slice * kOwnPixels + pixel / kCluster) * kSumsPitch;
-      if constexpr (kCluster > 1) asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(row) : "r"(pixel % kCluster));
+      const u32 row = kSumsAt + (slice * kOwnPixels + pixel / kCluster) * kSumsPitch;
       return [row, pixel](const f32* sums, u32 channel) INLINED {
         if (kPixels % 16 != 0 && pixel >= kPixels) return;
-#define STORE_PAIR(space) \
-  asm volatile("st." space ".v2.f32 [%0], {%1, %2};" ::"r"(row + 4 * channel), "f"(sums[0]), "f"(sums[1]) : "memory")
         if constexpr (kCluster > 1) {
-          STORE_PAIR("shared::cluster");
+          send_pair_to_block(pixel % kCluster, shared_address(shared_memory) + row + 4 * channel, inbox_barrier(),
+                             sums);
         } else {
-          STORE_PAIR("shared");
+          store<2>(reinterpret_cast<f32*>(shared_memory + row) + channel, sums);
         }
-#undef STORE_PAIR
       };
     });
     if constexpr (kCluster > 1) {
-      asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+      barrier_wait(inbox_barrier(), 0);
     } else {
       __syncthreads();
     }
@@ -260,8 +275,7 @@ struct Separable : Bounds<C::kThreads> {
 
   static DEV void run(const C& p) {
     const Separable block(p);
-    // No block may write to another before that has started.
-    if constexpr (kCluster > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    if constexpr (kCluster > 1) block.open_inbox();
     block.copy_weights();
     p.begin();
     block.copy_input();

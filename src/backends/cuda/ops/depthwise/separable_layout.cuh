@@ -3,8 +3,10 @@
 
 namespace kiln::cuda {
 
-/// Neighbouring pixels that one thread of the depthwise convolution makes.
+/// The most neighbouring pixels that one thread of the depthwise convolution makes.
 constexpr int kStripPixels = 4;
+/// On one SM, which leaves each 64 registers. Two blocks of the largest size then fit, one of them the next kernel's.
+constexpr int kSeparableThreadsPerSm = 1024;
 
 struct SeparableLayout {
   /// Channels. `inputs` or `outputs` is 0 where there is no such pointwise convolution.
@@ -23,6 +25,11 @@ struct SeparableLayout {
   constexpr int span_x() const { return (tile_x - 1) * stride_x + kernel_x; }
   constexpr int window_rows() const { return padded(span_y() * span_x()); }
   constexpr int pixels() const { return tile_y * tile_x; }
+  /// Longer strips share more loads, and shorter ones keep more threads busy.
+  constexpr int strip(int threads) const {
+    const int pairs = pixels() * slice() / 2;
+    return pairs <= threads ? 1 : pairs <= 2 * threads ? 2 : kStripPixels;
+  }
   /// The pixels that each block of a cluster finishes.
   constexpr int own_pixels() const { return (pixels() + slices - 1) / slices; }
   constexpr int sums_pitch() const { return 4 * (padded(outputs) + 8); }
@@ -35,7 +42,8 @@ struct SeparableLayout {
   constexpr int sums_at() const { return projection_at() + padded(outputs) * pitch(slice()); }
   constexpr int filters_at() const { return sums_at() + (outputs ? slices * own_pixels() * sums_pitch() : 0); }
   constexpr int constants_at() const { return filters_at() + 4 * kernel_y * kernel_x * slice(); }
-  constexpr int bytes() const { return constants_at() + constant_bytes * slice(); }
+  constexpr int barrier_at() const { return constants_at() + constant_bytes * slice(); }
+  constexpr int bytes() const { return barrier_at() + 8; }
 };
 
 }  // namespace kiln::cuda

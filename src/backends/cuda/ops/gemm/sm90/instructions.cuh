@@ -86,6 +86,11 @@ DEV void send_to_block(u32 block, u32 address, u32 barrier, const u32* words) {
                ::"r"(address), "r"(barrier), "r"(block), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
+DEV void send_pair_to_block(u32 block, u32 address, u32 barrier, const f32* pair) {
+  asm volatile("{.reg .b32 to, bar; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 bar, %1, %2;"
+               "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%3, %4}, [bar];}"
+               ::"r"(address), "r"(barrier), "r"(block), "f"(pair[0]), "f"(pair[1]) : "memory");
+}
 
 // An instruction's text cannot come from a template, so a config holds this macro. The operands of `text` are two
 // descriptors and then the sums, which `sums`, one of the lists below, binds to registers of the kind `constraint`.
