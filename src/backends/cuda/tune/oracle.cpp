@@ -10,7 +10,6 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr std::int64_t kElementBudget = 8 << 20;
 constexpr int kShakes = 12;
 
 /// Four units in the last place of a 16-bit float. In FP32 it leaves room for long sums in any order.
@@ -46,12 +45,13 @@ Oracle::Oracle(const Step& step, reference::Excerpts::Source inputs, const Bindi
   }
 }
 
-std::optional<std::vector<double>> Oracle::evaluate(const Operand& output, const Ints& indices, int shake) const {
+std::optional<std::vector<double>> Oracle::evaluate(const Operand& output, const Ints& indices, std::int64_t budget,
+                                                    int shake) const {
   const auto filter = [&](Value value, const Ints& offsets, Tensor& elements) {
     if (shake > 0 && is_float(value.dtype())) elements = shaken(elements, value, offsets, shake, limit_ / 4);
   };
   try {
-    return reference::Excerpts(symbols_, inputs_, kElementBudget, filter).elements(output, indices).to_doubles();
+    return reference::Excerpts(symbols_, inputs_, budget, filter).elements(output, indices).to_doubles();
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -72,7 +72,7 @@ bool Oracle::is_within_reach(double got, const Operand& output, std::int64_t ind
   const std::optional<std::vector<double>> wanted = expected(output, {index});
   double reach = 0;
   for (int shake = 1; wanted && shake <= kShakes; ++shake) {
-    const std::optional<std::vector<double>> moved = evaluate(output, {index}, shake);
+    const std::optional<std::vector<double>> moved = evaluate(output, {index}, kLargestBudget, shake);
     if (!moved || are_close(got, moved->front(), typical, output.dtype())) return true;
     reach = std::max(reach, 2 * std::abs(moved->front() - wanted->front()));
     if (std::abs(got - wanted->front()) <= reach) return true;

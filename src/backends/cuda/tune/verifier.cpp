@@ -1,6 +1,7 @@
 #include "backends/cuda/tune/verifier.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -15,20 +16,25 @@ namespace kiln::cuda {
 namespace {
 
 /// A sample is a run of neighbours, which cost the Oracle little more than one of them.
-constexpr std::size_t kSamples = 32;
 constexpr std::int64_t kSampleLength = 8;
+/// Where each reads much, as in a norm of a whole image, there are fewer.
+struct Sampling {
+  std::size_t samples;
+  std::int64_t budget;
+};
+constexpr Sampling kSamplings[] = {{32, Oracle::kLargestBudget / 8}, {4, Oracle::kLargestBudget}};
 constexpr std::int64_t kLargestWholeOutput = 8 << 20;
 /// Of the elements that differ by more than rounding, the worst are put to the Oracle's slower question.
 constexpr std::size_t kDoubts = 6;
 
 // Each coordinate is the first or the last of its axis as often as it is anything else.
-std::vector<Ints> sample_indices(Ints shape) {
+std::vector<Ints> sample_indices(Ints shape, std::size_t count) {
   if (element_count(shape) == 0) return {};
   if (shape.empty()) shape = {1};
   const std::int64_t length = std::min(shape.back(), kSampleLength);
-  std::vector<Ints> samples(kSamples, Ints(length));
+  std::vector<Ints> samples(count, Ints(length));
   std::uint64_t state = 1;
-  for (std::size_t sample = 0; sample < kSamples; ++sample) {
+  for (std::size_t sample = 0; sample < count; ++sample) {
     std::int64_t index = 0;
     for (const std::int64_t& size : shape) {
       const std::int64_t last = size - (&size == &shape.back() ? length : 1);
@@ -77,12 +83,11 @@ class Check {
   }
 
   void find_wanted(const Choice& baseline) {
-    bool needs_baseline = false;
-    for (CheckedOutput& output : outputs_) needs_baseline |= !ask_oracle(output);
-    if (!needs_baseline) return;
-    run(baseline);
     for (CheckedOutput& output : outputs_) {
-      if (output.wanted.empty()) output.wanted = fetch_samples(output);
+      if (ask_oracle(output, kSamplings[0]) || ask_oracle(output, kSamplings[1])) continue;
+      choose_samples(output, kSamplings[0]);
+      run(baseline);
+      output.wanted = fetch_samples(output);
     }
   }
 
@@ -102,16 +107,22 @@ class Check {
     view.data = static_cast<std::byte*>(buffer) + offset * static_cast<std::int64_t>(size_of(view.dtype));
   }
 
-  bool ask_oracle(CheckedOutput& output) const {
-    const std::vector<Ints> samples = sample_indices(output.view.shape);
+  std::vector<Ints> choose_samples(CheckedOutput& output, const Sampling& sampling) const {
+    std::vector<Ints> samples = sample_indices(output.view.shape, sampling.samples);
+    output.indices.clear();
     for (const Ints& sample : samples) output.indices.insert(output.indices.end(), sample.begin(), sample.end());
+    return samples;
+  }
+
+  bool ask_oracle(CheckedOutput& output, const Sampling& sampling) const {
+    const std::vector<Ints> samples = choose_samples(output, sampling);
     std::vector<std::optional<std::vector<double>>> answers(samples.size());
-    if (samples.empty()) return true;
-    if (data_.is_consistent()) answers[0] = oracle_.expected(output.window, samples[0]);
-    if (!answers[0]) return false;
-    for_each_in_parallel(samples.size() - 1,
-                         [&](std::size_t i) { answers[i + 1] = oracle_.expected(output.window, samples[i + 1]); });
-    if (std::ranges::count(answers, std::optional<std::vector<double>>()) > 0) return false;
+    std::atomic<bool> has_answers = data_.is_consistent();
+    for_each_in_parallel(samples.size(), [&](std::size_t i) {
+      if (has_answers && !(answers[i] = oracle_.expected(output.window, samples[i], sampling.budget)))
+        has_answers = false;
+    });
+    if (!has_answers) return false;
     for (const auto& answer : answers) output.wanted.insert(output.wanted.end(), answer->begin(), answer->end());
     return true;
   }
