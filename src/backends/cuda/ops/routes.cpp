@@ -102,8 +102,8 @@ std::vector<Route> chain_routes(const RegionJob& job, hopper::Products& wgmma) {
 /// The mma.sync kernel is about half as fast on full tiles. But it has finer ones, and reads any input in place.
 double mma_sync_handicap(const hopper::Plan& plan) {
   const hopper::Term& term = plan.terms[0];
-  const double depth = static_cast<double>(term.taps() * term.channels() / term.groups);
-  const double used_depth = depth * plan.element_bytes() / (plan.problem.steps * plan.problem.step_bytes);
+  const std::int64_t depth_bytes = term.taps() * term.channels() / term.groups * plan.element_bytes();
+  const double used_depth = static_cast<double>(depth_bytes) / (plan.problem.steps * plan.problem.step_bytes);
   const double used_columns = static_cast<double>(plan.channels()) / plan.problem.columns;
   const double used = used_depth * used_columns;
   return term.repack.empty() ? 1.1 + 0.9 * used : 1.05 + 0.3 * used;

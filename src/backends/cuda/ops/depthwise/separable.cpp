@@ -94,8 +94,8 @@ double separable_microseconds(const SeparableSizes& sizes, const SeparableVarian
   const double weight_bytes = 2.0 * l.slice() * (l.inputs + l.outputs + 2 * l.kernel_y * l.kernel_x);
   const auto rounds =
       static_cast<double>(ceil_div(sizes.blocks(variant, symbols), gpu.sms_for_clusters_of(l.outputs ? l.slices : 1)));
-  const double resident = std::min<double>(gpu.shared_per_sm / (l.bytes() + 1024),
-                                           static_cast<double>(kSeparableThreadsPerSm / variant.threads));
+  const int resident =
+      std::min(gpu.shared_per_sm / (l.bytes() + 1024), kSeparableThreadsPerSm / static_cast<int>(variant.threads));
   const double latency = longest * kWarpCycles / kCycles + (l.outputs && l.slices > 1 ? kClusterSum : 0);
   const double busy = (all + weight_bytes / 40) / 2 / kCycles, fetch = weight_bytes / kIntake;
   const double later_rounds = std::ceil(rounds / resident) - 1;
