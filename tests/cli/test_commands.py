@@ -182,7 +182,8 @@ def changed_lenet(lenet, path):
 def test_check_finds_the_first_layer_that_strays_and_a_refit_mends_it(kiln, lenet, device, tmp_path):
     engine, other = tmp_path / "e.kiln", tmp_path / "other.onnx"
     node = changed_lenet(lenet, other)
-    kiln("build", lenet / "lenet5.onnx", "-o", engine, "--device", device, "--optimization-level", 0)
+    unpadded = ["--disable-passes", "channel_packing"]  # The model has no tensor to compare with padded channels.
+    kiln("build", lenet / "lenet5.onnx", "-o", engine, "--device", device, "--optimization-level", 0, *unpadded)
     image = ["-i", lenet / "boot.png", "--preprocess", "scale=1"]
     passed = kiln.json("check", engine, "--against", lenet / "lenet5.onnx", "--layers", *image)
     products = [layer["relative_l2"] for layer in passed["layers"] if layer["op"] in ("Conv", "MatMul")]

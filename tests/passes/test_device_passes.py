@@ -316,6 +316,14 @@ def test_answers_are_the_same_with_and_without_a_pass(request, monkeypatch, case
         assert np.linalg.norm(actual - expected) <= (1e-5 if precision == "fp32" else 2e-3) * np.linalg.norm(expected)
 
 
+def test_a_chain_has_one_precision(plan):
+    text = "g (float[4096, 64] x) => (float[] y) { a = MatMul(x, v) b = Relu(a) y = MatMul(b, w) }"
+    model = parse(text, v=normal(64, 128), w=normal(128, 64))
+    model.graph.node[-1].name = "last"
+    _, log = plan(model, "cuda", "--precision", "fp16", "--layer-precisions", "last=bf16")
+    assert re.search("chain_fusion keeps .*: they multiply in different precisions", log), log
+
+
 def test_concat_chaining_lets_dense_blocks_share_one_buffer(plan):
     text = """g (float[8, 16] x) => (float[] y) {
         a = Tanh(x) b = MatMul(a, u) ab = Concat<axis = 1>(a, b) c = MatMul(ab, v) y = Concat<axis = 1>(a, b, c)

@@ -125,12 +125,20 @@ def q_dq_model(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_q_dq_nodes_make_fp8_layers(device, dtype):
+def test_q_dq_nodes_make_fp8_layers(device, dtype, monkeypatch):
     x = normal(4, 16, 8, 8).astype(np.float16)
-    engine = build(q_dq_model(dtype), device)
-    assert fp8_nodes(engine) >= {"conv", "dense", "product"}
     expected = right_answer(q_dq_model(np.float32), x.astype(np.float32))
-    assert distance(answer(engine, x.astype(dtype)), expected) < (1e-3 if dtype == np.float32 else 0.01)
+
+    def measured_error():
+        engine = build(q_dq_model(dtype), device)
+        assert fp8_nodes(engine) >= {"conv", "dense", "product"}
+        return distance(answer(engine, x.astype(dtype)), expected)
+
+    if device == "cuda" and dtype == np.float32:
+        # Hopper's sums have 13 bits of fraction, which moves one value in 2**10 by a step of 2**-3 when it is rounded.
+        assert measured_error() < 2**-8
+        monkeypatch.setenv("KILN_CUDA_KERNELS", "portable")
+    assert measured_error() < (1e-3 if dtype == np.float32 else 0.01)
 
 
 def test_a_layer_of_a_q_dq_model_may_be_kept_wide():

@@ -56,6 +56,7 @@ def test_matches_tensorflow(graph, mode, fixed, saved, device, tmp_path):
     settings = {"int8": {"calibration": feeds}, "int8 live": {"calibration": "live", "calibration_iters": 9}}.get(
         mode, {}
     )
+    settings["disable_passes"] = ["chain_fusion"]  # So that each product is a layer, and can be counted.
     if fixed:
         settings["inputs"] = [tensorkiln.Input(name, shape=array.shape) for name, array in feeds[0].items()]
     engine = tensorkiln.build(

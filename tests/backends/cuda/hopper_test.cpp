@@ -312,7 +312,9 @@ TEST(HopperRoutes, AreRacedAtEachShape) {
   const Engine engine = check("cuda", [&](Model& m) {
     m.config.optimization_level = 4;
     m.config.log = [&](LogLevel, std::string_view line) { races += line.find("by route") != line.npos; };
-    m.output(convolve(m, convolve(m, m.input(kF16, {m.dynamic("n", {67, 1}), 13, 11, 32}), {64}), {32}));
+    m.dynamic("n", {67, 1});
+    const Dim bounded = Dim::symbol("n", 1, 67);  // An open range is tuned at one size only.
+    m.output(convolve(m, convolve(m, m.input(kF16, {bounded, 13, 11, 32}), {64}), {32}));
   });
   if (!engine.layers()[0].kernel.starts_with("wgmma")) GTEST_SKIP() << "the GPU has no wgmma";
   EXPECT_GE(races, 2);

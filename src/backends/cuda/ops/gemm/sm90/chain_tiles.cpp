@@ -102,6 +102,9 @@ std::string_view objection_to_chain(const Chain& chain, const DeviceProperties& 
     const Plan* before = role == Chain::kHead ? nullptr : chain.gemms[role - 1];
     if (!before) continue;
     if (!gemm->terms[0].is_matrix || gemm->reads_concat()) return "the second is not pointwise";
+    // A layer reports one precision.
+    if (gemm->input_type != before->input_type && !(is_8bit(gemm->input_type) && is_8bit(before->input_type)))
+      return "they multiply in different precisions";
     if (gemm->input_type == DType::kFloat32) return "only a bulk copy rounds its operand to TF32";
     const int step_bytes = role == Chain::kTail ? kChainBoxBytes : gemm->problem.step_bytes;
     if (before->channels() * gemm->element_bytes() % step_bytes != 0) return "its result does not fill whole K steps";
