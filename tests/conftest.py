@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -24,6 +25,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background jobs ignore SIGINT, so the tests that interrupt an endless loop would never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
