@@ -16,7 +16,15 @@ from ._errors import InvalidError
 from ._input import Input
 from ._paths import PathLike, plugin_path
 from ._tensorflow_data import fitting_data
-from ._tensorflow_graph import FlatSignature, control_inputs, make_node, needed_nodes, tensors_at
+from ._tensorflow_graph import (
+    FlatSignature,
+    control_inputs,
+    data_inputs,
+    make_node,
+    needed_nodes,
+    tensors_at,
+    with_inputs,
+)
 from ._tensorflow_segments import Segment, Segmenter, names_node
 
 __all__ = ["convert"]
@@ -124,9 +132,11 @@ def _check_settings(config: Config, flats: Mapping[str, FlatSignature]) -> None:
 
 
 def _identity_of(flat: FlatSignature) -> tuple[Any, ...]:
-    nodes = needed_nodes(flat.nodes, flat.outputs + flat.effects)
-    encoded = [node.SerializeToString(deterministic=True) for node in nodes]
-    return *encoded, *map(id, flat.captures.values()), repr(flat.specs), repr(flat.output_keys)
+    """TensorFlow lists a node's control inputs in an order that differs from one trace to the next."""
+    needed = needed_nodes(flat.nodes, flat.outputs + flat.effects)
+    nodes = [with_inputs(node, data_inputs(node) + sorted(control_inputs(node))) for node in needed]
+    encoded = sorted(node.SerializeToString(deterministic=True) for node in nodes)
+    return *encoded, *flat.outputs, *map(id, flat.captures.values()), repr(flat.specs), repr(flat.output_keys)
 
 
 def convert(saved_model: PathLike, output: PathLike, **settings: Any) -> None:

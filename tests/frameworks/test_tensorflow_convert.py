@@ -266,6 +266,23 @@ def test_a_keras_export_holds_its_engines_once(tmp_path):
         assert_same(tmp_path / "original", copy, {name: ["red plum odd", "blue"]}, key=key)
 
 
+def test_signatures_that_wait_in_another_order_are_the_same(tmp_path):
+    from tensorkiln.tensorflow import FlatSignature, _identity_of, control_inputs, data_inputs
+
+    @tf.function(input_signature=[tf.TensorSpec([4], name="x")])
+    def checked(x):
+        with tf.control_dependencies([tf.debugging.assert_less(x, 9.0), tf.debugging.assert_greater(x, -9.0)]):
+            return {"y": tf.tanh(x)}
+
+    tf.saved_model.save(tf.Module(), str(tmp_path), checked)
+    model = tf.saved_model.load(str(tmp_path))
+    first, second = (FlatSignature(model.signatures["serving_default"]) for _ in range(2))
+    for node in second.nodes.values():
+        node.input[:] = data_inputs(node) + control_inputs(node)[::-1]
+    assert first.nodes != second.nodes
+    assert _identity_of(first) == _identity_of(second)
+
+
 def test_a_tf1_model_with_branches_and_a_loop(tmp_path):
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
