@@ -1,12 +1,9 @@
-// Softmax, norms and attention, whole or spelled out as exporters do, and control flow.
+// Softmax and norms, whole or spelled out as exporters do, and control flow.
 #include <algorithm>
-#include <cmath>
 #include <memory>
 #include <span>
-#include <utility>
 
 #include "random_graphs/generator.hpp"
-#include "support/numeric.hpp"
 
 namespace kiln::harness {
 namespace {
@@ -25,6 +22,17 @@ void step_spelled_softmax(Generator& g, const Item& item) {
   const Value total = reduce(m, ReduceFn::kSum, powers, g.chance(0.8) ? Ints{axis} : Ints{axis, 0}, true);
   if (g.chance(0.2)) g.keep(powers);
   g.keep(g.chance(0.7) ? divide(m, powers, total) : sub(m, shifted, unary(m, UnaryFn::kLog, total)));
+}
+
+/// A constant that is added in between is a near miss.
+void step_log_probability(Generator& g, const Item& x) {
+  Model& m = g.m;
+  const Value logits = clip(m, x.value, -2, 2);
+  Value shares =
+      g.maybe_keep(g.chance(0.5) ? softmax(m, logits, g.axis_of(logits)) : unary(m, UnaryFn::kSigmoid, logits));
+  if (g.chance(0.5)) shares = binary(m, g.one_of({BinaryFn::kMul, BinaryFn::kDiv, BinaryFn::kAdd}), shares, 0.5);
+  if (g.chance(0.3)) shares = slice(m, shares, g.axis_of(shares), 1, {});
+  g.keep(unary(m, UnaryFn::kLog, shares));
 }
 
 /// A large epsilon keeps a row that is nearly constant from magnifying rounding errors.
@@ -70,68 +78,6 @@ void step_group_norm(Generator& g, const Item& item) {
   g.keep(reshape(g.m, g.m.add(op::Norm{{2}, 0.25}, operands), x.shape()));
 }
 
-/// Some masks hide whole rows, and some hide nothing for good.
-Value masked_scores(Generator& g, Value scores) {
-  Model& m = g.m;
-  const Value queries = m.add(op::Iota{scores.dim(-2)}), keys = m.add(op::Iota{scores.dim(-1)});
-  const Value last_seen = add(m, queries, static_cast<double>(g.between(-1, 1)));
-  Value hidden = less_than(m, unsqueeze(m, last_seen, {1}), keys);
-  if (g.chance(0.3)) {
-    const Value is_too_early = less_than(m, add(m, keys, 3.0), unsqueeze(m, last_seen, {1}));
-    hidden = binary(m, BinaryFn::kOr, hidden, is_too_early);
-  }
-  const Value fill = scalar(m, g.dtype, g.one_of({-HUGE_VAL, lowest_of(g.dtype), -1e4, -1.0}));
-  if (g.chance(0.3)) return where(m, unary(m, UnaryFn::kNot, hidden), scores, fill);
-  if (g.chance(0.6)) return where(m, hidden, fill, scores);
-  // A large finite addend would drown the scores of a hidden row in rounding.
-  return add(m, scores, where(m, hidden, scalar(m, g.dtype, -HUGE_VAL), scalar(m, g.dtype, 0)));
-}
-
-Value spelled_attention(Generator& g, Value q, Value k, Value v, Value bias, double scale) {
-  Model& m = g.m;
-  const Shape outer = {q.dim(0), q.dim(2)};
-  const bool merges_heads = !bias && k.dim(2) == q.dim(2) && g.chance(0.4), scales_first = g.chance(0.3);
-  const auto by_head = [&](Value x) {
-    const Value moved = transpose(m, x, {0, 2, 1, 3});
-    return merges_heads ? reshape(m, moved, {product(outer), x.dim(1), x.dim(3)}) : moved;
-  };
-  Value scores = matmul(m, by_head(scales_first ? mul(m, q, scale) : q), move_axis(m, by_head(k), -1, -2));
-  if (bias && g.chance(0.5)) scores = add(m, scores, std::exchange(bias, {}));
-  if (!scales_first) scores = mul(m, scores, g.chance(0.9) ? scale : -scale);
-  if (bias) scores = add(m, bias, scores);
-  const bool is_masked = g.chance(0.6);
-  if (is_masked) scores = masked_scores(g, scores);
-  Value weights = softmax(m, scores, g.chance(0.9) ? -1 : -2);
-  // As PyTorch zeroes the rows that are wholly hidden.
-  if (is_masked) weights = where(m, unary(m, UnaryFn::kIsNan, weights), scalar(m, g.dtype, 0), weights);
-  if (g.chance(0.1)) g.keep(weights);
-  const Value mixed = reshape(m, matmul(m, weights, by_head(v)), {outer[0], outer[1], q.dim(1), v.dim(3)});
-  return transpose(m, mixed, {0, 2, 1, 3});
-}
-
-void step_attention(Generator& g, const Item& item) {
-  Model& m = g.m;
-  const Value x = item.value;
-  if (x.rank() != 3 || !is_narrow(x.dim(2)) || x.dim(1).min() > 80) return;
-  // The keys may be fewer than the queries, or none.
-  const Value memory = g.chance(0.3) ? slice(m, x, 1, 1, {}) : x;
-  const std::int64_t heads = g.between(1, 3), key_heads = g.chance(0.2) ? 1 : heads,
-                     depth = g.one_of({1, 5, 8, 16, 32});
-  const auto part = [&](Value from, std::int64_t count) {
-    return reshape(m, project(g, from, count * depth), {from.dim(0), from.dim(1), count, depth});
-  };
-  const Value q = part(x, heads), k = part(memory, key_heads), v = part(memory, key_heads);
-  const double scale = g.one_of({0.5, 1.0}) / std::sqrt(depth);
-  Value bias = g.chance(0.5) ? reshape(m, narrow(m, memory, 2, 0, 1), {x.dim(0), 1, 1, memory.dim(1)}) : Value();
-  // One term for each key and one for each query of each head, which together are as large as the scores.
-  if (bias && g.chance(0.4)) bias = mul(m, bias, transpose(m, narrow(m, q, 3, 0, 1), {0, 2, 1, 3}));
-  g.spreads_nan = true;
-  const op::Attention whole{scale, g.chance(0.4), true};
-  const Value mixed = g.chance(0.7) ? spelled_attention(g, q, k, v, bias, scale)
-                                    : m.add(whole, bias ? std::vector{q, k, v, bias} : std::vector{q, k, v});
-  g.keep(reshape(m, mixed, {x.dim(0), x.dim(1), heads * depth}));
-}
-
 void step_if(Generator& g, const Item& x) {
   if (!x.exact) return;
   const auto branch = [&] {
@@ -160,9 +106,10 @@ void step_loop(Generator& g, const Item& x) {
 }  // namespace
 
 std::vector<Step> composite_steps() {
-  return {step_softmax,    step_spelled_softmax, step_norm,      step_norm,      step_norm,      step_distributed_norm,
-          step_group_norm, step_attention,       step_attention, step_attention, step_attention, step_if,
-          step_loop};
+  return {step_softmax,   step_spelled_softmax,  step_norm,           step_norm,
+          step_norm,      step_distributed_norm, step_group_norm,     step_attention,
+          step_attention, step_attention,        step_attention,      step_if,
+          step_loop,      step_recurrent,        step_log_probability};
 }
 
 }  // namespace kiln::harness

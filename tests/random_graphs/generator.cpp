@@ -3,17 +3,38 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "support/format.hpp"
+
 namespace kiln::harness {
+namespace {
+
+Kind kind_at(std::int64_t percentile) {
+  using enum Kind;
+  constexpr std::pair<std::int64_t, Kind> kEnds[] = {{49, kAny},      {71, kNetwork}, {74, kLargeImage},
+                                                     {83, kSequence}, {94, kStream},  {100, kPaddedTokens}};
+  return std::ranges::find_if(kEnds, [&](const auto& end) { return percentile < end.first; })->second;
+}
+
+bool is_image(Kind kind) { return kind == Kind::kNetwork || kind == Kind::kLargeImage; }
+bool is_sequence(Kind kind) { return kind != Kind::kAny && !is_image(kind); }
+
+}  // namespace
 
 Generator::Generator(Model& model, DType float_type, std::uint64_t seed, bool exact_inputs)
     : m(model),
       dtype(float_type),
       random_(seed),
       exact_inputs_(exact_inputs),
-      is_network_(chance(0.2)),
-      most_elements_(is_network_   ? 16000
-                     : chance(0.1) ? 40000
-                                   : 4000) {}
+      kind_(kind_at(between(0, 99))),
+      most_elements_(kind_ == Kind::kLargeImage ? 200000
+                     : kind_ != Kind::kAny      ? 16000
+                     : chance(0.1)              ? 40000
+                                                : 4000) {
+  packs_weights = chance(is_sequence(kind_) ? 0.25 : 0.05);
+  if (!is_sequence(kind_) || packs_weights || !chance(0.15)) return;
+  m.config.weight_precision = one_of({"int4", "int8"});
+  allowed_error = m.config.weight_precision == "int4" ? 0.4 : 0.1;
+}
 
 std::int64_t Generator::between(std::int64_t low, std::int64_t high) {
   return low + static_cast<std::int64_t>(random_() % static_cast<std::uint64_t>(high - low + 1));
@@ -31,8 +52,9 @@ Ints Generator::axes_of(Value x) {
 }
 
 std::int64_t Generator::width() {
-  return is_network_ ? one_of({3, 16, 16, 24, 32, 32, 48})
-                     : one_of({1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 17, 24, 32, 33, 64});
+  if (is_sequence(kind_)) return one_of({16, 24, 32, 33, 64, 64, 96, 128, 128});
+  return is_image(kind_) ? one_of({3, 16, 16, 24, 32, 32, 48})
+                         : one_of({1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 17, 24, 32, 33, 64});
 }
 
 Item Generator::input(const Shape& shape) { return {m.input(dtype, shape, {-2, 2}), exact_inputs_}; }
@@ -69,7 +91,7 @@ Item Generator::partner(Value x) {
 Shape Generator::loosened(Shape shape) {
   for (Dim& size : shape) {
     const auto own = runs_.find(size.symbol_name());
-    if (own == runs_.end() || !chance(0.3)) continue;
+    if (own == runs_.end() || is_real || !chance(0.3)) continue;
     Ints runs = own->second;
     runs[between(0, 2)] = 1;
     size = dynamic(own->first + std::to_string(runs_.size()), runs);
@@ -93,13 +115,53 @@ void Generator::keep(Value value, bool exact) {
   if (value.dtype() == dtype && value.rank() > 0 && is_small(value)) items_.push_back({value, exact && exact_inputs_});
 }
 
+Value Generator::maybe_keep(Value value) {
+  if (chance(0.15)) keep(value);
+  return value;
+}
+
+bool Generator::has_tokens(Value x) const {
+  const Value first = items_[0].value;
+  return is_sequence(kind_) && x.rank() >= 3 && x.dim(0) == first.dim(0) && x.dim(1) == first.dim(1);
+}
+
+Dim Generator::total() {
+  if (runs_.contains("total")) return Dim::symbol("total", runs_["total"][0]);
+  const Ints &past = runs_.at("past"), &length = runs_.at("length");
+  return dynamic("total", {past[1], past[2], past[2] + length[2]});
+}
+
+void Generator::carry(Value state, Value next) {
+  const std::string name = format("state{}", m.config.state.size());
+  m.config.state[state.node().results[0].name] = name;
+  m.output(name, next);
+}
+
+Shape Generator::first_tokens() {
+  const bool is_long = chance(0.2);
+  const std::int64_t batch = is_long ? between(1, 2) : between(1, 3),
+                     first = is_long ? between(250, 300) : between(1, 40);
+  if (is_long) most_elements_ = 40000;
+  const std::int64_t features = is_long ? one_of({16, 32}) : width();
+  if (kind_ != Kind::kStream) {
+    return {chance(0.5) ? dynamic("n", {batch, 1, 2}) : Dim(batch),
+            chance(0.5) ? dynamic("length", {first, between(1, 40), between(1, 20)}) : Dim(first), features};
+  }
+  // A cache starts with room for 256 positions.
+  const Ints lengths = {is_long ? between(250, 257) : first, one_of({1, 1, 2, 5}), one_of({1, 1, 3, 20})};
+  past_ = dynamic("past", {0, lengths[0], lengths[0] + lengths[1]});
+  return {chance(0.5) ? dynamic("n", {batch, batch, batch}) : Dim(batch), dynamic("length", lengths), features};
+}
+
 Shape Generator::first_shape() {
+  if (is_sequence(kind_)) return first_tokens();
+  if (kind_ == Kind::kLargeImage) return {1, between(38, 45), between(38, 45), one_of({3, 8, 16})};
   const auto size = [&](const char* name, double often, const Ints& runs, std::int64_t fixed) {
     return chance(often) ? dynamic(name, runs) : Dim(fixed);
   };
   const std::int64_t longest = most_elements_ > 4000 ? 15 : 6;
   Shape shape = {size("n", 0.5, {between(1, 3), 1, between(0, 1) * 2}, between(1, 3))};
-  const std::int64_t spatial_rank = is_network_ ? 2 : one_of({0, 1, 1, 2, 2, 2, 2, 3});
+  const std::int64_t spatial_rank = is_image(kind_) ? 2 : one_of({0, 1, 1, 2, 2, 2, 2, 3});
   for (const char* name : {"h", "w", "d"}) {
     if (std::ssize(shape) > spatial_rank) break;
     const std::int64_t most = spatial_rank == 1 ? 4 * longest : spatial_rank == 2 ? longest : 3;
@@ -110,14 +172,36 @@ Shape Generator::first_shape() {
   return shape;
 }
 
+Step Generator::next_step() {
+  const auto family = [&]() -> std::vector<Step> (*)() {
+    if (kind_ == Kind::kLargeImage) return large_image_steps;
+    if (kind_ == Kind::kNetwork && chance(0.7)) return chance(0.4) ? block_steps : network_steps;
+    if (kind_ == Kind::kStream && chance(0.5)) return stream_steps;
+    if (kind_ == Kind::kPaddedTokens || (is_sequence(kind_) && chance(0.7))) return token_steps;
+    return one_of({arithmetic_steps, arithmetic_steps, movement_steps, movement_steps, layer_steps, layer_steps,
+                   composite_steps});
+  };
+  const std::vector<Step> steps = family()();
+  return steps[between(0, std::ssize(steps) - 1)];
+}
+
+/// What a skipped token gives is not the model's answer, so the model hides it.
+void Generator::output(Value value) {
+  const bool hides = is_real && has_tokens(value);
+  m.output(hides ? where(m, unsqueeze(m, is_real, axis_range(2, value.rank())), value, scalar(m, dtype, 0)) : value);
+}
+
 void Generator::grow(int steps) {
-  const std::vector<Step> families[] = {arithmetic_steps(), movement_steps(), layer_steps(), composite_steps(),
-                                        network_steps()};
-  items_.push_back(input(first_shape()));
+  const Value first = items_.emplace_back(input(first_shape())).value;
+  if (kind_ == Kind::kLargeImage) steps = std::min(steps, 2);
+  if (kind_ == Kind::kPaddedTokens) {
+    is_real = cast(m, m.input(one_of({kBool, kI32, kI64}), {first.dim(0), first.dim(1)}, {0, 1}), kBool);
+    m.config.padding_mask = "x1";
+    keep(project(*this, first, width()));
+  }
   std::vector<Value> also_outputs;
   for (int done = 0, attempts = 0; done < steps && attempts < 10 * steps; ++attempts) {
-    const std::vector<Step>& family = families[is_network_ && chance(0.7) ? 4 : one_of({0, 0, 1, 1, 2, 2, 3})];
-    const Step step = family[between(0, std::ssize(family) - 1)];
+    const Step step = next_step();
     const Item x = chance(0.7) ? items_.back() : items_[between(0, std::ssize(items_) - 1)];
     const std::size_t before = results_.size();
     step(*this, x);
@@ -136,9 +220,9 @@ void Generator::grow(int steps) {
   };
   for (const Value value : results_) visit(visit, value);
   for (const Value value : results_) {
-    if (!read.contains(value)) m.output(value);
+    if (!read.contains(value)) output(value);
   }
-  for (const Value value : also_outputs) m.output(value);
+  for (const Value value : also_outputs) output(value);
   if (results_.empty()) m.output(items_[0].value);
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
 #include <string>
 #include <tuple>
 
@@ -54,15 +55,16 @@ double error_limit(Precision precision) {
 
 /// Multiples of 1/16, which every precision holds and which often tie. Some graphs also get a NaN.
 std::vector<Feed> coarse_feeds(const Model& model, const Trial& trial) {
+  // The oracle would spread a NaN from padding, which an engine skips.
+  const bool takes_nan =
+      trial.seed % 7 == 0 && trial.precision != Precision::kInt8 && model.config.padding_mask.empty();
   std::vector<Feed> feeds = model.feeds();
   for (Feed& feed : feeds) {
     for (Tensor& input : feed) {
       if (!is_float(input.dtype())) continue;
       std::vector<double> elements = input.to_doubles();
       for (double& element : elements) element = std::round(element * 16) / 16;
-      const bool gets_nan =
-          &input == feed.data() && trial.seed % 7 == 0 && trial.precision != Precision::kInt8 && !elements.empty();
-      if (gets_nan) elements[trial.seed % elements.size()] = NAN;
+      if (takes_nan && &input == feed.data() && !elements.empty()) elements[trial.seed % elements.size()] = NAN;
       input = Tensor::from_doubles(input.dtype(), input.shape(), elements);
     }
   }
@@ -113,31 +115,68 @@ bool holds_nan(const Tensor& tensor) {
   return std::any_of(elements.begin(), elements.end(), [](double element) { return std::isnan(element); });
 }
 
+/// The oracle's results for each feed, into which it first puts the state that the run before left.
+std::vector<Outputs> run_oracle(const Engine& oracle, const Config& config, std::vector<Feed>& feeds) {
+  std::vector<Outputs> runs;
+  for (Feed& feed : feeds) {
+    std::vector<TensorView> views;
+    for (const TensorSpec& spec : oracle.inputs()) {
+      Tensor& input = feed[views.size()];
+      if (const auto pair = config.state.find(spec.name); pair != config.state.end()) {
+        input = runs.empty() ? Tensor::from_doubles(input.dtype(), input.shape(), std::vector<double>(input.size()))
+                             : runs.back()[pair->second];
+      }
+      views.push_back(input.view());
+    }
+    runs.push_back(oracle.run(views));
+  }
+  return runs;
+}
+
+/// The results of one feed: with the state as inputs and outputs, and then from `state` if the model has any.
+std::vector<Outputs> run_both_ways(const Engine& engine, const Feed& feed, const std::optional<State>& state) {
+  InputViews views;
+  for (const TensorSpec& spec : engine.inputs()) views.emplace(spec.name, feed[views.size()].view());
+  std::vector<Outputs> results = {engine.run(views)};
+  for (const auto& [input, output] : engine.state_pairs()) views.erase(input);
+  if (state) results.push_back(engine.run(views, *state));
+  return results;
+}
+
 /// What went wrong, or nothing. Counts the runs that it compared.
 std::string find_fault(const Trial& trial, int& compared) {
   Model model;
-  const bool spreads_nan = trial.grow(model).spreads_nan;
-  const std::vector<Feed> feeds = coarse_feeds(model, trial);
+  const Generator grown = trial.grow(model);
+  const double limit = std::max(error_limit(trial.precision), grown.allowed_error);
+  std::vector<Feed> feeds = coarse_feeds(model, trial);
   // The oracle also shows its inner values, whose size says how large a rounding error may be.
   const Engine oracle = build_oracle([&](Model& m) {
     const Generator g = trial.grow(m);
     for (const Item& item : g.items()) m.output(item.value);
   });
+  const std::vector<Outputs> expected = run_oracle(oracle, model.config, feeds);
   try {
     const Engine built = build_for(trial, feeds), engine = trial.seed % 5 == 0 ? save_and_load(built) : built;
-    for (const Feed& feed : feeds) {
-      const std::vector<Tensor> expected = run_engine(oracle, feed), actual = run_engine(engine, feed);
-      double scale = 1;
-      for (const Tensor& value : expected) {
+    std::optional<State> state;
+    if (!model.config.state.empty()) state = engine.state(trial.seed % 2 == 0 ? std::optional(300) : std::nullopt);
+    double scale = 1;
+    for (std::size_t run = 0; run < feeds.size(); ++run) {
+      if (state && trial.seed % 4 == run) state = state->copy();
+      const std::vector<Outputs> ways = run_both_ways(engine, feeds[run], state);
+      if (!state) scale = 1;
+      for (const Tensor& value : expected[run].tensors) {
         if (is_float(value.dtype())) scale = std::max(scale, finite_root_mean_square(value.to_doubles()));
       }
       if (scale > kLargestScale) continue;
       ++compared;
-      for (std::size_t i = 0; i < actual.size(); ++i) {
-        const std::string what =
-            difference(actual[i], expected[i], error_limit(trial.precision), scale, spreads_nan && holds_nan(feed[0]));
-        if (what.empty()) continue;
-        return format("with x0 {}, output y{}: {}\n{}", to_string(feed[0].shape()), i, what, engine.summary());
+      const bool spreads_nan = grown.spreads_nan && holds_nan(feeds[run][0]);
+      for (const Outputs& actual : ways) {
+        for (const std::string& name : actual.names) {
+          const std::string what = difference(actual[name], expected[run][name], limit, scale, spreads_nan);
+          if (what.empty()) continue;
+          return format("in run {}, with x0 {}{}, output {}: {}\n{}", run, to_string(feeds[run][0].shape()),
+                        &actual == ways.data() ? "" : " and a state", name, what, engine.summary());
+        }
       }
     }
   } catch (const Error& error) {
