@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from seeds import LARGEST, SOURCES, TESTS, seeds_of
+from seeds import LARGEST, SOURCES, TESTS, seeds_of, stand_in_machine
 
 QUICK = "malloc_context_size=2 detect_stack_use_after_return=0 quarantine_size_mb=16"
 SANITIZERS = {"ASAN_OPTIONS": QUICK, "UBSAN_OPTIONS": "print_stacktrace=1"}
@@ -28,9 +28,9 @@ def fuzz(program, target, folder, seconds):
             (corpus / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
     findings.mkdir(exist_ok=True)
     flags = [f"-max_len={LARGEST}", "-timeout=20", f"-artifact_prefix={findings}/{target}-"]
+    environment = stand_in_machine(folder) | SANITIZERS | {"KILN_FUZZ": target, "KILN_FUZZ_STAND_IN": "1"}
 
     def run(*arguments):
-        environment = os.environ | SANITIZERS | {"KILN_FUZZ": target}
         return subprocess.run([program, *flags, *arguments], env=environment, capture_output=True, check=False)
 
     end, inputs = processor_time() + seconds, 0

@@ -4,9 +4,13 @@ Graphs are cut down to one output each, since a small seed runs sooner and a cha
 """
 
 import contextlib
+import functools
 import io
 import json
+import os
 import struct
+import subprocess
+import sys
 import tempfile
 import warnings
 import zlib
@@ -17,11 +21,15 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx_models import normal, parse
 from recorded_exports import exports, recorded
+from stand_in_gpu import STAND_IN, machine, make_toolkit
 
 import tensorkiln
 
 TESTS = Path(__file__).parents[1]
-LARGEST = 48 << 10
+LARGEST = 64 << 10
+# Their models have what ONNX's own cases lack: other domains' ops, state, padding, packed weights and FP8.
+RECORDED_TESTS = ["readers/onnx", "state", "runtime/test_padding.py", "precision/test_fp8.py"]
+RECORDED_TESTS += ["precision/test_packed_weights.py", "export/test_export_guards.py"]
 
 
 def varint(data, at):
@@ -83,12 +91,33 @@ def onnx_models():
             graph.input[0].type.tensor_type.shape.dim[-(position % 2)].dim_param = "n"
         if model.ByteSize() < 6000:
             yield [model.SerializeToString()]
+    for on_data in (0, 1):
+        text = f"""g (float[n] x) => (float[n] y) {{
+            size = Size(x)  y = tensorkiln.Require<on_data = {on_data}, reason = "why">(x, size)
+        }}"""
+        yield [parse(text).SerializeToString()]
     model = convolutions()
     yield [model.SerializeToString()]
     data = model.graph.initializer[0].raw_data
     onnx.external_data_helper.set_external_data(model.graph.initializer[0], "data", 0, len(data))
     model.graph.initializer[0].ClearField("raw_data")
     yield [model.SerializeToString(), data]
+
+
+@functools.cache
+def recorded_builds():
+    """The model, the settings and the engine of some builds of each kind that the tests make."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "fuzz.recorder", "-k", "not conformance and not cuda"]
+        subprocess.run(
+            [*command, *RECORDED_TESTS], cwd=TESTS, env=os.environ | {"KILN_SEED_FOLDER": folder}, check=True
+        )
+        models = sorted(Path(folder).glob("*.onnx"))
+        return [[path.with_suffix(suffix).read_bytes() for suffix in (".onnx", ".json", ".kiln")] for path in models]
+
+
+def recorded_onnx_models():
+    return [[model, b"", settings] for model, settings, _ in recorded_builds()]
 
 
 def convolutions():
@@ -199,6 +228,37 @@ def weight_files():
     yield [struct.pack("<Q", len(text)) + text + bytes(12)]
 
 
+def refitted_engine():
+    """In INT8, refitted without data."""
+    data = {"x": normal(8, 16, 6, 6)}
+    engine = tensorkiln.build(convolutions(), device="cpu", precision="int8", calibration=data, optimization_level=0)
+    engine.refit({"w": normal(16, 16, 3, 3) * 0.99})
+    return engine.serialize()
+
+
+def stand_in_machine(folder):
+    """The environment in which a GPU's engines are planned and loaded, though no kernel is compiled or run."""
+    return machine(KILN_NVRTC=make_toolkit(Path(folder), "13.0-90"), XDG_CACHE_HOME=folder)
+
+
+def gpu_engines():
+    """They hold the choices of kernels and of routes."""
+    text = """g (float[N, 300, 32] x) => (float[N, 300, 32] y) {
+        a = MatMul(x, v)  b = Relu(a)  c = MatMul(b, w)  d = LayerNormalization(c, gain)  y = MatMul(d, u)
+    }"""
+    layers = parse(text, v=normal(32, 64), w=normal(64, 64), gain=normal(64), u=normal(64, 32))
+    models = [layers.SerializeToString(), convolutions().SerializeToString()]
+    with tempfile.TemporaryDirectory() as folder:
+        engines = []
+        for model in models:
+            Path(folder, "model.onnx").write_bytes(model)
+            settings = ["--device=cuda", "--precision=fp16", "--optimization-level=0"]
+            command = [STAND_IN.parent / "bin/kiln", "build", "model.onnx", "-o", "engine", *settings]
+            subprocess.run(command, cwd=folder, env=stand_in_machine(folder), check=True, capture_output=True)
+            engines.append(Path(folder, "engine").read_bytes())
+        return engines
+
+
 def engine_files():
     files = [path.read_bytes() for path in sorted(TESTS.glob("runtime/format_*/*.kiln"))]
     with tempfile.TemporaryDirectory() as folder:
@@ -206,6 +266,7 @@ def engine_files():
             with contextlib.suppress(tensorkiln.Error):
                 tensorkiln.build(model, device="cpu", optimization_level=0, threads=1).save(f"{folder}/engine")
                 files.append(Path(folder, "engine").read_bytes())
+    files += [engine for *_, engine in recorded_builds()] + [refitted_engine(), *gpu_engines()]
     yield [files[0][:-8]]
     for file in files:
         manifest, data = struct.unpack_from("<QQ", file, 16)
@@ -253,6 +314,12 @@ def settings_texts():
         "outputs": ["y"],
         "max_workspace_bytes": "1G",
         "threads": 2,
+        "weight_precision": "int4",
+        "state": {"h": "next_h"},
+        "padding_mask": "mask",
+        "seed": 7,
+        "disable_passes": ["chain_fusion", "cache_appending"],
+        "device": "cuda:1",
     }
     request = {"model_name": "m", "input_model": "m.onnx", "export_path": "out", "version": 3, "max_batch_size": 4}
     request |= {"input_names": ["x"], "input_shapes": [[3, 8, 8]], "input_formats": ["channels_first"]}
@@ -260,6 +327,7 @@ def settings_texts():
     texts = [json.dumps(settings), json.dumps(request), "x:1x3x224x224,'y:0':scalar,2x-1"]
     texts += ["resize=256,crop=224x224,scale=1/255,mean=0.485,0.456,0.406"]
     texts += ["dims=n=1:2:8\nconstants=k=1\ntolerance=0.1\nexclude=a,b\nmax_workspace_bytes=2MiB\n"]
+    texts += ["precision=fp8\nweight_precision=int8\nstate=h=next_h,c=next_c\npadding_mask=mask\nseed=-3\n"]
     texts += ["".join(f"{name}={json.dumps(value)}\n" for name, value in settings.items())]
     texts += ["".join(f"KILN_{name.upper()}={json.dumps(value)}\n" for name, value in settings.items())]
     texts += ["MODEL_NAME=m\nONNX_PATH=m.onnx\nEXPORT_PATH=out\nINPUT_NAMES=x\nINPUT_SHAPES=(3,8,8),(2)\nVERSION=1\n"]
@@ -267,7 +335,7 @@ def settings_texts():
 
 
 SOURCES = {
-    "onnx": [onnx_models],
+    "onnx": [onnx_models, recorded_onnx_models],
     "tensorflow": [tensorflow_models],
     "mxnet": [mxnet_models],
     "paddle": [paddle_programs, legacy_paddle_programs],

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -53,6 +54,28 @@ Config quiet_cpu() {
   return config;
 }
 
+void despite_refusal(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error&) {
+    return;
+  }
+}
+
+void exercise_state(const Engine& engine, InputViews views) {
+  despite_refusal([&] {
+    Generation texts =
+        engine.generate({{1, 2, 0}, {2}}, {.max_new_tokens = 3, .temperature = 1, .top_k = 2, .seed = 1});
+    while (!texts.next().empty()) continue;
+  });
+  for (const auto& [input, output] : engine.state_pairs()) views.erase(input);
+  despite_refusal([&] {
+    const State state = engine.state();
+    engine.run(views, state);
+    engine.run(views, state.copy());
+  });
+}
+
 /// Runs an engine on small inputs, unless it would need much memory and so much time.
 void exercise(const Engine& engine) {
   constexpr std::size_t kMostBytes = std::size_t{1} << 20;
@@ -74,7 +97,9 @@ void exercise(const Engine& engine) {
     std::ranges::replace(shape, -1, 4);
     bytes += std::min(kMostBytes, static_cast<std::size_t>(element_count(shape)));
   }
-  if (bytes < kMostBytes) engine.run(views);
+  if (bytes >= kMostBytes) return;
+  if (!engine.state_pairs().empty()) exercise_state(engine, views);
+  engine.run(views);
 }
 
 void build_and_run(const std::string& path, const std::string& settings) {
@@ -87,14 +112,21 @@ void build_and_run(const std::string& path, const std::string& settings) {
     config.inputs = given.inputs;
     config.outputs = given.outputs;
     config.constants = given.constants;
+    config.dims = given.dims;
+    config.state = given.state;
+    config.padding_mask = given.padding_mask;
+    config.precision = given.precision;
+    config.weight_precision = given.weight_precision;
+    config.seed = given.seed;
+    config.disable_passes = given.disable_passes;
   }
   exercise(build(path, config));
 }
 
-/// The graph, and external data.
+/// The graph, external data, and the settings.
 void onnx_model(const Parts& parts, const std::string& folder) {
   if (parts.size() > 1) put(folder + "/data", parts[1]);
-  build_and_run(put(folder + "/model.onnx", parts[0]), "");
+  build_and_run(put(folder + "/model.onnx", parts[0]), part(parts, 2));
 }
 
 /// A checkpoint from its index and its shard. The index may be one bare block and a byte that says how it is
@@ -152,8 +184,12 @@ void engine_file(const Parts& parts, const std::string& folder) {
     file.resize(static_cast<std::size_t>(round_up(std::ssize(file), kBlobAlignment)));
     file += parts[1];
   }
-  Engine engine = load(put(folder + "/engine", file + raw(checksum(file))), quiet_cpu());
-  exercise(engine);
+  Config config = quiet_cpu();
+  // A GPU's engine reads its saved choices only on a GPU, and no real one should be handed random code.
+  if (std::getenv("KILN_FUZZ_STAND_IN") != nullptr && parts[0].find("choice/") != std::string::npos)
+    config.device = "cuda";
+  Engine engine = load(put(folder + "/engine", file + raw(checksum(file))), config);
+  despite_refusal([&] { exercise(engine); });
   std::map<std::string, Tensor> weights;
   for (const TensorSpec& spec : engine.weights()) {
     if (element_count(spec.shape) > 1 << 16) return;

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 from onnx_models import assert_matches, assert_matches_on, normal, one_node, oracle, parse
 
 import tensorkiln
@@ -70,6 +71,9 @@ def case(op, x, *weights, **options):
         case("com.microsoft.FusedConv", IMAGE, normal(2, 4, 3, 3), activation="Clip", activation_params=[0.0, 6.0]),
         case("com.microsoft.SkipLayerNormalization", SEQUENCE, normal(2, 5, 8, seed=1), *normal(3, 8)),
         case("com.microsoft.SkipSimplifiedLayerNormalization", SEQUENCE, normal(2, 5, 8, seed=1), *normal(2, 8)),
+        case("SimplifiedLayerNormalization", SEQUENCE, normal(8), epsilon=0.1),
+        case("Affine", SEQUENCE, opset=9, alpha=1.5, beta=-0.25),
+        case("ScaledTanh", SEQUENCE, opset=9, alpha=1.5, beta=-0.25),
         case("com.microsoft.RotaryEmbedding", SEQUENCE, ints(2), *normal(2, 9, 2), interleaved=1),
         case("com.microsoft.DynamicQuantizeMatMul", SEQUENCE, small(8, 3), np.abs(normal(3)) / 20, None, normal(3)),
         case("com.microsoft.MatMulIntegerToFloat", BYTES, small(6, 3), SCALE, SCALE, ZERO, np.int8(3)),
@@ -89,6 +93,10 @@ def test_op_matches_onnx_runtime(op, x, weights, options):
         case("com.microsoft.QLinearAdd", BYTES, SCALE, ZERO, BYTES[0], np.float32(0.03), ZERO, np.float32(0.07), ZERO),
         case("com.microsoft.QLinearWhere", BYTES > 120, BYTES, SCALE, ZERO, BYTES[0, 0], SCALE / 2, np.uint8(9),
              np.float32(0.07), ZERO),
+        case("com.microsoft.QLinearMul", BYTES, SCALE, ZERO, BYTES[0], np.float32(0.03), ZERO, np.float32(0.2), ZERO),
+        case("com.microsoft.QLinearLeakyRelu", BYTES, SCALE, ZERO, np.float32(0.04), np.uint8(60), alpha=0.3),
+        case("com.microsoft.QLinearAveragePool", BYTES, SCALE, ZERO, np.float32(0.03), ZERO, kernel_shape=[2, 3]),
+        case("com.microsoft.QLinearConcat", np.array(SCALE), ZERO, BYTES, SCALE, ZERO, BYTES, SCALE / 2, ZERO, axis=1),
         case("com.microsoft.QLinearSigmoid", BYTES, SCALE, ZERO, np.float32(1 / 256), np.uint8(0)),
         case("com.microsoft.QLinearGlobalAveragePool", BYTES, SCALE, ZERO, np.float32(0.01), ZERO, channels_last=1),
         case("com.microsoft.QGemm", BYTES[0, 0], SCALE, ZERO, small(3, 6), SCALE, np.int8(0), np.int32([5, -90, 700]),
@@ -97,6 +105,13 @@ def test_op_matches_onnx_runtime(op, x, weights, options):
 )  # fmt: skip
 def test_quantised_op_is_within_one_step(op, x, weights, options):
     assert_matches(one_node(op, x, *weights, **options), {"x": x}, atol=1)
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_quantised_softmax_follows_its_own_opset(opset):
+    model = one_node("com.microsoft.QLinearSoftmax", BYTES, SCALE, ZERO, np.float32(1 / 256), np.uint8(0), axis=2)
+    model.graph.node[0].attribute.append(helper.make_attribute("opset", opset))
+    assert_matches(model, {"x": BYTES}, atol=1)
 
 
 @pytest.mark.parametrize(
