@@ -103,6 +103,45 @@ std::vector<Answer> answers_under_load(const Engine& engine, const std::vector<T
   return all;
 }
 
+constexpr std::int64_t kWords = 50, kDepth = 32, kNewTokens = 6;
+
+/// One layer of attention with a cache. Its head is packed, and large enough for the pool's threads to share.
+void small_decoder(Model& m) {
+  const Dim n = m.dynamic("n", {1, 2}), length = m.dynamic("length", {4, 1, 300}),
+            past = m.dynamic("past", {4, 0, 300});
+  const Value tokens = m.input("input_ids", {kI64, {n, length}});
+  const Value x = gather(m, m.weight(kF32, {kWords, kDepth}), tokens, 0);
+  std::vector<Value> operands = {reshape(m, x, {n, length, 2, kDepth / 2})};
+  for (const std::string kind : {"key", "value"}) {
+    const Value fresh = reshape(m, matmul(m, x, m.weight(kF32, {kDepth, kDepth})), operands[0].shape());
+    operands.push_back(concat(m, {m.input("past_" + kind, {kF32, {n, past, 2, kDepth / 2}}), fresh}, 1));
+    m.output("present_" + kind, operands.back());
+  }
+  const Value mixed = reshape(m, m.add(op::Attention{0.25, true}, operands), x.shape());
+  const Value hidden = unary(m, UnaryFn::kTanh, matmul(m, mixed, m.weight(kF32, {kDepth, 2048})));
+  m.output("logits", matmul(m, hidden, m.weight(kF32, {2048, kWords})));
+  m.config.weight_precision = "int8";
+  m.config.threads = 3;
+  m.config.log = [](LogLevel, std::string_view) {};
+}
+
+/// A prompt through a Context, and then a text from a copy of its state. One prompt's cache has to grow.
+Ints continued_text(const Engine& engine, std::int64_t number) {
+  const Tensor prompt = random_tensor(kI64, {1, number == 0 ? 254 : 1 + 3 * number}, {0, kWords - 1}, number);
+  const Tensor logits(kF32, {1, prompt.size(), kWords});
+  const State state = engine.state();
+  Context context = engine.context(state);
+  context.bind("input_ids", prompt.view());
+  context.bind("logits", logits.view());
+  context.enqueue();
+  context.synchronize();
+  Generation generation =
+      engine.generate({{number}}, {.max_new_tokens = kNewTokens, .temperature = 1, .seed = 7, .state = state.copy()});
+  Ints text;
+  for (Ints step = generation.next(); !step.empty(); step = generation.next()) text.push_back(step[0]);
+  return text;
+}
+
 class Threads : public ::testing::TestWithParam<std::string> {};
 
 TEST_P(Threads, SeeTheOldWeightsOrTheNewWhileRefitsGoOn) {
@@ -163,6 +202,52 @@ TEST_P(Threads, SeeFp32AndThenInt8WhileLiveCalibrationEnds) {
     }
     EXPECT_GT(std::min(seen[0], seen[1]), 0);
   }
+}
+
+TEST_P(Threads, GenerateTheTextsThatTheyWouldAloneWhileRefitsGoOn) {
+  SKIP_WITHOUT(GetParam());
+  Engine engine = build_on(GetParam(), small_decoder);
+  std::vector<Ints> alone;
+  alone.reserve(kCallers);
+  for (int number = 0; number < kCallers; ++number)
+    alone.push_back(continued_text(build_on(GetParam(), small_decoder), number));
+  ASSERT_EQ(std::ssize(alone[0]), kNewTokens);
+  ASSERT_NE(alone[0], alone[1]);
+
+  std::vector<std::jthread> callers;
+  callers.reserve(kCallers);
+  for (int caller = 0; caller < kCallers; ++caller) {
+    callers.emplace_back([&, caller] {
+      for (const int number : {caller, (caller + 3) % kCallers, caller})
+        EXPECT_EQ(continued_text(engine, number), alone[number]);
+    });
+  }
+  // The weights that the model has already, so that the texts stay the same.
+  for (int turn = 0; turn < 4; ++turn) engine.refit({{"w1", random_tensor(kF32, {kDepth, kDepth}, {}, 1001)}});
+}
+
+TEST_P(Threads, ThatShareAStateAreServedOneAtATimeOrRefused) {
+  SKIP_WITHOUT(GetParam());
+  const Engine engine = build_on(GetParam(), small_decoder);
+  const State state = engine.state();
+  const Tensor token = Tensor::from_ints(kI64, {1, 1}, {3});
+  std::atomic<int> served = 0;
+  const auto call = [&] {
+    for (int turn = 0; turn < 30; ++turn) {
+      try {
+        engine.run({{"input_ids", token.view()}}, state);
+        served.fetch_add(1, std::memory_order_relaxed);
+      } catch (const Error& error) {
+        EXPECT_NE(std::string_view(error.what()).find("thread"), std::string_view::npos) << error.what();
+      }
+    }
+  };
+  {
+    std::vector<std::jthread> callers(kCallers);
+    for (std::jthread& caller : callers) caller = std::jthread(call);
+  }
+  EXPECT_GT(served, 0);
+  EXPECT_EQ(state.length(), served);
 }
 
 INSTANTIATE_TEST_SUITE_P(OneEngine, Threads, ::testing::Values("cpu", "cuda"));
