@@ -149,7 +149,8 @@ def soak_texts(device: str, texts: int) -> bool:
         """Two turns, the second from a copy; then a batch that is left unfinished. Some caches have to grow."""
         reused.reset()
         state = reused if random.random() < 0.5 else engine.state()
-        text = random.integers(WORDS, size=random.choice([random.integers(1, LONGEST), 250], p=[0.9, 0.1])).tolist()
+        length = 250 if random.random() < 0.1 else int(random.integers(1, LONGEST))
+        text = random.integers(WORDS, size=length).tolist()
         for _ in range(2):
             text += engine.generate(text[state.length :], max_new_tokens=8, state=state)
             check_greedy(text, 8)
