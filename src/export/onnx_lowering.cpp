@@ -100,25 +100,17 @@ std::vector<Value> carry_joined_vectors(Builder& b, const op::Loop& loop, std::v
   const Graph& body = *loop.body;
   Builder inner = b.nested();
   inner.inherit(body);
-  std::vector<Value> mapped(body.value_count()), so_far, empty;
+  std::vector<Value> inputs, so_far, empty;
   for (int i = 0; i < std::ssize(body.inputs()); ++i) {
     const Port& port = body.inputs()[i];
-    mapped[port.value.id()] = inner.input(port.name, port.value.type());
+    inputs.push_back(inner.input(port.name, port.value.type()));
     if (i != 1) continue;
     for (const TensorType& type : std::span(loop.results).last(loop.joined)) {
       so_far.push_back(inner.input("joined", {type.dtype, {new_size()}}));
       empty.push_back(b.literal(Tensor(type.dtype, {0})));
     }
   }
-  for (const Node* node : body.nodes()) {
-    if (node->op.is<op::Input>()) continue;
-    std::vector<Value> inputs;
-    for (const Value input : node->inputs) inputs.push_back(mapped[input.id()]);
-    inner.set_sources(node->sources);
-    std::ranges::copy(inner.add_multi(node->op, inputs), mapped.data() + node->first_value);
-  }
-  std::vector<Value> next;
-  for (const Port& port : body.outputs()) next.push_back(mapped[port.value.id()]);
+  std::vector<Value> next = copy_nodes(inner, body, inputs);
   std::rotate(next.begin() + 1, next.end() - loop.joined, next.end());
   for (int i = 0; i < loop.joined; ++i) next[1 + i] = concat(inner, {so_far[i], next[1 + i]}, 0);
   for (const Value value : next) inner.output("next", value);

@@ -77,19 +77,10 @@ bool gives_fp8(const Step& step, const Graph& model) {
 /// What the baseline computes for each of `wanted`.
 std::vector<Tensor> baseline_tensors(const Compiled& baseline, const std::vector<Value>& wanted,
                                      const InputViews& inputs) {
-  const Graph& graph = *baseline.model.graph;
-  Builder b(reference::evaluate);
-  std::vector<Value> copies(graph.value_count());
-  for (const Port& port : graph.inputs()) copies[port.value.id()] = b.input(port.name, port.value.type(), port.format);
-  for (const Node* node : graph.nodes()) {
-    if (node->op.is<op::Input>()) continue;
-    std::vector<Value> operands;
-    for (const Value input : node->inputs) operands.push_back(copies[input.id()]);
-    std::ranges::copy(b.add_multi(node->op, operands), copies.begin() + static_cast<std::ptrdiff_t>(node->first_value));
-  }
-  for (std::size_t index = 0; index < wanted.size(); ++index)
-    b.output(format("#{}", index), copies[wanted[index].id()]);
-  return Engine(std::make_shared<Engine::Impl>(compile_like(baseline, std::move(b).finish(), 0))).run(inputs).tensors;
+  Graph graph = with_outputs(*baseline.model.graph, reference::evaluate, [&](Rewriter& rewriter) {
+    for (std::size_t i = 0; i < wanted.size(); ++i) rewriter.builder().output(format("#{}", i), rewriter[wanted[i]]);
+  });
+  return Engine(std::make_shared<Engine::Impl>(compile_like(baseline, std::move(graph), 0))).run(inputs).tensors;
 }
 
 class StepComparer final : public OutputSink {

@@ -61,6 +61,22 @@ Graph with_outputs(const Graph& graph, Evaluator evaluator, const Rewriter::AddO
   return rewrite(graph, evaluator, [](Rewriter&, const Node&) { return std::vector<Value>(); }, add_outputs);
 }
 
+std::vector<Value> copy_nodes(Builder& builder, const Graph& graph, std::span<const Value> inputs) {
+  std::vector<Value> copies(graph.value_count());
+  for (std::size_t i = 0; i < inputs.size(); ++i) copies[graph.inputs()[i].value.id()] = inputs[i];
+  for (const Node* node : graph.nodes()) {
+    if (node->op.is<op::Input>()) continue;
+    std::vector<Value> operands;
+    for (const Value operand : node->inputs) operands.push_back(copies[operand.id()]);
+    builder.set_sources(node->sources);
+    const std::vector<Value> results = builder.add_multi(node->op, operands);
+    for (const Value old : node->outputs()) builder.name(copies[old.id()] = results[old.index()], old.name());
+  }
+  std::vector<Value> outputs;
+  for (const Port& port : graph.outputs()) outputs.push_back(copies[port.value.id()]);
+  return outputs;
+}
+
 Graph transform_with_subgraphs(const Graph& graph, Evaluator evaluator,
                                const std::function<Graph(const Graph&)>& transform) {
   const auto has_subgraphs = [](const Node* node) { return !subgraphs_of(node->op).empty(); };

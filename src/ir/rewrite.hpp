@@ -43,6 +43,10 @@ Graph rewrite(const Graph& graph, Evaluator evaluator, const Rewriter::Rule& rul
 /// The same nodes with other outputs.
 Graph with_outputs(const Graph& graph, Evaluator evaluator, const Rewriter::AddOutputs& add_outputs);
 
+/// Adds all of a graph's nodes to `builder`, with `inputs` in the place of its own, and gives the values of its
+/// outputs.
+std::vector<Value> copy_nodes(Builder& builder, const Graph& graph, std::span<const Value> inputs);
+
 /// Applies `transform` to every subgraph, innermost first, and then to the graph.
 Graph transform_with_subgraphs(const Graph& graph, Evaluator evaluator,
                                const std::function<Graph(const Graph&)>& transform);

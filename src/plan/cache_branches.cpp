@@ -29,28 +29,12 @@ const Node* only_choice(const Graph& graph, Value flag) {
                                                                                                       : nullptr;
 }
 
-std::vector<Value> spell_out(Builder& b, const Graph& branch, std::span<const Value> operands) {
-  b.inherit(branch);
-  std::vector<Value> made(branch.value_count());
-  for (std::size_t i = 0; i < operands.size(); ++i) made[branch.inputs()[i].value.id()] = operands[i];
-  for (const Node* node : branch.nodes()) {
-    if (node->op.is<op::Input>()) continue;
-    std::vector<Value> inputs;
-    for (const Value input : node->inputs) inputs.push_back(made[input.id()]);
-    b.set_sources(node->sources);
-    const std::vector<Value> results = b.add_multi(node->op, inputs);
-    for (const Value old : node->outputs()) b.name(made[old.id()] = results[old.index()], old.name());
-  }
-  std::vector<Value> results;
-  for (const Port& port : branch.outputs()) results.push_back(made[port.value.id()]);
-  return results;
-}
-
 Graph with_branch(const Graph& graph, const Node& choice, const Graph& branch) {
   return rewrite(graph, reference::evaluate, [&](Rewriter& rewriter, const Node& node) -> Replacement {
     if (&node != &choice) return {};
     const std::vector<Value> operands = rewriter.operands(node);
-    return spell_out(rewriter.builder(), branch, std::span(operands).subspan(1));
+    rewriter.builder().inherit(branch);
+    return copy_nodes(rewriter.builder(), branch, std::span(operands).subspan(1));
   });
 }
 
