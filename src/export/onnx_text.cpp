@@ -17,6 +17,8 @@ using protozero::pbf_writer;
 
 /// Protocol buffers end at 2 GiB; the rest is room for the nodes.
 constexpr std::size_t kMostWeightBytes = std::size_t{2000} << 20;
+/// Shapes and axes stay in their subgraph, where shape inference looks for them.
+constexpr std::int64_t kFewestSharedElements = 32;
 
 pbf_writer start_attribute(std::string& encoded, const char* name, int kind) {
   pbf_writer writer(encoded);
@@ -61,6 +63,7 @@ GraphText GraphText::nested() const {
   GraphText inner;
   inner.shared_ = shared_;
   inner.sizes_ = sizes_;
+  inner.is_nested_ = true;
   return inner;
 }
 
@@ -90,7 +93,10 @@ std::string GraphText::node(const char* op, Tensors inputs, const std::vector<Op
 }
 
 std::string GraphText::constant(const Tensor& data, const std::string& hint) {
-  return constants_.emplace_back(unique(hint), data).first;
+  if (!is_nested_ || data.size() < kFewestSharedElements) return constants_.emplace_back(unique(hint), data).first;
+  Constants& weights = shared_->inner_weights;
+  const auto same = std::ranges::find_if(weights, [&](const auto& known) { return same_contents(known.second, data); });
+  return same != weights.end() ? same->first : weights.emplace_back(unique(hint), data).first;
 }
 
 std::string GraphText::number(DType dtype, double value) { return constant(Tensor::from_doubles(dtype, {}, {value})); }
@@ -193,6 +199,7 @@ std::string GraphText::finish(const std::vector<NamedType>& inputs, const std::v
     if (!entry.encoded.empty()) writer.add_message(1, entry.encoded);
   }
   writer.add_string(2, unique("graph"));
+  if (!is_nested_) constants_.insert(constants_.end(), shared_->inner_weights.begin(), shared_->inner_weights.end());
   for (const auto& [name, data] : constants_) {
     if (!used.contains(name)) continue;
     if (encoded.size() + data.bytes() > kMostWeightBytes) refuse("the weights do not fit the 2 GiB of one ONNX file");

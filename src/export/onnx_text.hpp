@@ -66,6 +66,7 @@ class GraphText {
   std::string finish(const std::vector<NamedType>& inputs, const std::vector<NamedType>& outputs);
 
  private:
+  using Constants = std::vector<std::pair<std::string, Tensor>>;
   struct Entry {
     Tensors inputs, outputs;
     std::string encoded;
@@ -74,6 +75,7 @@ class GraphText {
   struct Shared {
     std::map<std::string, int> taken;
     std::set<std::string> used;
+    Constants inner_weights;  ///< Each once, for the outermost graph to hold: the branches of an If may share theirs.
   };
 
   std::string size(const Dim& dim);
@@ -81,7 +83,8 @@ class GraphText {
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
   std::string label_;
   std::vector<Entry> nodes_;
-  std::vector<std::pair<std::string, Tensor>> constants_;
+  bool is_nested_ = false;
+  Constants constants_;
   std::map<std::string, std::pair<std::string, Ints>> transposes_;
   std::map<std::string, std::pair<double, DType>> dequantized_;  ///< With their steps and types.
   std::map<std::string, std::string> sizes_;                     ///< By their text.

@@ -104,3 +104,23 @@ def test_the_branches_store_their_weights_once_and_take_a_refit(settings):
     for each in (engine, plain):
         each.refit(weights)
     assert list(engine.generate(PROMPT, max_new_tokens=9)) == list(plain.generate(PROMPT, max_new_tokens=9))
+
+
+def test_an_export_holds_the_weights_of_both_branches_once(tmp_path):
+    def weights_in(graph):
+        inner = [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+        return sum(len(each.raw_data) for each in graph.initializer if each.data_type == 1) + sum(
+            map(weights_in, inner)
+        )
+
+    engine, plain = (tensorkiln.build(model, device="cpu") for model in (merged(), decoder()))
+    engine.export_onnx(tmp_path / "merged.onnx")
+    plain.export_onnx(tmp_path / "plain.onnx")
+    onnx.checker.check_model(tmp_path / "merged.onnx")
+    held, least = (weights_in(onnx.load(tmp_path / name).graph) for name in ("merged.onnx", "plain.onnx"))
+    assert held < 1.1 * least
+    feed = feeds(engine, PROMPT, 0) | dict.fromkeys(engine.state_pairs, np.ones((1, 2, 1, 16), np.float32))
+    exported, original = (
+        onnxruntime.InferenceSession(model).run(["logits"], feed)[0] for model in (tmp_path / "merged.onnx", merged())
+    )
+    np.testing.assert_allclose(exported, original, atol=1e-4)
