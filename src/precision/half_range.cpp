@@ -7,6 +7,7 @@
 #include "passes/match.hpp"
 #include "precision/hazards.hpp"
 #include "precision/layer_rules.hpp"
+#include "precision/magnitude_estimates.hpp"
 #include "precision/observer.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -82,9 +83,10 @@ std::vector<double> later_gains(const Graph& graph) {
 
 class HalfRange {
  public:
-  explicit HalfRange(const Peaks& peaks) : peaks_(peaks) {}
+  explicit HalfRange(Peaks peaks) : peaks_(std::move(peaks)) {}
 
   void inspect(const Graph& graph) {
+    estimate_unmeasured(graph);
     const std::vector<double> gains = later_gains(graph);
     for (const Node* node : graph.nodes()) {
       for (const auto& inner : subgraphs_of(node->op)) inspect(*inner);
@@ -110,6 +112,17 @@ class HalfRange {
   std::map<const Graph*, std::vector<Value>> strays;
 
  private:
+  /// An estimate may keep a tensor from vanishing. One that overflows is an error at run time, and needs no guess.
+  void estimate_unmeasured(const Graph& graph) {
+    const std::vector<double> estimates = estimate_magnitudes(graph, [&](Value value) { return peak_of(value); });
+    for (const Node* node : graph.nodes()) {
+      if (is_view(node->op) || node->op.is<op::Constant>()) continue;
+      for (const Value value : node->outputs()) {
+        if (peak_of(value) == 0) peaks_[source_name(value)] = std::min(kLargestForHalf, estimates[value.id()]);
+      }
+    }
+  }
+
   /// Trained networks have dead channels, and layers that add next to nothing. Those may round to zero.
   bool loses_weights(const Graph& graph, const Node& product, double gain) const {
     const bool is_left = product.inputs[0].constant() != nullptr;
@@ -129,7 +142,7 @@ class HalfRange {
            has_faint_channel(*weights.constant(), outputs);
   }
 
-  const Peaks& peaks_;
+  Peaks peaks_;
 };
 
 }  // namespace
