@@ -114,6 +114,9 @@ class Engine {
   /// Runs on inputs in the order of `inputs()`, into buffers that the caller makes on request, and waits for them.
   void run_into(std::span<const TensorView> inputs, const OutputAllocator& output, Stream stream = {}) const;
   Context context(Stream stream = {}) const;
+  /// Waits for all work on the GPU. Throws for a fault, such as an index out of range, in an asynchronous `run` or in
+  /// a replay of a CUDA graph that captured one. A context reports its own.
+  void synchronize() const;
 
   /// The inputs that a state feeds, each with the output that they come from.
   std::map<std::string, std::string> state_pairs() const;

@@ -119,6 +119,7 @@ void bind_engine(nb::module_& module) {
             return unlocked([&] { return state ? engine.context(*state, stream) : engine.context(stream); });
           },
           nb::arg().none(), nb::arg().none())
+      .def("synchronize", [](const Engine& engine) { unlocked([&] { engine.synchronize(); }); })
       .def("state_pairs",
            [](const Engine& engine) {
              nb::dict pairs;

@@ -109,6 +109,10 @@ class Engine:
         inputs = [row[0] for row in self._native.inputs() if row[0] not in kept]
         return Context(self._native, stream_address(stream), native_state(state), inputs, self._output_names)
 
+    def synchronize(self) -> None:
+        """Waits for the GPU. Raises the fault of an asynchronous `run`, or of a CUDA graph that captured one."""
+        self._native.synchronize()
+
     def state(self, max_length: int | None = None) -> State:
         """One stream's state. It starts as zeros, or empty along an axis that grows, which `max_length` limits."""
         limit = None if max_length is None else whole_number(max_length, "max_length")

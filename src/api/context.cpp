@@ -37,6 +37,9 @@ class Context::Impl final : public OutputSink {
         output_shapes_(outputs_.size()) {
     hold_state(session());
   }
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  ~Impl() override { engine_->retire_session(std::move(session_)); }
 
   void bind(std::string_view name, const TensorView& view) {
     const auto input = find_port(graph().inputs(), name);
@@ -153,8 +156,8 @@ class Context::Impl final : public OutputSink {
   /// A new one once the engine has changed.
   Session& session() {
     if (!session_ || !engine_->is_current(session_->compiled())) {
-      const std::unique_ptr<Session> old = std::exchange(session_, std::make_unique<Session>(engine_->compiled()));
-      if (old) raise_reported_fault(old->queue(), kEarlierRun);
+      if (session_) raise_reported_fault(session_->queue(), kEarlierRun);
+      engine_->retire_session(std::exchange(session_, std::make_unique<Session>(engine_->compiled())));
     }
     session_->queue().use_stream(stream_);
     return *session_;
@@ -163,6 +166,7 @@ class Context::Impl final : public OutputSink {
   void synchronize() {
     session_->queue().use_stream(stream_);
     session_->synchronize();
+    engine_->raise_faults_of_retired_sessions();
   }
 
   double timed_run() {

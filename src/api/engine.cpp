@@ -167,6 +167,12 @@ void Engine::run_into(std::span<const TensorView> inputs, const OutputAllocator&
   if (impl_->calibrating()) impl_->observe(ordered, session->queue());
 }
 
+void Engine::synchronize() const {
+  impl_->compiled()->backend().wait_until_idle();
+  impl_->raise_faults_of_idle_sessions();
+  impl_->raise_faults_of_retired_sessions();
+}
+
 StreamMark Engine::mark(void* stream) const { return impl_->compiled()->backend().mark(stream); }
 
 void Engine::refit(const std::string& weights, const Dataset& calibration) {

@@ -2,22 +2,34 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "execute/feed.hpp"
 #include "plan/describe.hpp"
+#include "plan/reported_faults.hpp"
 #include "refit/overwrite_weights.hpp"
 #include "refit/refit.hpp"
 #include "support/fork.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
+namespace {
+
+void raise_faults_of(std::span<const std::unique_ptr<Session>> sessions) {
+  for (const auto& session : sessions) {
+    session->queue().use_stream({});
+    raise_reported_fault(session->queue(), kEarlierRun);
+  }
+}
+
+}  // namespace
 
 /// What the threads of one process share. A forked child abandons its parent's, whose locks may be held for ever.
 struct Engine::Impl::Threads {
   const unsigned depth = fork_depth();
 
-  std::mutex mutex;  ///< Of `compiled_`, `captured_` and `idle`.
-  std::vector<std::unique_ptr<Session>> idle;
+  std::mutex mutex;  ///< Of `compiled_`, `captured_` and the sessions.
+  std::vector<std::unique_ptr<Session>> idle, retired;
 
   std::shared_mutex weights;
   /// New runs wait here behind a refit, which they would otherwise starve.
@@ -78,9 +90,11 @@ std::shared_ptr<const Compiled> Engine::Impl::compiled() const {
 
 void Engine::Impl::replace(std::shared_ptr<const Compiled> other) {
   std::vector<std::unique_ptr<Session>> stale;  // Freed after the lock, since that waits for the device.
-  const std::lock_guard lock(threads().mutex);
+  std::unique_lock lock(threads().mutex);
   compiled_.swap(other);
   if (current_.exchange(compiled_->plan.get()) != compiled_->plan.get()) threads().idle.swap(stale);
+  lock.unlock();
+  for (auto& session : stale) retire_session(std::move(session));
 }
 
 std::shared_lock<std::shared_mutex> Engine::Impl::hold_weights() {
@@ -152,8 +166,30 @@ std::unique_ptr<Session> Engine::Impl::borrow_session() {
 }
 
 void Engine::Impl::return_session(std::unique_ptr<Session> session) {
+  std::unique_lock lock(threads().mutex);
+  if (is_current(session->compiled())) return threads().idle.push_back(std::move(session));
+  lock.unlock();
+  retire_session(std::move(session));
+}
+
+void Engine::Impl::retire_session(std::unique_ptr<Session> session) {
+  if (!session || !session->serves_callers_graph()) return;
+  std::vector<std::unique_ptr<Session>> needless;  // Freed after the lock.
   const std::lock_guard lock(threads().mutex);
-  if (is_current(session->compiled())) threads().idle.push_back(std::move(session));
+  for (auto& earlier : std::exchange(threads().retired, {})) {
+    (earlier->serves_callers_graph() ? threads().retired : needless).push_back(std::move(earlier));
+  }
+  threads().retired.push_back(std::move(session));
+}
+
+void Engine::Impl::raise_faults_of_idle_sessions() {
+  const std::lock_guard lock(threads().mutex);
+  raise_faults_of(threads().idle);
+}
+
+void Engine::Impl::raise_faults_of_retired_sessions() {
+  const std::lock_guard lock(threads().mutex);
+  raise_faults_of(threads().retired);
 }
 
 void Engine::Impl::observe(std::span<const TensorView* const> views, Queue& queue) {

@@ -35,6 +35,10 @@ class Engine::Impl {
 
   std::unique_ptr<Session> borrow_session();
   void return_session(std::unique_ptr<Session> session);
+  /// Frees a session that will run no more, unless a graph that the caller captured still reports its faults to it.
+  void retire_session(std::unique_ptr<Session> session);
+  void raise_faults_of_idle_sessions();
+  void raise_faults_of_retired_sessions();
 
   bool calibrating() const { return calibrating_; }
   /// Shows a run's inputs to live calibration, which may finish with them.

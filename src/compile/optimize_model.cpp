@@ -3,11 +3,14 @@
 #include <utility>
 
 #include "backends/reference/reference.hpp"
+#include "compile/independent_rows.hpp"
 #include "compile/skip_padding.hpp"
 #include "engine_file/source_record.hpp"
 #include "execute/feed.hpp"
 #include "execute/session.hpp"
+#include "plan/state_layout.hpp"
 #include "plan/tuning_shapes.hpp"
+#include "precision/narrowing.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
@@ -67,6 +70,19 @@ PrecisionHost precision_host_for(const Model& model) {
   return {compile(true), compile(false), small_sizes, download};
 }
 
+std::vector<FaintLimit> faint_limits_of(const Graph& decided, const Model& model) {
+  if (!narrows_to_fp16(model.config)) return {};
+  const StateLayout state = find_state(model);
+  CallersPorts ports{{}, {}, batching_problem(decided).empty()};
+  for (std::int64_t i = 0; i < std::ssize(decided.inputs()); ++i) {
+    if (!state.is_state_input(i)) ports.inputs.push_back(i);
+  }
+  for (std::int64_t i = 0; i < std::ssize(decided.outputs()); ++i) {
+    if (!state.is_state_output(i)) ports.outputs.push_back(i);
+  }
+  return find_faint_limits(decided, ports, model.config, reference::evaluate, precision_host_for(model));
+}
+
 Model optimize_model(Model model) {
   DecidedGraph decided =
       optimize_for_precision(*model.graph, model.config, pass_context_for(model), precision_host_for(model));
@@ -74,6 +90,7 @@ Model optimize_model(Model model) {
 }
 
 Model decided_model(Model model, DecidedGraph decided) {
+  model.faint_limits = faint_limits_of(decided.graph, model);
   decided.graph = skip_padding(std::move(decided.graph), model.config, precision_host_for(model));
   const auto source = std::exchange(model.graph, std::make_shared<const Graph>(std::move(decided.graph)));
   model.report = std::move(decided.report);

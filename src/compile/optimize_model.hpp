@@ -10,6 +10,9 @@ namespace kiln {
 PassContext pass_context_for(const Model& model);
 PrecisionHost precision_host_for(const Model& model);
 
+/// Those of `decided`, a graph for `model`.
+std::vector<FaintLimit> faint_limits_of(const Graph& decided, const Model& model);
+
 /// Runs the passes and decides every precision.
 Model optimize_model(Model model);
 /// A model as it was read, with `decided` in the place of its graph, and any padding skipped.

@@ -49,10 +49,20 @@ class ManifestReader {
       const Shape& flags = model.absent_axes[port.name] = as<Shape>(root["absent_axes"][port.name]);
       if (flags.size() != port.value.shape().size()) refuse("an output's absent axes do not fit its rank");
     }
+    if (root.contains("faint_limits")) get(root.at("faint_limits"), model.faint_limits);
+    for (const FaintLimit& limit : model.faint_limits) check_limit(limit, model.graph->inputs());
     return contents;
   }
 
  private:
+  static void check_limit(const FaintLimit& limit, const std::vector<Port>& inputs) {
+    const auto suits = [&](std::int64_t input) {
+      return input >= 0 && input < std::ssize(inputs) && inputs[input].value.dtype() == DType::kFloat32 &&
+             (!limit.by_row || inputs[input].value.rank() > 0);
+    };
+    if (limit.inputs.empty() || !std::ranges::all_of(limit.inputs, suits)) refuse("a limit does not fit its inputs");
+  }
+
   static const Json::array_t& list(const Json& json) { return json.get_ref<const Json::array_t&>(); }
 
   template <class T>

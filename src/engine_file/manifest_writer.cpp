@@ -32,6 +32,7 @@ class ManifestWriter {
     }
     root["preferred_shapes"] = put(model.preferred_shapes);
     for (const auto& [name, flags] : model.absent_axes) root["absent_axes"][name] = put(flags);
+    if (!model.faint_limits.empty()) root["faint_limits"] = put(model.faint_limits);
     root["report"] = put(model.report);
     root["device"] = kernels.device;
     root["fingerprint"] = kernels.fingerprint;

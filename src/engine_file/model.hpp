@@ -9,6 +9,7 @@
 
 #include "backends/backend.hpp"
 #include "kiln/custom_op.hpp"
+#include "precision/faint_limits.hpp"
 #include "support/files.hpp"
 
 namespace kiln {
@@ -34,6 +35,7 @@ struct Model {
   /// After a refit without data: the `RangeFit` of the weights that were calibrated.
   std::vector<double> fitting_inputs = {}, calibrated_losses = {};
   PrecisionReport report = {};
+  std::vector<FaintLimit> faint_limits = {};
   std::vector<CustomOp> custom_ops = {};          ///< Those of `config`, with those of its plugins.
   std::shared_ptr<LoadedFile> file = {};          ///< Where the constants lie, if the model was loaded from a file.
   std::map<std::string, Shape> absent_axes = {};  ///< See ReadContext.

@@ -109,7 +109,10 @@ Session::~Session() {
   try {
     queue().use_stream({});
     queue().synchronize();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed runs nothing more.
+    raise_reported_fault(queue(), kEarlierRun);
+  } catch (const ValueError& fault) {
+    Reporter().warn(fault.what());  // The caller's log may be gone by now.
+  } catch (const Error&) {          // NOLINT(bugprone-empty-catch): a device that has failed runs nothing more.
   }
 }
 
@@ -192,15 +195,25 @@ void Session::run(OutputSink& sink, std::vector<double>* times) {
   }
 }
 
+void Session::note_callers_graph() {
+  std::shared_ptr<const void> token = callers_graphs_.lock();
+  if (!token) callers_graphs_ = token = std::make_shared<char>();
+  queue().keep_for_capture(token);
+}
+
 void Session::run_plan(OutputSink& sink, std::vector<double>* times) {
   symbols();
+  faint_inputs_.run(*compiled_, shapes_, addresses_, queue());
   std::size_t own_input = shapes_.size();
   for (const StateSlot& slot : compiled_->state.slots) {
     if (slot.cache) addresses_[own_input++] = addresses_[slot.input];
   }
   // The caller may replay its graph beside any other run, so the graph gets activations of its own.
   std::optional<Executor> captured;
-  if (queue().is_captured()) captured.emplace(*compiled_->plan, queues_, Seeds(), &executor_).set_symbols(symbols_);
+  if (queue().is_captured()) {
+    captured.emplace(*compiled_->plan, queues_, Seeds(), &executor_).set_symbols(symbols_);
+    note_callers_graph();
+  }
   Executor& executor = captured ? *captured : executor_;
   Sink own(*this, sink, executor.symbols());
   raise_reported_fault(queue(), kEarlierRun);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/reference/sample.hpp"
+#include "execute/faint_inputs.hpp"
 #include "execute/state_store.hpp"
 #include "kiln/engine.hpp"
 #include "plan/compiled.hpp"
@@ -16,7 +17,7 @@ class Session {
   explicit Session(std::shared_ptr<const Compiled> compiled);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
-  /// Waits for work in flight, which uses its memory.
+  /// Waits for work in flight, which uses its memory. A fault that nobody has asked for goes to standard error.
   ~Session();
 
   const Compiled& compiled() const { return *compiled_; }
@@ -38,12 +39,15 @@ class Session {
   void run(OutputSink& sink, std::vector<double>* times = nullptr);
   /// Waits for the device, and throws for any such fault.
   void synchronize();
+  /// Whether a graph that the caller captured still reports its faults to this session.
+  bool serves_callers_graph() const { return !callers_graphs_.expired(); }
 
  private:
   class Sink;
 
   /// Whether a merged decoder is told to ignore a state that holds something.
   bool starts_caches_again();
+  void note_callers_graph();
   void run_plan(OutputSink& sink, std::vector<double>* times);
   /// A null address if the device cannot convert it, or if a value may not survive.
   Address convert_on_device(const TensorView& view, DType dtype, Block& block);
@@ -58,6 +62,8 @@ class Session {
   std::vector<Block> converted_;
   Bindings symbols_;
   bool matched_ = false;
+  FaintInputCheck faint_inputs_;
+  std::weak_ptr<const void> callers_graphs_;  ///< Those graphs own it.
 };
 
 /// The shape of an output as the caller sees it; nothing if its rank depends on data that no run has seen yet.

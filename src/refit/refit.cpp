@@ -146,6 +146,7 @@ std::shared_ptr<const Compiled> recalibrated(const Compiled& compiled, const Nam
                           precision_host_for(model));
   calibration.read_sources();
   DecidedGraph decided = calibration.finish();
+  model.faint_limits = faint_limits_of(decided.graph, model);
   decided.graph = skip_padding(std::move(decided.graph), config, precision_host_for(model));
   model.graph = std::make_shared<const Graph>(std::move(decided.graph));
   model.report = std::move(decided.report);

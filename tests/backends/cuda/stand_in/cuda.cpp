@@ -6,10 +6,12 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/device/fault_sink.cuh"
 #include "backends/cuda/driver/driver.hpp"
 
 using kiln::cuda::Handle;
@@ -28,6 +30,10 @@ struct State {
   std::map<void*, std::size_t> memory;
   std::map<Handle, std::vector<UserObject>*> captures;  ///< By stream.
   std::atomic<std::uintptr_t> handles = 100;
+  std::set<const void*> fault_words;
+  /// Whether to find where the next kernel reports its faults; and that word, with the kernel's tag.
+  bool watches_launch = false;
+  kiln::cuda::FaultSink watched = {};
 };
 // A driver is global by nature.
 // NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
@@ -83,6 +89,9 @@ void* stand_in_end_capture(Handle stream) { return state.captures.extract(stream
 void stand_in_destroy_graph(std::vector<UserObject>* graph) {
   for (const auto& [object, destroy] : std::exchange(*graph, {})) destroy(object);
 }
+void stand_in_watch_next_launch() { state.watches_launch = true; }
+/// Does what that kernel would on a fault.
+void stand_in_report_fault(int fault) { *static_cast<std::uint64_t*>(state.watched.word) = state.watched.tag + fault; }
 
 int cuInit() { return 0; }
 int cuGetExportTable() { return kInvalidValue; }  // A real NVRTC asks.
@@ -120,9 +129,18 @@ int cuMemFree_v2(void* address) {
   state.memory.erase(address);
   return std::free(address), status;
 }
-int cuMemHostAlloc(void** address, std::size_t bytes) { return *address = std::calloc(bytes, 1), 0; }
+int cuMemHostAlloc(void** address, std::size_t bytes) {
+  const std::lock_guard lock(state.mutex);
+  *address = std::calloc(bytes, 1);
+  if (bytes == sizeof(std::uint64_t)) state.fault_words.insert(*address);
+  return 0;
+}
 int cuMemHostGetDevicePointer_v2(void** address, void* host) { return *address = host, 0; }
-int cuMemFreeHost(void* address) { return std::free(address), 0; }
+int cuMemFreeHost(void* address) {
+  const std::lock_guard lock(state.mutex);
+  state.fault_words.erase(address);
+  return std::free(address), 0;
+}
 int cuMemcpyAsync(void* to, const void* from, std::size_t bytes, Handle stream) {
   std::memmove(to, from, bytes);
   return note("copy", id_of(stream), number(to), bytes);
@@ -138,7 +156,12 @@ int cuFuncGetAttribute(int* value) { return *value = 0, 0; }
 int cuFuncSetAttribute() { return 0; }
 int cuTensorMapEncodeTiled() { return 0; }
 int cuTensorMapEncodeIm2col() { return 0; }
-int cuLaunchKernelEx(const kiln::cuda::LaunchConfig* launch) {
+int cuLaunchKernelEx(const kiln::cuda::LaunchConfig* launch, Handle, void*** parameters) {
+  if (const std::lock_guard lock(state.mutex); std::exchange(state.watches_launch, false)) {
+    void** word = parameters[0];
+    while (!state.fault_words.contains(*word)) ++word;
+    state.watched = {word[0], number(word[1])};
+  }
   return fits(launch->grid, launch->block, launch->shared_bytes) ? note("launch", id_of(launch->stream))
                                                                  : kInvalidValue;
 }

@@ -22,6 +22,7 @@ capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 PER_THREAD, SIDE, OTHER = 2, 50, 60
+INDEX_FAULT = 2
 LAYERS = "a = MatMul(x, w)  b = Tanh(a)  y = MatMul(b, w)"
 
 
@@ -206,6 +207,64 @@ def test_a_captured_graph_sees_every_refit_of_an_engine_that_is_replaced():
             engine.refit({"anchors": normal(16, seed=seed)})
             assert device_holds(normal(16, seed=seed), uploads)
             np.testing.assert_array_equal(engine.run([X.array])["z"], normal(16, seed=seed))
+
+
+def capturing_a_lookup(through):
+    """Gives an engine that a refit replaces, what the caller holds to run it, and a capture of one run."""
+    text = "g (int64[2] i) => (float[2, 64] y, float[16] z) { y = Gather(w, i)  z = Identity(anchors) }"
+    engine = tensorkiln.build(parse(text, w=normal(64, 64), anchors=normal(16)), device="cuda", optimization_level=0)
+    ids = OnGpu(np.array([1, 2]))
+    contexts = [engine.context(SIDE)] if through == "context" else []
+    for context in contexts:
+        context.bind("i", ids)
+    driver.stand_in_watch_next_launch()
+    return engine, contexts, captured(lambda: contexts[0].enqueue() if contexts else engine.run([ids], stream=SIDE))
+
+
+@pytest.mark.parametrize("through", ["engine", "context"])
+def test_a_fault_in_a_replay_of_the_callers_graph_is_raised_also_after_a_refit(through):
+    engine, contexts, graph = capturing_a_lookup(through)
+
+    def assert_raised_once(by):
+        driver.stand_in_report_fault(INDEX_FAULT)
+        with pytest.raises(ValueError, match=r"Gather.*out of range"):
+            by.synchronize()
+        by.synchronize()
+
+    with graph:
+        assert_raised_once(contexts[0] if contexts else engine)
+        engine.refit({"anchors": normal(16, seed=1)})
+        contexts[0].enqueue() if contexts else engine.run([np.array([1, 2])])
+        assert_raised_once(contexts[0] if contexts else engine)
+        contexts.clear()
+        assert_raised_once(engine)
+
+
+def test_a_fault_that_nobody_asks_for_is_printed_in_the_end(capfd):
+    engine, _, graph = capturing_a_lookup("engine")
+    with graph:
+        driver.stand_in_report_fault(INDEX_FAULT)
+    del engine, graph
+    gc.collect()
+    assert "out of range" in capfd.readouterr().err
+
+
+def test_inputs_on_the_gpu_are_read_for_faintness_only_until_real_data_has_passed():
+    model = parse(f"g (float[n, 64] x) => (float[n, 64] y) {{ {LAYERS} }}", w=normal(64, 64))
+    engine = tensorkiln.build(model, device="cuda", precision="fp16", optimization_level=0)
+    faint = normal(8, 64) * np.float32(1e-8)
+    engine.run([OnGpu(0 * faint)])
+    for _ in range(3):
+        with pytest.raises(ValueError, match="too small for FP16"):
+            engine.run([OnGpu(faint)])
+    engine.run([X])
+    calls()
+    for _ in range(8):
+        engine.run([X])
+    log = calls()
+    assert len(named("launch", log)) == 8 and not named("copy", log) + named("synchronize_event", log)
+    with pytest.raises(ValueError, match="too small for FP16"):
+        engine.run([faint])
 
 
 def test_the_current_device_is_the_default():
