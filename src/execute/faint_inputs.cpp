@@ -48,6 +48,25 @@ bool enforce(const FaintLimit& limit, const Graph& graph, std::span<const Ints> 
   return has_data;
 }
 
+/// The same for inputs of which some are on the GPU. Their first elements usually settle it.
+bool download_and_enforce(const FaintLimit& limit, const Graph& graph, std::span<const Ints> shapes,
+                          std::span<const Address> inputs, Queue& queue) {
+  constexpr std::int64_t kFirstElements = 1024;
+  std::vector<Tensor> copies;
+  std::vector<Address> on_host(inputs.size());
+  for (const std::int64_t input : limit.inputs) {
+    const auto download = [&](std::int64_t count) {
+      return host_copy({inputs[input].data, DType::kFloat32, {count}, {}, inputs[input].memory}, queue);
+    };
+    const std::int64_t count = element_count(shapes[input]);
+    const Tensor first = download(std::min(count, kFirstElements));
+    if (!limit.by_row && largest_finite_magnitude({first.as<float>(), std::size_t(first.size())}) >= limit.peak)
+      return true;
+    on_host[input] = {copies.emplace_back(download(count)).data()};
+  }
+  return enforce(limit, graph, shapes, on_host);
+}
+
 }  // namespace
 
 void FaintInputCheck::run(const Compiled& compiled, std::span<const Ints> shapes, std::span<const Address> inputs,
@@ -60,17 +79,10 @@ void FaintInputCheck::run(const Compiled& compiled, std::span<const Ints> shapes
   for (const FaintLimit& limit : model.faint_limits) {
     if (std::ranges::all_of(limit.inputs, is_on_host)) {
       enforce(limit, *model.graph, shapes, inputs);
-      continue;
+    } else {
+      meets_gpu = true;
+      if (reads_gpu) has_data = download_and_enforce(limit, *model.graph, shapes, inputs, queue) && has_data;
     }
-    meets_gpu = true;
-    if (!reads_gpu) continue;
-    std::vector<Tensor> copies;
-    std::vector<Address> on_host(inputs.size());
-    for (const std::int64_t input : limit.inputs) {
-      const TensorView view{inputs[input].data, DType::kFloat32, shapes[input], {}, inputs[input].memory};
-      on_host[input] = {copies.emplace_back(host_copy(view, queue)).data()};
-    }
-    has_data = enforce(limit, *model.graph, shapes, on_host) && has_data;
   }
   if (!meets_gpu) return;
   has_passed_ = has_passed_ || has_data;

@@ -149,6 +149,13 @@ def test_fp8_engines_open_whole(name, error, products, device):
         engine.refit({"dense": recorded["dense"]})
 
 
+def test_an_engine_keeps_its_limit_on_faint_inputs(device):
+    engine = tensorkiln.load(Path(__file__).parent / "format_1_faint" / "unbiased.kiln", device=device)
+    np.testing.assert_array_equal(engine.run([np.ones((2, 8), np.float32)])["y"], np.full((2, 8), 4))
+    with pytest.raises(ValueError, match="too small for FP16"):
+        engine.run([np.full((2, 8), 1e-8, np.float32)])
+
+
 def test_an_engine_of_release_0_2_keeps_a_state(device):
     engine = tensorkiln.load(RELEASE_0_2 / "attention.kiln", device=device)
     state, parts = engine.state(), np.split(recorded_in_0_2("attention", "in")["x"], [4, 5], axis=1)

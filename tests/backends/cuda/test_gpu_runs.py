@@ -131,6 +131,31 @@ def test_the_callers_graph_sees_refits_of_an_engine_that_is_replaced(cache):
         np.testing.assert_array_equal(outputs["w2"].cpu(), scale * WEIGHTS[2])
 
 
+def test_a_fault_in_a_replay_of_the_callers_graph_is_raised(cache):
+    lookup = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (int64[2] i) => (float[2, 64] y) { y = Gather(table, i) }'
+    )
+    lookup.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS[0], "table"))
+    engine = tensorkiln.build(lookup, device="cuda", timing_cache=str(cache), optimization_level=0)
+    ids, graph = torch.tensor([1, 64], device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = engine.run([ids])["y"]
+    graph.replay()
+    with pytest.raises(ValueError, match="out of range"):
+        engine.synchronize()
+    ids[1] = 2
+    graph.replay()
+    engine.synchronize()
+    np.testing.assert_array_equal(y.cpu(), WEIGHTS[0][1:3])
+
+
+def test_a_faint_input_on_the_gpu_is_refused(cache):
+    engine, x = build(cache), torch.randn(33, 64, device="cuda")
+    with pytest.raises(ValueError, match="too small for FP16"):
+        engine.run([x * 1e-8])
+    assert_right(engine.run([x])["y"], x)
+
+
 def test_another_thread_may_synchronise_the_device(engine):
     done = threading.Event()
 
