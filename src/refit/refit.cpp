@@ -13,6 +13,9 @@
 #include "execute/feed.hpp"
 #include "ir/named_constants.hpp"
 #include "precision/calibration.hpp"
+#include "precision/half_range.hpp"
+#include "precision/magnitude_estimates.hpp"
+#include "precision/narrowing.hpp"
 #include "precision/range_fit.hpp"
 #include "support/format.hpp"
 
@@ -89,6 +92,25 @@ std::map<std::string, Tensor> accepted_weights(const NamedWeights& weights, cons
   return accepted;
 }
 
+/// The two graphs differ only in their weights.
+void require_nothing_to_vanish(const Graph& old, const Graph& fresh) {
+  constexpr double kMargin = 16;  // The estimates are rough.
+  const auto unknown = [](Value) { return 0.0; };
+  const std::vector<double> before = estimate_magnitudes(old, unknown), after = estimate_magnitudes(fresh, unknown);
+  if (before.size() != after.size()) return;
+  for (const Node* node : fresh.nodes()) {
+    const auto inner = subgraphs_of(node->op), old_inner = subgraphs_of(old.nodes()[node->position]->op);
+    for (std::size_t i = 0; i < inner.size(); ++i) require_nothing_to_vanish(*old_inner.at(i), *inner[i]);
+    for (const Value value : node->outputs()) {
+      const double size = after[value.id()];
+      if (value.dtype() == DType::kFloat16 && size > 0 &&
+          size * kMargin < std::min(kFaintForHalf, before[value.id()])) {
+        refuse("the new weights make the result of {} too small for FP16; build the model again", node->describe());
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::shared_ptr<const Compiled> refitted(const Compiled& compiled, const NamedWeights& weights) {
@@ -100,6 +122,7 @@ std::shared_ptr<const Compiled> refitted(const Compiled& compiled, const NamedWe
     refuse("`tolerance` was met with the old weights. Give the refit `calibration` data, on which it is met again");
   }
   model.graph = std::make_shared<const Graph>(replay_weights(*model.graph, fresh, params.held));
+  if (narrows_to_fp16(model.config)) require_nothing_to_vanish(*compiled.model.graph, *model.graph);
   if (rests_on_data(model)) {
     const RangeFit fit =
         require_ranges_to_fit(*compiled.model.graph, *model.graph, {model.fitting_inputs, model.calibrated_losses},

@@ -147,3 +147,21 @@ def test_a_model_that_is_too_large_to_try_refuses_faint_inputs_too():
     with pytest.raises(ValueError, match=REFUSAL):
         half(model).run([x])
     assert error(half(model, validation=[x]), model, x) < 5e-3
+
+
+def test_a_refit_is_refused_if_its_weights_make_a_tensor_vanish(device):
+    def chain(scale):
+        net = Net()
+        x = net.input("x", ["n", 64])
+        for _ in range(3):
+            x = net.Relu(net.MatMul(x, net.normal(64, 64, scale=scale)))
+        return net.weights, net.model(net.MatMul(x, net.normal(64, 8)))
+
+    engine, x = half(chain(1 / 8)[1], device), normal(16, 64)
+    weights, model = chain(1 / 64)
+    engine.refit(weights)
+    assert error(engine, model, x) < 5e-3
+    weights, model = chain(3e-4)
+    with pytest.raises(ValueError, match="too small for FP16; build the model again"):
+        engine.refit(weights)
+    assert error(half(model, device), model, x) < 5e-3
