@@ -64,7 +64,8 @@ Value spelled_attention(Generator& g, Value q, Value k, Value v, Value bias, con
   if (bias) scores = add(m, bias, scores);
   const bool is_masked = g.chance(0.6);
   if (is_masked) scores = masked_scores(g, scores);
-  Value weights = softmax(m, scores, g.is_real || g.chance(0.9) ? -1 : -2);
+  // A softmax over the queries is a near miss. It would make long sums too large.
+  Value weights = softmax(m, scores, g.is_real || g.chance(0.9) || g.has_long_tokens() ? -1 : -2);
   // As PyTorch zeroes the rows that are wholly hidden.
   if (is_masked || may_hide) weights = where(m, unary(m, UnaryFn::kIsNan, weights), scalar(m, g.dtype, 0), weights);
   if (!g.is_real && g.chance(0.1)) g.keep(weights);
@@ -129,8 +130,10 @@ Value attention_bias(Generator& g, Value q, Value k, bool is_cached) {
 
 void step_attention(Generator& g, const Item& item) {
   Model& m = g.m;
-  const Value x = item.value;
+  Value x = item.value;
   if (x.rank() != 3 || !is_narrow(x.dim(2)) || (x.dim(1).min() > 80 && !g.has_tokens(x))) return;
+  // Scores grow with the square of the input, and a steep softmax magnifies their rounding errors.
+  if (!x.as<op::Input>()) x = unary(m, UnaryFn::kTanh, x);
   const bool is_cached = g.kind() == Kind::kStream && g.has_tokens(x) && g.chance(0.9);
   // The keys may be fewer than the queries, or none.
   const Value memory = !is_cached && !g.is_real && g.chance(0.3) ? slice(m, x, 1, 1, {}) : x;

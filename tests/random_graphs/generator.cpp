@@ -138,7 +138,7 @@ void Generator::carry(Value state, Value next) {
 }
 
 Shape Generator::first_tokens() {
-  const bool is_long = chance(0.2);
+  const bool is_long = has_long_tokens_ = chance(0.2);
   const std::int64_t batch = is_long ? between(1, 2) : between(1, 3),
                      first = is_long ? between(250, 300) : between(1, 40);
   if (is_long) most_elements_ = 40000;

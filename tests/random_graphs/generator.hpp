@@ -73,6 +73,8 @@ class Generator {
 
   /// Whether `x` is [batch, length, ...] with the first input's sizes.
   bool has_tokens(Value x) const;
+  /// Whether the first run has hundreds of tokens.
+  bool has_long_tokens() const { return has_long_tokens_; }
   /// In a stream: the length of all earlier runs together, and that with this run's under a name of its own.
   const Dim& past() const { return past_; }
   Dim total();
@@ -105,6 +107,7 @@ class Generator {
   bool exact_inputs_;
   Kind kind_;
   std::int64_t most_elements_;
+  bool has_long_tokens_ = false;
   Dim past_;
   std::map<std::string, Ints, std::less<>> runs_;  ///< The values that each dynamic size takes.
   Bindings largest_;

@@ -65,10 +65,13 @@ Value packed_rows(Generator& g, std::int64_t rows, std::int64_t depth) {
   const op::Unpack unpack{g.one_of({2, 4, 4, 4, 8, 8}), g.one_of({16, 32, 32, 64, 128}), depth, g.dtype, g.chance(0.2)};
   if (unpack.rounds_activations) g.allowed_error = std::max(g.allowed_error, 0.1);
   const std::int64_t blocks = ceil_div(depth, unpack.block);
-  const double levels = 1 << unpack.bits, scale = 4 / levels / std::sqrt(depth);
+  const double levels = 1 << unpack.bits, scale = 5 / levels / std::sqrt(depth);
   const Value codes = g.m.weight(kU8, {rows, blocks * unpack.block * unpack.bits / 8});
   std::vector<Value> parts = {codes, g.m.weight(g.one_of({kBF16, g.dtype}), {rows, blocks}, {-scale, scale})};
-  if (g.chance(0.6)) parts.push_back(g.m.weight(g.one_of({kU8, kU8, g.dtype}), {rows, blocks}, {0, levels - 1}));
+  // Zero points near the middle keep a block from adding up to much more than one of its weights.
+  if (g.chance(0.6))
+    parts.push_back(g.m.weight(g.one_of({kU8, kU8, g.dtype}), {rows, blocks},
+                               {std::floor(0.375 * levels), std::floor(0.625 * levels)}));
   return g.m.add(unpack, parts);
 }
 

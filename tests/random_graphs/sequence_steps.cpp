@@ -24,17 +24,19 @@ void step_feed_forward(Generator& g, const Item& item) {
   const bool normalises_first = g.chance(0.5);
   const Value entry = normalises_first ? g.maybe_keep(normalised_features(g, x)) : x;
   const std::int64_t hidden = g.one_of({40, 64, 128, 256});
-  const auto activated = [&](Value y) { return unary(m, g.one_of({UnaryFn::kGelu, UnaryFn::kSigmoid}), y); };
+  // A flat and bounded gate does not magnify rounding errors.
+  const auto as_gate = [&](Value y) { return unary(m, g.one_of({UnaryFn::kTanh, UnaryFn::kSigmoid}), mul(m, y, 0.5)); };
   Value inner;
   if (g.chance(0.4)) {
-    inner = activated(project(g, entry, hidden));
+    const Value hidden_sums = project(g, entry, hidden);
+    inner = unary(m, g.one_of({UnaryFn::kGelu, UnaryFn::kSigmoid}), hidden_sums);
   } else if (g.chance(0.5)) {
-    const Value gate = activated(project(g, entry, hidden));
+    const Value gate = as_gate(project(g, entry, hidden));
     inner = mul(m, g.maybe_keep(project(g, entry, hidden)), gate);
   } else {
     const std::vector<Value> halves = split(m, g.maybe_keep(project(g, entry, 2 * hidden)), -1, {hidden, hidden});
     const std::int64_t gating = g.between(0, 1);
-    inner = mul(m, activated(halves[gating]), halves[1 - gating]);
+    inner = mul(m, as_gate(halves[gating]), halves[1 - gating]);
   }
   const Value sum = add(m, x, project(g, g.maybe_keep(inner), x.dim(-1).value()));
   g.keep(normalises_first ? sum : normalised_features(g, g.maybe_keep(sum)));
