@@ -23,7 +23,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Lock
 
 import torch
-from gpu_measure import LIMITS, BoundEngine, build, expected_ends
+from gpu_measure import EIGHT_BITS, LIMITS, BoundEngine, build, expected_ends
 from gpu_peer import MODES, Peer
 from models import MODELS
 from varied_networks import VARIED, model_path
@@ -110,7 +110,7 @@ def run_case(case: Case, arguments: argparse.Namespace, parent: Connection, gpu:
         threading.Thread(target=model_path, args=(case.model, case.batch)).start()
     expected_ends(case.model, case.batch)
     peer = None
-    if arguments.peer and case.precision != "int8":
+    if arguments.peer and case.precision not in EIGHT_BITS:
         with excusing_peer(arguments.patience):
             peer = Peer(case.model, case.batch, case.precision, arguments.peer, gpu)
     has_turn = False

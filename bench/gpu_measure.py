@@ -17,7 +17,8 @@ import tensorkiln
 
 WARM_RUNS, TIMED_RUNS = 40, 60
 # Relative L2 error. Random weights amplify rounding, and INT8's far more than trained ones do.
-LIMITS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "int8": 5e-1}
+LIMITS = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 1e-1, "int8": 5e-1, "fp8": 5e-1}
+EIGHT_BITS, CALIBRATION_BATCH = ("int8", "fp8"), 8
 
 
 def median_of(timed_run: Callable[[], float]) -> float:
@@ -33,12 +34,13 @@ def feeds_of(name: str, batch: int, seed: int = 0) -> Feeds:
 def build(name: str, batches: list[int], precision: str = "fp16", **settings: Any) -> tensorkiln.Engine:
     """For every batch from the first to the last of `batches`, tuned above all for the middle one."""
     sizes = {"min": batches[0], "opt": batches[len(batches) // 2], "max": batches[-1]}
+    if precision in EIGHT_BITS:  # Calibration holds every tensor of a batch, so it takes a small one.
+        sizes["min"] = min(batches[0], CALIBRATION_BATCH)
+        settings |= {"calibration": [feeds_of(name, sizes["min"], seed=1)], "calibrator": "minmax"}
     inputs = []
     for key, array in feeds_of(name, 1).items():
         shapes: dict[str, Any] = {bound: (size, *array.shape[1:]) for bound, size in sizes.items()}
         inputs.append(tensorkiln.Input(key, **shapes))
-    if precision == "int8":
-        settings |= {"calibration": [feeds_of(name, batches[0], seed=1)], "calibrator": "minmax"}
     path = varied_networks.model_path(name, batches[0]) if name in VARIED else model_path(name)
     return tensorkiln.build(path, device="cuda", inputs=inputs, precision=precision, **settings)
 
