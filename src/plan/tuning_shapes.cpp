@@ -16,8 +16,8 @@ namespace {
 constexpr int kPointsAcrossRange = 5;
 constexpr std::size_t kMostTuningShapes = 8;
 constexpr std::int64_t kGuessedSize = 16;
-/// Corners of a profile can be far larger than anything that is really run.
-constexpr double kMostTunedElements = 1 << 30;
+/// Corners of a profile can be far larger than anything that is really run. Its `opt` may be all that a GPU takes.
+constexpr double kMostTunedElements = 0x1p30, kMostOptimalElements = 0x1p31;
 
 /// A size that overflows breaks the guard.
 bool holds_at(const Guard& guard, const Bindings& sizes) {
@@ -84,7 +84,9 @@ class Constraints {
   std::vector<const Graph*> alternatives;
 
   /// Moves `sizes` to where the model runs. Whether it then does, and is small enough to time.
-  bool repair(Bindings& sizes) const { return satisfy(with_guards(sizes_at_least(0)), sizes) && is_small(sizes); }
+  bool repair(Bindings& sizes, double most_elements = kMostTunedElements) const {
+    return satisfy(with_guards(sizes_at_least(0)), sizes) && is_small(sizes, most_elements);
+  }
 
   /// Leaves the `fixed` sizes alone, and moves the others to where no tensor is empty or huge, if it can.
   void improve(Bindings& sizes, const Bindings& fixed) const {
@@ -131,12 +133,12 @@ class Constraints {
     return guards;
   }
 
-  bool is_small(const Bindings& sizes) const {
+  bool is_small(const Bindings& sizes, double most_elements = kMostTunedElements) const {
     try {
       return std::ranges::all_of(dynamic_shapes_, [&](const Shape& shape) {
         double elements = 1;
         for (const Dim& dim : shape) elements *= static_cast<double>(dim.evaluate(sizes));
-        return elements <= kMostTunedElements;
+        return elements <= most_elements;
       });
     } catch (const ValueError&) {
       return false;
@@ -213,7 +215,7 @@ std::int64_t point_in_range(const Dim& symbol, int point) {
 TuningShapes choose_tuning_shapes(const Model& model) {
   const Constraints constraints(*model.graph);
   Bindings optimal = optimal_sizes(*model.graph, model.preferred_shapes, constraints);
-  if (!constraints.repair(optimal)) {
+  if (!constraints.repair(optimal, kMostOptimalElements)) {
     constraints.make_natural(optimal);
     return {{optimal}, false, false};
   }

@@ -141,3 +141,14 @@ def test_a_fixed_batch_stays_where_a_node_mixes_samples(node):
     model.graph.node[0].name = "mixer"
     with pytest.raises(ValueError, match="node 'mixer'"):
         build(model, max_batch_size=4)
+
+
+def test_an_opt_shape_is_tuned_as_far_as_a_gpu_takes_it(caplog):
+    def is_tuned(rows):
+        caplog.clear()
+        with caplog.at_level("INFO", "tensorkiln"):
+            model = parse("g (float[n, 1048576] x) => (float[] y) { y = Relu(x) }")
+            tensorkiln.build(model, device="cpu", dims={"n": (1, rows, rows)})
+        return "without timing" not in caplog.text
+
+    assert is_tuned(2000) and not is_tuned(2100)
