@@ -37,6 +37,7 @@ struct Arguments {
   /// Where a GPU kernel reports a Fault, which it adds to `fault_tag`. Null in a trial, whose data means nothing.
   std::uint64_t* fault_word = nullptr;
   std::uint64_t fault_tag = 0;
+  const std::int64_t* skipped_rows = nullptr;  ///< On the device: see skipped_rows.hpp. Null where none are.
 };
 
 /// A kernel prepared for one set of shapes, owned by one context.
@@ -59,6 +60,8 @@ class Kernel {
   virtual std::size_t weight_bytes() const { return 0; }
   /// Whether it does nothing at these sizes, since another step then does its work.
   virtual bool is_idle(const Bindings& /*symbols*/) const { return false; }
+  /// Whether it heeds `Arguments::skipped_rows`.
+  virtual bool skips_rows() const { return false; }
   /// Whether a buffer that it reads or writes may move to `place`, a window on another, after it was lowered.
   virtual bool follows_buffer_to(const Operand& /*place*/) const { return false; }
   /// The code that was generated for it, if any.
@@ -132,6 +135,7 @@ struct Lowering {
   std::function<bool(Value)> is_needed;
   /// Call once a constant is packed: a loaded engine then gives its pages back.
   std::function<void(const Tensor&)> release;
+  std::optional<Dim> skipped_rows = {};  ///< See skipped_rows.hpp.
 };
 
 /// Offers nodes to the region that the Fuser is forming.
@@ -194,6 +198,12 @@ class Backend {
   /// `doubt`, unless that is null, if a value may not have survived. False if the device leaves this to the host.
   virtual bool convert(Queue& /*queue*/, const TensorView& /*from*/, void* /*to*/, DType /*dtype*/,
                        void* /*doubt*/) const {
+    return false;
+  }
+  /// Enqueues a check of float32 `inputs`, each [rows, length] in the device's memory. It reports Fault::kFaintInput
+  /// if one row of them all has a peak between 0 and `least_peak`. False if the device leaves this to the host.
+  virtual bool report_faint_rows(Queue& /*queue*/, std::span<const TensorView> /*inputs*/,
+                                 double /*least_peak*/) const {
     return false;
   }
 

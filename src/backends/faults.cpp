@@ -118,11 +118,17 @@ void refuse_fault(Fault fault) {
     case Fault::kSpreadNan:
       refuse(
           "its input holds a NaN or an infinity, which this layer's kernel would spread further than the model does. "
-          "Build with the precision fp32, or set KILN_CUDA_KERNELS=portable");
+          "Build with the precision fp32, or set KILN_CUDA_KERNELS=portable; for attention under padding_mask, add "
+          "attention_packing to disable_passes");
     case Fault::kRoundedNan:
       refuse(
           "a NaN is rounded to INT8, which would make it a number. Remove it from the input, or build with a precision "
           "that passes it on, such as fp8 or fp16");
+    case Fault::kFaintInput:
+      refuse(
+          "an input, or one of its samples, is too small for FP16, whose rounding would spoil this model's answers. "
+          "Build with only inputs like this one as `validation`, which keeps such tensors in FP32, or with the "
+          "precision bf16 or fp32");
   }
   fail("a kernel reported an unknown fault");
 }

@@ -18,6 +18,7 @@ enum class Fault : std::uint8_t {
   kDivision = 3,    ///< An integer is divided by zero.
   kSpreadNan = 4,   ///< A NaN or an infinity met the zeros with which a kernel pads its weights.
   kRoundedNan = 5,  ///< A NaN was to be rounded to an integer.
+  kFaintInput = 6,  ///< An input is below one of the model's faint limits. It comes from no step.
 };
 
 /// Throws the error that says what happened and what helps. The caller adds where.

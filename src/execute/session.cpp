@@ -4,6 +4,7 @@
 #include <random>
 
 #include "backends/reference/random.hpp"
+#include "execute/faint_inputs.hpp"
 #include "execute/feed.hpp"
 #include "kiln/error.hpp"
 #include "plan/reported_faults.hpp"
@@ -203,7 +204,6 @@ void Session::note_callers_graph() {
 
 void Session::run_plan(OutputSink& sink, std::vector<double>* times) {
   symbols();
-  faint_inputs_.run(*compiled_, shapes_, addresses_, queue());
   std::size_t own_input = shapes_.size();
   for (const StateSlot& slot : compiled_->state.slots) {
     if (slot.cache) addresses_[own_input++] = addresses_[slot.input];
@@ -217,6 +217,7 @@ void Session::run_plan(OutputSink& sink, std::vector<double>* times) {
   Executor& executor = captured ? *captured : executor_;
   Sink own(*this, sink, executor.symbols());
   raise_reported_fault(queue(), kEarlierRun);
+  check_faint_inputs(*compiled_, shapes_, addresses_, queue());
   try {
     executor.run(addresses_, own, times);
   } catch (const ValueError&) {

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "backends/reference/sample.hpp"
-#include "execute/faint_inputs.hpp"
 #include "execute/state_store.hpp"
 #include "kiln/engine.hpp"
 #include "plan/compiled.hpp"
@@ -62,7 +61,6 @@ class Session {
   std::vector<Block> converted_;
   Bindings symbols_;
   bool matched_ = false;
-  FaintInputCheck faint_inputs_;
   std::weak_ptr<const void> callers_graphs_;  ///< Those graphs own it.
 };
 

@@ -25,7 +25,8 @@ bool may_cause(Fault fault, const Node& node) {
   if (fault == Fault::kDivision)
     return is_elementwise(op) && std::ranges::any_of(program_of(node).code, divides_integers);
   if (fault == Fault::kRoundedNan) return is_quantized_type(node.output().dtype());
-  return fault == Fault::kSpreadNan ? is_product(op) : !is_view(op) && is_half(node.output().dtype());
+  return fault == Fault::kSpreadNan ? is_product(op) || op.is<op::Attention>()
+                                    : !is_view(op) && is_half(node.output().dtype());
 }
 
 /// One kernel may do the work of several nodes.
@@ -55,7 +56,8 @@ void raise_reported_fault(Queue& queue, std::string_view when) {
   const auto fault = static_cast<Fault>(report & kFaultBits);
   const auto* step = reinterpret_cast<const Step*>(report & ~kFaultBits);  // NOLINT(performance-no-int-to-ptr)
   if (fault == Fault::kIndex) refuse_if_requirement(step->nodes, when);
-  with_context([&] { return format("{}{}", when, suspects(fault, *step)); }, [&] { refuse_fault(fault); });
+  with_context([&] { return format("{}{}", when, step ? suspects(fault, *step) : "the check of the inputs"); },
+               [&] { refuse_fault(fault); });
 }
 
 }  // namespace kiln

@@ -9,6 +9,7 @@
 #include "backends/cuda/offline.hpp"
 #include "backends/cuda/ops/control/control.hpp"
 #include "backends/cuda/ops/conversion/conversion.hpp"
+#include "backends/cuda/ops/faintness/faintness.hpp"
 #include "backends/cuda/ops/gemm/few_rows.hpp"
 #include "backends/cuda/ops/gemm/sm90/hopper.hpp"
 #include "backends/cuda/ops/lower.hpp"
@@ -64,6 +65,12 @@ class CudaBackend final : public Backend {
     static_cast<StreamQueue&>(queue).mark_progress();
     return true;
   }
+  bool report_faint_rows(Queue& queue, std::span<const TensorView> inputs, double least_peak) const override {
+    const Gpu::Scope scope(library_.gpu());
+    if (!faintness_ || !launch_faintness(queue, faintness_, inputs, least_peak)) return false;
+    static_cast<StreamQueue&>(queue).mark_progress();
+    return true;
+  }
 
   std::optional<Graph> prepare(const Graph& graph) const override {
     std::optional<Graph> emulated = library_.properties().has_fp8() ? std::nullopt : emulate_fp8(graph);
@@ -99,6 +106,7 @@ class CudaBackend final : public Backend {
   void finish(std::span<Step* const> steps, const Lowering& lowering,
               const std::function<Trial(const Bindings&)>& trial) override {
     conversion_ = library_.request(conversion_source());
+    faintness_ = library_.request(faintness_source());
     const auto has_subgraphs = [](const Node* node) { return !subgraphs_of(node->op).empty(); };
     if (library_.config().cuda_graph && std::ranges::any_of(lowering.graph.nodes(), has_subgraphs)) {
       control_ = request_control_functions(library_);
@@ -117,7 +125,7 @@ class CudaBackend final : public Backend {
   int ordinal_;
   hopper::Products wgmma_;
   FewRowProducts few_rows_;
-  Function conversion_;
+  Function conversion_, faintness_;
   ControlFunctions control_;
 };
 

@@ -8,6 +8,7 @@
 #include "backends/cuda/layer_cases.hpp"
 #include "backends/cuda/offline.hpp"
 #include "backends/cuda/ops/conversion/conversion.hpp"
+#include "backends/cuda/ops/faintness/faintness.hpp"
 #include "backends/cuda/tune/tunable.hpp"
 #include "backends/fuser.hpp"
 #include "support/format.hpp"
@@ -234,7 +235,7 @@ TEST(GpuKernels, TheUntunedKernelsCompile) {
   };
   for (const int capability : kCapabilities) {
     if (!cuda::nvrtc_for(capability).problem.empty()) GTEST_SKIP() << cuda::nvrtc_for(capability).problem;
-    expect_to_compile({cuda::conversion_source()}, capability);
+    expect_to_compile({cuda::conversion_source(), cuda::faintness_source()}, capability);
     for (const Define& define :
          {draws, case_named("BitCast"), case_named("SelectBoxes"), case_named("ResizeBySizes")}) {
       expect_to_compile(lower_model(define, capability).at(0).variants.at(0), capability);

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+from onnx_models import parse
 
 import tensorkiln
 
@@ -149,11 +150,19 @@ def test_a_fault_in_a_replay_of_the_callers_graph_is_raised(cache):
     np.testing.assert_array_equal(y.cpu(), WEIGHTS[0][1:3])
 
 
-def test_a_faint_input_on_the_gpu_is_refused(cache):
-    engine, x = build(cache), torch.randn(33, 64, device="cuda")
-    with pytest.raises(ValueError, match="too small for FP16"):
-        engine.run([x * 1e-8])
-    assert_right(engine.run([x])["y"], x)
+@pytest.mark.parametrize("is_by_sample", [False, True])
+def test_a_faint_input_on_the_gpu_is_refused_in_any_run(is_by_sample):
+    ending = "n = ReduceL2<axes = [1]>(a)  u = Div(a, n)  y = MatMul(u, w)" if is_by_sample else "y = MatMul(a, w)"
+    model = parse(f"g (float[n, 64] x) => (float[n, 64] y) {{ a = MatMul(x, w)  {ending} }}", opset=17, w=WEIGHTS[0])
+    engine, x = tensorkiln.build(model, device="cuda", precision="fp16"), torch.randn(3000, 64, device="cuda")
+    late = torch.cat([x[1:] * is_by_sample, x[:1]])
+    faint = torch.cat([late[:-1], late[-1:] * 1e-8])
+    for passing in (x, late, 0 * x):
+        engine.run([passing])
+        engine.synchronize()
+        with pytest.raises(ValueError, match="too small for FP16"):
+            engine.run([faint])
+            engine.synchronize()
 
 
 def test_another_thread_may_synchronise_the_device(engine):

@@ -7,7 +7,7 @@
 using kiln::cuda::FaultSink;
 
 /// As in backends/faults.hpp.
-enum class Fault : u32 { kNone, kOverflow, kIndex, kDivision, kSpreadNan, kRoundedNan };
+enum class Fault : u32 { kNone, kOverflow, kIndex, kDivision, kSpreadNan, kRoundedNan, kFaintInput };
 
 class Faults {
  public:

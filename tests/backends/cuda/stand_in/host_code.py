@@ -249,20 +249,17 @@ def test_a_fault_that_nobody_asks_for_is_printed_in_the_end(capfd):
     assert "out of range" in capfd.readouterr().err
 
 
-def test_inputs_on_the_gpu_are_read_for_faintness_only_until_real_data_has_passed():
+def test_inputs_on_the_gpu_are_checked_for_faintness_with_no_wait():
     model = parse(f"g (float[n, 64] x) => (float[n, 64] y) {{ {LAYERS} }}", w=normal(64, 64))
     engine = tensorkiln.build(model, device="cuda", precision="fp16", optimization_level=0)
     faint = normal(8, 64) * np.float32(1e-8)
-    engine.run([OnGpu(0 * faint)])
-    for _ in range(3):
-        with pytest.raises(ValueError, match="too small for FP16"):
-            engine.run([OnGpu(faint)])
-    engine.run([X])
+    for _ in range(2):
+        engine.run([X])
     calls()
     for _ in range(8):
         engine.run([X])
     log = calls()
-    assert len(named("launch", log)) == 8 and not named("copy", log) + named("synchronize_event", log)
+    assert len(named("launch", log)) == 16 and not named("copy", log) + named("synchronize_event", log)
     with pytest.raises(ValueError, match="too small for FP16"):
         engine.run([faint])
 
