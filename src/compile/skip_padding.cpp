@@ -64,6 +64,13 @@ void require_same_answers(const Graph& graph, const Graph& packed, const Config&
   const bool is_quantized = !config.weight_precision.empty() || has_quantized_products(graph);
   const Tensor& mask = feed[mask_index(graph, config)];
   for (std::size_t i = 0; i < expected.size(); ++i) {
+    const auto is_finite = [](double value) { return std::isfinite(value); };
+    if (expected[i].size() > 0 && std::ranges::none_of(expected[i].to_doubles(), is_finite)) {
+      refuse(
+          "padding_mask: the output '{}' has no finite element on made-up inputs, so its answers cannot be compared. "
+          "Build without padding_mask, or give the inputs a `value_range`",
+          printable(graph.outputs()[i].name));
+    }
     const double error = error_of(actual[i], expected[i], mask);
     if (error <= (is_quantized ? kQuantizedLimit : kFloatLimit)) continue;
     refuse(

@@ -119,7 +119,8 @@ void Executor::run_steps(const PlanSegment& segment, SegmentState& state, std::v
     ready.set_address(shared, (imported ? fetch(value, memory) : make_room(value, shared.bytes, memory)).data);
   }
   const std::size_t arena_bytes = ready.activation_bytes() + ready.workspace_bytes();
-  ready.place(static_cast<std::byte*>(queues_.reserve(arenas_[side_of(memory)], arena_bytes, memory).data));
+  ready.place(static_cast<std::byte*>(queues_.reserve(arenas_[side_of(memory)], arena_bytes, memory).data),
+              skipped_rows_);
   Queue& queue = queues_[segment.place];
   if (!times) return ready.run(queue);
   ready.profile(queue, *times, [&](const Call& call) { sink_->after_step(call, queue); });

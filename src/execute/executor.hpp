@@ -107,6 +107,7 @@ class Executor {
   std::vector<Value> output_buffers_;
   Block arenas_[2];
   OutputSink* sink_ = nullptr;
+  const std::int64_t* skipped_rows_ = nullptr;  ///< On the device. Once it is set, it stays where it is.
   bool in_last_steps_ = false;
 };
 

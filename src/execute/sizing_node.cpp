@@ -51,6 +51,10 @@ Address SizingNode::make_result(std::size_t index, const Ints& shape, Memory mem
 }
 
 void SizingNode::read_dims(const op::ReadDims& read) {
+  if (segment_.stays_on_device) {
+    executor_.skipped_rows_ = operand(0, queues_.device_memory()).as<std::int64_t>();
+    return bind_symbol(read.symbols[0], 0, executor_.symbols_);
+  }
   const Ints sizes = Tensor::copy_of(operand(0, Memory::host())).to_ints();
   for (std::size_t i = 0; i < read.symbols.size(); ++i) bind_symbol(read.symbols[i], sizes.at(i), executor_.symbols_);
 }

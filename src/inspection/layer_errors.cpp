@@ -4,6 +4,7 @@
 
 #include "api/engine_impl.hpp"
 #include "backends/reference/reference.hpp"
+#include "backends/skipped_rows.hpp"
 #include "execute/feed.hpp"
 #include "inspection/layers.hpp"
 #include "inspection/tensor_error.hpp"
@@ -111,10 +112,13 @@ std::vector<std::optional<double>> layer_errors(const Engine& engine, const Engi
   const std::shared_ptr<const Compiled> compiled = engine.impl().compiled(), plain = baseline.impl().compiled();
   const std::vector<PlannedLayer> layers = planned_layers(*compiled);
   const Counterparts counterparts(*plain->model.graph);
+  const std::optional<Dim> skipped = skipped_rows_of(*compiled->plan->graph);
   std::vector<const Step*> steps;
   std::vector<Value> wanted;
   for (const PlannedLayer& layer : layers) {
-    if (const Value value = layer.step ? counterparts.find(*layer.step) : Value()) {
+    // Packed tokens lie in another order, even where there are as many.
+    if (!layer.step || (skipped && depends_on_symbol(layer.step->outputs[0].shape, *skipped))) continue;
+    if (const Value value = counterparts.find(*layer.step)) {
       steps.push_back(layer.step);
       wanted.push_back(value);
     }

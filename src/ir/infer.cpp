@@ -260,7 +260,7 @@ class TypeRules {
   }
   Types operator()(const op::Attention& a) {
     check(a.softcap >= 0, "its softcap is negative");
-    const std::size_t spares = a.cached ? 1 : 0;
+    const std::size_t spares = a.cached || a.has_spans() ? 1 : 0;
     arity(3 + spares, 4 + spares), floating(0), same_type(0, 1), same_type(0, 2), has_rank(0, 4), has_rank(1, 4),
         has_rank(2, 4);
     const Shape &q = shape(0), &k = shape(1), &v = shape(2);
@@ -268,6 +268,8 @@ class TypeRules {
     b_.require(mod(q[2], k[2]), Relation::kEqual, 0, "query heads must be a multiple of key heads");
     if (in_.size() == 4 + spares) floating(3), broadcasts_to(3, {q[0], q[2], q[1], k[1]});
     if (a.cached) has_type(in_.size() - 1, DType::kInt64), has_rank(in_.size() - 1, 0);
+    if (a.has_spans())
+      arity(5), has_type(4, DType::kInt32), has_shape(4, {q[1], 2}), check(q[0] == 1, "it has a batch");
     return like({q[0], q[1], q[2], v[3]});
   }
   Types operator()(const op::Recurrent& a) {

@@ -395,7 +395,12 @@ struct Attention {
   bool cached = false;
   /// A hint, with `zero_hidden`: the bias is -inf for whole queries and keys, which are finite and so may be skipped.
   bool padded = false;
-  KILN_ATTRIBUTES(scale, causal, zero_hidden, softcap, cached, padded)
+  /// Unless this is 0, B is 1 and the last of five operands is int32 [Sq, 2]: each query sees only the keys from its
+  /// first number up to its second, which are at most so many. Only a plan has this form.
+  Dim longest_span = 0;
+  KILN_ATTRIBUTES(scale, causal, zero_hidden, softcap, cached, padded, longest_span)
+
+  bool has_spans() const { return longest_span != 0; }
 };
 
 /// (the input's share of the gates [T, B, D, G * H], weights [D, G * H, H], bias [D, G * H], first state [S, B, D, H][,
@@ -431,7 +436,9 @@ struct Sample {
 struct ReadDims {
   Shape symbols;
   bool is_check = false;  ///< Whether it stays for the sake of its symbols' guards, even if no node uses them.
-  KILN_ATTRIBUTES(symbols, is_check)
+  /// Whether its one symbol counts rows that tensors lack at their end, and that would not change the outputs.
+  bool counts_skipped_rows = false;
+  KILN_ATTRIBUTES(symbols, is_check, counts_skipped_rows)
 };
 
 /// -> int64 [rank, count]

@@ -11,6 +11,7 @@ using enum DevicePass;
 
 constexpr DevicePassInfo kDevicePasses[] = {
     {kByteFunctionFusion, "byte_function_fusion", "CPU: joins element-wise steps from bytes to bytes into one table"},
+    {kAttentionPacking, "attention_packing", "GPU: under padding_mask, runs attention on the packed tokens"},
     {kViewUntangling, "view_untangling", "GPU: moves a Reshape that would be a copy past a Slice or a MatMul"},
     {kChannelPacking, "channel_packing", "GPU: folds channel shuffles, splits and odd channel counts into weights"},
     {kUpsamplingFolding, "upsampling_folding", "GPU: runs a 3x3 convolution of doubled pixels on the small image"},
@@ -33,6 +34,7 @@ constexpr DevicePassInfo kDevicePasses[] = {
     {kGateFusion, "gate_fusion", "H100: computes both halves of a gated layer in one kernel, where that wins"},
     {kProducerFusion, "producer_fusion", "GPU: computes element-wise work, gathers and pools where they are read"},
     {kConcatAliasing, "concat_aliasing", "Places a Concat's parts inside its result, so that none is copied"},
+    {kRowSkipping, "row_skipping", "GPU: under padding_mask, lets kernels read the count of tokens, so no run waits"},
 };
 
 }  // namespace

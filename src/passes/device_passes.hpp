@@ -11,6 +11,7 @@ namespace kiln {
 /// In the order in which they run.
 enum class DevicePass {
   kByteFunctionFusion,
+  kAttentionPacking,
   kViewUntangling,
   kChannelPacking,
   kUpsamplingFolding,
@@ -32,6 +33,7 @@ enum class DevicePass {
   kGateFusion,
   kProducerFusion,
   kConcatAliasing,
+  kRowSkipping,
 };
 
 struct DevicePassInfo {

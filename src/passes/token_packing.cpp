@@ -10,8 +10,11 @@
 namespace kiln {
 namespace {
 
-/// Tokens are skipped in multiples of this, so that fewer sets of sizes come up and have to be bound.
-constexpr std::int64_t kSkippedTogether = 16;
+/// Rows are kept in multiples of this, so that fewer sets of sizes come up and have to be bound. A GPU's attention
+/// relies on it too: each warp then has only kept rows, or none.
+constexpr double kKeptTogether = 16;
+/// More than a GPU's matrix-vector kernel takes, which a large batch then does not need.
+constexpr std::int64_t kFewestRows = 32;
 
 /// The input that the mask is about: the first other one that could be [batch, length, ...]. A model may not need the
 /// two to have the same sizes, and its graph then does not say that they do.
@@ -45,15 +48,21 @@ class TokenRows {
  public:
   TokenRows(Builder& b, Value mask) : is_padding_(equal_to(b, cast(b, mask, DType::kFloat32), 0.0)) {
     const Dim all = product(mask.shape());
-    const Value is_padding = reshape(b, is_padding_, {all}), gaps = cast(b, is_padding, DType::kInt64);
-    const Value groups = divide(b, reduce(b, ReduceFn::kSum, gaps, {0}, true), double{kSkippedTogether});
-    // Counting what is skipped, not what is kept, makes a guess at the count a guess of a nearly full batch.
-    count_ = max(all - kSkippedTogether * b.dims(groups, 0)[0], 0);
-    const Value positions = b.add(op::Iota{all});
-    slots_ = where(b, is_padding, dim_scalar(b, count_), sub(b, positions, b.add(op::Cumulate{}, {gaps})));
-    // Padding goes to a spare slot. Rows beyond the real tokens repeat position 0, and nothing reads their results.
-    const Value empty = full(b, DType::kInt64, {count_ + 1}, 0);
-    sources_ = narrow(b, b.add(op::ScatterND{}, {empty, unsqueeze(b, slots_, {1}), positions}), 0, 0, count_);
+    const Value real = cast(b, unary(b, UnaryFn::kNot, is_padding_), DType::kInt64);
+    const Value lengths = reduce(b, ReduceFn::kSum, real, {1}, true);
+    const Value total = reduce(b, ReduceFn::kSum, lengths, {0, 1}, false);
+    count_ = rows_to_keep(b, total, all);
+    const auto sum_before = [&](Value counts, int axis) {
+      return b.add(op::Cumulate{.axis = axis, .exclusive = true}, {counts});
+    };
+    const Value real_before = reshape(b, add(b, sum_before(lengths, 0), sum_before(real, 1)), {all});
+    const Value is_padding = reshape(b, is_padding_, {all}), positions = b.add(op::Iota{all});
+    slots_ = where(b, is_padding, scalar(b, DType::kInt64, 0), real_before);
+    const Value order = where(b, is_padding, add(b, total, sub(b, positions, real_before)), real_before);
+    const Value real_first = b.add(op::ScatterND{}, {positions, unsqueeze(b, order, {1}), positions});
+    // Rows beyond the real tokens repeat the first, since padding may hold anything. Nothing reads their results.
+    const Value taken = where(b, less_than(b, positions, total), positions, scalar(b, DType::kInt64, 0));
+    sources_ = narrow(b, gather(b, real_first, taken, 0), 0, 0, count_);
   }
 
   const Dim& count() const { return count_; }
@@ -61,12 +70,20 @@ class TokenRows {
   Value is_padding() const { return is_padding_; }
   Value pack(Builder& b, Value tokens) const { return gather(b, tokens, sources_, 0); }
   Value unpack(Builder& b, Value rows) const {
-    Shape one_row = rows.shape();
-    one_row[0] = 1;
-    return gather(b, concat(b, {rows, full(b, rows.dtype(), one_row, 0)}, 0), slots_, 0);
+    const Value is_padding = along_axis(b, reshape(b, is_padding_, slots_.shape()), 0, rows.rank());
+    return where(b, is_padding, scalar(b, rows.dtype(), 0), gather(b, rows, slots_, 0));
   }
 
  private:
+  /// Counting what is skipped, not what is kept, makes a guess at the count a guess of a nearly full batch.
+  static Dim rows_to_keep(Builder& b, Value real_tokens, const Dim& all) {
+    const Value rounded = mul(b, divide(b, add(b, real_tokens, kKeptTogether - 1), kKeptTogether), kKeptTogether);
+    const Value spare = sub(b, dim_scalar(b, all), maximum(b, rounded, double{kFewestRows}));
+    const Dim skipped = b.fresh_symbol("padding", 0);
+    b.add_multi(op::ReadDims{.symbols = {skipped}, .counts_skipped_rows = true}, {maximum(b, spare, 0.0)});
+    return max(all - skipped, min(all, kFewestRows));
+  }
+
   Value is_padding_, slots_, sources_;
   Dim count_;
 };
@@ -95,13 +112,18 @@ class TokenPacker {
     }
     Builder& b = rewriter.builder();
     b.set_sources(node.sources);
-    const Value result = packed_[old] = b.add(*op, operands);
-    b.set_sources({});
-    const Value rows = reshape(b, result, with_tokens({rows_->count()}, old.shape(), token_axes(old.shape())));
-    return {reshape(b, rows_->unpack(b, rows), old.shape())};
+    return {unpacked(b, old, b.add(*op, operands))};
   }
 
  private:
+  /// Notes the packed form of `old`, and gives what stands for it in the nodes that need whole sequences.
+  Value unpacked(Builder& b, Value old, Value packed) {
+    packed_[old] = packed;
+    b.set_sources({});
+    const Value rows = reshape(b, packed, with_tokens({rows_->count()}, old.shape(), token_axes(old.shape())));
+    return reshape(b, rows_->unpack(b, rows), old.shape());
+  }
+
   /// How many leading axes count tokens: 2, 1, or 0 if they are none.
   int token_axes(const Shape& shape) const {
     for (const Dim& batch : batches_) {
@@ -175,7 +197,8 @@ class TokenPacker {
     return known = reshape(b, rows, shape);
   }
 
-  /// Attention takes whole sequences, with a bias that lets it skip their padding.
+  /// Attention takes whole sequences, with a bias that lets it skip their padding. A GPU's attention_packing matches
+  /// this form.
   Value attention(Rewriter& rewriter, const Node& node) {
     const auto is_padded = [&](Value heads) { return packed_.contains(heads) && token_axes(heads.shape()) == 2; };
     const bool hides_queries = is_padded(node.inputs[0]), hides_keys = is_padded(node.inputs[1]);
@@ -199,7 +222,11 @@ class TokenPacker {
     op::Attention attention = *node.op.as<op::Attention>();
     attention.zero_hidden = attention.padded = true;
     b.set_sources(node.sources);
-    return b.add(attention, operands);
+    const Value result = b.add(attention, operands);
+    if (!hides_queries) return result;
+    b.set_sources({});
+    const Value rows = rows_->pack(b, reshape(b, result, with_tokens({product(mask_.shape())}, result.shape(), 2)));
+    return unpacked(b, node.output(), unsqueeze(b, rows, {0}));
   }
 
   struct Bias {

@@ -78,7 +78,7 @@ void BoundSegment::set_address(const Shared& shared, void* address) {
   moved_ |= std::exchange(addresses_[shared.buffer - segment_->buffers.data()], address) != address;
 }
 
-void BoundSegment::place(std::byte* arena) {
+void BoundSegment::place(std::byte* arena, const std::int64_t* skipped_rows) {
   if (std::exchange(arena_, arena) == arena && !moved_) return;
   moved_ = false;
   for (std::size_t i = 0; i < addresses_.size(); ++i) {
@@ -95,6 +95,7 @@ void BoundSegment::place(std::byte* arena) {
     point(call.arguments.inputs, call.arguments.input_offsets);
     point(call.arguments.outputs, call.arguments.output_offsets);
     call.arguments.workspace = arena + layout_.bytes;
+    call.arguments.skipped_rows = skipped_rows;
   }
 }
 

@@ -26,7 +26,7 @@ class BoundSegment {
   const std::vector<Shared>& shared() const { return shared_; }
   void set_address(const Shared& shared, void* address);
   /// Points the calls at those addresses, and at an arena that holds the activations and then the workspace.
-  void place(std::byte* arena);
+  void place(std::byte* arena, const std::int64_t* skipped_rows = nullptr);
 
   void run(Queue& queue);
   /// Runs one step at a time, and appends the milliseconds of each.

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "backends/fuser.hpp"
+#include "backends/skipped_rows.hpp"
 #include "plan/bound_segment.hpp"
 #include "plan/custom_ops.hpp"
 #include "plan/partition.hpp"
@@ -27,6 +28,9 @@ class Planner {
       if (!shared->contains(tensor)) release(tensor);
     };
     known_.merge(input_symbols(this->graph()));
+    const bool is_on_gpu = !context.devices[Place::kDevice].memory().is_host();
+    if (is_on_gpu && is_enabled(DevicePass::kRowSkipping, context.devices.options().config))
+      skipped_rows_ = skipped_rows_of(this->graph());
     needed_.resize(this->graph().value_count());
     written_ = needed_later_ = needed_;
   }
@@ -45,6 +49,7 @@ class Planner {
     for (PlanSegment& segment : plan_->segments) {
       if (segment.sizing) plan_sizing(segment);
     }
+    if (skipped_rows_) leave_count_on_device();
     if (!waiting_guards_.empty()) fail("nothing decides the sizes in: {}", waiting_guards_[0]->reason);
     finish(Place::kDevice);
     if (context_.devices.has_fallback()) finish(Place::kFallback);
@@ -56,7 +61,8 @@ class Planner {
   void need_across(Value buffer) { needed_[buffer.id()] = needed_later_[buffer.id()] = true; }
 
   Lowering lowering() const {
-    return {graph(), context_.shapes, [this](Value value) -> bool { return needed_[value.id()]; }, context_.release};
+    return {graph(), context_.shapes, [this](Value value) -> bool { return needed_[value.id()]; }, context_.release,
+            skipped_rows_};
   }
 
   void lower_group(const NodeGroup& group, PlanSegment& segment) {
@@ -273,6 +279,28 @@ class Planner {
     segment.guards = take_checkable_guards();
   }
 
+  /// Spares each run the wait for the count of skipped rows, if all that lacks them is made by kernels that read it.
+  void leave_count_on_device() {
+    const auto lacks_rows = [&](const Operand& operand) {
+      return depends_on_symbol(operand.buffer.shape(), *skipped_rows_);
+    };
+    PlanSegment* counting = nullptr;
+    for (PlanSegment& segment : plan_->segments) {
+      if (segment.found_symbols.contains(skipped_rows_->symbol_name())) counting = &segment;
+      for (const Step& step : segment.steps) {
+        if (step.kernel->skips_rows() || std::ranges::none_of(step.outputs, lacks_rows)) continue;
+        return context_.devices.options().reporter.debug(
+            format("row_skipping: the kernel of {} needs the host to count the tokens", step.nodes[0]->describe()));
+      }
+    }
+    // A kernel reads the count while the one before it may still run.
+    const Value count = dense(counting->sizing->inputs[0]).buffer;
+    const std::vector<Step>& before = std::prev(counting)->steps;
+    if (before.empty() || std::ranges::count(before.back().outputs, count, &Operand::buffer) > 0) return;
+    counting->stays_on_device = true;
+    counting->reason = "the count of real tokens, which the kernels read with no wait for the host";
+  }
+
   void finish(Place place) {
     std::vector<const PlanSegment*> segments;
     std::vector<Step*> steps;
@@ -289,6 +317,7 @@ class Planner {
   PlanContext context_;
   std::unique_ptr<Plan> plan_;
   SymbolSet known_, step_symbols_;
+  std::optional<Dim> skipped_rows_;
   /// By value. A buffer is needed later if anything outside its own segment reads it.
   std::vector<bool> needed_, needed_later_, written_;
   std::vector<const Guard*> waiting_guards_;

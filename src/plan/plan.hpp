@@ -50,6 +50,7 @@ struct PlanSegment {
 
   const Node* sizing = nullptr;
   SymbolSet found_symbols;
+  bool stays_on_device = false;      ///< Whether the node counts skipped rows, which all later kernels read there.
   std::vector<const Guard*> guards;  ///< Checked once those are bound.
   std::vector<std::unique_ptr<Plan>> subplans;
   CustomKernel custom_kernel;

@@ -115,12 +115,12 @@ void expect_spans(const MaskOf& mask_of, bool has_spans) {
   const Graph graph = fuse(std::move(m).finish(), unfolded);
   const std::vector<double> biases = elements.to_doubles();
   for (const Port& port : graph.outputs()) {
-    const std::optional<Tensor> spans = cuda::constant_spans(cuda::place_of_bias(port.value.node()), false);
+    const std::optional<Tensor> spans = cuda::constant_spans(port.value.node());
     ASSERT_EQ(spans.has_value(), has_spans);
     const Ints ends = spans ? spans->to_ints() : Ints();
     for (std::int64_t i = 0; spans && i < kQueries * kKeys; ++i) {
       const bool is_seen = ends[i / kKeys * 2] <= i % kKeys && i % kKeys < ends[i / kKeys * 2 + 1];
-      ASSERT_TRUE(is_seen ? biases[i] == 0 : biases[i] <= -6e4) << i;
+      ASSERT_TRUE(is_seen ? biases[i] == 0 : biases[i] <= -1e30) << i;
     }
   }
 }
@@ -138,8 +138,9 @@ TEST(GpuMasks, AConstantMaskHasSpansOnlyIfEachRowShowsOneRunOfKeys) {
   expect_spans(band(-1, 0, lowest_of(kF32)), false);
   expect_spans(band(2, 65, -HUGE_VAL), false);
   expect_spans(band(-1, 65, -100), false);
-  expect_spans([](Model& m, Value query, Value key) { return mul(m, cast(m, less_than(m, query, key), kF32), -1e9); },
+  expect_spans([](Model& m, Value query, Value key) { return mul(m, cast(m, less_than(m, query, key), kF32), -1e32); },
                true);
+  expect_spans(band(-1, 65, -1e9), false);  // FP16 operands can make scores that differ by more.
 }
 
 }  // namespace

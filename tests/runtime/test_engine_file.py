@@ -156,6 +156,13 @@ def test_an_engine_keeps_its_limit_on_faint_inputs(device):
         engine.run([np.full((2, 8), 1e-8, np.float32)])
 
 
+def test_an_engine_that_counts_skipped_rows_opens_whole(device):
+    folder = Path(__file__).parent / "format_1_skipped_rows"
+    engine, recorded = tensorkiln.load(folder / "encoder.kiln", device=device), np.load(folder / "recorded.npz")
+    pooled = engine.run({"ids": recorded["ids"], "mask": recorded["mask"]})["pooled"]
+    np.testing.assert_allclose(pooled, recorded["pooled"], atol=5e-4)
+
+
 def test_an_engine_of_release_0_2_keeps_a_state(device):
     engine = tensorkiln.load(RELEASE_0_2 / "attention.kiln", device=device)
     state, parts = engine.state(), np.split(recorded_in_0_2("attention", "in")["x"], [4, 5], axis=1)

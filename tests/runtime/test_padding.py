@@ -3,74 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_models import normal, oracle, parse, reloaded_and_exported
+from onnx_models import reloaded_and_exported
+from padded_encoder import FORMS, VOCABULARY, WIDTH, assert_real_positions_match, encoder, feed_of, masks
 
 import tensorkiln
-
-WIDTH, VOCABULARY = 32, 50
-ENCODER = """g (int64[{shape}] ids, int64[{mask_shape}] mask) => (float[] tokens, float[] pooled) {{
-    words = Gather(vocabulary, ids)  count = Shape<start = 1>(ids)  places = Slice(table, axis0, count)
-    h = Add(words, places)  real = Cast<to = 1>(mask)  gaps = Sub(one, real)  low = Mul(gaps, lowest)
-    bias = Unsqueeze(low, middle)
-    qw = MatMul(h, wq)  qr = Reshape(qw, heads)  q = Transpose<perm = [0, 2, 1, 3]>(qr)
-    kw = MatMul(h, wk)  kr = Reshape(kw, heads)  k = Transpose<perm = [0, 2, 3, 1]>(kr)
-    vw = MatMul(h, wv)  vr = Reshape(vw, heads)  v = Transpose<perm = [0, 2, 1, 3]>(vr)
-    raw = MatMul(q, k)  scores = {masking}  weights = Softmax(scores)  a = MatMul(weights, v)
-    at = Transpose<perm = [0, 2, 1, 3]>(a)  ar = Reshape(at, merged)  o = MatMul(ar, wo)  sum = Add(h, o)
-    n = LayerNormalization(sum, gain)  {dense}  active = Tanh(wide)  tokens = Add(active, n)
-    shares = Unsqueeze(real, axis2)  kept = Mul(tokens, shares)  pooled = {pooling}
-}}"""
-PLAIN = {
-    "shape": "batch, length",
-    "mask_shape": "batch, length",
-    "masking": "Add(raw, bias)",
-    "dense": "wide = MatMul(n, wd)",
-    "pooling": "ReduceSum<keepdims = 0>(kept, axis1)",
-}
-FORMS = {
-    "plain": {},
-    "flattened": {
-        "dense": "flat = Reshape(n, rows)  y = Gemm(flat, wd, gain)  like = Shape(n)  wide = Reshape(y, like)"
-    },
-    "as wide as long": {"shape": f"4, {WIDTH}", "mask_shape": f"4, {WIDTH}"},
-    "a mask with sizes of its own": {"mask_shape": "rows, columns"},
-    "a bias for each head": {"masking": "Sum(raw, bias, slopes)"},
-}
-
-
-def encoder(seed=0, **form):
-    matrices = {name: normal(WIDTH, WIDTH, seed=seed + i) / 8 for i, name in enumerate(["wq", "wk", "wv", "wo", "wd"])}
-    sizes = {"axis0": [0], "axis1": [1], "axis2": [2], "middle": [1, 2], "rows": [-1, WIDTH]}
-    return parse(
-        ENCODER.format(**PLAIN | form),
-        **matrices,
-        **sizes,
-        heads=[0, 0, 4, 8],
-        merged=[0, 0, WIDTH],
-        vocabulary=normal(VOCABULARY, WIDTH),
-        table=normal(256, WIDTH),
-        gain=1 + normal(WIDTH) / 4,
-        slopes=normal(4, 1, 1),
-        one=np.float32(1),
-        lowest=np.float32(-10000),
-    )
-
-
-def feed_of(mask):
-    return {"ids": np.random.default_rng(0).integers(0, VOCABULARY, mask.shape), "mask": mask.astype(np.int64)}
-
-
-def masks(length):
-    right = np.arange(length) < np.array([[length], [1], [5], [0]])
-    holes = np.random.default_rng(1).random((4, length)) < 0.3
-    return [right, right[:, ::-1], holes, np.ones_like(right), np.zeros_like(right)]
-
-
-def assert_real_positions_match(results, model, feed, atol=2e-5):
-    tokens, pooled = oracle(model).run(None, feed)
-    np.testing.assert_allclose(results[0], tokens * feed["mask"][..., None], atol=atol)
-    np.testing.assert_allclose(results[1], pooled, atol=atol * feed["mask"].shape[1])
-    assert not np.any(results[0][feed["mask"] == 0])
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -99,6 +35,12 @@ def test_every_matmul_runs_on_the_packed_tokens(tmp_path, form):
 )
 def test_a_model_that_reads_its_padding_is_refused(form):
     with pytest.raises(tensorkiln.Error, match=r"changes the output .* Build without padding_mask"):
+        tensorkiln.build(encoder(**form), device="cpu", padding_mask="mask")
+
+
+def test_a_model_that_gives_only_nan_cannot_be_checked():
+    form = {"embedding": "found = Gather(vocabulary, ids)  words = Log(found)"}
+    with pytest.raises(tensorkiln.Error, match=r"'tokens' has no finite .* Build without padding_mask"):
         tensorkiln.build(encoder(**form), device="cpu", padding_mask="mask")
 
 

@@ -207,6 +207,7 @@ class AttentionRun {
 }  // namespace
 
 std::optional<Step> attention_step(const Node& node, const DevicePointer& device) {
+  if (node.op.as<op::Attention>()->has_spans()) return std::nullopt;
   std::vector<Operand> inputs;
   for (const Value input : node.inputs) {
     if (is_float(input.dtype()) && input.dtype() != DType::kFloat32) return std::nullopt;

@@ -51,14 +51,35 @@ void run_cached_attention(op::Attention attention, std::span<const TensorView> o
   run_composite(attention, used, result);
 }
 
+TensorView narrowed(TensorView view, std::size_t axis, std::int64_t first, std::int64_t count) {
+  view.strides = strides_of(view);
+  view.data = view.as<std::byte>() + first * view.strides[axis] * static_cast<std::int64_t>(size_of(view.dtype));
+  view.shape[axis] = count;
+  return view;
+}
+
+void run_attention_in_spans(op::Attention attention, std::span<const TensorView> operands, const TensorView& result) {
+  const Ints spans = Tensor::copy_of(operands[4]).to_ints(),
+             scores = {1, result.shape[2], result.shape[1], operands[1].shape[1]};
+  const TensorView bias{operands[3].data, operands[3].dtype, scores, broadcast_strides(operands[3], scores)};
+  attention.longest_span = 0;
+  for (std::int64_t query = 0; query < result.shape[1]; ++query) {
+    const std::int64_t end = spans[2 * query + 1], first = std::min(spans[2 * query], end), keys = end - first;
+    const TensorView used[] = {narrowed(operands[0], 1, query, 1), narrowed(operands[1], 1, first, keys),
+                               narrowed(operands[2], 1, first, keys),
+                               narrowed(narrowed(bias, 2, query, 1), 3, first, keys)};
+    run_composite(attention, used, narrowed(result, 1, query, 1));
+  }
+}
+
 }  // namespace
 
 void run(const Op& op, const Bindings& symbols, std::span<const TensorView> operands,
          std::span<const TensorView> results) {
   if (!results.empty() && results[0].size() == 0) return;
-  if (const auto* attention = op.as<op::Attention>(); attention && attention->cached) {
-    return run_cached_attention(*attention, operands, results[0]);
-  }
+  const auto* attention = op.as<op::Attention>();
+  if (attention && attention->cached) return run_cached_attention(*attention, operands, results[0]);
+  if (attention && attention->has_spans()) return run_attention_in_spans(*attention, operands, results[0]);
   if (is_composite(op) && !op.is<op::Recurrent>()) return run_composite(op, operands, results[0]);
   if (is_elementwise(op)) {
     std::vector<DType> types;

@@ -94,9 +94,9 @@ void define_masked_attention(Model& m, DType type) {
     std::vector<double> band;
     for (std::int64_t i = 0; i < kLength * kLength; ++i) {
       const std::int64_t query = i / kLength, key = i % kLength;
-      band.push_back(key > query + 20 || key < query - 150 ? -65504 : key == 390 ? inside : 0);
+      band.push_back(key > query + 20 || key < query - 150 ? lowest_of(kF32) : key == 390 ? inside : 0);
     }
-    attend({0.4}, m.literal(Tensor::from_doubles(kF16, {kLength, kLength}, band)));
+    attend({0.4}, m.literal(Tensor::from_doubles(kF32, {kLength, kLength}, band)));
   }
 }
 

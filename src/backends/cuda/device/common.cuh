@@ -21,6 +21,9 @@ DEV void wait_for_previous_kernel() {
 #endif
 }
 
+// See backends/skipped_rows.hpp. The count is older than the previous kernel, so it may be read before the wait.
+DEV int read_skipped_rows(const long long* count) { return count != nullptr ? int(*count) : 0; }
+
 // Lets the next kernel start, once every block has said so or ended. Best right after the wait: at most two kernels
 // are then resident.
 DEV void release_next_kernel() {

@@ -23,6 +23,7 @@ struct Parameters {
   void* outputs[kOutputs + 1];
   i64 sizes[kSizes + 1];
   const void* weights;
+  const i64* skipped_rows;
   void* workspace;
   FaultSink fault_sink;
 };
@@ -32,6 +33,7 @@ template <class Launched>
 struct ConfigBase : Launched {
   using Given = Launched;
   mutable Faults faults;
+  static constexpr bool kSkipsRows = false;
 };
 
 /// The base of every kernel. With kBlocks, the compiler leaves registers for that many on one SM.

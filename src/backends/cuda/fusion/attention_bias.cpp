@@ -41,7 +41,7 @@ void offer_bias(Fuser& fuser, const BiasPlace& place, const Node& reader, const 
 void fuse_bias(Fuser& fuser, const Device& /*device*/) {
   for (const Node* node : fuser.region().nodes()) {
     const auto* attention = node->op.as<op::Attention>();
-    if (attention == nullptr || attention->cached || node->inputs.size() < 4) continue;
+    if (attention == nullptr || attention->cached || node->inputs.size() != 4) continue;
     offer_bias(fuser, place_of_bias(*node), *node, product(scores_shape(*node)));
   }
 }

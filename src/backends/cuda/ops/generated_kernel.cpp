@@ -67,7 +67,8 @@ class GeneratedLaunch final : public Launch {
     std::size_t word = 0;
     for (const TensorView& input : arguments.inputs) words_[word++] = std::bit_cast<std::int64_t>(input.data);
     for (const TensorView& output : arguments.outputs) words_[++word] = std::bit_cast<std::int64_t>(output.data);
-    const std::int64_t last_words[] = {plan_.workspace_bytes > 0 ? std::bit_cast<std::int64_t>(arguments.workspace) : 0,
+    const std::int64_t last_words[] = {std::bit_cast<std::int64_t>(arguments.skipped_rows),
+                                       plan_.workspace_bytes > 0 ? std::bit_cast<std::int64_t>(arguments.workspace) : 0,
                                        std::bit_cast<std::int64_t>(arguments.fault_word),
                                        std::bit_cast<std::int64_t>(arguments.fault_tag)};
     std::ranges::copy(last_words, words_.end() - std::size(last_words));
@@ -100,6 +101,7 @@ class GeneratedKernel final : public TunableKernel {
         sizes_(g.sizes_),
         weights_(g.weights_),
         shares_weights_(g.shares_weights_),
+        skips_rows_(g.skips_rows_),
         some_symbols_(g.lowering().shapes.front()) {
     for (const Dim& extent : g.extents_) {
       if (extent.max() > kMaxElements && std::find(extents_.begin(), extents_.end(), extent) == extents_.end()) {
@@ -119,6 +121,7 @@ class GeneratedKernel final : public TunableKernel {
     return format("{:x}", std::hash<std::string>()(preamble_ + config_.members()));
   }
   std::size_t weight_bytes() const override { return weights_ && !shares_weights_ ? weights_->bytes : 0; }
+  bool skips_rows() const override { return skips_rows_; }
   std::optional<SharedMatrix> matrix() const override { return SharedMatrix{weights_}; }
 
   std::vector<Variant> candidates(const Arguments& shapes) const override {
@@ -159,7 +162,7 @@ class GeneratedKernel final : public TunableKernel {
     }
     Ints words(shapes.inputs.size() + shapes.outputs.size() + 2);
     for (const Dim& size : sizes_) words.push_back(size.evaluate(symbols));
-    words.insert(words.end(), {0, weights_ ? std::bit_cast<std::int64_t>(weights_->memory.get()) : 0, 0, 0, 0});
+    words.insert(words.end(), {0, weights_ ? std::bit_cast<std::int64_t>(weights_->memory.get()) : 0, 0, 0, 0, 0});
     const Ints& variant = choice.variant.as<Ints>();
     LaunchPlan plan = family_.plan(variant, symbols);
     std::vector<MappedParameters> mapped;
@@ -183,7 +186,7 @@ class GeneratedKernel final : public TunableKernel {
   ConfigStruct config_;
   Shape sizes_, extents_;
   PackedWeights weights_;
-  bool shares_weights_;
+  bool shares_weights_, skips_rows_;
   Bindings some_symbols_;
   std::vector<Shortlist> shortlists_;  ///< One for each of the profile's shapes.
 };

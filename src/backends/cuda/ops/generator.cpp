@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/faults.hpp"
+#include "backends/skipped_rows.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 
@@ -176,6 +178,16 @@ void Generator::include(std::string_view path) { preamble_ += format("#include \
 
 void Generator::define_size(std::string_view name, const Dim& dim) {
   config_.function(format("{}()", name), size(dim));
+}
+
+void Generator::define_kept_size(std::string_view name, const Dim& items) {
+  const std::optional<Dim> per_token = items_per_token(items, node().output().shape(), lowering_->skipped_rows);
+  if (!per_token) return define_size(name, items);
+  if (!std::exchange(skips_rows_, true)) {
+    config_.constant("kSkipsRows", true);
+    config_.append("  const int skipped = read_skipped_rows(skipped_rows);\n");
+  }
+  config_.function(format("{}()", name), format("{} - skipped * {}", size(items), size(*per_token)));
 }
 
 void Generator::name_reader(std::string_view name, std::string_view reader) {

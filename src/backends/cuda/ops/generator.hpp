@@ -65,6 +65,11 @@ class Generator {
   void include(std::string_view path);
   /// Defines the member function `name()`.
   void define_size(std::string_view name, const Dim& dim);
+  /// The same for a count of items in the result's order, less those of any skipped rows. The kernel's grid is for
+  /// them all, and it must leave the others alone.
+  void define_kept_size(std::string_view name, const Dim& items);
+  /// For a kernel that runs only on so few rows that none is skipped.
+  void keep_all_rows() { skips_rows_ = true; }
   /// Gives `reader` the name by which the template calls it.
   void name_reader(std::string_view name, std::string_view reader);
   /// Defines a reader with this body, and returns its name.
@@ -121,7 +126,7 @@ class Generator {
   Shape extents_;  ///< The element counts that an int must hold.
   PackedWeights weights_;
   int functions_ = 0;
-  bool shares_weights_ = false;
+  bool shares_weights_ = false, skips_rows_ = false;
 };
 
 /// The most elements that a tensor may have: kernels index with an int.

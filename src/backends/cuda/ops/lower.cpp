@@ -31,7 +31,7 @@ Step write_elements(Generator& g, const Operand& result, int width, const std::s
   const Dim count = product(result.shape);
   g.config().type("Computed", compute_type(result.dtype()));
   g.name_reader("read", read);
-  g.define_size("count", count);
+  g.define_kept_size("count", count);
   g.config().constant("kWidth", width);
   g.define_write(compute_type(result.dtype()), result, width);
   const auto plan = [count, width](std::int64_t threads, const Bindings& symbols) {

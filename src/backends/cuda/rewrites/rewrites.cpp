@@ -28,6 +28,7 @@ std::optional<Graph> rewrite_layouts(const Graph& graph, const DeviceProperties&
     if (!is_enabled(pass, options.config)) return;
     if (std::optional<Graph> next = run(current ? *current : graph)) current = std::move(next);
   };
+  apply(DevicePass::kAttentionPacking, [&](const Graph& g) { return pack_attention(g, options); });
   apply(DevicePass::kViewUntangling, untangle_views);
   apply(DevicePass::kChannelPacking, [&](const Graph& g) { return pack_channels(g, options.reporter); });
   apply(DevicePass::kUpsamplingFolding, [&](const Graph& g) { return fold_upsampling(g, options); });

@@ -7,6 +7,8 @@
 
 namespace kiln::cuda {
 
+/// Lets attention under `padding_mask` read the packed tokens as one sequence, in which each sees only its own.
+std::optional<Graph> pack_attention(const Graph& graph, const BackendOptions& options);
 /// Stores the channels between convolutions in whole vectors, and in the order in which they are read. The weights
 /// then do the work of shuffles and splits.
 std::optional<Graph> pack_channels(const Graph& graph, const Reporter& reporter);

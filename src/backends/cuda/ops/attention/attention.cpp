@@ -144,14 +144,15 @@ Step lower_attention(Generator g, const Node& node) {
   const BiasUse bias = define_bias(g, node);
   sizes.suits_pipeline = suits_pipeline(node, g.gpu());
   sizes.skips_keys = attention.causal || bias.has_spans;
+  sizes.longest_span = attention.longest_span;
   sizes.always_adds_bias = bias.exists && !bias.has_spans;
   g.config().type("T", dtype);
   g.config().constant("kTensorCores", tensor_cores);
   g.define_size("heads", q[2]);
-  g.define_size("queries", q[1]);
+  g.define_kept_size("queries", q[1]);
   g.config().constant("kGroup", heads_in_group(node));
   g.config().constant("kCached", attention.cached);
-  g.define_size("capacity", sizes.keys);
+  g.define_kept_size("capacity", sizes.keys);
   if (attention.cached) g.config().function("spare()", g.input(whole(node.inputs.back())));
   g.define_size("rows", sizes.heads * sizes.queries);
   g.config().constant("kDepth", sizes.depth);

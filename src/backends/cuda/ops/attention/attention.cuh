@@ -20,6 +20,7 @@ struct AttendToKeys : Bounds<AttentionTile<C>::kThreads> {
     const u32 tiles = divide_up(rows, Tile::kQueries), groups = p.heads() / C::kGroup;
     const int first = blockIdx.x % tiles * Tile::kQueries, head = blockIdx.x / tiles % groups * C::kGroup,
               batch = blockIdx.x / tiles / groups;
+    if (C::kSkipsRows && batch > 0) return;
     // The shuffle tells the compiler that the branches on `warp` never split a warp.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     const int warp_query = warp % C::kQueryWarps * 16, key_warp = warp / C::kQueryWarps;

@@ -1,6 +1,7 @@
 #include "backends/cuda/ops/attention/attention_bias.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cuda/jit/codegen.hpp"
 #include "backends/cuda/ops/attention/bias_place.hpp"
@@ -134,7 +135,6 @@ void define_bias_member(Generator& g, int width, std::string_view body) {
 void define_spans(Generator& g, const Shape& rows, std::string_view address) {
   g.define_size("mask_rows", product(rows));
   g.define_size("mask_queries", rows[1]);
-  g.config().constant("kHidingBias", kHidingBias);
   g.config().function("span(int batch, int query)",
                       format("reinterpret_cast<const KeySpan*>({}) + (batch * {} + query * {})", address,
                              g.size(rows[0] == 1 ? Dim(0) : rows[1]), rows[1] == 1 ? 0 : 1));
@@ -168,13 +168,28 @@ void define_read_bias(Generator& g, const BiasPlace& place, const Shape& scores)
   }
 }
 
+/// Of packed sequences, whose bias is one number for each key. A tile of keys may start before the first.
+void define_bias_in_spans(Generator& g, Value bias, Value spans) {
+  define_spans(g, {1, spans.dim(0)}, g.input(dense(spans)));
+  g.config().type("Bias", DType::kFloat32);
+  g.config().constant("kBiasWidth", 1);
+  g.config().function("key_bias(int key)", format("f32(widen({}[key]))", g.input(dense(bias))));
+  define_bias_member(g, 1, R"(    const KeySpan seen = *span(batch, query);
+    const f32 given = key_bias(max(int(key), 0));
+    return {int(key) >= seen.first && int(key) < seen.end ? given : -infinity()};
+)");
+}
+
 }  // namespace
 
 BiasUse define_bias(Generator& g, const Node& attention) {
   const op::Attention& settings = *attention.op.as<op::Attention>();
   BiasUse use{.exists = attention.inputs.size() > (settings.cached ? 4 : 3)};
   bool is_read = false;
-  if (use.exists) {
+  if (settings.has_spans()) {
+    define_bias_in_spans(g, attention.inputs[3], attention.inputs[4]);
+    use.has_spans = is_read = true;
+  } else if (use.exists) {
     const Shape scores = scores_shape(attention);
     const BiasPlace place = place_of_bias(attention);
     // What differs from head to head is hardly ever a mask.
@@ -183,7 +198,7 @@ BiasUse define_bias(Generator& g, const Node& attention) {
     const auto is_long = [&](const Bindings& symbols) {
       return scores[kKeyAxis].evaluate(symbols) >= kFewestScannedKeys;
     };
-    if (std::optional<Tensor> spans = may_be_mask ? constant_spans(place, settings.causal) : std::nullopt) {
+    if (std::optional<Tensor> spans = may_be_mask ? constant_spans(attention) : std::nullopt) {
       define_constant_mask(g, place.window, std::move(*spans));
       use.has_spans = true;
     } else {
@@ -193,6 +208,8 @@ BiasUse define_bias(Generator& g, const Node& attention) {
       if (use.has_spans) {
         use.scanned_rows = product(mask_rows(place.window));
         define_spans(g, mask_rows(place.window), "workspace");
+        const double hiding = hiding_bias(attention);
+        g.config().function("hiding_bias()", std::isinf(hiding) ? "-infinity()" : format("f32({:e})", hiding));
       }
     }
   } else {
@@ -203,6 +220,7 @@ BiasUse define_bias(Generator& g, const Node& attention) {
   g.config().constant("kHasBias", use.exists);
   g.config().constant("kReadsBias", is_read);
   g.config().constant("kHasSpans", use.has_spans);
+  g.config().constant("kPacked", settings.has_spans());
   return use;
 }
 

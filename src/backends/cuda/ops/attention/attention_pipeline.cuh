@@ -22,9 +22,10 @@ struct AttentionPipeline : Bounds<C::kQueryWarps * 32 + 128, 1> {
       if (!tile.exists) return;
       KeySpan span = {0, p.capacity()};
       if constexpr (C::kHasSpans) span = span_of_queries<Tile::kQueries>(p, tile.batch, tile.first);
-      const KeySpan keys = Tile::visible(p, span, min(tile.first + Tile::kQueries, p.queries()) - 1);
+      const KeySpan keys = tile.keys(p, span);
       const int count = Tile::key_tiles(keys), key_head = tile.head / p.key_sharing();
       if (count > 0) memory.keys.fill(maps[1], tile.batch, keys.first, key_head);
+      if constexpr (C::kPacked) span = marked_if_biased(p, span);
       if constexpr (C::kHasSpans) {
         memory.queries.wait_until_empty();
         if (elect()) memory.span() = span;
@@ -70,7 +71,7 @@ struct AttentionPipeline : Bounds<C::kQueryWarps * 32 + 128, 1> {
     KeySpan span = {0, p.capacity()};
     if constexpr (C::kHasSpans)
       span = {__shfl_sync(~0u, memory.span().first, 0), __shfl_sync(~0u, memory.span().end, 0)};
-    const KeySpan keys = Tile::visible(p, span, min(tile.first + Tile::kQueries, p.queries()) - 1);
+    const KeySpan keys = tile.keys(p, span);
     const int count = Tile::key_tiles(keys);
     Softmax softmax(p, tile, warp, C::kHasSpans && span.is_plain());
     typename Softmax::Values values = {};

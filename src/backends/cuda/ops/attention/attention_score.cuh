@@ -21,6 +21,12 @@ DEV f32 share_of_one(f32 sum, bool has_keys) {
   return sum == 0 && (C::kZeroHidden || !has_keys) ? 0 : quick_reciprocal(sum);
 }
 
+/// A tile of keys may hold several packed sequences, and a weight of zero does not keep the others' NaNs out.
+template <class C>
+DEV void note_result(const C& p, f32 result) {
+  if constexpr (C::kPacked) p.faults.note(result != result, Fault::kSpreadNan);
+}
+
 /// Makes the results of one product the left operand of the next.
 template <class T, int kBlocks>
 DEV void round_weights(const f32 (&scores)[2 * kBlocks][4], u32 (&weights)[kBlocks][4]) {

@@ -125,7 +125,7 @@ struct Partial {
   DEV void finish(const C& p, int i, const Extras<C, 8>& extras, bool has_keys) {
     const f32 factor = share_of_one<C>(sum, has_keys);
     UNROLL
-    for (f32& value : values) value *= factor;
+    for (f32& value : values) note_result(p, value *= factor);
     p.write(i, extras, values);
   }
 };

@@ -146,6 +146,11 @@ std::vector<AttentionVariant> attention_variants(const AttentionSizes& sizes, co
                                                  const Bindings& symbols) {
   std::vector<AttentionVariant> variants = tiled_variants(sizes, gpu, symbols);
   const std::vector<AttentionVariant> pipelines = pipeline_variants(sizes, gpu, symbols);
+  if (sizes.longest_span != 0) {
+    // The tuner's data has no sequences to time them on.
+    const bool is_long = !pipelines.empty() && sizes.longest_span.evaluate(symbols) > 128;
+    return {is_long ? pipelines[0] : variants[0]};
+  }
   const std::int64_t keys = sizes.keys.evaluate(symbols);
   // The others were never close there, unless by the chance of a mask that the tuner has made up.
   if (!pipelines.empty() && keys >= 1024 && !sizes.always_adds_bias) variants.resize(sizes.skips_keys ? 0 : 1);

@@ -31,6 +31,7 @@ struct AttentionSizes {
   bool suits_pipeline = false;  ///< Whether the GPU has one, and TMA can read the operands.
   bool skips_keys = false;      ///< Whether a mask may shorten the work of a tile.
   bool always_adds_bias = false;
+  Dim longest_span = 0;  ///< Of packed sequences, or 0.
 
   /// As attention_tile.cuh lays it out.
   std::int64_t shared_bytes(const AttentionVariant& variant) const;

@@ -13,7 +13,7 @@ namespace {
 /// Takes a row of a mask as runs of equal elements, in order.
 class SpanFinder {
  public:
-  explicit SpanFinder(bool causal) : hiding_(causal ? -HUGE_VAL : kHidingBias) {}
+  explicit SpanFinder(double hiding) : hiding_(hiding) {}
 
   /// Whether the row may still have a span.
   bool take(double bias, std::int64_t first, std::int64_t end) {
@@ -179,10 +179,10 @@ std::optional<std::vector<Operand>> fixed_operands(const BiasPlace& mask) {
   return operands;
 }
 
-std::optional<Tensor> spans_of_rows(const Shape& rows, bool causal, auto read_row) {
+std::optional<Tensor> spans_of_rows(const Shape& rows, double hiding, auto read_row) {
   Ints spans;
   for (std::int64_t row = 0; row < product(rows).value(); ++row) {
-    SpanFinder finder(causal);
+    SpanFinder finder(hiding);
     if (!read_row(row / rows[1].value(), row % rows[1].value(), finder) || !finder.append_to(spans))
       return std::nullopt;
   }
@@ -191,18 +191,32 @@ std::optional<Tensor> spans_of_rows(const Shape& rows, bool causal, auto read_ro
 
 }  // namespace
 
+double hiding_bias(const Node& attention) {
+  // No FP32 weight is left of a score that far below the highest. Sums of wider operands are about to overflow at the
+  // other figure, which the lowest float passes.
+  constexpr double kVanishing = 200, kWidest = 3e38;
+  const op::Attention& settings = *attention.op.as<op::Attention>();
+  if (settings.causal) return -HUGE_VAL;  // That may hide all the keys with no bias.
+  const Value q = attention.inputs[0];
+  const double product = std::pow(highest_of(q.dtype()), 2) * static_cast<double>(q.dim(3).value());
+  const double score = settings.softcap > 0 ? settings.softcap : product * std::abs(settings.scale);
+  return -std::min(2 * score + kVanishing, kWidest);
+}
+
 Shape mask_rows(const Operand& mask) {
   return {mask.strides[0] == 0 ? Dim(1) : mask.shape[0], mask.strides[2] == 0 ? Dim(1) : mask.shape[2]};
 }
 
-std::optional<Tensor> constant_spans(const BiasPlace& mask, bool causal) {
+std::optional<Tensor> constant_spans(const Node& attention) {
+  const BiasPlace mask = place_of_bias(attention);
+  const double hiding = hiding_bias(attention);
   const Operand& window = mask.window;
   const Shape rows = mask_rows(window);
   if (!is_static(rows) || !window.shape[3].is_constant()) return std::nullopt;
   const std::int64_t keys = window.shape[3].value();
   if (is_fixed(window)) {
     const Tensor data = window.buffer.constant()->cast(DType::kFloat32);
-    return spans_of_rows(rows, causal, [&](std::int64_t batch, std::int64_t query, SpanFinder& finder) {
+    return spans_of_rows(rows, hiding, [&](std::int64_t batch, std::int64_t query, SpanFinder& finder) {
       const float* row = data.view().as<float>() + row_start(window, batch, query);
       for (std::int64_t first = 0, end = 1, stride = window.strides[3].value(); first < keys; first = end++) {
         while (end < keys && row[end * stride] == row[first * stride]) ++end;
@@ -215,7 +229,7 @@ std::optional<Tensor> constant_spans(const BiasPlace& mask, bool causal) {
   if (!operands) return std::nullopt;
   const Program program = elementwise_work(window.buffer.node())[0].program;
   ComputedMask computed(program, std::move(*operands), keys);
-  return spans_of_rows(rows, causal, std::bind_front(&ComputedMask::read_row, &computed));
+  return spans_of_rows(rows, hiding, std::bind_front(&ComputedMask::read_row, &computed));
 }
 
 }  // namespace kiln::cuda

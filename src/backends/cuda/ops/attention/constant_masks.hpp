@@ -5,14 +5,13 @@
 
 namespace kiln::cuda {
 
-/// A key with this bias or less has no weight beside one with none: their scores would have to differ by about all of
-/// FP16's range.
-constexpr double kHidingBias = -6e4;
+/// A key with this bias or less has no weight beside one with none, whatever their scores are.
+double hiding_bias(const Node& attention);
 
 /// Of a mask in the shape of the scores: [batch or 1, queries or 1].
 Shape mask_rows(const Operand& mask);
-/// For a literal, or a Map of literals each of which varies with the key alone or not with it. Nothing unless every
-/// row has a span.
-std::optional<Tensor> constant_spans(const BiasPlace& mask, bool causal);
+/// For a mask that is a literal, or a Map of literals each of which varies with the key alone or not with it. Nothing
+/// unless every row has a span.
+std::optional<Tensor> constant_spans(const Node& attention);
 
 }  // namespace kiln::cuda

@@ -36,6 +36,16 @@ DEV KeySpan span_of_queries(const C& p, int batch, int first) {
   return span_around(all);
 }
 
+/// Of packed sequences: the span, with the bits of `first` inverted if any of its keys has a bias. A whole warp calls
+/// it.
+template <class C>
+DEV KeySpan marked_if_biased(const C& p, KeySpan span) {
+  bool is_biased = false;
+#pragma unroll 8
+  for (int key = span.first + threadIdx.x % 32; key < span.end; key += 32) is_biased |= p.key_bias(key) != 0;
+  return {__any_sync(~0u, is_biased) ? ~span.first : span.first, span.end};
+}
+
 /// Finds the span of each row of a mask, with a warp for each.
 template <class C>
 struct KeySpans : Bounds<128> {
@@ -62,7 +72,7 @@ struct KeySpans : Bounds<128> {
         const bool is_zero = bias == 0 && key < p.capacity();
         zeros = {is_zero ? min(zeros.first, key) : zeros.first, is_zero ? key + 1 : zeros.end};
         count += is_zero;
-        has_other |= bias != 0 && !(bias <= (C::kCausal ? -infinity() : f32(C::kHidingBias)));
+        has_other |= bias != 0 && !(bias <= p.hiding_bias());
         has_finite |= bias != -infinity();
       }
     }

@@ -34,6 +34,13 @@ struct QueryTile {
     return {max(span.first, 0), C::kCausal ? min(span.end, last + p.capacity() - p.queries() + 1) : span.end};
   }
   static DEV int key_tiles(KeySpan span) { return span.first < span.end ? divide_up(span.end - span.first, kKeys) : 0; }
+  /// The keys to go through, for the span around its queries'. Skipped rows may follow packed ones, and hold anything,
+  /// so their tiles end with the span.
+  DEV KeySpan keys(const C& p, KeySpan span) const {
+    if (C::kPacked && !span.is_plain()) span.first = ~span.first;
+    span = visible(p, span, min(first + kQueries, p.queries()) - 1);
+    return {C::kPacked ? span.end - key_tiles(span) * kKeys : span.first, span.end};
+  }
 };
 
 /// A ring of tiles, each of which is panels of kRows rows, as in mma.cuh. Whole warps call its members.

@@ -143,6 +143,8 @@ struct PipelineSoftmax {
         }
         const int column = (j + is_odd) * 8 + (threadIdx.x & 2) * 2;
         if (query + 8 * r >= p.queries() || (j * 8 + 16 > C::kValues && is_odd)) continue;
+        UNROLL
+        for (const f32 result : results) note_result(p, result);
         Extras<C, 4> extras;
         p.fetch(start + column, extras);
         p.write(start + column, extras, results);

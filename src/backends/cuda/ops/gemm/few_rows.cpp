@@ -63,7 +63,9 @@ std::vector<Step> FewRowProducts::lower(const RegionJob& job, const std::functio
   const std::optional<SharedMatrix> matrix = steps.empty() ? SharedMatrix() : tunable_of(steps[0]).matrix();
   if (!matrix || steps.size() > 1) return steps;
   if (job.region.fused_into(node, DevicePass::kNormFusion)) normalizing_[&node] = limit;
-  steps.push_back(lower_matvec(Generator(node, job), *matrix));
+  Generator g(node, job);
+  g.keep_all_rows();
+  steps.push_back(lower_matvec(std::move(g), *matrix));
   if (steps.size() == 1) return steps;
   steps[1].precision = steps[0].precision;
   keep_for_rows(steps[0], rows, limit, false);

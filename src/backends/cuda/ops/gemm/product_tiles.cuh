@@ -41,6 +41,7 @@ struct TiledProduct : Bounds<ProductTile<C>::kThreads> {
 
   static DEV void run(const C& p) {
     const WorkItem item(p, blockIdx.x, divide_up(p.m(), C::kTileM), divide_up(p.n(), C::kTileN));
+    if (C::kSkipsRows && item.batch > 0) return;
     const Geometry<C> geometry(p, item.batch);
     const int m = item.row * C::kTileM, n = item.column * C::kTileN;
     const int warp_m = threadIdx.x / 32 / C::kWarpsN * Tile::kWarpM,

@@ -195,10 +195,10 @@ Step lower_product(Generator g) {
   g.config().constant("kTensorCores", sizes.tensor_cores);
   g.config().constant("kMostK", std::min(sizes.k.max(), kMaxElements));
   g.config().constant("kWidth", sizes.width);
-  g.define_size("count", sizes.count);
+  g.define_kept_size("count", sizes.count);
   define_epilogue(g, sizes.width);
   g.define_size("batches", sizes.batches);
-  g.define_size("m", sizes.m);
+  g.define_kept_size("m", sizes.m);
   g.define_size("n", sizes.n);
   g.define_size("k", sizes.k);
   KernelFamily<ProductVariant> family = product_family(sizes, g.gpu(), g.device().config().max_workspace_bytes);

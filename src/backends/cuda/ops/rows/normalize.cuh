@@ -10,6 +10,7 @@ struct Normalize : Bounds<RowTeam<C>::kThreads> {
 
   static DEV void run(const C& p) {
     Row<C> row(p);
+    if (C::kSkipsRows && !__syncthreads_or(row.exists)) return;
     p.begin();
     row.read();
     Real mean[kRows] = {}, factor[kRows];

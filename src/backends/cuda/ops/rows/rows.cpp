@@ -146,7 +146,6 @@ Step lower_rows(Generator g, const Node& node) {
   g.config().type("T", x.dtype());
   g.config().constant("kWidth", width);
   g.config().constant("kAlong", layout.along);
-  g.define_size("rows", rows);
   g.define_size("length", length);
   g.config().function("row_offset(u32 row)", g.offset("row", layout.kept, layout.kept_strides));
   g.config().function("column_offset(u32 column)", g.offset("column", layout.reduced, layout.reduced_strides));
@@ -176,6 +175,7 @@ Step lower_rows(Generator g, const Node& node) {
                                                    : ReduceFn::kMean;
     g.define_write(define_merge(g, fn, x.dtype()), whole(node.output()), together);
   }
+  slabs ? g.define_size("rows", rows) : g.define_kept_size("rows", rows);
   const bool stores_input = g.region().fused_into(node, DevicePass::kResidualFusion) != nullptr;
   const auto read = [&](int wide) { return stores_input ? read_and_keep(g, x, wide) : g.read(strided(x), wide); };
   const std::string reader = read(width);
