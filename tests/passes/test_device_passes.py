@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import normal, oracle, parse
+from padded_encoder import FORMS, RELATIVE_BIAS_AND_UNFUSED_HEADS, encoder
 from stand_in_gpu import machine, make_toolkit, needs_stand_in
 
 import tensorkiln
@@ -382,6 +383,31 @@ def test_upsampling_folding_convolves_the_small_image(plan):
     assert re.search("upsampling_folding keeps .*: another node reads", plan(case.model("large"), "cuda")[1])
 
 
+@needs_stand_in
+def test_attention_packing_leaves_no_copies_around_attention(plan):
+    def reads_a_gemm(model, *words):
+        dumps, log = plan(model, "cuda", "--padding-mask=mask", *words)
+        queries = re.search(r"= attention \S+?\((%\d+)", dumps["steps"])[1]
+        return f"{queries} = wgmma" in dumps["steps"], log
+
+    assert reads_a_gemm(encoder(width=64))[0]
+    assert not reads_a_gemm(encoder(width=64), "--disable-passes", "attention_packing")[0]
+    _, log = reads_a_gemm(encoder(width=64, **FORMS["a bias for each head"]))
+    assert re.search("attention_packing keeps .*: its bias depends on the head", log)
+    merged = encoder(width=64, shape="1, length", mask_shape="1, length", **RELATIVE_BIAS_AND_UNFUSED_HEADS)
+    assert re.search("attention_packing keeps .*: its operands are not plain", reads_a_gemm(merged)[1])
+
+
+@needs_stand_in
+def test_row_skipping_leaves_the_count_of_tokens_on_the_gpu(plan):
+    def log_of(*words):
+        return plan(encoder(width=64), "cuda", "--padding-mask=mask", *words)[1]
+
+    assert "with no wait" in log_of()
+    assert "with no wait" not in log_of("--disable-passes", "row_skipping")
+    assert re.search("row_skipping: the kernel of .* needs the host", log_of("--exclude", "Tanh"))
+
+
 def test_byte_function_fusion_makes_one_layer_of_a_quantised_activation(plan):
     text = """g (uint8[8, 64] x) => (uint8[8, 64] y) {
         a = DequantizeLinear(x, step, zero)  b = Tanh(a)  q = QuantizeLinear(b, step, zero)
@@ -448,5 +474,5 @@ def test_the_architecture_page_shows_a_real_build(plan, tmp_path):
 def test_every_device_pass_is_tested_and_listed(plan, kiln):
     dumps, _ = plan(CASES[0].model(), "cpu")
     tested = {case.name for case in CASES} | {"concat_chaining", "append_fusion", "byte_function_fusion"}
-    tested |= {"channel_packing", "upsampling_folding", "view_untangling"}
+    tested |= {"channel_packing", "upsampling_folding", "view_untangling", "attention_packing", "row_skipping"}
     assert set(dumps) - {"steps", "kernels"} == tested <= {row["name"] for row in kiln.json("passes")["passes"]}

@@ -161,6 +161,25 @@ const HopperCase kHopperCases[] = {
        return requantized(m, m.input(kU8, {3, 9, 9, 48}), skip, 77);
      }},
     {"ResidentWeights", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {batch(m), 25, 23, 32}), {128, 3, 1, 1}); }},
+    {"PatchesOfOddChannels", "wgmma", [](Model& m) {
+       const Dim n = m.dynamic("n", {19, 1}), w = m.dynamic("w", {37, 3});
+       return convolve(m, m.input(kF16, {n, 45, w, 168}), {24, 3, 1, 1}, kF16, m.input(kF16, {n, 45, w, 24}));
+     }},
+    {"DilatedPatches", "wgmma", [](Model& m) {
+       const Dim n = m.dynamic("n", {19, 1});
+       return convolve(m, m.input(kBF16, {n, 33, 33, 32}), {136, 3, 1, 1, 2}, kBF16, m.input(kBF16, {n, 1, 31, 136}));
+     }},
+    {"PatchesOfJoinedInput", "wgmma+concat", [](Model& m) {
+       const Dim n = m.dynamic("n", {19, 1});
+       return convolve(m, concat(m, {m.input(kF16, {n, 30, 39, 96}), m.input(kF16, {n, 30, 39, 64})}, 3), {64, 3, 1, 1});
+     }},
+    {"PatchesOfGroups", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {batch(m), 15, 14, 128}), {128, 3, 1, 1, 1, 32}); }},
+    {"Int8Patches", "wgmma", [](Model& m) { return convolve(m, m.input(kU8, {m.dynamic("n", {19, 1}), 31, 38, 64}), {64, 5, 1, 2}); }},
+    {"PairsOfBlocks", "wgmma", [](Model& m) {
+       const Dim n = m.dynamic("n", {67, 1});
+       return project(m, m.input(kF16, {n, 101, 392}), 712, kF16, m.input(kF16, {n, 101, 712}));
+     }},
+    {"PairsOfImages", "wgmma", [](Model& m) { return convolve(m, m.input(kF16, {batch(m), 35, 33, 48}), {256, 3, 2, 1}); }},
     {"Batch", "wgmma_batch", [](Model& m) {
        const Dim n = m.dynamic("n", {5, 1});
        return with_tail(m, op::MatMul{}, m.input(kF16, {n, 3, 141, 328}), m.input(kF16, {n, 1, 328, 200}), 200, kF16, m.input(kF16, {n, 3, 141, 200}));

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <set>
 
 namespace kiln::cuda::hopper {
@@ -34,6 +35,28 @@ TEST(HopperTiles, EveryProblemHasCandidatesThatFitTheDevice) {
           }
         }
       }
+    }
+  }
+}
+
+TEST(HopperTiles, PatchesFitTheDeviceAndComeFirstOnLargeImages) {
+  for (const int columns : {32, 64, 320}) {
+    for (const int chunks : {1, 3, 20}) {
+      Problem problem{.rows = 8 * 250 * 250,
+                      .height = 250,
+                      .width = 250,
+                      .filter = {9, 2, 2},
+                      .columns = columns,
+                      .steps = 9 * chunks};
+      const std::vector<Tile> tiles = candidate_tiles(problem, hopper_with(132));
+      EXPECT_TRUE(tiles[0].patches) << columns << " columns, " << chunks << " chunks";
+      for (const Tile& tile : tiles) {
+        ASSERT_LE(tile.shared_bytes(problem), 232448);
+        ASSERT_LE(tile.stages + tile.weight_stages, 24) << "both rings share one set of barriers";
+      }
+      problem.height = 1;
+      problem.width = 250 * 250;
+      EXPECT_EQ(std::ranges::count(candidate_tiles(problem, hopper_with(132)), true, &Tile::patches), 0);
     }
   }
 }

@@ -31,8 +31,7 @@ double estimate_pass(const Node& node, const Bindings& symbols) {
 
 double estimate_alone(const hopper::Plan& plan, const DeviceProperties& gpu, const Bindings& symbols,
                       const hopper::Ending* ending = nullptr) {
-  hopper::Problem problem = plan.problem;
-  problem.rows = gemm_rows(plan, symbols);
+  const hopper::Problem problem = plan.problem_at(evaluate(plan.output.shape, symbols));
   double moved = ending ? bytes_of(whole(ending->node().output()), symbols) : 0;
   if (!ending || ending->stores_gemm()) moved += bytes_of(plan.output, symbols);
   for (const Operand& input : plan.inputs) moved += bytes_of(input, symbols);

@@ -21,6 +21,15 @@ MapLayout operand_map(const Plan& plan, std::span<const std::int64_t> shape, std
   return map;
 }
 
+/// The fewest equal bands of columns whose weights each stay in the L2 cache, beside the rows that stream through.
+int band_of(const Problem& problem, int tiles_across) {
+  // Each band reads all the rows again, so none is narrower than what the GPU makes at once is tall.
+  constexpr std::int64_t kCachedWeights = 10 << 20, kNarrowest = 8;
+  const std::int64_t wanted = ceil_div(static_cast<std::int64_t>(table_offset(problem)), kCachedWeights);
+  const std::int64_t bands = std::max<std::int64_t>(std::min(wanted, tiles_across / kNarrowest), 1);
+  return static_cast<int>(ceil_div(tiles_across, bands));
+}
+
 }  // namespace
 
 std::int64_t row_pitch(const TensorView& view) {
@@ -43,21 +52,11 @@ int narrow_size(std::int64_t size) {
   return static_cast<int>(size);
 }
 
-Problem Layer::problem_at(const Ints& output) const {
-  Problem problem = plan.problem;
-  problem.rows = element_count(output) / plan.channels();
-  if (problem.batched && problem.rows > 0) {
-    problem.batches = problem.rows / output[output.size() - 2];
-    problem.rows = output[output.size() - 2];
-  }
-  return problem;
-}
-
 GemmBinding::GemmBinding(const Layer& layer, const Tile& tile, bool reverse, const Arguments& shapes,
                          const TensorView& result, const Bindings& symbols)
     : plan_(layer.plan), tile_(tile) {
   const Ints& output = result.shape;
-  const Problem problem = layer.problem_at(output);
+  const Problem problem = plan_.problem_at(output);
   p_.weights = static_cast<const char*>(layer.weights->memory.get());
   p_.table = p_.weights + table_offset(problem);
   p_.rows = narrow_size(problem.batches * problem.rows);
@@ -73,6 +72,9 @@ GemmBinding::GemmBinding(const Layer& layer, const Tile& tile, bool reverse, con
   p_.group_outputs = problem.group_outputs;
   p_.group_inputs = problem.group_outputs ? narrow_size(plan_.terms[0].tap_channels()) : 0;
   p_.stages = tile.stages;
+  p_.weight_slots = tile.weight_slots(problem);
+  p_.band = band_of(problem, p_.tiles_across);
+  p_.token_rows = narrow_size(plan_.token_rows);
   p_.output_buffers = tile.output_buffers;
   p_.keeps_weights = tile.keeps_weights;
   p_.reverse = reverse;
@@ -88,6 +90,7 @@ GemmBinding::GemmBinding(const Layer& layer, const Tile& tile, bool reverse, con
 
 ProductParameters& GemmBinding::at(const Arguments& arguments, void* output) {
   p_.fault_sink = {arguments.fault_word, arguments.fault_tag};
+  p_.skipped_rows = reinterpret_cast<const long long*>(arguments.skipped_rows);
   for (std::size_t i = 0; i < plan_.terms.size(); ++i) {
     const Term& term = plan_.terms[i];
     void* data = term.repack.empty() ? arguments.inputs[term.first_input].data : arguments.workspace;
@@ -129,7 +132,11 @@ void GemmBinding::bind_term(std::size_t index, const Arguments& shapes, const Bi
   const std::size_t skipped = term.is_matrix ? 2 : 0;
   MapLayout& map = inputs_[index];
   map = operand_map(plan_, std::span(shape).subspan(skipped), std::span(strides).subspan(skipped), tile_.rows());
-  map.im2col = !term.is_matrix;
+  map.im2col = !term.is_matrix && !tile_.patches;
+  if (tile_.patches) {
+    map.box[1] = kPatchWidth + plan_.problem.filter.reach_x;
+    map.box[2] = tile_.rows() / kPatchWidth + plan_.problem.filter.reach_y;
+  }
   for (int i = 0; i < 2 && !term.is_matrix; ++i) {
     const Axis& axis = term.axes[1 - i];
     const std::int64_t reach = ((i == 0 ? term.taps_x() : axis.folded_taps()) - 1) * axis.dilation;
@@ -161,10 +168,13 @@ void GemmBinding::bind_term(std::size_t index, const Arguments& shapes, const Bi
 void GemmBinding::bind_epilogue(const Problem& problem, const Arguments& shapes, const TensorView& result) {
   const auto describe = [&](const TensorView& view, MapLayout& map, long long& pitch) {
     pitch = row_pitch(view) * problem.out_bytes;
-    map = {problem.out_bytes, Ints{problem.rows, plan_.channels()}, Ints{row_pitch(view), 1}};
+    const std::int64_t pixel = row_pitch(view), line = problem.width * pixel;
+    map = tile_.patches ? MapLayout(problem.out_bytes, result.shape, Ints{problem.height * line, line, pixel, 1})
+                        : MapLayout(problem.out_bytes, Ints{problem.rows, plan_.channels()}, Ints{pixel, 1});
     map.swizzle_bytes = tile_.box_bytes(problem) >= 64 ? tile_.box_bytes(problem) : 0;
     map.box[0] = tile_.box_bytes(problem) / problem.out_bytes;
-    map.box[1] = tile_.rows();
+    map.box[1] = tile_.patches ? kPatchWidth : tile_.rows();
+    map.box[2] = tile_.rows() / map.box[1];
   };
   const Ints& output = result.shape;
   describe(result, output_, p_.output_pitch);

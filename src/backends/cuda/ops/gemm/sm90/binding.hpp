@@ -14,8 +14,6 @@ struct Layer {
   DeviceProperties device;
   PackedWeights weights;
   std::vector<unsigned> scalars;
-
-  Problem problem_at(const Ints& output) const;
 };
 
 class GemmBinding {

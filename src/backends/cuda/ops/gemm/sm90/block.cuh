@@ -8,5 +8,5 @@ template <class C>
 struct Block {
   const ProductParameters& p;
   SharedMemory<C> memory{p};
-  Either<C::kWorksInStrips, StripScheduler<C>, TileScheduler<C>> work{p};
+  Either<C::kWorksInStrips, StripScheduler<C>, Either<C::kPatches, PatchScheduler<C>, TileScheduler<C>>> work{p};
 };

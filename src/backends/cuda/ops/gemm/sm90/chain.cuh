@@ -25,12 +25,12 @@ struct GemmChain {
 
   /// The pieces of a GEMM's tile that lie in box `box`, which is at `to`.
   template <class Gemm>
-  static DEV void finish_box(const ProductParameters& p, const Sums<Gemm>& sums, int box, char* to, int table_at,
-                             int2 at, int warp, Faults& faults) {
+  static DEV void finish_box(const Chain& b, const ProductParameters& p, const Sums<Gemm>& sums, int box, char* to,
+                             int table_at, int2 at, int warp, Faults& faults) {
     UNROLL
     for (int piece = 0; piece < GemmTile<Gemm>::kPieces; ++piece) {
       if (GemmTile<Gemm>::box_of(piece) != box) continue;
-      StagedStore<Gemm>::finish_piece(p, sums, piece, to, shared + table_at, at, warp, faults);
+      StagedStore<Gemm>::finish_piece(p, b.work, sums, piece, to, shared + table_at, at, warp, faults);
     }
   }
 
@@ -61,8 +61,8 @@ struct GemmChain {
     sync_warpgroup(warp);  // The last tile's body has read its input.
     UNROLL
     for (int box = 0; box < Chain::kChainedSteps; ++box) {
-      finish_box<Head>(b.p.head, sums, box, shared + box * GemmTile<Body>::kInputBytes, b.head_table_at, {0, row}, warp,
-                       faults);
+      finish_box<Head>(b, b.p.head, sums, box, shared + box * GemmTile<Body>::kInputBytes, b.head_table_at, {0, row},
+                       warp, faults);
     }
     publish_to_async_proxy();
     sync_warpgroup(warp);
@@ -106,7 +106,7 @@ struct GemmChain {
       }
 
       b.boxes.wait_until_full();
-      finish_box<Body>(b.p.body, sums, 0, b.box(), b.body_table_at + chunk * GemmTile<Body>::kTableBytes,
+      finish_box<Body>(b, b.p.body, sums, 0, b.box(), b.body_table_at + chunk * GemmTile<Body>::kTableBytes,
                        {chunk * Body::kColumns, row}, warp, faults);
       MainLoop<Body>::clear(sums);
       publish_to_async_proxy();
@@ -145,7 +145,7 @@ struct GemmChain {
       UNROLL
       for (int box = 0; box < Chain::kTailBoxes; ++box, b.boxes.advance()) {
         b.boxes.wait_until_full();
-        finish_box<Tail>(b.p.tail, sums, box, b.box(), b.tail_table_at, {0, row}, warp, faults);
+        finish_box<Tail>(b, b.p.tail, sums, box, b.box(), b.tail_table_at, {0, row}, warp, faults);
         publish_to_async_proxy();
         barrier_arrive(b.boxes.empty());
       }
@@ -155,6 +155,7 @@ struct GemmChain {
 
   static DEV void run(const ChainParameters& p) {
     Chain b{p};
+    if (b.work.is_idle()) return;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 0) {
       b.inputs.initialize(Chain::kWarps);

@@ -26,6 +26,7 @@ struct Link {
     if (output) own.outputs[0] = step.outputs[*output];
     own.fault_word = step.fault_word;
     own.fault_tag = step.fault_tag;
+    own.skipped_rows = step.skipped_rows;
   }
 };
 
@@ -94,6 +95,7 @@ class ChainKernel final : public TunableKernel {
 
   std::string family() const override { return "wgmma_chain"; }
   std::size_t weight_bytes() const override { return weight_bytes_; }
+  bool skips_rows() const override { return linked_->chain.body().token_rows > 0; }
   bool follows_buffer_to(const Operand& place) const override { return suits_bulk_copies(place) && as_matrix(place); }
 
   std::string signature() const override {

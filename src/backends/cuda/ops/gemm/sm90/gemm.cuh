@@ -8,13 +8,14 @@
 
 #include "ops/gemm/sm90/loaders.cuh"
 #include "ops/gemm/sm90/main_loop.cuh"
+#include "ops/gemm/sm90/patch_loop.cuh"
 
 /// Gives each warp its part. The Store hears from the warps that multiply before and after they wait for the previous
 /// kernel, and then for each tile.
-template <class C, class Loader, class Store>
+template <class C, class Loader, class Loop, class Store>
 struct Gemm {
   using Tile = GemmTile<C>;
-  static constexpr bool kIsCluster = C::kSplit > 1 || C::kCluster > 1;
+  static constexpr bool kIsCluster = C::kSplit > 1 || C::kCluster > 1 || C::kPair > 1;
 
   static DEV void compute_tiles(const Block<C>& b, int team, int warp) {
     const int2 at = b.work.origin(0);
@@ -26,17 +27,18 @@ struct Gemm {
     store.after_wait(b, at, warp);
     for (int round = team; round < b.work.tiles; round += C::kTeams) {
       typename Tile::Sums sums = {};  // Left undefined, they would stay live through the epilogue and spill.
-      MainLoop<C>::run(b, sums, round, team, warp);
+      Loop::run(b, sums, round, team, warp);
       store.store(b, sums, round, at, warp);
     }
   }
 
   static DEV void run(const ProductParameters& p) {
     const Block<C> b{p};
+    if (b.work.is_idle()) return;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     if (warp == 0) {
       const SharedMemory<C>& memory = b.memory;
-      if (lane < p.stages) barrier_init(memory.full + 8 * lane, 1), barrier_init(memory.empty + 8 * lane, Tile::kWarps);
+      Loop::initialize(b);
       if (lane < p.output_buffers)
         barrier_init(memory.ready + 8 * lane, 1), barrier_init(memory.done + 8 * lane, 32 * Tile::kWarps);
       if (C::kTeams > 1 && lane < 2) barrier_init(memory.turn + 8 * lane, Tile::kWarps);
@@ -49,6 +51,7 @@ struct Gemm {
     if (warp < Tile::kWarps * C::kTeams) {
       compute_tiles(b, C::kTeams > 1 ? warp / Tile::kWarps : 0, u32(warp) % Tile::kWarps);
     } else if (warp == Tile::kWarps * C::kTeams) {
+      if (C::kPair > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
       if (elect()) Loader::run(b);
     } else if (C::kMoverWarps > 1 || elect()) {
       Store::move(b);
@@ -56,8 +59,8 @@ struct Gemm {
   }
 };
 
-#define GEMM_KERNEL(name, Config, Loader, Store)                                                 \
+#define GEMM_KERNEL(name, Config, Loader, Loop, Store)                                           \
   extern "C" __global__ void __launch_bounds__(GemmTile<Config>::kThreads, Config::kBlocksPerSm) \
       name(const __grid_constant__ ProductParameters p) {                                        \
-    Gemm<Config, Loader<Config>, Store<Config>>::run(p);                                         \
+    Gemm<Config, Loader<Config>, Loop<Config>, Store<Config>>::run(p);                           \
   }

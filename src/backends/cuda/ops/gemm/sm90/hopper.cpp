@@ -21,6 +21,7 @@ class ProductKernel final : public TunableKernel {
       : form_(std::move(form)), layer_(*form_.layer), plan_(layer_.plan), weight_bytes_(weight_bytes) {}
 
   std::size_t weight_bytes() const override { return weight_bytes_; }
+  bool skips_rows() const override { return plan_.token_rows > 0; }
 
   // Its pitches are run-time values, while the portable kernels have theirs in their code.
   bool follows_buffer_to(const Operand& place) const override { return suits_bulk_copies(place) && as_matrix(place); }
@@ -72,10 +73,7 @@ class ProductKernel final : public TunableKernel {
  private:
   Problem problem_at(const Arguments& shapes) const {
     const Ints& result = shapes.outputs[0].shape;
-    Problem problem =
-        layer_.problem_at(form_.ending ? Ints{form_.ending->gemm_rows(result), plan_.channels()} : result);
-    problem.rows = std::max<std::int64_t>(problem.rows, 1);
-    return problem;
+    return plan_.problem_at(form_.ending ? Ints{form_.ending->gemm_rows(result), plan_.channels()} : result);
   }
 
   GemmForm form_;

@@ -47,6 +47,16 @@ DEV void load_bytes(u32 to, const char* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
+// To the same place in both blocks of a pair, whose barriers each count the bytes.
+DEV void load_bytes_for_pair(u32 to, const char* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(u16(3)) : "memory");
+}
+DEV void arrive_in_block(u32 block, u32 barrier) {
+  asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at];}"
+               ::"r"(barrier), "r"(block) : "memory");
+}
 DEV void load_tile(u32 to, const TensorMap& map, int column, int row, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                ::"r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row) : "memory");
@@ -73,6 +83,10 @@ DEV void load_im2col(u32 to, const TensorMap& map, int channel, int3 at, int ima
 DEV void store_tile(const TensorMap& map, int column, int row, u32 from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
                ::"l"(&map), "r"(from), "r"(column), "r"(row) : "memory");
+}
+DEV void store_image_tile(const TensorMap& map, int channel, int3 at, u32 from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
+               ::"l"(&map), "r"(from), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z) : "memory");
 }
 DEV void prefetch_to_l2(const char* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -114,9 +128,9 @@ DEV void send_pair_to_block(u32 block, u32 address, u32 barrier, const f32* pair
 constexpr int kSquareBytes = 64 * 128;
 
 // An operand with rows of kRowBytes: its address, the pitches of squares and of eight rows, and the swizzle mode.
-template <int kRowBytes, bool kTransposed>
+template <int kRowBytes, bool kTransposed, int kEightRows = 8 * kRowBytes>
 DEV u64 operand_descriptor(u32 address) {
-  return (address & 0x3ffff) >> 4 | u64(kTransposed ? kSquareBytes >> 4 : 0) << 16 | u64(8 * kRowBytes >> 4) << 32 |
+  return (address & 0x3ffff) >> 4 | u64(kTransposed ? kSquareBytes >> 4 : 0) << 16 | u64(kEightRows >> 4) << 32 |
          u64(kRowBytes == 128 ? 1 : 2) << 62;
 }
 

@@ -21,12 +21,12 @@ class ProductLaunch final : public Launch {
                                                evaluate(plan_.output.strides, symbols)};
     gemm_.emplace(layer, tile, form_.reverse, shapes, output, symbols);
     if (!plan_.terms[0].repack.empty()) bind_repack(plan_.terms[0], shapes, symbols);
-    const Problem problem = layer.problem_at(output.shape);
+    const Problem problem = plan_.problem_at(output.shape);
     shape_ = form_.ending ? form_.ending->launch_shape(tile, problem, layer.device)
                           : LaunchShape{{static_cast<unsigned>(narrow_size(tile.blocks(problem, layer.device))), 1, 1},
                                         {static_cast<unsigned>(tile.threads()), 1, 1},
                                         static_cast<unsigned>(tile.shared_bytes(problem)),
-                                        static_cast<unsigned>(tile.split)};
+                                        static_cast<unsigned>(tile.cluster())};
   }
 
   std::size_t workspace_bytes() const override { return std::size_t{repack_.chunks} * 16; }

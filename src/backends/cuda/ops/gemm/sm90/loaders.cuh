@@ -77,8 +77,14 @@ struct ImplicitGemmLoader {
       const bool has_weights = b.memory.keeps_weights && round > 0;
       const int weight_bytes = has_weights ? 0 : b.work.weight_bytes(at.x);
       const auto load_weights = [&](int slot, int step) {
-        barrier_expect(b.memory.full + 8 * slot, Tile::kInputBytes + weight_bytes);
-        if (!has_weights) load_bytes(b.memory.weight_slot(slot, step), weights, weight_bytes, b.memory.full + 8 * slot);
+        const u32 to = b.memory.weight_slot(slot, step), full = b.memory.full + 8 * slot;
+        barrier_expect(full, Tile::kInputBytes + weight_bytes);
+        if constexpr (C::kPair > 1) {
+          const int half = weight_bytes / 2;
+          load_bytes_for_pair(to + b.work.rank * half, weights + b.work.rank * half, half, full);
+        } else if (!has_weights) {
+          load_bytes(to, weights, weight_bytes, full);
+        }
         weights += p.packed_columns * C::kStepBytes;
       };
       const int ahead = round == 0 ? min(b.work.steps, p.stages) : 0;
@@ -111,6 +117,11 @@ struct ImplicitGemmLoader {
         load_weights(stage, step);
         load_input(step);
       }
+    }
+    // The other block must not release a stage of one that has left.
+    for (int i = 0; C::kPair > 1 && i < p.stages; ++i) {
+      barrier_wait(b.memory.empty + 8 * stage, parity);
+      if (++stage == p.stages) stage = 0, parity ^= 1;
     }
   }
 };

@@ -6,6 +6,28 @@ template <class C>
 struct MainLoop {
   using Tile = GemmTile<C>;
 
+  /// By all the lanes of one warp.
+  static DEV void initialize(const Block<C>& b) {
+    const u32 lane = threadIdx.x % 32;
+    if (lane >= b.p.stages) return;
+    barrier_init(b.memory.full + 8 * lane, 1);
+    barrier_init(b.memory.empty + 8 * lane, C::kPair * Tile::kWarps);
+  }
+
+  /// A parity cannot tell phases two apart, so a team may not look at the ring before its turn.
+  static DEV void wait_for_turn(const Block<C>& b, int round, int team) {
+    if (C::kTeams > 1) barrier_wait(b.memory.turn + 8 * team, (round / 2 + team + 1) & 1);
+  }
+  static DEV void pass_turn(const Block<C>& b, int team) {
+    if (C::kTeams > 1 && threadIdx.x % 32 == 0) barrier_arrive(b.memory.turn + 8 * (1 - team));
+  }
+
+  /// Both loaders of a pair write to each block's stage.
+  static DEV void release(const Block<C>& b, int stage) {
+    const u32 lane = threadIdx.x % 32, empty = b.memory.empty + 8 * stage;
+    if (lane < C::kPair) C::kPair > 1 ? arrive_in_block(lane, empty) : barrier_arrive(empty);
+  }
+
   static DEV void pin(typename Tile::Sums& sums) {
     UNROLL
     for (int slab = 0; slab < C::kSumSets * C::kSlabs; ++slab) C::pin(sums[slab]);
@@ -36,12 +58,10 @@ struct MainLoop {
 
   /// Adds up the K steps of the block's `round`th tile.
   static DEV void run(const Block<C>& b, typename Tile::Sums& sums, int round, int team, int warp) {
-    const bool first_lane = threadIdx.x % 32 == 0;
     const u32 before = C::kStaged ? round * b.work.steps : 0;  // K steps that earlier tiles put through the ring.
     int stage = C::kStaged ? before % b.p.stages : 0, parity = C::kStaged ? before / b.p.stages & 1 : 0, previous = 0;
     pin(sums);
-    // A parity cannot tell phases two apart, so a team may not look at the ring before its turn.
-    if (C::kTeams > 1) barrier_wait(b.memory.turn + 8 * team, (round / 2 + team + 1) & 1);
+    wait_for_turn(b, round, team);
     int step = 0;
     const auto multiply_step = [&](int set) {
       const u32 input = b.memory.input_slot(stage), weights = b.memory.weight_slot(stage, step);
@@ -50,7 +70,7 @@ struct MainLoop {
       multiply(sums, set, input, weights, warp);
       commit_products();
       wait_for_products<1>();
-      if (step && first_lane) barrier_arrive(b.memory.empty + 8 * previous);
+      if (step) release(b, previous);
       previous = stage;
       if (++stage == b.p.stages) stage = 0, parity ^= 1;
     };
@@ -61,10 +81,10 @@ struct MainLoop {
         multiply_step(set);
       } while (++step < (set + 1 < C::kSumSets ? b.p.first_term_steps : b.work.steps));
     }
-    if (C::kTeams > 1 && first_lane) barrier_arrive(b.memory.turn + 8 * (1 - team));
+    pass_turn(b, team);
     wait_for_products<0>();
     pin(sums);
-    if (C::kStaged && first_lane) barrier_arrive(b.memory.empty + 8 * previous);
+    if (C::kStaged) release(b, previous);
     if constexpr (C::kBatched) trade_sums(sums);
   }
 

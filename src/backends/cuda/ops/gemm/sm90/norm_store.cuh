@@ -100,7 +100,7 @@ struct NormStore : DirectStore<C> {
         const auto own = Finisher::gather(sums, i, half);
         Finisher::finish(p, io[i], half, own, own,
                          Finisher::load_constants(shared + b.memory.table_at, unit.piece, half, quarter), unit.row,
-                         p.rows, unit.channel, faults);
+                         b.work.rows, unit.channel, faults);
       }
       if (C::kStoresSums) unit.copy(p, p.output + unit.row * p.output_pitch + unit.channel * Tile::kOutBytes, &io[i]);
     }

@@ -7,6 +7,7 @@ namespace kiln::cuda::hopper {
 
 constexpr int kMaxStages = 24, kMaxOutputBuffers = 8, kBarrierBytes = 576;
 constexpr int kMaxScalars = 8, kMaxStrided = 4, kMaxRowAxes = 4;
+constexpr int kPatchWidth = 8;  // Of a tile of patch_loop.cuh, in pixels.
 
 // Weight rows are permuted so that, of each piece of 32 accumulator columns, thread `quarter` of a row holds eight
 // neighbouring channels, and needs no shuffle to store them. This is the first of them. With a `group` of 64 its
@@ -49,9 +50,12 @@ struct ProductParameters {
   int steps, first_term_steps;
   int depth, height, width;         // Of the output.
   int group_inputs, group_outputs;  // A column reads the input channels of its own group.
-  int stages, output_buffers;
+  int stages, weight_slots, output_buffers;
   int keeps_weights;  // A persistent block stays on one column of tiles, and loads its weights once.
   int reverse;        // Walks the tiles backwards, to start on what the layer before left in L2.
+  int band;           // Pairs of blocks finish so many columns of tiles before the next, whose weights then fit in L2.
+  int token_rows;     // How many rows go with each of the `skipped_rows`.
+  const long long* skipped_rows;
   Walk walks[2];
   int batch_steps[2][2];  // For each operand of a batch of products, and each batch axis: 0 if it broadcasts, else 1.
   unsigned scalars[kMaxScalars];

@@ -8,13 +8,16 @@ namespace {
 
 bool pays_to_group(const Node& node, std::int64_t pixels, const Lowering& lowering) {
   constexpr std::int64_t kStepBytes = 128, kResidentBytes = 96 << 10, kManyPixels = 1 << 16;
-  const Window& window = node.op.as<op::Conv>()->window;
+  const op::Conv& conv = *node.op.as<op::Conv>();
+  const Window& window = conv.window;
   const Ints& filter = node.inputs[1].constant()->shape();
   const std::int64_t columns = pixels * filter[0], stride = window.strides[1];
   const std::int64_t pixel_bytes = filter[3] * static_cast<std::int64_t>(size_of(node.inputs[0].dtype()));
   const std::int64_t row_bytes = (filter[2] + (pixels - 1) * stride) * pixel_bytes;
   // An image is repacked, and a row of its window, with the padding between pixels, should stay within one K step.
   if (pixel_bytes < 16) return columns <= 128 && row_bytes * window.strides[0] + 16 <= kStepBytes;
+  // Reading patches is better, for the layers that can.
+  if (pixel_bytes >= 32 && filter[0] % 16 == 0 && conv.pad_value == 0) return false;
   // Otherwise K grows, which only a layer that fills the GPU many times over can afford.
   return pixels == 2 && stride == 1 && columns <= 64 && columns * filter[1] * row_bytes <= kResidentBytes &&
          product(node.output().shape()).evaluate(lowering.shapes[0]) >= kManyPixels * filter[0];

@@ -8,6 +8,7 @@
 #include "backends/cuda/ops/gemm/sm90/terms.hpp"
 #include "backends/cuda/ops/lower.hpp"
 #include "backends/faults.hpp"
+#include "backends/skipped_rows.hpp"
 #include "ir/packed_weights.hpp"
 #include "support/numeric.hpp"
 
@@ -165,6 +166,19 @@ int length_of(const Program& program) {
   return length;
 }
 
+PatchFilter patch_filter(const Plan& plan) {
+  constexpr std::int64_t kFarthestReach = 4;
+  const auto is_plain = [](const Term& term) {
+    return term.weights && !term.is_matrix && term.repack.empty() && term.axes[0].stride == 1 &&
+           term.axes[1].stride == 1;
+  };
+  if (plan.output.shape.size() != 4 || !std::ranges::all_of(plan.terms, is_plain)) return {};
+  const auto& [y, x] = plan.terms[0].axes;
+  const std::int64_t reach_x = (x.taps - 1) * x.dilation, reach_y = (y.taps - 1) * y.dilation;
+  if ((plan.terms.size() > 1 && !plan.reads_concat()) || std::max(reach_x, reach_y) > kFarthestReach) return {};
+  return {static_cast<int>(x.taps * y.taps), static_cast<int>(reach_x), static_cast<int>(reach_y)};
+}
+
 void describe_problem(Plan& plan, const Lowering& lowering) {
   Problem& problem = plan.problem;
   const auto total_bytes = [&](int step_bytes) {
@@ -184,6 +198,7 @@ void describe_problem(Plan& plan, const Lowering& lowering) {
     problem.group_outputs = static_cast<int>(plan.channels() / term.groups * term.merged_groups);
   }
   problem.out_bytes = static_cast<int>(size_of(plan.output.dtype()));
+  problem.filter = patch_filter(plan);
   problem.epilogue_length = length_of(plan.epilogue);
   const bool large = std::any_of(lowering.shapes.begin(), lowering.shapes.end(), [&](const Bindings& symbols) {
     return product(plan.output.shape).evaluate(symbols) >= kLargeOutput;
@@ -213,6 +228,21 @@ std::optional<Operand> destination(const Node& node, const Region& region) {
 }
 
 }  // namespace
+
+Problem Plan::problem_at(const Ints& shape) const {
+  Problem sized = problem;
+  sized.rows = element_count(shape) / channels();
+  if (sized.rows == 0) {
+    sized.rows = 1;  // An empty result still needs a choice of tile.
+  } else if (sized.batched) {
+    sized.batches = sized.rows / shape.end()[-2];
+    sized.rows = shape.end()[-2];
+  } else if (shape.size() == 4) {
+    sized.height = shape[1];
+    sized.width = shape[2];
+  }
+  return sized;
+}
 
 int Plan::chunks(const Term& term) const {
   return static_cast<int>(ceil_div(term.tap_channels() * element_bytes(), problem.step_bytes));
@@ -259,6 +289,9 @@ std::optional<Plan> make_plan(const Node& node, const Request& request) {
   }
   if (!place_epilogue_inputs(plan, operands) || !fits_workspace(plan, lowering, config)) return {};
   describe_problem(plan, lowering);
+  const std::optional<Dim> token_rows = items_per_token(rows->shape[0], plan.output.shape, lowering.skipped_rows);
+  if (token_rows && token_rows->is_constant() && !plan.problem.batched && plan.terms[0].repack.empty())
+    plan.token_rows = token_rows->value();
   return plan;
 }
 

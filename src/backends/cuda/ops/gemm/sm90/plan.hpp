@@ -75,6 +75,7 @@ struct Plan {
   std::int64_t pixels = 1;  ///< Of the node's, in one of `output`'s: see pixel_groups.hpp.
   std::shared_ptr<const Tensor> grouped_weights = {};
   bool reports_overflow = false;  ///< In the epilogue's last rounding.
+  std::int64_t token_rows = 0;    ///< If it skips rows: how many go with each token.
 
   /// Whether the two terms are the parts of one convolution's input.
   bool reads_concat() const { return terms.back().first_weight > 0; }
@@ -82,6 +83,8 @@ struct Plan {
   bool spreads_nan() const;
   int element_bytes() const { return static_cast<int>(size_of(input_type)); }
   std::int64_t channels() const { return output.shape.back().value(); }
+  /// For an output of this shape, or of these rows and channels.
+  Problem problem_at(const Ints& shape) const;
   /// K steps for one tap, and in all.
   int chunks(const Term& term) const;
   int steps(const Term& term) const;

@@ -17,6 +17,8 @@ struct Ring {
   DEV void advance() {
     if (++slot == slots) slot = 0, parity ^= flip;
   }
+  /// From the first slot.
+  DEV void skip(u32 count) { slot = count % slots, parity = count / slots & 1; }
 
   /// By all the lanes of one warp.
   DEV void initialize(int releases) const {

@@ -16,7 +16,7 @@ struct SharedMemory {
   // Offsets. The ring of inputs comes first.
   int weights_at = p.stages * Tile::kInputBytes;
   /// The ring of output tiles, or else split-K's inbox.
-  int output_at = weights_at + (keeps_weights ? p.steps : p.stages) * Tile::kWeightBytes;
+  int output_at = weights_at + p.weight_slots * Tile::kWeightBytes;
   /// The ring of the epilogue's constants.
   int table_at = output_at + p.output_buffers * Tile::kTileBytes + Tile::kInboxBytes;
 

@@ -131,6 +131,7 @@ ConfigStruct problem_config(const Plan& plan) {
   config.constant("kVolume", std::ranges::any_of(plan.terms, &Term::is_volume));
   config.constant("kRagged", problem.ragged);
   config.constant("kBatched", problem.batched);
+  config.constant("kSkipsRows", plan.token_rows > 0);
   config.constant("kLeftTransposed", plan.terms[0].input_transposed);
   config.constant("kRightTransposed", is_right_transposed(plan));
   define_epilogue(config, plan);
@@ -145,10 +146,28 @@ ConfigStruct tile_config(const Plan& plan, const Tile& tile, int box_bytes) {
   config.constant("kStaged", tile.staged);
   config.constant("kTeams", tile.teams);
   config.constant("kSplit", tile.split);
+  config.constant("kPair", tile.pair);
   config.constant("kBoxBytes", box_bytes);
   config.append(format("  WGMMA_MEMBERS(\"{}\", SUMS_OF_{}, \"+{}\")\n", mma_text(plan, tile.columns), tile.columns,
                        is_float(plan.input_type) ? 'f' : 'r'));
   return config;
+}
+
+void define_patches(ConfigStruct& config, const Plan& plan, const Tile& tile) {
+  const auto& [y, x] = plan.terms[0].axes;
+  config.constant("kPatches", true);
+  config.constant("kKeepsWeights", tile.keeps_weights);
+  config.constant("kTapsX", x.taps);
+  config.constant("kTapsY", y.taps);
+  config.constant("kDilationX", x.dilation);
+  config.constant("kDilationY", y.dilation);
+  config.constant("kReachX", plan.problem.filter.reach_x);
+  config.constant("kReachY", plan.problem.filter.reach_y);
+  const auto bytes = [&](std::size_t term) {
+    return term < plan.terms.size() ? plan.terms[term].tap_channels() * plan.element_bytes() : 0;
+  };
+  config.append(format("  static DEV constexpr int term_bytes(int term) {{ return term == 0 ? {} : {}; }}\n", bytes(0),
+                       bytes(1)));
 }
 
 }  // namespace
@@ -187,11 +206,14 @@ KernelSource product_source(const Plan& plan, const Tile& tile, const Ending* en
   ConfigStruct config = tile_config(plan, tile, tile.box_bytes(plan.problem));
   config.constant("kBlocksPerSm", ending && tile.staged ? 1 : tile.blocks_per_sm(plan.problem));
   if (ending) ending->define(config, tile);
+  if (tile.patches) define_patches(config, plan, tile);
+  const char* parts = tile.patches           ? "PatchLoader, PatchLoop"
+                      : plan.problem.batched ? "BatchLoader, MainLoop"
+                                             : "ImplicitGemmLoader, MainLoop";
   const std::string store = format("{}_store", ending ? ending->name() : tile.staged ? "staged" : "direct");
   return {"hopper_product", format("#include \"ops/gemm/sm90/gemm.cuh\"\n#include \"ops/gemm/sm90/{}.cuh\"\n{}"
                                    "GEMM_KERNEL(hopper_product, Config, {}, {})\n",
-                                   store, config.text("Config : GemmDefaults"),
-                                   plan.problem.batched ? "BatchLoader" : "ImplicitGemmLoader", camel_case(store))};
+                                   store, config.text("Config : GemmDefaults"), parts, camel_case(store))};
 }
 
 KernelSource repack_source(const Plan& plan) {

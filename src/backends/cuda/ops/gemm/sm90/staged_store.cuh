@@ -25,7 +25,7 @@ struct StagedStore {
     if (!C::kHasResidual) return;
     UNROLL
     for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns)
-      load_tile(box(b, buffer, i), b.p.residual_map, at.x + i, at.y, ready);
+      b.work.load_box(box(b, buffer, i), b.p.residual_map, at, i, ready);
   }
 
   /// One thread fills the buffers, and sends finished tiles out.
@@ -39,8 +39,7 @@ struct StagedStore {
       const int2 at = b.work.origin(round);
       barrier_wait(b.memory.done + 8 * buffer, parity);
       UNROLL
-      for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns)
-        store_tile(p.output_map, at.x + i, at.y, box(b, buffer, i));
+      for (int i = 0; i < C::kColumns; i += Tile::kBoxColumns) b.work.store_box(p.output_map, at, i, box(b, buffer, i));
       asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
       if (round + p.output_buffers < b.work.tiles) fill(b, round + p.output_buffers, buffer);
       if (++buffer == p.output_buffers) buffer = 0, parity ^= 1;
@@ -51,8 +50,9 @@ struct StagedStore {
   DEV void after_wait(const Block<C>&, int2, int) {}
 
   /// Turns one piece of a warp's rows from residuals into results, in the swizzled `box` that holds that piece.
-  static DEV void finish_piece(const ProductParameters& p, const typename Tile::Sums& sums, int piece, char* box,
-                               const char* table, int2 at, int warp, Faults& faults) {
+  template <class Scheduler>
+  static DEV void finish_piece(const ProductParameters& p, const Scheduler& work, const typename Tile::Sums& sums,
+                               int piece, char* box, const char* table, int2 at, int warp, Faults& faults) {
     using Chunk = Either<Tile::kOutBytes == 1, uint2, uint4>;
     constexpr int kChunks = sizeof(Piece) / sizeof(Chunk);
     const int lane = threadIdx.x % 32, quarter = lane % 4;
@@ -75,7 +75,7 @@ struct StagedStore {
       for (int j = 0; j < 2 * C::kSlabs; ++j) {
         Finisher::finish(p, io[j], half, Finisher::gather(sums, unit(j), half),
                          Finisher::gather(sums, unit(j), half, C::kSumSets - 1), constants,
-                         at.y + Tile::unit_row(warp, unit(j)), p.rows, at.x + channel, faults);
+                         work.row(at, Tile::unit_row(warp, unit(j))), work.rows, at.x + channel, faults);
       }
     }
     UNROLL
@@ -91,7 +91,8 @@ struct StagedStore {
     barrier_wait(b.memory.ready + 8 * buffer, u32(round) / b.p.output_buffers & 1);
     UNROLL
     for (int piece = 0; piece < Tile::kPieces; ++piece) {
-      finish_piece(b.p, sums, piece, tile + Tile::box_of(piece) * Tile::kRows * C::kBoxBytes, table, at, warp, faults);
+      finish_piece(b.p, b.work, sums, piece, tile + Tile::box_of(piece) * Tile::kRows * C::kBoxBytes, table, at, warp,
+                   faults);
     }
     publish_to_async_proxy();
     // Every lane arrives: racecheck does not see one lane's arrival as covering the reads of the others.

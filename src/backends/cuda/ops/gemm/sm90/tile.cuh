@@ -14,6 +14,10 @@
 //   kRagged                if not staged: rows are not aligned for vectors
 //   kBatched               if not staged: the weights are a second input, and each matrix of the batch has its own
 //   kLeftTransposed, kRightTransposed    if batched: K is not that operand's contiguous axis
+//   kPair                  if staged: with 2, a cluster makes two tiles of one column, and each block loads half of
+//                          their weights for both
+//   kPatches               if staged: see patch_loop.cuh. Its filter reaches kReachX and kReachY beyond a pixel
+//   kSkipsRows             see backends/skipped_rows.hpp
 //   kGroup                 see `first_channel`
 //   kBlocksPerSm           the compiler leaves registers for so many
 // and WGMMA_MEMBERS, and what epilogue.cuh asks for.
@@ -21,12 +25,13 @@
 
 #include "ops/gemm/sm90/instructions.cuh"
 
-/// What only some Stores change.
+/// What only some kernels change.
 struct GemmDefaults {
   static constexpr int kMoverWarps = 1;
   static constexpr int kCluster = 1;      ///< Blocks that work together, other than by splitting K.
   static constexpr int kEndingBytes = 0;  ///< Of shared memory.
-  static constexpr bool kWorksInStrips = false;
+  static constexpr int kReachX = 0, kReachY = 0;
+  static constexpr bool kWorksInStrips = false, kPatches = false;
 };
 
 template <class C>
@@ -40,7 +45,8 @@ struct GemmTile {
   static constexpr int kBoxColumns = C::kBoxBytes / kOutBytes;
 
   // One slot of each ring in shared memory.
-  static constexpr int kInputBytes = kRows * C::kStepBytes;
+  static constexpr int kInputRows = (kPatchWidth + C::kReachX) * (kRows / kPatchWidth + C::kReachY);
+  static constexpr int kInputBytes = (kInputRows * C::kStepBytes + 1023) / 1024 * 1024;
   static constexpr int kWeightBytes = C::kColumns * C::kStepBytes;
   static constexpr int kTileBytes = C::kStaged ? kRows * C::kColumns * kOutBytes : 0;
   static constexpr int kTableBytes = C::kColumns * 4 * C::kConstants;

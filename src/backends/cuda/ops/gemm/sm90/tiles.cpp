@@ -35,7 +35,7 @@ class TileList {
 
   void add_persistent(Tile tile) {
     tile.staged = true;
-    const std::int64_t count = tile.count(problem_), rounds = ceil_div(count, device_.sm_count);
+    const std::int64_t count = tile.count(problem_) * tile.pair, rounds = ceil_div(count, device_.sm_count);
     if (!can_be_persistent() || tile.columns % problem_.group || count < device_.sm_count * 2 / 3 ||
         rounds < tile.teams) {
       return;
@@ -48,13 +48,30 @@ class TileList {
         const std::int64_t own_rounds = ceil_div(rounds, tile.per_sm);
         for (const bool keeps : {false, true}) {
           tile.keeps_weights = keeps;
+          if (tile.pair > 1 && (keeps || tile.per_sm > 1)) continue;
           if (keeps &&
               (own_rounds < 2 || device_.sm_count % ceil_div(problem_.columns, tile.columns) > device_.sm_count / 16))
             continue;
-          add(tile, tile.per_sm, std::clamp<std::int64_t>(problem_.steps * own_rounds, 2, 12));
+          const std::int64_t loads = problem_.steps / (tile.patches ? problem_.filter.taps : 1) * own_rounds;
+          add(tile, tile.per_sm, std::clamp<std::int64_t>(loads, 2, tile.patches ? 4 : 12));
         }
       }
     }
+  }
+
+  /// Two blocks in lockstep pay only where the weights are a good part of a long stream.
+  void add_pair(Tile tile) {
+    tile.pair = 2;
+    const bool is_long = tile.count(problem_) * tile.pair > 2 * device_.sm_count && problem_.steps >= 6;
+    if (is_long && tile.columns >= 128 && tile.rows() >= 128 && problem_.rows > tile.rows()) add_persistent(tile);
+  }
+
+  /// Unless too much of the tiles would overhang the images.
+  void add_patches(Tile tile) {
+    tile.patches = true;
+    if (problem_.filter.taps == 1 || tile.columns > 128) return;
+    const std::int64_t covered = tile.count(problem_) / ceil_div(problem_.columns, tile.columns) * tile.rows();
+    if (covered * 5 <= problem_.rows * 7) add_persistent(tile);
   }
 
   std::vector<Tile> tiles;
@@ -70,10 +87,15 @@ class TileList {
     const std::int64_t covered = round_up(problem_.columns, tile.columns);
     if (covered > problem_.columns * 3 / 2 || (tile.columns % 64 && covered != problem_.columns)) return;
     const int room = std::min(device_.shared_per_sm / share - 1024, device_.shared_per_block);
-    const int stage_bytes = (tile.rows() + (tile.keeps_weights ? 0 : tile.columns)) * problem_.step_bytes;
-    const std::int64_t fit = (room - tile.shared_bytes(problem_)) / stage_bytes;
-    if (fit < std::min<std::int64_t>(3, wanted)) return;
-    tile.stages = static_cast<int>(std::min<std::int64_t>({fit, wanted, kMaxStages}));
+    const auto deepen = [&](int& depth, std::int64_t most) {
+      while (depth < most && tile.shared_bytes(problem_) <= room) ++depth;
+      if (tile.shared_bytes(problem_) > room) --depth;
+    };
+    const bool streams_taps = tile.patches && !tile.keeps_weights;
+    if (streams_taps) tile.weight_stages = 5;
+    deepen(tile.stages, std::min<std::int64_t>(wanted, streams_taps ? 3 : kMaxStages));
+    if (tile.stages < std::min<std::int64_t>(tile.patches ? 2 : 3, wanted)) return;
+    if (streams_taps) deepen(tile.weight_stages, 12);
     if (std::find(tiles.begin(), tiles.end(), tile) == tiles.end()) tiles.push_back(tile);
   }
 
@@ -83,21 +105,33 @@ class TileList {
 
 }  // namespace
 
+int Tile::input_rows(const Problem& problem) const {
+  return patches ? (kPatchWidth + problem.filter.reach_x) * (rows() / kPatchWidth + problem.filter.reach_y) : rows();
+}
+
+int Tile::weight_slots(const Problem& problem) const {
+  return keeps_weights ? problem.steps : patches ? weight_stages : stages;
+}
+
 std::int64_t Tile::count(const Problem& problem) const {
-  return problem.batches * ceil_div(problem.rows, rows()) * ceil_div(problem.columns, columns);
+  const std::int64_t across = ceil_div(problem.columns, columns);
+  if (!patches) return problem.batches * ceil_div(problem.rows, rows() * pair) * across;
+  const std::int64_t images = problem.rows / (problem.height * problem.width);
+  return images * ceil_div(problem.height, rows() / kPatchWidth) * ceil_div(problem.width, kPatchWidth) * across;
 }
 
 std::int64_t Tile::blocks(const Problem& problem, const DeviceProperties& device) const {
   if (!staged) return count(problem) * split;
   const std::int64_t multiple = keeps_weights ? ceil_div(problem.columns, columns) : 1;
-  return std::min(count(problem), device.sm_count * per_sm / multiple * multiple);
+  return std::min(count(problem), device.sm_count * per_sm / pair / multiple * multiple) * pair;
 }
 
 int Tile::shared_bytes(const Problem& problem) const {
   const int inbox = split > 1 ? static_cast<int>(round_up(rows() * columns / 256, split)) * 1024 : 0;
   const int buffer = (staged ? rows() * columns * problem.out_bytes : 0) + columns * 4 * problem.constants;
-  const int operand_rows = stages * rows() + (keeps_weights ? problem.steps : stages) * columns;
-  return operand_rows * problem.step_bytes + output_buffers * buffer + inbox + kBarrierBytes;
+  const int input = static_cast<int>(round_up(input_rows(problem) * problem.step_bytes, 1024));
+  return stages * input + weight_slots(problem) * columns * problem.step_bytes + output_buffers * buffer + inbox +
+         kBarrierBytes;
 }
 
 int Tile::box_bytes(const Problem& problem) const {
@@ -115,48 +149,8 @@ int Tile::blocks_per_sm(const Problem& problem) const {
 std::string to_string(const Tile& tile) {
   const std::string kind =
       tile.staged ? format("t{}p{}o{}", tile.teams, tile.per_sm, tile.output_buffers) : format("k{}", tile.split);
-  return format("{}x{}w{}{}s{}{}", tile.rows(), tile.columns, tile.warpgroups, kind, tile.stages,
-                tile.keeps_weights ? "r" : "");
-}
-
-double estimate_microseconds(const Tile& tile, const Problem& problem, const DeviceProperties& device) {
-  constexpr double kCycles = 1750;   // In a microsecond.
-  constexpr double kIntake = 90e3;   // Bytes that an SM takes in from L2 in a microsecond.
-  constexpr double kIssue = 0.09;    // For one thread to start a bulk copy.
-  constexpr double kLatency = 0.8;   // From a stage's release to its refill.
-  constexpr double kOutflow = 25e3;  // Bytes that an SM stores in a microsecond while all do.
-  const double rows = tile.rows(), columns = tile.columns;
-  const auto steps = static_cast<double>(ceil_div(problem.steps, tile.split));
-  const auto rounds = static_cast<double>(ceil_div(tile.count(problem) * tile.split, device.sm_count));
-  const int fitting = device.shared_per_sm / (tile.shared_bytes(problem) + 1024);
-  const double resident =
-      std::min<double>({rounds, static_cast<double>(tile.staged ? tile.per_sm : 3),
-                        static_cast<double>(tile.blocks_per_sm(problem)), static_cast<double>(fitting)});
-  // Below 64 columns, reading the operands from shared memory takes longer than multiplying them.
-  const double multiply = rows / 64 * problem.step_bytes / 32 * std::max(columns / 2, (64 + columns) / 4) / kCycles;
-  const double fetched = (tile.keeps_weights ? rows + columns / rounds : rows + columns) * problem.step_bytes;
-  const double step = std::max({multiply, fetched / kIntake, (tile.keeps_weights ? 1 : 2) * kIssue / resident,
-                                steps * rounds > tile.stages ? kLatency / (tile.stages * resident) : 0});
-  const double elements = rows * columns / tile.split;
-  const double epilogue = elements * (problem.epilogue_length + 2) / (tile.warpgroups > 1 ? 96 : 64) / kCycles;
-  const double traffic = elements * problem.out_bytes * (problem.has_residual ? 2 : 1) / kOutflow;
-  if (tile.staged) {
-    const bool overlaps = tile.teams > 1 || resident > 1;
-    const double busy = overlaps ? std::max(steps * step, epilogue) : steps * step + epilogue;
-    const double each =
-        tile.output_buffers * resident > 1 ? std::max(busy, traffic) : std::max(busy, epilogue + 2 * traffic);
-    return 1.9 + rounds * each + 0.1 * rounds * std::min(busy, traffic) + (overlaps ? epilogue : 0) + traffic / 2;
-  }
-  const double early = std::min<double>(steps, tile.stages) * step * columns / (rows + columns) / 2;
-  const double exchange = tile.split > 1 ? 0.35 + rows * columns * 4 / 60e3 : 0;
-  // A block that takes over half an SM keeps the next kernel from fetching its weights early.
-  const double crowding = tile.shared_bytes(problem) * resident > device.shared_per_sm / 2.0 ? 0.3 : 0;
-  return 0.5 + rounds / resident + rounds * (steps * step + std::max(epilogue, traffic)) - early + exchange + crowding;
-}
-
-double memory_microseconds(double bytes) {
-  constexpr double kCached = 24e6, kCacheRate = 5.5e6, kMemoryRate = 2.8e6;
-  return std::max(bytes / kCacheRate, (bytes - kCached / 2) / kMemoryRate);
+  return format("{}x{}w{}{}s{}{}{}{}", tile.rows(), tile.columns, tile.warpgroups, kind, tile.stages,
+                tile.keeps_weights ? "r" : "", tile.pair > 1 ? "m" : "", tile.patches ? "h" : "");
 }
 
 std::vector<Tile> candidate_tiles(const Problem& problem, const DeviceProperties& device) {
@@ -167,7 +161,11 @@ std::vector<Tile> candidate_tiles(const Problem& problem, const DeviceProperties
       list.add_one_shot(tile);
     }
   }
-  for (const Tile& tile : kPersistentTiles) list.add_persistent(tile);
+  for (const Tile& tile : kPersistentTiles) {
+    list.add_persistent(tile);
+    list.add_pair(tile);
+    list.add_patches(tile);
+  }
   std::stable_sort(list.tiles.begin(), list.tiles.end(), [&](const Tile& a, const Tile& b) {
     return estimate_microseconds(a, problem, device) < estimate_microseconds(b, problem, device);
   });
