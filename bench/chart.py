@@ -17,13 +17,13 @@ class Case:
 
 
 def read_cases(page: str) -> list[Case]:
-    """The rows of the page's first table that has a `torch.compile` column. An empty name repeats the one above."""
-    table = next(part for part in page.split("\n\n") if part.startswith("|") and "`torch.compile`, ms" in part)
+    """The rows of the page's first table that has a PyTorch column. An empty name repeats the one above."""
+    table = next(part for part in page.split("\n\n") if part.startswith("|") and "PyTorch, ms" in part)
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
     cases: list[Case] = []
     for row in rows:
         cell = dict(zip(header, row, strict=True))
-        speed_up = float(cell["`torch.compile`, ms"]) / float(cell["ms"])
+        speed_up = float(cell["PyTorch, ms"]) / float(cell["ms"])
         cases.append(Case(row[0] or cases[-1].network, cell["Batch"], speed_up))
     return cases
 
@@ -45,7 +45,7 @@ def draw(cases: list[Case]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + 32}" '
         'font-family="sans-serif" font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        text(16, 22, "Speed-up over torch.compile under a CUDA graph, in FP16"),
+        text(16, 22, "Speed-up over the faster of eager PyTorch and torch.compile, in FP16"),
         text(BARS_LEFT - 10, TOP - 8, "Batch", "end"),
     ]
     for index, case in enumerate(cases):
@@ -56,7 +56,7 @@ def draw(cases: list[Case]) -> str:
         parts.append(f'<rect x="{BARS_LEFT}" y="{top}" width="{length:.0f}" height="15" fill="#d9772b"/>')
         parts.append(text(BARS_LEFT + length + 6, top + 12, f"{case.speed_up:.1f}x"))
     parts.append(f'<path d="M{parity:.0f} {TOP - 6}V{bottom + 4}" stroke="#222" stroke-dasharray="3 3"/>')
-    parts.append(text(parity, bottom + 20, "torch.compile", "middle"))
+    parts.append(text(parity, bottom + 20, "PyTorch", "middle"))
     return "\n".join([*parts, "</svg>\n"])
 
 

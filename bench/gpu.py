@@ -31,7 +31,7 @@ from varied_networks import VARIED, model_path
 import tensorkiln
 
 TURN_SECONDS = 60
-TABLE = ["resnet50_random:1,8,128", "resnet50_random:1,128:int8", "mobilenet_v2:1"] + [
+TABLE = ["resnet50_random:1,8,128", "resnet50_random:1,128,512,2048:int8", "mobilenet_v2:1"] + [
     f"{name}:1,32"
     for name in ("bert_base", "vit_b16", "efficientnet_b0", "convnext_tiny", "resnext50", "densenet121", "unet")
 ]
@@ -50,12 +50,13 @@ class Result(Case):
     error: float
     layers: int
     peer_milliseconds: float | None = None
+    peer_error: float | None = None
 
     def __str__(self) -> str:
-        line = f"{self.model:16} batch {self.batch:<4}{self.precision} {self.milliseconds:7.3f} ms"
+        line = f"{self.model:16} batch {self.batch:<5}{self.precision} {self.milliseconds:7.3f} ms"
         line += f"  error {self.error:.1e}  {self.layers:3} layers"
         if peer := self.peer_milliseconds:
-            line += f"  PyTorch {peer:.3f} ms ({peer / self.milliseconds:.2f}x)"
+            line += f"  PyTorch {peer:.3f} ms ({peer / self.milliseconds:.2f}x)  its error {self.peer_error:.1e}"
         return line
 
 
@@ -130,6 +131,7 @@ def run_case(case: Case, arguments: argparse.Namespace, parent: Connection, gpu:
         print_timeline(engine, bound.context)
     if peer:
         with excusing_peer(TURN_SECONDS / 2):
+            result.peer_error = peer.error(expected_ends(case.model, case.batch))
             result.peer_milliseconds = peer.milliseconds()
     parent.send(result)
 

@@ -10,7 +10,8 @@ import networks
 import torch
 import varied_networks
 from gpu_measure import feeds_of, median_of
-from models import MODELS
+from models import MODELS, relative_l2
+from numpy.typing import NDArray
 from varied_networks import VARIED
 
 MODES = ("eager", "compile", "max-autotune")
@@ -61,6 +62,11 @@ class Peer:
             network(*self._inputs)
         if not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize()
+
+    @torch.no_grad()
+    def error(self, expected_ends: NDArray[Any]) -> float:
+        """Of eager mode's first and last sample."""
+        return relative_l2(self._forms[0](*self._inputs)[[0, -1]].float().cpu().numpy(), expected_ends)
 
     def milliseconds(self) -> float:
         """The faster of eager and compiled. A form that cannot be captured as a graph is reported and left out."""

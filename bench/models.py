@@ -41,6 +41,7 @@ MODELS = {
     "densenet121": Model("image", 224),
     "vit_b16": Model("image", 224),
     "bert_base": Model("text", 128),
+    "bert_large_random": Model("text", 384),
     "unet": Model("image", 256),
     "detector": Model("frames", 640),
 }

@@ -124,6 +124,8 @@ def untrained(name: str) -> nn.Module:
         return Detector(MODELS[name].size)
     if name == "bert_base":
         return Encoder()
+    if name == "bert_large_random":
+        return Encoder(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096)
     if name == "minilm_random":
         return Encoder(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
     import torchvision
