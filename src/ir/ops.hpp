@@ -396,7 +396,7 @@ struct Attention {
   /// A hint, with `zero_hidden`: the bias is -inf for whole queries and keys, which are finite and so may be skipped.
   bool padded = false;
   /// Unless this is 0, B is 1 and the last of five operands is int32 [Sq, 2]: each query sees only the keys from its
-  /// first number up to its second, which are at most so many. Only a plan has this form.
+  /// first number up to its second: none, or at most so many around its own position. Only a plan has this form.
   Dim longest_span = 0;
   KILN_ATTRIBUTES(scale, causal, zero_hidden, softcap, cached, padded, longest_span)
 

@@ -64,6 +64,17 @@ def test_what_the_padding_holds_does_not_matter(cuda, form):
     assert_real_positions_match(list(results.values()), model, feed, 5e-5)
 
 
+@pytest.mark.parametrize("shape", [(24, 300), (150, 70)])
+def test_the_tuner_may_overwrite_the_spans(cuda, shape):
+    """The layers after attention reuse the memory of its spans, and the tuner then runs it again."""
+    sizes = "{}, {}".format(*shape)
+    dense = "hidden = MatMul(n, wd)  twice = Concat<axis = 2>(hidden, n)  tall = Concat<axis = 0>(wq, wk)  "
+    model = encoder(width=256, shape=sizes, mask_shape=sizes, dense=dense + "wide = MatMul(twice, tall)")
+    engine = tensorkiln.build(model, device=cuda, padding_mask="mask", precision="fp16", optimization_level=2)
+    feed = feed_of(left_and_right_padding(*shape)[0])
+    assert_real_positions_match(list(engine.run(feed).values()), model, feed, 2e-2)
+
+
 def test_an_empty_batch_is_empty(cuda):
     assert build(encoder()).run(feed_of(np.ones((0, 9))))["tokens"].shape == (0, 9, 32)
 

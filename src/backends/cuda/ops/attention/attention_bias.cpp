@@ -188,6 +188,7 @@ BiasUse define_bias(Generator& g, const Node& attention) {
   bool is_read = false;
   if (settings.has_spans()) {
     define_bias_in_spans(g, attention.inputs[3], attention.inputs[4]);
+    g.define_size("longest_span", settings.longest_span);
     use.has_spans = is_read = true;
   } else if (use.exists) {
     const Shape scores = scores_shape(attention);

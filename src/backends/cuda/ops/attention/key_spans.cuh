@@ -33,6 +33,11 @@ DEV KeySpan span_of_queries(const C& p, int batch, int first) {
     const KeySpan span = *p.span(batch, min(first + min(i + int(threadIdx.x % 32), kCount - 1), p.queries() - 1));
     all = {min(all.first, span.first), max(all.end, span.end)};
   }
+  if constexpr (C::kPacked) {
+    // The tuner runs layers out of order, so the spans may be anything. True ones lie within these bounds.
+    const int lowest = max(first - p.longest_span(), 0), highest = min(first + kCount + p.longest_span(), p.capacity());
+    all = {min(max(all.first, lowest), highest), min(all.end, highest)};
+  }
   return span_around(all);
 }
 
