@@ -1,4 +1,4 @@
-"""Draws docs/speedup.svg from the GPU table of docs/performance.md, and prints the summary that the README quotes."""
+"""Draws docs/speedup.svg from the GPU tables of docs/performance.md, and prints the summary that the README quotes."""
 
 import statistics
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ class Case:
 
 
 def read_cases(page: str) -> list[Case]:
-    """The rows of the page's first table that has a PyTorch column. An empty name repeats the one above."""
-    table = next(part for part in page.split("\n\n") if part.startswith("|") and "PyTorch, ms" in part)
-    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    """The rows of the page's tables of GPU latency in FP16. An empty name repeats the one above."""
     cases: list[Case] = []
-    for row in rows:
-        cell = dict(zip(header, row, strict=True))
-        speed_up = float(cell["PyTorch, ms"]) / float(cell["ms"])
-        cases.append(Case(row[0] or cases[-1].network, cell["Batch"], speed_up))
+    for table in (part for part in page.split("\n\n") if part.startswith("| FP16 | Batch |")):
+        header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        for row in rows:
+            cell = dict(zip(header, row, strict=True))
+            speed_up = float(cell["PyTorch, ms"]) / float(cell["ms"])
+            cases.append(Case(row[0] or cases[-1].network, cell["Batch"], speed_up))
     return cases
 
 
