@@ -12,7 +12,7 @@ bool has_features(Value x) { return x.rank() >= 2 && is_narrow(x.dim(-1)); }
 Value normalised_features(Generator& g, Value x) {
   std::vector<Value> operands = {x};
   for (std::int64_t more = g.between(1, 2); more > 0; --more)
-    operands.push_back(g.chance(0.9) ? g.weight({x.dim(-1).value()}) : g.partner(x).value);
+    operands.push_back(g.chance(0.9) ? g.weight({x.dim(-1).value()}) : unary(g.m, UnaryFn::kTanh, g.partner(x).value));
   return g.m.add(op::Norm{{x.rank() - 1}, 0.125, g.chance(0.5)}, operands);
 }
 
