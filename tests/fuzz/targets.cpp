@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -51,6 +52,10 @@ Config quiet_cpu() {
   config.device = "cpu";
   config.threads = 1;
   config.log = [](auto&&...) {};
+  // Nested Loops may rightly run for hours. A hang is what cannot be interrupted.
+  config.check_interrupt = [end = std::chrono::steady_clock::now() + std::chrono::seconds(3)] {
+    if (std::chrono::steady_clock::now() > end) refuse("it was interrupted");
+  };
   return config;
 }
 
