@@ -143,12 +143,14 @@ def test_pretrained_smollm2_writes_what_transformers_writes(transformers, monkey
 def test_pretrained_whisper_hears_what_transformers_hears(transformers, monkeypatch, capsys, tmp_path):
     import torch
     from huggingface_hub import hf_hub_download
-    from piper import PiperVoice
+    from piper import PiperVoice, SynthesisConfig
 
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     files = [hf_hub_download("rhasspy/piper-voices", voice + suffix) for suffix in ("", ".json")]
+    text = "The weather is lovely today, so we will walk to the river."
     with wave.open(str(tmp_path / "speech.wav"), "wb") as file:
-        PiperVoice.load(*files).synthesize_wav("The weather is lovely today, so we will walk to the river.", file)
+        # With its usual noise, the voice is sometimes misheard.
+        PiperVoice.load(*files).synthesize_wav(text, file, SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0))
     names = run_example("transcribe.py", tmp_path / "speech.wav", monkeypatch)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(names["NAME"])
     expected = model.generate(torch.from_numpy(names["features"]), language="en", task="transcribe")
