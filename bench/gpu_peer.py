@@ -63,10 +63,11 @@ class Peer:
         if not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize()
 
-    @torch.no_grad()
     def error(self, expected_ends: NDArray[Any]) -> float:
         """Of eager mode's first and last sample."""
-        return relative_l2(self._forms[0](*self._inputs)[[0, -1]].float().cpu().numpy(), expected_ends)
+        with torch.no_grad():
+            output = self._forms[0](*self._inputs)
+        return relative_l2(output[[0, -1]].float().cpu().numpy(), expected_ends)
 
     def milliseconds(self) -> float:
         """The faster of eager and compiled. A form that cannot be captured as a graph is reported and left out."""
