@@ -1,6 +1,7 @@
 #include "backends/concat_chaining.hpp"
 #include "backends/cpu/byte_functions.hpp"
 #include "backends/cpu/cpu.hpp"
+#include "backends/cpu/denormals.hpp"
 #include "backends/cpu/fusion.hpp"
 #include "backends/cpu/lower.hpp"
 #include "backends/cpu/packed_steps.hpp"
@@ -65,7 +66,9 @@ class CpuBackend final : public Backend {
     std::size_t total = 0;
     for (const Step* step : steps) {
       auto* kernel = dynamic_cast<CpuKernel*>(step->kernel.get());
-      if (kernel == nullptr || kernel->weight_bytes() == 0) continue;
+      if (kernel == nullptr) continue;
+      kernel->flushes_denormals = may_flush_denormals(*step);
+      if (kernel->weight_bytes() == 0) continue;
       kernels.push_back(kernel);
       arena.expect(kernel->weight_bytes());
       total += kernel->weight_bytes();

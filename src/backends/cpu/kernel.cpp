@@ -1,17 +1,23 @@
 #include "backends/cpu/kernel.hpp"
 
+#include "backends/cpu/denormals.hpp"
+
 namespace kiln::cpu {
 namespace {
 
 class RunnerLaunch final : public Launch {
  public:
-  explicit RunnerLaunch(Runner runner) : runner_(std::move(runner)) {}
+  explicit RunnerLaunch(Runner runner, bool flushes = false) : runner_(std::move(runner)), flushes_(flushes) {}
 
   std::size_t workspace_bytes() const override { return runner_.workspace_bytes; }
-  void run(const Arguments& arguments, Queue& /*queue*/) override { runner_.run(arguments); }
+  void run(const Arguments& arguments, Queue& /*queue*/) override {
+    const DenormalMode mode(flushes_);
+    runner_.run(arguments);
+  }
 
  private:
   Runner runner_;
+  bool flushes_;
 };
 
 class PlainKernel final : public CpuKernel {
@@ -35,7 +41,7 @@ class PlainKernel final : public CpuKernel {
 
 std::unique_ptr<Launch> CpuKernel::bind(const Arguments& shapes, const Bindings& symbols) const {
   if (shapes.outputs[0].size() == 0) return std::make_unique<RunnerLaunch>(Runner{[](const Arguments&) {}});
-  return std::make_unique<RunnerLaunch>(plan(shapes, symbols));
+  return std::make_unique<RunnerLaunch>(plan(shapes, symbols), flushes_denormals);
 }
 
 Step make_step(const Node& node, const std::shared_ptr<Device>& device, std::string name, std::vector<Operand> inputs,

@@ -88,6 +88,8 @@ class CpuKernel : public Kernel {
   virtual void pack(WeightArena& /*arena*/, const std::function<void(const Tensor&)>& /*release*/) {}
   Device& device() const { return *device_; }
 
+  bool flushes_denormals = false;
+
  private:
   std::shared_ptr<Device> device_;
 };

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "backends/cpu/denormals.hpp"
 #include "backends/cpu/machine.hpp"
 #include "support/fork.hpp"
 #include "support/format.hpp"
@@ -20,29 +21,6 @@ namespace {
 /// Long enough to bridge a single-threaded layer or a caller's loop, and too short to show as load when idle.
 constexpr std::chrono::microseconds kSpinTime{500};
 constexpr int kSpinsBetweenChecks = 128;
-
-/// A denormal can cost a hundred cycles an operation, and no network depends on one.
-class FlushDenormals {
- public:
-#if defined(__x86_64__)
-  FlushDenormals() : saved_(__builtin_ia32_stmxcsr()) { __builtin_ia32_ldmxcsr(saved_ | 0x8040); }
-  ~FlushDenormals() { __builtin_ia32_ldmxcsr(saved_); }
-
- private:
-  unsigned saved_;
-#elif defined(__aarch64__)
-  FlushDenormals() {
-    asm volatile("mrs %0, fpcr" : "=r"(saved_));
-    set_mode(saved_ | 1U << 24);
-  }
-  ~FlushDenormals() { set_mode(saved_); }
-
- private:
-  static void set_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
-
-  std::uint64_t saved_ = 0;
-#endif
-};
 
 void relax() {
 #if defined(__x86_64__)
@@ -89,6 +67,7 @@ class ThreadPool::Crew {
     if (taken_.load(std::memory_order_relaxed) || taken_.exchange(true, std::memory_order_acquire)) return false;
     work_ = work;
     invoke_ = invoke;
+    flushes_ = DenormalMode::is_flushing();
     callers_core_.store(sched_getcpu(), std::memory_order_relaxed);
     const auto threads = static_cast<std::int64_t>(shares_.size());
     for (std::int64_t i = 0; i < threads; ++i) {
@@ -127,7 +106,6 @@ class ThreadPool::Crew {
   }
 
   void serve(int thread) {
-    [[maybe_unused]] const FlushDenormals flush;
     for (std::uint64_t job = 0;;) {
       std::uint64_t state = await_job_after(job);
       if (stopping_) return;
@@ -137,7 +115,10 @@ class ThreadPool::Crew {
       // Unlike a compare-and-swap, this never has to be retried, however many helpers arrive together.
       state = state_.fetch_add(1);
       job = state / kJob;
-      if ((state & kOpen) != 0) drain(thread);
+      if ((state & kOpen) != 0) {
+        const DenormalMode mode(flushes_);
+        drain(thread);
+      }
       state_.fetch_sub(1, std::memory_order_release);
     }
   }
@@ -174,6 +155,7 @@ class ThreadPool::Crew {
   alignas(64) std::atomic<std::uint64_t> state_ = 0;
   const void* work_ = nullptr;
   Invoke invoke_ = nullptr;
+  bool flushes_ = false;
   std::atomic<int> callers_core_ = -1;
   alignas(64) std::atomic<bool> taken_ = false;
   alignas(64) std::atomic<bool> has_sleepers_ = false, stopping_ = false;
@@ -231,7 +213,6 @@ void ThreadPool::dispatch(std::int64_t tasks, const void* work, Invoke invoke) {
 }
 
 void ThreadPool::share_out(std::int64_t tasks, const void* work, Invoke invoke) {
-  [[maybe_unused]] const FlushDenormals flush;
   for (std::int64_t task = 0; task < tasks; ++task) {
     if (threads_ > 1 && task + 1 < tasks && try_with_helpers(task, tasks, work, invoke)) return;
     invoke(work, task, 0);

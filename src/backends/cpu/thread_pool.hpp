@@ -16,7 +16,7 @@ class ThreadPool {
 
   int threads() const { return threads_; }
 
-  /// Calls `work(task, thread)` for each task, with denormals flushed, and then throws what the first one threw.
+  /// Calls `work(task, thread)` for each task, in the caller's DenormalMode, and throws what the first one threw.
   /// `thread` is below `threads()` and differs between calls that overlap. Each thread starts on its own share of
   /// neighbouring tasks, which keeps a part of a tensor in one core's cache from layer to layer, and then helps the
   /// others.

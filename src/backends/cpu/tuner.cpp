@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 
+#include "backends/cpu/denormals.hpp"
 #include "backends/cpu/product_kernel.hpp"
 #include "backends/cpu/winograd.hpp"
 #include "support/files.hpp"
@@ -129,6 +130,7 @@ struct Candidate {
     if (cold) evict(kernel.packed());
     kernel.device().pool.run(2, [](Index, int) {});
     const auto start = std::chrono::steady_clock::now();
+    const DenormalMode mode(true);
     runner.run(arguments);
     const double taken = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     seconds = std::min(seconds, taken);

@@ -9,6 +9,7 @@
 #include <ctime>
 #include <thread>
 
+#include "backends/cpu/denormals.hpp"
 #include "backends/cpu/thread_pool.hpp"
 #include "kiln/error.hpp"
 #include "support/files.hpp"
@@ -74,13 +75,18 @@ TEST(CpuThreads, ComeBackInAForkedChild) {
   EXPECT_TRUE(has_helper(*pool));
 }
 
-TEST(CpuThreads, FlushDenormalsOnlyInsideARun) {
-  ThreadPool pool(1);
+TEST(CpuThreads, WorkInTheirCallersDenormalMode) {
+  ThreadPool pool(2);
   const volatile float tiny = 1e-30F;
-  volatile float result = 1;
-  pool.run(1, [&](std::int64_t, int) { result = tiny * 1e-10F; });
-  EXPECT_EQ(result, 0);
-  EXPECT_GT(tiny * 1e-10F, 0);
+  for (const bool flushes : {true, false, true}) {
+    std::vector<float> results(100000);
+    {
+      const DenormalMode mode(flushes);
+      pool.run(std::ssize(results), [&](std::int64_t task, int) { results[task] = tiny * 1e-10F; });
+    }
+    EXPECT_EQ(std::ranges::count(results, 0.0F), flushes ? std::ssize(results) : 0);
+    EXPECT_GT(tiny * 1e-10F, 0);
+  }
 }
 
 TEST(CpuMachine, CountsOnlyTheCoresOfItsAffinity) {

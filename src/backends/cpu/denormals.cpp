@@ -1,0 +1,60 @@
+#include "backends/cpu/denormals.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "passes/match.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+#if defined(__x86_64__)
+constexpr std::uint64_t kFlushBits = 0x8040;
+std::uint64_t float_control() { return __builtin_ia32_stmxcsr(); }
+void set_float_control(std::uint64_t bits) { __builtin_ia32_ldmxcsr(static_cast<unsigned>(bits)); }
+#elif defined(__aarch64__)
+constexpr std::uint64_t kFlushBits = 1U << 24;
+std::uint64_t float_control() {
+  std::uint64_t bits = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(bits));
+  return bits;
+}
+void set_float_control(std::uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#endif
+
+void set_flushing(bool flushes) {
+  const std::uint64_t old = float_control(), wanted = flushes ? old | kFlushBits : old & ~kFlushBits;
+  if (wanted != old) set_float_control(wanted);
+}
+
+bool tells_denormals_from_zero(const Program& program) {
+  return std::ranges::any_of(program.code, [&](const Instruction& step) {
+    if (step.code == Opcode::kUnary) {
+      constexpr UnaryFn kSteep[] = {UnaryFn::kLog, UnaryFn::kReciprocal, UnaryFn::kSqrt, UnaryFn::kSign,
+                                    UnaryFn::kExp, UnaryFn::kCeil,       UnaryFn::kFloor};
+      return std::ranges::count(kSteep, step.unary) > 0;
+    }
+    if (step.code == Opcode::kLiteral) return step.real != 0 && std::abs(step.real) < std::numeric_limits<float>::min();
+    if (step.code != Opcode::kBinary) return false;
+    if (step.binary == BinaryFn::kDiv) return program.code[step.b].code != Opcode::kLiteral;
+    return step.binary == BinaryFn::kPow || step.type == DType::kBool;
+  });
+}
+
+}  // namespace
+
+DenormalMode::DenormalMode(bool flushes) : was_flushing_(is_flushing()) { set_flushing(flushes); }
+DenormalMode::~DenormalMode() { set_flushing(was_flushing_); }
+bool DenormalMode::is_flushing() { return (float_control() & kFlushBits) != 0; }
+
+bool may_flush_denormals(const Step& step) {
+  const auto multiplies = [](const Node* node) { return is_product(node->op) || node->op.is<op::Attention>(); };
+  const auto tells = [](const Node* node) {
+    if (is_product(node->op)) return tells_denormals_from_zero(*epilogue_of(node->op));
+    return is_elementwise(node->op) && tells_denormals_from_zero(to_program(node->op, dtypes_of(node->inputs)));
+  };
+  return std::ranges::any_of(step.nodes, multiplies) && std::ranges::none_of(step.nodes, tells);
+}
+
+}  // namespace kiln::cpu
