@@ -110,6 +110,16 @@ bool is_made_of_ids(Value value) {
 
 }  // namespace
 
+bool is_never_finite(std::size_t output, const RunResults& expected) {
+  bool has_elements = false;
+  for (const std::vector<Tensor>& run : expected) {
+    if (std::ranges::any_of(run[output].to_doubles(), [](double element) { return std::isfinite(element); }))
+      return false;
+    has_elements = has_elements || run[output].size() > 0;
+  }
+  return has_elements;
+}
+
 double usual_error(const Graph& graph, const Config& config) {
   const auto has = [&](Precision precision, DType dtype) {
     const auto names_it = [&](const auto& entry) { return entry.second == precision; };
@@ -254,6 +264,11 @@ void ErrorMeter::require_enough_samples(std::int64_t held_out, const RunResults&
         "ones do not count. Give at least {} as "
         "`validation`, or {} as `calibration`; a hundred or more leave more layers narrow",
         held_out, kFewestSamples, 4 * kFewestSamples);
+  }
+  for (std::size_t i = 0; i < outputs_.size(); ++i) {
+    if (!outputs_[i].has_tolerance || !is_never_finite(i, all)) continue;
+    refuse("the model's output '{}' is NaN or infinite on all of the data, so its tolerance cannot be checked",
+           printable(outputs_[i].name));
   }
   for (std::size_t i = 0; i < outputs_.size() && metric_ == "top1" && !function_; ++i) {
     std::size_t rows = 0;

@@ -12,6 +12,9 @@ namespace kiln {
 /// The outputs of each of several runs.
 using RunResults = std::vector<std::vector<Tensor>>;
 
+/// Whether an output has elements, but none that an error can be measured on.
+bool is_never_finite(std::size_t output, const RunResults& expected);
+
 /// The relative L2 error that rounding may cost a whole network, by the narrowest type in `config` and in `graph`.
 double usual_error(const Graph& graph, const Config& config);
 

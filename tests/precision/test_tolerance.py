@@ -84,6 +84,13 @@ def test_a_tolerance_needs_data_and_a_known_output():
         build(model, precision="fp16", tolerance={"nope": 0.1}, validation=[normal(4, 32)])
 
 
+def test_a_tolerance_is_not_met_by_outputs_that_are_all_nan():
+    net = Net()
+    model = net.model(net.Sqrt(net.Sub(net.Tanh(net.dense(net.input("x", ["n", 64]), 64, 64)), 2.0)))
+    with pytest.raises(ValueError, match="NaN or infinite on all of the data"):
+        build(model, precision="fp16", validation=[normal(64, 64)], tolerance=0.05)
+
+
 @pytest.mark.parametrize(("rows", "settings"), [(6, {"tolerance": 0.05}), (64, {"tolerance": 0.01, "metric": "top1"})])
 def test_too_few_samples_are_refused(rows, settings):
     with pytest.raises(ValueError, match="too few to tell"):
