@@ -126,9 +126,9 @@ void refuse_fault(Fault fault) {
           "that passes it on, such as fp8 or fp16");
     case Fault::kFaintInput:
       refuse(
-          "an input, or one of its samples, is too small for FP16, whose rounding would spoil this model's answers. "
-          "Build with only inputs like this one as `validation`, which keeps such tensors in FP32, or with the "
-          "precision bf16 or fp32");
+          "an input, or one of its samples or tokens, is too small for FP16, whose rounding would spoil this model's "
+          "answers. {}",
+          kRemedyForFaintInput);
   }
   fail("a kernel reported an unknown fault");
 }

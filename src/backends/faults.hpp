@@ -16,10 +16,14 @@ enum class Fault : std::uint8_t {
   kOverflow = 1,    ///< A finite value became infinite as it was rounded to 16 bits.
   kIndex = 2,       ///< An index is out of range.
   kDivision = 3,    ///< An integer is divided by zero.
-  kSpreadNan = 4,   ///< A NaN or an infinity met the zeros with which a kernel pads its weights.
+  kSpreadNan = 4,   ///< A NaN or an infinity met a kernel's padded weights, or another sequence's packed tokens.
   kRoundedNan = 5,  ///< A NaN was to be rounded to an integer.
   kFaintInput = 6,  ///< An input is below one of the model's faint limits. It comes from no step.
 };
+
+constexpr std::string_view kRemedyForFaintInput =
+    "Build with `validation` data that is this small throughout, which keeps such tensors in FP32, or with the "
+    "precision bf16 or fp32";
 
 /// Throws the error that says what happened and what helps. The caller adds where.
 [[noreturn]] void refuse_fault(Fault fault);

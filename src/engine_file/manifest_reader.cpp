@@ -58,7 +58,7 @@ class ManifestReader {
   static void check_limit(const FaintLimit& limit, const std::vector<Port>& inputs) {
     const auto suits = [&](std::int64_t input) {
       return input >= 0 && input < std::ssize(inputs) && inputs[input].value.dtype() == DType::kFloat32 &&
-             (!limit.by_row || inputs[input].value.rank() > 0);
+             (!(limit.by_row || limit.by_vector) || inputs[input].value.rank() > 0);
     };
     if (limit.inputs.empty() || !std::ranges::all_of(limit.inputs, suits)) refuse("a limit does not fit its inputs");
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/faults.hpp"
 #include "execute/feed.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
@@ -22,11 +23,13 @@ double peak_up_to(std::span<const float> elements, double enough) {
 [[noreturn]] void refuse_faint(const Graph& graph, const FaintLimit& limit, std::int64_t row, double peak) {
   std::vector<std::string> names;
   for (const std::int64_t input : limit.inputs) names.push_back(format("'{}'", printable(graph.inputs()[input].name)));
+  const std::string part = limit.by_vector ? format("vector {} (along the last axis) of ", row)
+                           : limit.by_row  ? format("sample {} of ", row)
+                                           : "";
   refuse(
       "{}the input {} is too small for FP16: it reaches only {:.2g}, and below {:.2g} rounding spoils this model's "
-      "answers. Build with only inputs like this one as `validation`, which keeps such tensors in FP32, or with the "
-      "precision bf16 or fp32",
-      limit.by_row ? format("sample {} of ", row) : "", join(names, " with "), peak, limit.peak);
+      "answers. {}",
+      part, join(names, " with "), peak, limit.peak, kRemedyForFaintInput);
 }
 
 std::span<const float> row_of(const TensorView& matrix, std::int64_t row) {
@@ -51,7 +54,8 @@ void check_faint_inputs(const Compiled& compiled, std::span<const Ints> shapes, 
   const Model& model = compiled.model;
   if (compiled.kernels.device == "cpu" && !model.config.strict_types) return;
   for (const FaintLimit& limit : model.faint_limits) {
-    const std::int64_t rows = limit.by_row ? shapes[limit.inputs[0]].at(0) : 1;
+    const std::span<const std::int64_t> first = shapes[limit.inputs[0]];
+    const std::int64_t rows = element_count(first.first(limit.by_vector ? first.size() - 1 : limit.by_row ? 1 : 0));
     if (rows == 0) continue;
     std::vector<TensorView> views;
     for (const std::int64_t input : limit.inputs) {

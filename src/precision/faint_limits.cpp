@@ -22,45 +22,60 @@ constexpr double kLeastSignal = 0x1p-22;
 constexpr double kFaintPeaks[] = {0x1p-18, 0x1p-22, 0x1p-26, 0x1p-34, 0x1p-42};
 constexpr double kHighestLimit = 0x1p-5;
 constexpr std::size_t kMostInputsTriedAlone = 8;
-/// A larger graph is not run. It gets the limit that trials find for a plain MatMul.
+/// A larger graph is not run, and neither are custom ops. They get the limit that trials find for a plain MatMul.
 constexpr double kMostWorkOfOneTrial = 2e10, kUsualLimit = 0x1p-17;
 
-/// Made-up inputs may keep a loop from ending, and need not suit the user's own code.
-bool is_unsafe_to_try(const Node& node) {
-  const auto in_graph = [](const auto& graph) {
-    return std::ranges::any_of(graph->nodes(), [](const Node* inner) { return is_unsafe_to_try(*inner); });
-  };
-  return node.op.is<op::Opaque>() || node.op.is<op::Loop>() || std::ranges::any_of(subgraphs_of(node.op), in_graph);
-}
-
-/// The graph with those of `values` for outputs that are safe to compute.
+/// The graph with `values` for outputs, and with loops that end on any input.
 Graph computing(const Graph& graph, const std::vector<Value>& values, Evaluator evaluator) {
-  std::vector<bool> is_unsafe(graph.nodes().size());
-  const auto follows_unsafe = [&](Value value) -> bool { return is_unsafe[value.node().position]; };
-  for (const Node* node : graph.nodes()) {
-    is_unsafe[node->position] = is_unsafe_to_try(*node) || std::ranges::any_of(node->inputs, follows_unsafe);
-  }
-  return with_outputs(graph, evaluator, [&](Rewriter& rewriter) {
+  const Graph part = with_outputs(graph, evaluator, [&](Rewriter& rewriter) {
     Builder& b = rewriter.builder();
     for (const Value value : values) {
-      if (follows_unsafe(value)) continue;
       b.output(format("#{}", value.id()), cast(b, rewriter[value], compute_type(value.dtype())));
     }
   });
+  const auto shorten = [](Rewriter& rewriter, const Node& node) -> Replacement {
+    const auto* loop = node.op.as<op::Loop>();
+    if (loop == nullptr) return {};
+    std::vector<Value> operands = rewriter.operands(node);
+    operands[0] = shortened_limit(rewriter.builder(), *loop, operands[0]);
+    return rewriter.builder().add_multi(*loop, operands);
+  };
+  return transform_with_subgraphs(part, evaluator,
+                                  [&](const Graph& each) { return rewrite(each, evaluator, shorten); });
 }
 
-/// The first products that `inputs` reach, and those of `outputs` that they reach without one.
-std::vector<Value> first_sums(const Graph& graph, const Ints& inputs, const std::vector<Value>& outputs) {
+/// Where trials can go: to those of `outputs` that need no custom op, and to what the first custom ops read.
+std::vector<Value> ends_of_trials(const Graph& graph, const std::vector<Value>& outputs) {
+  const std::vector<bool> is_beyond = needs_custom_op(graph);
+  std::vector<Value> ends;
+  const auto include = [&](Value value) {
+    if (!is_beyond[value.node().position] && !value.constant() && std::ranges::count(ends, value) == 0) {
+      ends.push_back(value);
+    }
+  };
+  std::ranges::for_each(outputs, include);
+  for (const Node* node : graph.nodes()) {
+    if (!is_beyond[node->position] || (!node->op.is<op::Opaque>() && subgraphs_of(node->op).empty())) continue;
+    for (const Value operand : node->inputs) {
+      if (is_float(operand.dtype())) include(operand);
+    }
+  }
+  return ends;
+}
+
+/// The first products that `inputs` reach, and those of `ends` that they reach without one.
+std::vector<Value> first_sums(const Graph& graph, const Ints& inputs, const std::vector<Value>& ends) {
+  const std::vector<bool> is_beyond = needs_custom_op(graph);
   std::vector<bool> is_before(graph.value_count());
   for (const std::int64_t input : inputs) is_before[graph.inputs()[input].value.id()] = true;
   const auto comes_before = [&](Value value) -> bool { return is_before[value.id()]; };
   std::vector<Value> sums;
   for (const Node* node : graph.nodes()) {
-    if (std::ranges::none_of(node->inputs, comes_before)) continue;
+    if (is_beyond[node->position] || std::ranges::none_of(node->inputs, comes_before)) continue;
     if (is_product(node->op)) sums.push_back(node->output());
     for (const Value result : node->outputs()) is_before[result.id()] = !is_product(node->op);
   }
-  std::ranges::copy_if(outputs, std::back_inserter(sums), comes_before);
+  std::ranges::copy_if(ends, std::back_inserter(sums), comes_before);
   return sums;
 }
 
@@ -87,7 +102,8 @@ class FaintTrials {
     if (lost == std::end(kFaintPeaks)) return std::nullopt;
     double limit = 2 * *lost;
     while (limit < kHighestLimit && is_lost(limit)) limit *= 2;
-    return FaintLimit{group, limit, has_independent_rows && error_at(group, {1, limit / 32}) > visible};
+    return FaintLimit{group, limit, has_independent_rows && error_at(group, {1, limit / 32}) > visible,
+                      group.size() == 1 && error_with_faint_vectors(group[0], limit / 32) > visible};
   }
 
  private:
@@ -119,6 +135,17 @@ class FaintTrials {
     return meter_.worst_l2(exact, rounded);
   }
 
+  /// Of an input whose every other vector is faint. Those of a matrix are its samples, which have their own trial.
+  double error_with_faint_vectors(std::int64_t input, double peak) const {
+    Feed feed = scaled({input}, 1);
+    const Ints shape = feed[input].shape();
+    if (shape.size() < 3) return 0;
+    std::vector<double> elements = feed[input].to_doubles();
+    for (std::size_t i = 0; i < elements.size(); ++i) elements[i] *= i / shape.back() % 2 == 0 ? 1 : peak;
+    feed[input] = Tensor::from_doubles(DType::kFloat32, shape, elements);
+    return meter_.worst_l2({exact_(feed)}, {rounded_(feed)});
+  }
+
   Graph graph_;
   const Feed& usual_;
   Evaluator evaluator_;
@@ -128,18 +155,52 @@ class FaintTrials {
   std::map<double, Results> results_;  ///< By peak, for one group.
 };
 
-/// Whether, by its constants, an output shrinks along with these inputs, and so does a tensor in FP16.
+bool has_fp16_result(const Node& node) {
+  const auto in_graph = [](const auto& graph) {
+    return std::ranges::any_of(graph->nodes(), [](const Node* inner) { return has_fp16_result(*inner); });
+  };
+  return (!node.results.empty() && node.output().dtype() == DType::kFloat16) ||
+         std::ranges::any_of(subgraphs_of(node.op), in_graph);
+}
+
+/// Whether, by the graph's constants, a tensor in FP16 shrinks along with these inputs, and an output does too, or
+/// two things that do are divided.
 bool seems_to_scale_with(const Graph& graph, const Ints& group, const std::vector<Value>& outputs) {
   constexpr double kNextToNothing = 0x1p-100;
-  const std::vector<double> magnitudes = estimate_magnitudes(graph, [&](Value value) {
+  const auto known = [&](Value value) {
     const auto is_it = [&](std::int64_t input) { return graph.inputs()[input].value == value; };
     return std::ranges::any_of(group, is_it) ? kNextToNothing : 0;
-  });
-  const auto shrinks = [&](Value value) { return magnitudes[value.id()] > 0 && magnitudes[value.id()] < 0x1p-40; };
-  const auto is_rounded = [&](const Node* node) {
-    return !node->results.empty() && node->output().dtype() == DType::kFloat16 && shrinks(node->output());
   };
-  return std::ranges::any_of(outputs, shrinks) && std::ranges::any_of(graph.nodes(), is_rounded);
+  const std::vector<double> magnitudes = estimate_magnitudes(graph, known, Purpose::kFaintInputs);
+  const auto shrinks = [&](Value value) { return magnitudes[value.id()] > 0 && magnitudes[value.id()] < 0x1p-40; };
+  const auto is_rounded = [&](const Node* node) { return has_fp16_result(*node) && shrinks(node->output()); };
+  const auto normalises = [&](const Node* node) {
+    if (!is_elementwise(node->op) || std::ranges::count_if(node->inputs, shrinks) < 2) return false;
+    return std::ranges::any_of(program_of(*node).code, [](const Instruction& step) {
+      return step.code == Opcode::kBinary && step.binary == BinaryFn::kDiv;
+    });
+  };
+  return std::ranges::any_of(graph.nodes(), is_rounded) &&
+         (std::ranges::any_of(outputs, shrinks) || std::ranges::any_of(graph.nodes(), normalises));
+}
+
+std::vector<FaintLimit> limits_by_trial(const Graph& graph, const std::vector<Value>& outputs, std::vector<Ints> groups,
+                                        const CallersPorts& ports, const Feed& usual, Evaluator evaluator,
+                                        const PrecisionHost& host) {
+  const std::vector<Value> ends = ends_of_trials(graph, outputs);
+  std::optional<FaintTrials> trials;
+  // The first layers clear most graphs, at little cost.
+  for (const std::vector<Value>& watched : {first_sums(graph, groups.back(), ends), ends}) {
+    if (watched.empty()) return {};
+    trials.emplace(computing(graph, watched, evaluator), usual, evaluator, host);
+    std::erase_if(groups, [&](const Ints& group) { return !trials->notices(group); });
+    if (groups.empty()) return {};
+  }
+  std::vector<FaintLimit> limits;
+  for (const Ints& group : groups) {
+    if (const auto limit = trials->limit_of(group, ports.has_independent_rows)) limits.push_back(*limit);
+  }
+  return limits;
 }
 
 /// All inputs together, for a graph that adds them, and each alone, for one that multiplies them.
@@ -166,29 +227,20 @@ std::vector<FaintLimit> find_faint_limits(const Graph& graph, const CallersPorts
     const Value value = graph.outputs()[output].value;
     if (std::ranges::count(outputs, value) == 0) outputs.push_back(value);
   }
-  std::vector<Ints> groups = groups_of(inputs);
+  const std::vector<Ints> groups = groups_of(inputs);
   std::vector<FaintLimit> limits;
-  if (!sizes || work_of(graph, *sizes) > kMostWorkOfOneTrial) {
-    for (const Ints& group : groups) {
-      if (seems_to_scale_with(graph, group, outputs)) limits.push_back({group, kUsualLimit});
+  if (sizes && work_of(graph, *sizes) <= kMostWorkOfOneTrial) {
+    const Feed usual = MadeUpInputs(graph, config).feed(*sizes, {.ids = Draw::Ids::kSmallest});
+    try {
+      limits = limits_by_trial(graph, outputs, groups, ports, usual, evaluator, host);
+      if (std::ranges::none_of(needs_custom_op(graph), std::identity())) return limits;
+    } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): made-up inputs need not suit a model.
     }
-    return limits;
   }
-  const Feed usual = MadeUpInputs(graph, config).feed(*sizes, {.ids = Draw::Ids::kSmallest});
-  try {
-    std::optional<FaintTrials> trials;
-    // The first layers clear most graphs, at little cost.
-    for (const std::vector<Value>& watched : {first_sums(graph, inputs, outputs), outputs}) {
-      Graph part = computing(graph, watched, evaluator);
-      if (part.outputs().empty()) return {};
-      trials.emplace(std::move(part), usual, evaluator, host);
-      std::erase_if(groups, [&](const Ints& group) { return !trials->notices(group); });
-      if (groups.empty()) return {};
+  for (const Ints& group : groups) {
+    if (std::ranges::count(limits, group, &FaintLimit::inputs) == 0 && seems_to_scale_with(graph, group, outputs)) {
+      limits.push_back({group, kUsualLimit});
     }
-    for (const Ints& group : groups) {
-      if (const auto limit = trials->limit_of(group, ports.has_independent_rows)) limits.push_back(*limit);
-    }
-  } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): made-up inputs need not suit a model.
   }
   return limits;
 }

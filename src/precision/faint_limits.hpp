@@ -15,7 +15,9 @@ struct FaintLimit {
   double peak = 0;
   /// It holds for each sample, since the graph magnifies a faint one's error to the size of the others' answers.
   bool by_row = false;
-  KILN_ATTRIBUTES(inputs, peak, by_row)
+  /// The same for each vector along the last axis of the one input, such as a token.
+  bool by_vector = false;
+  KILN_ATTRIBUTES(inputs, peak, by_row, by_vector)
 };
 
 /// The inputs and outputs of a graph that its caller gives and takes.

@@ -5,6 +5,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "ir/compose.hpp"
 #include "ir/requirement.hpp"
 #include "passes/match.hpp"
 #include "precision/id_uses.hpp"
@@ -142,6 +143,27 @@ std::int64_t MadeUpInputs::ids_to_cover(std::size_t input) const {
 
 bool MadeUpInputs::has_free_floats() const {
   return std::ranges::any_of(inputs_, [](const Known& known) { return !known.range && known.table_rows == 0; });
+}
+
+std::vector<bool> needs_custom_op(const Graph& graph) {
+  std::vector<bool> needs(graph.nodes().size());
+  const auto follows_one = [&](Value value) -> bool { return needs[value.node().position]; };
+  const auto holds_one = [](const auto& inner) {
+    return std::ranges::any_of(needs_custom_op(*inner), std::identity());
+  };
+  for (const Node* node : graph.nodes()) {
+    needs[node->position] = node->op.is<op::Opaque>() || std::ranges::any_of(node->inputs, follows_one) ||
+                            std::ranges::any_of(subgraphs_of(node->op), holds_one);
+  }
+  return needs;
+}
+
+Value shortened_limit(Builder& b, const op::Loop& loop, Value limit) {
+  constexpr double kMostIterations = 4;
+  const auto known = b.known_dims(limit);
+  const bool is_relied_on =
+      loop.carried < std::ssize(loop.results) && known && (*known)[0] == loop.results[loop.carried].shape[0];
+  return is_relied_on ? limit : minimum(b, limit, kMostIterations);
 }
 
 double work_of(const Node& node, const Bindings& sizes) {

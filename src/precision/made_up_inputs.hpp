@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "ir/builder.hpp"
 #include "precision/precision.hpp"
 
 namespace kiln {
@@ -46,6 +47,12 @@ class MadeUpInputs {
   };
   std::vector<Known> inputs_;
 };
+
+/// By node: whether it is, holds or follows a custom op. Made-up inputs need not suit the user's own code.
+std::vector<bool> needs_custom_op(const Graph& graph);
+
+/// A loop's `limit`, cut to a few iterations unless a shape relies on it: made-up inputs may keep a loop from ending.
+Value shortened_limit(Builder& b, const op::Loop& loop, Value limit);
 
 /// About how many multiplications a node takes at these sizes. Those of a subgraph are included.
 double work_of(const Node& node, const Bindings& sizes);

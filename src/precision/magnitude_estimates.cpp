@@ -11,6 +11,8 @@
 namespace kiln {
 namespace {
 
+constexpr double kTinyDivisor = 0x1p-20;
+
 /// The elements of other types mean something only with a scale.
 bool is_plain_float(Value value) { return is_float(value.dtype()) && !is_fp8(value.dtype()); }
 
@@ -47,15 +49,15 @@ double after_binary(BinaryFn fn, double a, double b, bool is_constant_b) {
 
 class Estimates {
  public:
-  explicit Estimates(const Graph& graph) : magnitudes(graph.value_count()) {}
+  Estimates(const Graph& graph, Purpose purpose) : magnitudes(graph.value_count()), purpose_(purpose) {}
 
   double of_node(const Node& node) const {
     const Op& op = node.op;
     if (is_product(op) && !(is_plain_float(node.inputs[0]) && is_plain_float(node.inputs[1]))) return 1;
     if (is_product(op) || is_elementwise(op)) return of_program(node);
     if (op.is<op::Attention>()) return of(node.inputs[2]);
-    if (op.is<op::Softmax>() || op.is<op::Recurrent>() || op.is<op::Opaque>() || op.is<op::Unpack>()) return 1;
-    if (!subgraphs_of(op).empty()) return 1;
+    if (op.is<op::Softmax>() || op.is<op::Recurrent>() || op.is<op::Unpack>()) return 1;
+    if (op.is<op::Opaque>() || !subgraphs_of(op).empty()) return of_unseen(node);
     // Every other op picks elements or averages them. A norm's result is as large as its scale and its shift.
     double largest = 0;
     for (const Value operand : std::span(node.inputs).subspan(op.is<op::Norm>() ? 1 : 0)) {
@@ -69,6 +71,15 @@ class Estimates {
  private:
   double of(Value value) const {
     return value.constant() ? largest_magnitude(*value.constant()) : magnitudes[value.id()];
+  }
+
+  double of_unseen(const Node& node) const {
+    double smallest = 1;
+    if (purpose_ == Purpose::kUsualInputs) return smallest;
+    for (const Value operand : node.inputs) {
+      if (is_plain_float(operand) && !operand.constant()) smallest = std::min(smallest, of(operand));
+    }
+    return smallest;
   }
 
   double of_sums(const Node& product) const {
@@ -93,17 +104,24 @@ class Estimates {
       if (step.code == Opcode::kWhere) size = std::max(sizes[step.b], sizes[step.c]);
       if (step.code == Opcode::kBinary)
         size = after_binary(step.binary, sizes[step.a], sizes[step.b], is_constant[step.b]);
+      if (purpose_ == Purpose::kFaintInputs && step.code == Opcode::kBinary && step.binary == BinaryFn::kDiv &&
+          !is_constant[step.b] && sizes[step.b] < kTinyDivisor) {
+        size = 1;
+      }
       sizes.push_back(is_float(step.type) ? size : 1);
       is_constant.push_back(step.code == Opcode::kLiteral || (operand && operand.constant()));
     }
     return sizes.back();
   }
+
+  Purpose purpose_;
 };
 
 }  // namespace
 
-std::vector<double> estimate_magnitudes(const Graph& graph, const std::function<double(Value)>& known) {
-  Estimates estimates(graph);
+std::vector<double> estimate_magnitudes(const Graph& graph, const std::function<double(Value)>& known,
+                                        Purpose purpose) {
+  Estimates estimates(graph, purpose);
   for (const Node* node : graph.nodes()) {
     if (node->op.is<op::Constant>()) continue;
     for (const Value value : node->outputs()) {

@@ -4,31 +4,11 @@
 #include <cmath>
 
 #include "passes/match.hpp"
+#include "precision/made_up_inputs.hpp"
 #include "support/format.hpp"
 
 namespace kiln {
 namespace {
-
-/// Made-up inputs may keep a loop from ever ending.
-constexpr double kMostWatchedIterations = 4;
-
-bool holds_custom_op(const Node& node) {
-  const auto in_graph = [](const auto& graph) {
-    return std::ranges::any_of(graph->nodes(), [](const Node* inner) { return holds_custom_op(*inner); });
-  };
-  return node.op.is<op::Opaque>() || std::ranges::any_of(subgraphs_of(node.op), in_graph);
-}
-
-/// By node.
-std::vector<bool> needs_custom_op(const Graph& graph) {
-  std::vector<bool> needs(graph.nodes().size());
-  for (const Node* node : graph.nodes()) {
-    needs[node->position] = holds_custom_op(*node) || std::ranges::any_of(node->inputs, [&](Value v) -> bool {
-                              return needs[v.node().position];
-                            });
-  }
-  return needs;
-}
 
 bool is_watched(Value value) {
   const Op& op = value.node().op;
@@ -117,9 +97,7 @@ class PeakOutputs {
       if (old->joined > 0) join_peaks(loop, old->body->outputs().size());
       const TensorType one_each{DType::kFloat32, {Dim::symbol(format("(watched iterations {})", loops_++))}};
       loop.results.resize(loop.results.size() + watched_count(*old->body), one_each);
-      const bool length_is_relied_on = old->carried < std::ssize(old->results) && b.known_dims(operands[0]) &&
-                                       (*b.known_dims(operands[0]))[0] == old->results[old->carried].shape[0];
-      if (!length_is_relied_on) operands[0] = minimum(b, operands[0], kMostWatchedIterations);
+      operands[0] = shortened_limit(b, *old, operands[0]);
       return b.add_multi(loop, operands);
     }
     return b.add_multi(node.op, operands);

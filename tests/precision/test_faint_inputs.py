@@ -79,6 +79,20 @@ def test_a_faint_sample_among_others_is_refused_where_a_norm_would_magnify_it(de
         engine.run([x])
 
 
+def test_so_is_a_faint_token(device):
+    model = parse(
+        "g (float[n, 4, 64] x) => (float[n, 4, 64] y) { h = MatMul(x, w)  y = LayerNormalization<epsilon = 1e-12>(h, g) }",
+        w=normal(64, 64) / 8,
+        g=np.ones(64, np.float32),
+    )
+    x = normal(8, 4, 64)
+    assert error(half(model, device), model, x) < 5e-3
+    x[2, 3] *= 1e-8
+    with pytest.raises(ValueError, match=r"vector 11 .* of the input " + REFUSAL):
+        half(model, device).run([x])
+    assert error(half(model, device, validation=[normal(8, 4, 64) * np.float32(1e-8)]), model, x) < 5e-3
+
+
 @pytest.mark.parametrize("level", [3e-5, 1e-6, 1e-9])
 def test_near_silence_is_no_error_where_a_bias_follows(device, level):
     net = Net()
@@ -116,6 +130,65 @@ def test_small_tensors_stay_wide_behind_an_op_that_no_probe_runs(device, shrink)
 
     model, x = model_of(layers), normal(16, 64)
     assert error(half(model, device, fallback="onnxruntime", exclude=["foreign"]), model, x) < 5e-3
+
+
+@pytest.mark.parametrize("kind", ["unbiased", "normalised"])
+@pytest.mark.parametrize("place", ["first", "last"])
+def test_faint_inputs_are_refused_around_an_op_that_no_trial_runs(device, kind, place):
+    def layers(net, x):
+        if place == "first":
+            return MODELS[kind](net, net.Neg(x, name="foreign"))
+        return net.Neg(MODELS[kind](net, x), name="foreign")
+
+    model, x = model_of(layers), normal(16, 64) * np.float32(1e-8)
+    settings = {"fallback": "onnxruntime", "exclude": ["foreign"]}
+    with pytest.raises(ValueError, match=REFUSAL):
+        half(model, device, **settings).run([x])
+    assert error(half(model, device, validation=[x], **settings), model, x) < 5e-3
+
+
+def test_a_bias_behind_such_an_op_lets_faint_inputs_pass(device):
+    model = model_of(lambda net, x: MODELS["biased"](net, net.Neg(x, name="foreign")))
+    engine = half(model, device, fallback="onnxruntime", exclude=["foreign"])
+    assert error(engine, model, normal(16, 64) * np.float32(1e-8)) < 5e-3
+
+
+def looping(bias):
+    """Only the data ends the loop."""
+    return parse(
+        """g (float[n, 64] x, int64 steps) => (float[n, 64] y) {
+            y = Loop("", yes, x) <body = step (int64 i, bool on, float[n, 64] h) => (bool more, float[n, 64] next) {
+                sums = MatMul(h, w)  shifted = Add(sums, bias)  next = Relu(shifted)  more = Less(i, steps)
+            }>
+        }""",
+        w=normal(64, 64) / 6,
+        bias=normal(64, seed=1) * bias,
+        yes=np.array(True),
+    )
+
+
+def test_faint_inputs_are_refused_in_a_loop_unless_it_adds_a_bias(device):
+    x, steps = normal(16, 64) * np.float32(1e-8), np.array(2)
+    with pytest.raises(ValueError, match=REFUSAL):
+        half(looping(0), device).run([x, steps])
+    assert error(half(looping(0), device, validation=[{"x": x, "steps": steps}]), looping(0), x, steps) < 5e-3
+    assert error(half(looping(1), device), looping(1), x, steps) < 5e-3
+
+
+def test_a_refit_finds_the_limit_of_the_new_weights(device):
+    def dense(bias):
+        net = Net()
+        sums = net.MatMul(net.input("x", ["n", 64]), net.normal(64, 64, scale=1 / 8))
+        hidden = net.Relu(net.Add(sums, net.normal(64, scale=bias)))
+        return net.weights, net.model(net.MatMul(hidden, net.normal(64, 8)))
+
+    (weights, model), x = dense(1), normal(16, 64) * np.float32(1e-8)
+    engine = half(model, device)
+    engine.refit(dense(0)[0])
+    with pytest.raises(ValueError, match=REFUSAL):
+        engine.run([x])
+    engine.refit(weights)
+    assert error(engine, model, x) < 5e-3
 
 
 def too_large_to_try(scale):

@@ -106,7 +106,7 @@ class CudaBackend final : public Backend {
   void finish(std::span<Step* const> steps, const Lowering& lowering,
               const std::function<Trial(const Bindings&)>& trial) override {
     conversion_ = library_.request(conversion_source());
-    faintness_ = library_.request(faintness_source());
+    faintness_ = library_.request(faintness_source());  // A refit may give any engine a use for it.
     const auto has_subgraphs = [](const Node* node) { return !subgraphs_of(node->op).empty(); };
     if (library_.config().cuda_graph && std::ranges::any_of(lowering.graph.nodes(), has_subgraphs)) {
       control_ = request_control_functions(library_);
