@@ -14,7 +14,7 @@ ENCODER = """g (int64[{shape}] ids, int64[{mask_shape}] mask) => (float[] tokens
     raw = MatMul(q, k)  {preparing}  scores = {masking}  weights = Softmax(scores)  a = MatMul(weights, v)
     at = Transpose<perm = [0, 2, 1, 3]>(a)  ar = Reshape(at, merged)  o = MatMul(ar, wo)  sum = Add(h, o)
     n = LayerNormalization(sum, gain)  {dense}  active = Tanh(wide)  tokens = Add(active, n)
-    shares = Unsqueeze(real, axis2)  kept = Mul(tokens, shares)  pooled = {pooling}
+    shares = Unsqueeze(real, axis2)  kept = Mul(tokens, shares)  {before_pooling}  pooled = {pooling}
 }}"""
 PLAIN = {
     "shape": "batch, length",
@@ -23,6 +23,7 @@ PLAIN = {
     "preparing": "",
     "masking": "Add(raw, bias)",
     "dense": "wide = MatMul(n, wd)",
+    "before_pooling": "",
     "pooling": "ReduceSum<keepdims = 0>(kept, axis1)",
 }
 FORMS = {

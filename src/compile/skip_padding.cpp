@@ -8,10 +8,11 @@
 #include "passes/match.hpp"
 #include "passes/token_packing.hpp"
 #include "plan/state_layout.hpp"
+#include "plan/tuning_shapes.hpp"
 #include "precision/explicit_quantization.hpp"
 #include "precision/made_up_inputs.hpp"
+#include "precision/metrics.hpp"
 #include "support/format.hpp"
-#include "support/numeric.hpp"
 
 namespace kiln {
 namespace {
@@ -23,62 +24,117 @@ std::size_t mask_index(const Graph& graph, const Config& config) {
   return required_port(graph.inputs(), config.padding_mask, "input", "padding_mask");
 }
 
-/// Made-up inputs whose rows end in padding. They have a gap too, which a sequence that the mask is not about reads
-/// even if it is causal. The first position is real, and so is the one that the count of real ones picks.
-Feed padded_feed(const Graph& graph, const Config& config, const Bindings& sizes) {
-  Feed feed = MadeUpInputs(graph, config).feed(sizes, {});
-  Tensor& mask = feed[mask_index(graph, config)];
-  std::vector<double> is_real = mask.to_doubles();
-  for (std::int64_t token = 0, length = mask.shape()[1]; token < mask.size(); ++token) {
-    const std::int64_t eighth = token % length * 8 / length;
-    is_real[token] = eighth != 2 && eighth < 6;
-  }
-  mask = Tensor::from_doubles(mask.dtype(), mask.shape(), is_real);
-  return feed;
+/// A row of a mask, to be stretched to any length: '1' is a real token. The first and the last position stand for one.
+using Pattern = std::string_view;
+/// A gap shows a sequence that the mask is not about, even a causal one. The position that the count picks is real.
+constexpr Pattern kGapThenPadding = "11101110", kPaddingThenGap = "01110111";
+constexpr Pattern kEveryKindOfRow[] = {kGapThenPadding, "10000000", "11111100", "00000001", "00111111", "00000000"};
+constexpr std::int64_t kShortestRow = 8, kLongestRow = 16;
+
+bool is_real_in(Pattern pattern, std::int64_t position, std::int64_t length) {
+  if (position == 0 || position == length - 1) return (position == 0 ? pattern.front() : pattern.back()) == '1';
+  return pattern[1 + (position - 1) * (std::ssize(pattern) - 2) / (length - 2)] == '1';
 }
 
-/// Of `packed` against `expected`, but for its zeros at the padded positions of an output that has positions.
-double error_of(const Tensor& packed, const Tensor& expected, const Tensor& mask) {
-  const Ints& shape = expected.shape();
-  if (packed.shape() != shape) return HUGE_VAL;
-  const bool has_positions = (shape.size() >= 2 && Ints(shape.begin(), shape.begin() + 2) == mask.shape()) ||
-                             (!shape.empty() && shape[0] == mask.size());
-  const std::vector<double> got = packed.to_doubles(), wanted = expected.to_doubles(), is_real = mask.to_doubles();
-  double squares = 0, errors = 0;
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    const bool is_skipped = has_positions && got[i] == 0 && is_real[i / (got.size() / is_real.size())] == 0;
-    if (is_skipped || !std::isfinite(wanted[i])) continue;
-    squares += wanted[i] * wanted[i];
-    errors += (got[i] - wanted[i]) * (got[i] - wanted[i]);
-  }
-  return errors == 0 ? 0 : std::sqrt(errors / squares);
-}
-
-void require_same_answers(const Graph& graph, const Graph& packed, const Config& config, const PrecisionHost& host) {
-  const std::optional<Bindings> sizes = host.small_sizes(graph);
-  if (!sizes)
+/// Small sizes, but with rows long enough for every pattern if the graph takes those.
+Bindings sizes_to_compare(const Graph& graph, Value mask, const PrecisionHost& host) {
+  const std::optional<Bindings> small = host.small_sizes(graph);
+  if (!small)
     refuse("padding_mask: no usual shape suits the model, so its answers cannot be compared; give one as `opt`");
-  const Feed feed = padded_feed(graph, config, *sizes);
-  const auto run = [&](const Graph& of) { return host.compile_unrounded(copy_graph(of, reference::evaluate))(feed); };
-  const std::vector<Tensor> expected = run(graph), actual = run(packed);
-  const bool is_quantized = !config.weight_precision.empty() || has_quantized_products(graph);
-  const Tensor& mask = feed[mask_index(graph, config)];
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    const auto is_finite = [](double value) { return std::isfinite(value); };
-    if (expected[i].size() > 0 && std::ranges::none_of(expected[i].to_doubles(), is_finite)) {
-      refuse(
-          "padding_mask: the output '{}' has no finite element on made-up inputs, so its answers cannot be compared. "
-          "Build without padding_mask, or give the inputs a `value_range`",
-          printable(graph.outputs()[i].name));
-    }
-    const double error = error_of(actual[i], expected[i], mask);
-    if (error <= (is_quantized ? kQuantizedLimit : kFloatLimit)) continue;
-    refuse(
-        "padding_mask: skipping the positions where '{}' is 0 changes the output '{}' (relative error {:.2g}), so the "
-        "model reads them, as a mean over all positions does. Build without padding_mask, or choose other `outputs`",
-        printable(config.padding_mask), printable(graph.outputs()[i].name), error);
+  Bindings wanted = *small;
+  const std::int64_t length = mask.dim(1).evaluate(wanted);
+  for (const Port& port : graph.inputs()) {
+    if (port.value.rank() < 2) continue;
+    const Dim& size = port.value.dim(1);
+    if (size.is_constant() || size.evaluate(*small) != length) continue;
+    wanted.set(size.symbol_name(), std::clamp(std::clamp(length, kShortestRow, kLongestRow), size.min(), size.max()));
   }
+  return choose_small_sizes(graph, {wanted}).value_or(*small);
 }
+
+/// `expected`, with zeros where `packed` has them at padding: along any axis that may be the mask's length.
+Tensor without_skipped(const Tensor& expected, const Tensor& packed, const Tensor& mask) {
+  const Ints &shape = expected.shape(), strides = dense_strides(shape);
+  if (packed.shape() != shape || shape.empty()) return expected;
+  const std::vector<double> got = packed.to_doubles(), is_real = mask.to_doubles();
+  const std::int64_t length = mask.shape()[1];
+  std::vector<double> wanted = expected.to_doubles();
+  for (std::int64_t i = 0; i < std::ssize(wanted); ++i) {
+    if (got[i] != 0) continue;
+    bool is_padding = shape[0] == mask.size() && is_real[i / strides[0]] == 0;
+    for (std::size_t axis = 1; axis < shape.size() && shape[0] == mask.shape()[0]; ++axis) {
+      is_padding |= shape[axis] == length && is_real[i / strides[0] * length + i / strides[axis] % length] == 0;
+    }
+    if (is_padding) wanted[i] = 0;
+  }
+  return Tensor::from_doubles(expected.dtype(), shape, wanted);
+}
+
+/// Runs a graph that skips nothing beside ones that do, on made-up inputs.
+class Comparison {
+ public:
+  Comparison(const Graph& whole, const Config& config, const PrecisionHost& host)
+      : whole_(whole),
+        config_(config),
+        host_(host),
+        mask_(mask_index(whole, config)),
+        feed_(MadeUpInputs(whole, config).feed(sizes_to_compare(whole, whole.inputs()[mask_].value, host), {})),
+        run_whole_(compiled(whole)) {}
+
+  /// What skipping changes on such rows, for a message; or nothing.
+  std::optional<std::string> change_by(const Graph& packed, std::span<const Pattern> patterns) const {
+    const Runner run_packed = compiled(packed);
+    const ErrorMeter meter(whole_, {});
+    std::vector<double> worst(whole_.outputs().size());
+    RunResults answers;
+    for (const Feed& feed : feeds_with(patterns)) {
+      const std::vector<Tensor> actual = run_packed(feed);
+      std::vector<Tensor> expected = answers.emplace_back(run_whole_(feed));
+      for (std::size_t i = 0; i < expected.size(); ++i)
+        expected[i] = without_skipped(expected[i], actual[i], feed[mask_]);
+      std::ranges::transform(worst, meter.errors({expected}, {actual}), worst.begin(), std::ranges::max);
+    }
+    const bool is_quantized = !config_.weight_precision.empty() || has_quantized_products(whole_);
+    for (std::size_t i = 0; i < worst.size(); ++i) {
+      const std::string name = printable(whole_.outputs()[i].name);
+      if (is_never_finite(i, answers)) {
+        refuse(
+            "padding_mask: the output '{}' has no finite element on made-up inputs, so its answers cannot be compared. "
+            "Build without padding_mask, or give the inputs a `value_range`",
+            name);
+      }
+      if (worst[i] <= (is_quantized ? kQuantizedLimit : kFloatLimit)) continue;
+      return format("skipping the positions where '{}' is 0 changes the output '{}' (relative error {:.2g})",
+                    printable(config_.padding_mask), name, worst[i]);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  Runner compiled(const Graph& graph) const { return host_.compile_unrounded(copy_graph(graph, reference::evaluate)); }
+
+  /// As few as have a row for each pattern.
+  std::vector<Feed> feeds_with(std::span<const Pattern> patterns) const {
+    const Tensor& like = feed_[mask_];
+    const std::int64_t length = like.shape()[1];
+    std::vector<Feed> feeds;
+    for (std::int64_t first = 0; first < std::ssize(patterns); first += std::max<std::int64_t>(like.shape()[0], 1)) {
+      std::vector<double> is_real;
+      for (std::int64_t token = 0; token < like.size(); ++token) {
+        is_real.push_back(is_real_in(patterns[(first + token / length) % patterns.size()], token % length, length));
+      }
+      feeds.emplace_back(feed_)[mask_] = Tensor::from_doubles(like.dtype(), like.shape(), is_real);
+    }
+    return feeds;
+  }
+
+  const Graph& whole_;
+  const Config& config_;
+  const PrecisionHost& host_;
+  std::size_t mask_;
+  Feed feed_;
+  Runner run_whole_;
+};
 
 }  // namespace
 
@@ -96,15 +152,37 @@ void check_padding_mask(const Model& model) {
 
 Graph skip_padding(Graph graph, const Config& config, const PrecisionHost& host) {
   if (config.padding_mask.empty()) return graph;
-  std::optional<Graph> packed = pack_tokens(graph, mask_index(graph, config), reference::evaluate);
-  if (!packed) {
+  const auto pack = [&](Skipping skipping) {
+    return pack_tokens(graph, mask_index(graph, config), skipping, reference::evaluate);
+  };
+  std::optional<Graph> anywhere = pack(Skipping::kAnywhere);
+  if (!anywhere) {
     refuse(
         "padding_mask: no MatMul by weights takes [batch, length, features] with the sizes of '{}', so nothing could "
         "be skipped. Build without it",
         printable(config.padding_mask));
   }
-  require_same_answers(graph, *packed, config, host);
-  return std::move(*packed);
+  const Comparison comparison(graph, config, host);
+  const std::optional<std::string> change = comparison.change_by(*anywhere, kEveryKindOfRow);
+  if (!change) return std::move(*anywhere);
+  for (const auto& [skipping, gapped] :
+       {std::pair(Skipping::kAfterTokens, kGapThenPadding), std::pair(Skipping::kBeforeTokens, kPaddingThenGap)}) {
+    if (comparison.change_by(*anywhere, {&gapped, 1})) continue;
+    Graph packed = pack(skipping).value();
+    if (!comparison.change_by(packed, kEveryKindOfRow)) return packed;
+  }
+  refuse(
+      "padding_mask: {}, so the model reads them, as a mean over all positions does. Build without padding_mask, or "
+      "choose other `outputs`",
+      *change);
+}
+
+void require_padding_to_stay_unread(const Graph& refitted, const Config& config, const PrecisionHost& host) {
+  if (config.padding_mask.empty()) return;
+  const Graph whole = keeping_all_tokens(refitted, reference::evaluate);
+  if (const auto change = Comparison(whole, config, host).change_by(refitted, kEveryKindOfRow)) {
+    refuse("with the new weights, {}. Build the model again, without padding_mask", *change);
+  }
 }
 
 }  // namespace kiln

@@ -37,6 +37,7 @@ Shape equal_sizes(const Graph& graph, Value mask, int axis) {
     for (const Guard& guard : graph.guards()) {
       if (guard.relation == Relation::kLessEqual || (guard.a != equals[i] && guard.b != equals[i])) continue;
       const Dim& other = guard.a == equals[i] ? guard.b : guard.a;
+      if (guard.relation == Relation::kEqualOrOne && other.max() <= 1) continue;
       if (std::ranges::count(equals, other) == 0) equals.push_back(other);
     }
   }
@@ -46,8 +47,8 @@ Shape equal_sizes(const Graph& graph, Value mask, int axis) {
 /// Moves tokens between [batch * length, ...] and [rows, ...], in the graph that is being built.
 class TokenRows {
  public:
-  TokenRows(Builder& b, Value mask) : is_padding_(equal_to(b, cast(b, mask, DType::kFloat32), 0.0)) {
-    const Dim all = product(mask.shape());
+  TokenRows(Builder& b, Value is_skipped) : is_padding_(is_skipped) {
+    const Dim all = product(is_skipped.shape());
     const Value real = cast(b, unary(b, UnaryFn::kNot, is_padding_), DType::kInt64);
     const Value lengths = reduce(b, ReduceFn::kSum, real, {1}, true);
     const Value total = reduce(b, ReduceFn::kSum, lengths, {0, 1}, false);
@@ -92,14 +93,19 @@ class TokenRows {
 /// their axes: it is [1, rows, ...] or [rows, ...].
 class TokenPacker {
  public:
-  TokenPacker(const Graph& graph, Value mask)
-      : mask_(mask), batches_(equal_sizes(graph, mask, 0)), lengths_(equal_sizes(graph, mask, 1)) {}
+  TokenPacker(const Graph& graph, Value mask, Skipping skipping)
+      : mask_(mask),
+        skipping_(skipping),
+        batches_(equal_sizes(graph, mask, 0)),
+        lengths_(equal_sizes(graph, mask, 1)),
+        stays_whole_(masks_for_ranking(graph, mask)) {}
 
   bool has_packed() const { return !packed_.empty(); }
 
   Replacement replace(Rewriter& rewriter, const Node& node) {
     if (node.results.size() != 1 || node.inputs.empty()) return {};
     if (node.op.is<op::Attention>()) return replace_with(attention(rewriter, node));
+    if (stays_whole_[node.position]) return {};
     const Value old = node.output();
     const std::optional<Op> op = packed_op(node, rewriter);
     if (!op) return {};
@@ -113,6 +119,21 @@ class TokenPacker {
     Builder& b = rewriter.builder();
     b.set_sources(node.sources);
     return {unpacked(b, old, b.add(*op, operands))};
+  }
+
+  void add_outputs(Rewriter& rewriter) const {
+    Builder& b = rewriter.builder();
+    b.set_sources({});
+    for (const Port& port : rewriter.graph().outputs()) {
+      Value value = rewriter[port.value];
+      if (skipping_ != Skipping::kAnywhere && packed_.contains(port.value)) {
+        Shape tokens = value.shape();
+        std::fill(tokens.begin() + token_axes(value.shape()), tokens.end(), 1);
+        const Value is_padding = reshape(b, padded_positions(b, rewriter[mask_]), tokens);
+        value = where(b, is_padding, scalar(b, value.dtype(), 0), value);
+      }
+      b.output(port.name, value, port.format);
+    }
   }
 
  private:
@@ -147,7 +168,7 @@ class TokenPacker {
       const std::string reason = "the padding_mask needs one entry for each token";
       for (const Dim& batch : batches_) b.require(batch, Relation::kEqual, mask_.dim(0), reason);
       for (const Dim& length : lengths_) b.require(length, Relation::kEqual, mask_.dim(1), reason);
-      rows_.emplace(b, rewriter[mask_]);
+      rows_.emplace(b, skipped_positions(b, rewriter[mask_], skipping_));
     }
     return with_tokens(axes == 2 ? Shape{1, rows_->count()} : Shape{rows_->count()}, shape, axes);
   }
@@ -236,7 +257,9 @@ class TokenPacker {
   };
 
   Value mask_;
+  Skipping skipping_;
   Shape batches_, lengths_;
+  std::vector<bool> stays_whole_;
   std::optional<TokenRows> rows_;
   /// By old value: the results that were computed packed, and the operands that were packed for those.
   std::unordered_map<Value, Value> packed_, gathered_;
@@ -245,10 +268,11 @@ class TokenPacker {
 
 }  // namespace
 
-std::optional<Graph> pack_tokens(const Graph& graph, std::size_t mask, Evaluator evaluator) {
-  TokenPacker packer(graph, graph.inputs()[mask].value);
-  Graph packed =
-      rewrite(graph, evaluator, [&](Rewriter& rewriter, const Node& node) { return packer.replace(rewriter, node); });
+std::optional<Graph> pack_tokens(const Graph& graph, std::size_t mask, Skipping skipping, Evaluator evaluator) {
+  TokenPacker packer(graph, graph.inputs()[mask].value, skipping);
+  Graph packed = rewrite(
+      graph, evaluator, [&](Rewriter& rewriter, const Node& node) { return packer.replace(rewriter, node); },
+      [&](Rewriter& rewriter) { packer.add_outputs(rewriter); });
   return packer.has_packed() ? std::optional(std::move(packed)) : std::nullopt;
 }
 

@@ -123,6 +123,8 @@ std::shared_ptr<const Compiled> refitted(const Compiled& compiled, const NamedWe
   }
   model.graph = std::make_shared<const Graph>(replay_weights(*model.graph, fresh, params.held));
   if (narrows_to_fp16(model.config)) require_nothing_to_vanish(*compiled.model.graph, *model.graph);
+  model.faint_limits = faint_limits_of(*model.graph, model);
+  require_padding_to_stay_unread(*model.graph, model.config, precision_host_for(model));
   if (rests_on_data(model)) {
     const RangeFit fit =
         require_ranges_to_fit(*compiled.model.graph, *model.graph, {model.fitting_inputs, model.calibrated_losses},

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_models import reloaded_and_exported
+from onnx_models import normal, oracle, reloaded_and_exported
 from padded_encoder import FORMS, VOCABULARY, WIDTH, assert_real_positions_match, encoder, feed_of, masks
 
 import tensorkiln
@@ -36,6 +36,79 @@ def test_every_matmul_runs_on_the_packed_tokens(tmp_path, form):
 def test_a_model_that_reads_its_padding_is_refused(form):
     with pytest.raises(tensorkiln.Error, match=r"changes the output .* Build without padding_mask"):
         tensorkiln.build(encoder(**form), device="cpu", padding_mask="mask")
+
+
+POOLINGS = {
+    "maximum": "ReduceMax<keepdims = 0>(chosen, axis1)",
+    "maximum after a sum": "ReduceMax<keepdims = 0>(lowered, axis1)",
+    "softmax": "ReduceSum<keepdims = 0>(weighted, axis1)",
+    "first": "Gather<axis = 1>(tokens, zero)",
+    "last": "Gather<axis = 1>(tokens, minus_one)",
+    "last real": "GatherND<batch_dims = 1>(tokens, last_real)",
+}
+BEFORE_POOLING = """spaces = Unsqueeze(low, axis2)  lowered = Add(tokens, spaces)
+    is_real = Cast<to = 9>(shares)  chosen = Where(is_real, tokens, lowest)
+    attention = Softmax<axis = 1>(lowered)  weighted = Mul(attention, tokens)
+    zero = Constant<value_int = 0>()  minus_one = Constant<value_int = -1>()
+    counts = ReduceSum(mask, axis1)  last_real = Add(counts, minus_one)"""
+
+
+@pytest.mark.parametrize("pooling", POOLINGS)
+def test_pooling_is_right_wherever_the_padding_is(device, pooling):
+    model = encoder(before_pooling=BEFORE_POOLING, pooling=POOLINGS[pooling])
+    engine = tensorkiln.build(model, device=device, padding_mask="mask", optimization_level=0)
+    for feed in map(feed_of, masks(WIDTH)):
+        (tokens, pooled), actual = oracle(model).run(None, feed), engine.run(feed)
+        is_real, has_tokens = feed["mask"][..., None], feed["mask"].any(axis=1)
+        np.testing.assert_allclose(actual["tokens"], tokens * is_real, atol=2e-5)
+        np.testing.assert_allclose(actual["pooled"][has_tokens], pooled[has_tokens], atol=2e-5)
+        # All of a row with no token has had -10000 added, which leaves three decimals.
+        np.testing.assert_allclose(actual["pooled"][~has_tokens], pooled[~has_tokens], rtol=1e-3, atol=1e-2)
+
+
+MEAN = "ReduceMean<keepdims = 0>(tokens, axis1)"
+
+
+@pytest.mark.parametrize(
+    ("form", "settings"),
+    [
+        ({"pooling": MEAN}, {"dims": {"length": (1, 1, 64)}}),
+        ({"pooling": MEAN, "shape": "1, 2", "mask_shape": "1, 2"}, {}),
+        ({"before_pooling": "start = Slice(tokens, axis0, axis2, axis1)", "pooling": "Flatten(start)"}, {}),
+        (
+            {
+                "before_pooling": f"total = ReduceSum<keepdims = 0>(kept, axis1)  huge = Mul(total, lowest)  mean = {MEAN}",
+                "pooling": "Concat<axis = 1>(huge, mean)",
+            },
+            {},
+        ),
+    ],
+    ids=["tuned for one token", "two tokens", "the first two", "beside large values"],
+)
+def test_reads_of_padding_that_one_mask_would_miss_are_refused(form, settings):
+    with pytest.raises(tensorkiln.Error, match="changes the output 'pooled'"):
+        tensorkiln.build(encoder(**form), device="cpu", padding_mask="mask", **settings)
+
+
+def test_tokens_may_be_on_any_axis_of_an_output():
+    model, feed = encoder(pooling="Transpose<perm = [0, 2, 1]>(tokens)"), feed_of(masks(9)[2])
+    turned = tensorkiln.build(model, device="cpu", padding_mask="mask").run(feed)["pooled"]
+    np.testing.assert_allclose(turned, oracle(model).run(["pooled"], feed)[0] * feed["mask"][:, None], atol=2e-5)
+
+
+def test_the_first_token_may_be_added_to_every_other():
+    model = encoder(dense="first = Slice(n, axis0, axis1, axis1)  both = Add(n, first)  wide = MatMul(both, wd)")
+    engine = tensorkiln.build(model, device="cpu", padding_mask="mask")
+    for feed in map(feed_of, masks(9)):
+        assert_real_positions_match(list(engine.run(feed).values()), model, feed)
+
+
+def test_a_refit_is_refused_if_its_weights_read_the_padding():
+    model = encoder(before_pooling=f"mean = {MEAN}", pooling="MatMul(mean, head)")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros((WIDTH, 8), np.float32), "head"))
+    engine = tensorkiln.build(model, device="cpu", padding_mask="mask")
+    with pytest.raises(tensorkiln.Error, match=r"with the new weights.* changes the output 'pooled'"):
+        engine.refit({"head": normal(WIDTH, 8)})
 
 
 def test_a_model_that_gives_only_nan_cannot_be_checked():

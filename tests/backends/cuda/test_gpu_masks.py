@@ -13,6 +13,7 @@ NAN_FOR_NEGATIVE_IDS = {
     "embedding": """found = Gather(vocabulary, ids)  id = Cast<to = 1>(ids)  root = Sqrt(id)  small = Tanh(root)
     column = Unsqueeze(small, axis2)  words = Add(found, column)"""
 }
+FIRST_TOKEN = {"pooling": "Slice(tokens, axis0, axis1, axis1)"}
 CAUSAL = {
     "preparing": """first = Constant<value_int = 0>()  step = Constant<value_int = 1>()
     end = Squeeze(count)  at_key = Range(first, end, step)  at_query = Unsqueeze(at_key, axis1)
@@ -54,6 +55,16 @@ def test_skipped_rows_may_hold_anything(cuda, batch, length, form, settings):
             engine.run({"ids": np.full((batch, length), -1), "mask": np.ones_like(feed["mask"])})
         atol = 2e-2 if settings["precision"] == "fp16" else 5e-5
         assert_real_positions_match(list(engine.run(feed).values()), model, feed, atol)
+
+
+def test_rows_that_run_whole_keep_the_models_own_mask(cuda):
+    model = encoder(width=256, shape="24, 300", mask_shape="24, 300", **FIRST_TOKEN)
+    engine = build(model, precision="fp16")
+    right, left = left_and_right_padding(24, 300)[:2]
+    feed = feed_of(np.where(np.arange(24)[:, None] % 2, right, left))
+    (tokens, first), actual = oracle(model).run(None, feed), engine.run(feed)
+    np.testing.assert_allclose(actual["tokens"], tokens * feed["mask"][..., None], atol=2e-2)
+    np.testing.assert_allclose(actual["pooled"], first, atol=2e-2)
 
 
 @pytest.mark.parametrize("form", [{}, RELATIVE_BIAS_AND_UNFUSED_HEADS], ids=["packed", "unpacked"])
