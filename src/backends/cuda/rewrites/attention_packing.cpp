@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "backends/cuda/rewrites/rewrites.hpp"
+#include "backends/operand.hpp"
 #include "backends/reference/reference.hpp"
 #include "passes/match.hpp"
 #include "passes/passes.hpp"
@@ -10,14 +11,9 @@
 namespace kiln::cuda {
 namespace {
 
-Value before_reshapes(Value value) {
-  while (value.as<op::Reshape>()) value = value.input(0);
-  return value;
-}
-
 /// What `Where(is_padding, fill, value)` chooses from, if `chosen` is that. Passes may have merged it with other work.
 Value unless_padding(Value chosen, Value is_padding) {
-  const bool matches = chosen.as<op::Where>() && before_reshapes(chosen.input(0)) == before_reshapes(is_padding);
+  const bool matches = chosen.as<op::Where>() && dense(chosen.input(0)).buffer == dense(is_padding).buffer;
   return matches ? chosen.input(2) : Value();
 }
 
@@ -31,7 +27,7 @@ struct PackedOperands {
     if (!bias.as<op::Where>()) return std::nullopt;
     PackedOperands packed{.is_padding = bias.input(0), .bias = bias.input(2)};
     for (const Value input : std::span(attention.inputs).first(3)) {
-      const Value gathered = unless_padding(before_reshapes(input), packed.is_padding);
+      const Value gathered = unless_padding(dense(input).buffer, packed.is_padding);
       if (!gathered || !gathered.as<op::Gather>() || gathered.input(0).dim(0) != rows) return std::nullopt;
       packed.heads.push_back(gathered.input(0));
       packed.slots = gathered.input(1);
@@ -48,7 +44,7 @@ class AttentionPacker {
 
   Replacement replace(Rewriter& rewriter, const Node& node) {
     if (!node.op.is<op::Gather>()) return {};
-    const Node& old = before_reshapes(node.inputs[0]).node();
+    const Node& old = dense(node.inputs[0]).buffer.node();
     const auto* padded = old.op.as<op::Attention>();
     if (padded == nullptr || !padded->padded) return {};
     const std::optional<PackedOperands> found = PackedOperands::of(old, node.output().dim(0));

@@ -17,7 +17,8 @@ bool pays_to_group(const Node& node, std::int64_t pixels, const Lowering& loweri
   // An image is repacked, and a row of its window, with the padding between pixels, should stay within one K step.
   if (pixel_bytes < 16) return columns <= 128 && row_bytes * window.strides[0] + 16 <= kStepBytes;
   // Reading patches is better, for the layers that can.
-  if (pixel_bytes >= 32 && filter[0] % 16 == 0 && conv.pad_value == 0) return false;
+  const bool fits_patch = window.strides[0] == 1 && std::max(filter[1], filter[2]) - 1 <= PatchFilter::kFarthestReach;
+  if (fits_patch && pixel_bytes >= 32 && filter[0] % 16 == 0 && conv.pad_value == 0) return false;
   // Otherwise K grows, which only a layer that fills the GPU many times over can afford.
   return pixels == 2 && stride == 1 && columns <= 64 && columns * filter[1] * row_bytes <= kResidentBytes &&
          product(node.output().shape()).evaluate(lowering.shapes[0]) >= kManyPixels * filter[0];

@@ -167,7 +167,6 @@ int length_of(const Program& program) {
 }
 
 PatchFilter patch_filter(const Plan& plan) {
-  constexpr std::int64_t kFarthestReach = 4;
   const auto is_plain = [](const Term& term) {
     return term.weights && !term.is_matrix && term.repack.empty() && term.axes[0].stride == 1 &&
            term.axes[1].stride == 1;
@@ -175,7 +174,8 @@ PatchFilter patch_filter(const Plan& plan) {
   if (plan.output.shape.size() != 4 || !std::ranges::all_of(plan.terms, is_plain)) return {};
   const auto& [y, x] = plan.terms[0].axes;
   const std::int64_t reach_x = (x.taps - 1) * x.dilation, reach_y = (y.taps - 1) * y.dilation;
-  if ((plan.terms.size() > 1 && !plan.reads_concat()) || std::max(reach_x, reach_y) > kFarthestReach) return {};
+  if ((plan.terms.size() > 1 && !plan.reads_concat()) || std::max(reach_x, reach_y) > PatchFilter::kFarthestReach)
+    return {};
   return {static_cast<int>(x.taps * y.taps), static_cast<int>(reach_x), static_cast<int>(reach_y)};
 }
 

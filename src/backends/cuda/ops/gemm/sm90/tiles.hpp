@@ -11,6 +11,7 @@ namespace kiln::cuda::hopper {
 
 /// Of a convolution that can read its input in patches; any other has one tap.
 struct PatchFilter {
+  static constexpr std::int64_t kFarthestReach = 4;
   int taps = 1, reach_x = 0, reach_y = 0;
 };
 
