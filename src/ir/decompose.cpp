@@ -46,7 +46,11 @@ Value spell_attention(Builder& b, const op::Attention& attention, const std::vec
   Value scores = mul(b, b.add(op::MatMul{true, unrounded}, {q, k}), attention.scale);
   if (const double cap = attention.softcap; cap > 0)
     scores = mul(b, unary(b, UnaryFn::kTanh, divide(b, scores, cap)), cap);
-  if (in.size() > 3) scores = add(b, scores, cast(b, in[3], scores.dtype()));
+  if (in.size() > 3) {
+    const Value bias = cast(b, in[3], scores.dtype());
+    scores = add(b, scores, bias);
+    if (attention.selects) scores = where(b, less_than(b, bias, op::Attention::kSelectedBias), bias, scores);
+  }
   const Value hidden = scalar(b, scores.dtype(), -INFINITY);
   if (attention.causal) {
     const Value query = unsqueeze(b, b.add(op::Iota{queries}), {1});

@@ -79,6 +79,7 @@ class AttentionMatch {
     for (Value& operand : operands) operand = merged_transpose(b_, operand, {0, 2, 1, 3});
     for (const Step& step : steps_) {
       attention.scale *= step.factor;
+      attention.selects = attention.selects || step.result.as<op::Where>();
       attention.softcap = is(step.result, UnaryFn::kTanh) ? 1 : attention.softcap * step.factor;
     }
     if (const Value bias = build_bias()) operands.push_back(bias);

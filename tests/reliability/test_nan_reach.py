@@ -93,3 +93,24 @@ def test_int8_refuses_a_nan_rather_than_make_it_a_number(device, name):
         with pytest.raises(ValueError, match="a NaN is rounded to INT8"):
             engine.run([spoilt])
     np.testing.assert_array_equal(engine.run([x])["y"], clean)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("fill", [-np.inf, -1e9])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 70), (6, 6), (256, 512)])
+def test_attention_never_sees_a_score_that_a_where_replaced(device, precision, fill, queries, keys):
+    model = parse(
+        f"""g (float[1, 2, {queries}, 64] q, float[1, 2, 64, {keys}] k, float[1, 2, {keys}, 64] v,
+               bool[{queries}, {keys}] seen) => (float[] y) {{
+            raw = MatMul(q, k)  scores = Where(seen, raw, fill)  weights = Softmax(scores)  y = MatMul(weights, v)
+        }}""",
+        fill=np.float32(fill),
+    )
+    q, k, v = normal(1, 2, queries, 64) / 8, normal(1, 2, 64, keys, seed=1), normal(1, 2, keys, 64, seed=2)
+    seen = np.arange(keys) % 3 != 1
+    weights = np.exp(q @ k[..., seen])
+    expected = weights / weights.sum(-1, keepdims=True) @ v[:, :, seen]
+    k[..., 1], k[..., 4] = np.nan, np.inf
+    engine = tensorkiln.build(model, device=device, precision=precision, optimization_level=0)
+    assert device == "reference" or "Attention" in [layer.op for layer in engine.layers]
+    np.testing.assert_allclose(engine.run([q, k, v, np.tile(seen, (queries, 1))])["y"], expected, atol=5e-3)

@@ -140,7 +140,8 @@ class AttentionRun {
     if (op_.softcap > 0) device_->routines.scaled_tanh(row, static_cast<float>(op_.scale / op_.softcap), count);
     device_->routines.softmax(op_.zero_hidden ? SoftmaxKind::kZeroHidden : SoftmaxKind::kPlain, row,
                               static_cast<float>(op_.softcap > 0 ? op_.softcap : op_.scale),
-                              bias_row(arguments, batch, head, query, spare), row, count);
+                              bias_row(arguments, batch, head, query, spare),
+                              op_.selects ? float{op::Attention::kSelectedBias} : -HUGE_VALF, row, count);
     std::fill(row + count, row + keys, count > 0 || op_.zero_hidden ? 0 : NAN);
   }
 

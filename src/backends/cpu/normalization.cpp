@@ -11,7 +11,7 @@ Runner plan_softmax(Device& device, const op::Softmax& op, const Arguments& shap
   return {[&device, split, kind](const Arguments& arguments) {
     device.for_ranges(split.outer, 2 * split.count + 50, [&](Index first, Index end, int /*thread*/) {
       for (Index at = first * split.count; at < end * split.count; at += split.count) {
-        device.routines.softmax(kind, arguments.inputs[0].as<float>() + at, 1, nullptr,
+        device.routines.softmax(kind, arguments.inputs[0].as<float>() + at, 1, nullptr, 0,
                                 arguments.outputs[0].as<float>() + at, split.count);
       }
     });

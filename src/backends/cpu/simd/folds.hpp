@@ -154,10 +154,12 @@ KILN_INLINE void map_run(float* out, Index count, Function function) {
   store_first(out + i, last, count - i);
 }
 
-inline void softmax(SoftmaxKind kind, const float* in, float scale, const float* bias, float* out, Index count) {
+inline void softmax(SoftmaxKind kind, const float* in, float scale, const float* bias, float selected, float* out,
+                    Index count) {
   Floats peaks = splat(-kInfinity);
   map_run(out, count, [&](auto fetch, Words lanes) {
-    const Floats x = bias != nullptr ? mul_add(fetch(in), splat(scale), fetch(bias)) : fetch(in) * scale;
+    const auto biased = [&](Floats b) { return b < selected ? b : mul_add(fetch(in), splat(scale), b); };
+    const Floats x = bias != nullptr ? biased(fetch(bias)) : fetch(in) * scale;
     peaks = at_least(peaks, lanes ? x : peaks);
     return x;
   });

@@ -258,8 +258,9 @@ struct Routines {
   float (*fold_run)(Fold fold, const float* in, Index count);
   /// The dot products of `vector` with `count` rows of that `length`, which lie `stride` elements apart.
   void (*dot_rows)(const float* vector, Index length, const float* rows, Index stride, Index count, float* out);
-  /// Of `in * scale + bias`. `bias` may be null, and `out` may be `in`.
-  void (*softmax)(SoftmaxKind kind, const float* in, float scale, const float* bias, float* out, Index count);
+  /// Of `in * scale + bias`. `bias` may be null, and `out` may be `in`. A bias below `selected` replaces its element.
+  void (*softmax)(SoftmaxKind kind, const float* in, float scale, const float* bias, float selected, float* out,
+                  Index count);
   /// Replaces each x by tanh(x * scale).
   void (*scaled_tanh)(float* row, float scale, Index count);
   /// `scale` and `bias` may be null.

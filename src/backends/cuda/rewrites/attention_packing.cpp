@@ -65,8 +65,11 @@ class AttentionPacker {
     }
     operands.insert(operands.end(), {key_bias, spans});
     b.set_sources(old.sources);
-    const op::Attention packed{
-        .scale = padded->scale, .zero_hidden = true, .softcap = padded->softcap, .longest_span = tokens[1]};
+    const op::Attention packed{.scale = padded->scale,
+                               .zero_hidden = true,
+                               .softcap = padded->softcap,
+                               .longest_span = tokens[1],
+                               .selects = padded->selects};
     return {reshape(b, b.add(packed, operands), node.output().shape())};
   }
 

@@ -15,6 +15,12 @@ DEV f32 scaled_score(f32 product) {
   return cap > 0 ? cap * tanhf(score * (1 / cap)) : score;
 }
 
+/// `kSelectedBias` is 0 unless the bias stands for a Where.
+template <class C>
+DEV f32 with_bias(f32 score, f32 bias) {
+  return C::kSelectedBias < 0 && bias < f32(C::kSelectedBias) ? bias : score + bias;
+}
+
 /// What a query's values are multiplied by, when its weights add up to `sum`.
 template <class C>
 DEV f32 share_of_one(f32 sum, bool has_keys) {

@@ -36,7 +36,7 @@ struct RunningSoftmax {
     UNROLL
     for (int e = 0; e < kCount / 4; ++e) {
       f32& score = scores[e / 2][2 * r + e % 2];
-      if (!Tile::kLateScale) score = scaled_score<C>(score) + bias_of(r, e);
+      if (!Tile::kLateScale) score = with_bias<C>(scaled_score<C>(score), bias_of(r, e));
       if (!kWhole && key_of(e) >= visible) score = -infinity();
       highest = fmaxf(highest, score);
     }

@@ -48,7 +48,10 @@ struct PipelineSoftmax {
       for (int r = 0; r < 2; ++r) {
         const auto bias = p.bias(tile.batch, tile.head, row(r), key, Width<kWidth>());
         UNROLL
-        for (int j = 0; j < kWidth; ++j) scores[e / 2][2 * r + e % 2 + j] += f32(widen(bias.at[j]));
+        for (int j = 0; j < kWidth; ++j) {
+          f32& score = scores[e / 2][2 * r + e % 2 + j];
+          score = with_bias<C>(score, widen(bias.at[j]));
+        }
       }
     }
   }
