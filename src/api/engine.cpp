@@ -199,7 +199,8 @@ void Engine::save(const std::string& path) const {
 
 void export_onnx(const Engine& engine, const std::string& path) {
   const auto compiled = settled(engine.impl(), "export");
-  write_file(path, to_onnx(*compiled->model.graph, reference::evaluate, compiled->model.absent_axes));
+  write_file(path, to_onnx(*compiled->model.graph, reference::evaluate, compiled->model.absent_axes,
+                           compiled->model.metadata));
 }
 
 std::vector<std::byte> Engine::serialize() const {

@@ -99,13 +99,24 @@ std::string GraphWriter::write_random(const Node& node, const op::Random& random
 }
 
 std::string GraphWriter::write_movement(const Node& node) {
+  const DType dtype = node.output().dtype();
+  Tensors in = operands(node);
+  if (!is_fp8(dtype) || node.op.is<op::Reshape>() || node.op.is<op::Transpose>()) return write_movement(node, in);
+  // ONNX's other ops take no 8-bit floats. Float32 holds each of those exactly.
+  for (std::size_t i = 0; i < in.size(); ++i) {
+    if (node.inputs[i].dtype() == dtype) in[i] = text_.cast(in[i], dtype, DType::kFloat32);
+  }
+  return text_.cast(write_movement(node, in), DType::kFloat32, dtype);
+}
+
+std::string GraphWriter::write_movement(const Node& node, const Tensors& in) {
   const Op& op = node.op;
-  const Tensors in = operands(node);
   if (const auto* a = op.as<op::Reshape>()) return reshaped(in[0], a->shape);
   if (const auto* a = op.as<op::Transpose>()) return text_.transpose(in[0], a->perm);
   if (const auto* a = op.as<op::Expand>()) return text_.node("Expand", {in[0], text_.sizes(a->shape)});
   if (const auto* a = op.as<op::Concat>()) {
-    if (!is_turned(node.inputs[0])) return text_.node("Concat", in, {{"axis", a->axis}});
+    if (!is_turned(node.inputs[0]) || is_fp8(node.output().dtype()))
+      return text_.node("Concat", in, {{"axis", a->axis}});
     const int rank = node.output().rank(), axis = a->axis == rank - 1 ? 1 : a->axis == 0 ? 0 : a->axis + 1;
     Tensors parts;
     for (const Value part : node.inputs) parts.push_back(channels_first(part, rank));
@@ -323,10 +334,11 @@ int opset_for(const Graph& graph) {
 
 }  // namespace onnx
 
-std::string to_onnx(const Graph& graph, Evaluator evaluator, const std::map<std::string, Shape>& absent_axes) {
+std::string to_onnx(const Graph& graph, Evaluator evaluator, const std::map<std::string, Shape>& absent_axes,
+                    const std::map<std::string, std::string>& metadata) {
   const Graph lowered = onnx::lower_for_onnx(graph, evaluator);
   return onnx::encode_model(onnx::GraphWriter(lowered, {}, evaluator).write(true, {}, absent_axes),
-                            onnx::opset_for(lowered));
+                            onnx::opset_for(lowered), metadata);
 }
 
 }  // namespace kiln

@@ -213,13 +213,18 @@ std::string GraphText::finish(const std::vector<NamedType>& inputs, const std::v
   return encoded;
 }
 
-std::string encode_model(const std::string& graph, int opset) {
+std::string encode_model(const std::string& graph, int opset, const std::map<std::string, std::string>& metadata) {
   std::string encoded;
   pbf_writer writer(encoded);
   writer.add_int64(1, kWrittenIrVersion + std::clamp(opset - 22, 0, 3));  // Opsets 23 to 25 each came with a new one.
   writer.add_string(2, "tensorkiln");
   writer.add_message(7, graph);
   pbf_writer(writer, 8).add_int64(2, opset);
+  for (const auto& [key, value] : metadata) {
+    pbf_writer entry(writer, 14);
+    entry.add_string(1, key);
+    entry.add_string(2, value);
+  }
   return encoded;
 }
 

@@ -90,6 +90,6 @@ class GraphText {
   std::map<std::string, std::string> sizes_;                     ///< By their text.
 };
 
-std::string encode_model(const std::string& graph, int opset);
+std::string encode_model(const std::string& graph, int opset, const std::map<std::string, std::string>& metadata);
 
 }  // namespace kiln::onnx

@@ -22,6 +22,7 @@ class GraphWriter {
   void move_steps(const Node& node);
   Tensors write_control(const Node& node);
   std::string write_movement(const Node& node);
+  std::string write_movement(const Node& node, const Tensors& in);
   std::string write_resize(const Node& node, const op::Resize& resize);
   std::string write_random(const Node& node, const op::Random& random);
   std::string reshaped(const std::string& x, const Shape& shape);

@@ -45,3 +45,8 @@ def test_params_stand_in_for_an_onnx_models_initializers(text_model):
         tensorkiln.build(path, params={"w": np.ones(3, np.float32)})
     with pytest.raises(tensorkiln.InvalidError, match="'v', which is no initializer"):
         tensorkiln.build(path, params={"v": np.ones(2, np.float32)})
+
+
+def test_an_export_keeps_it(model, tmp_path):
+    tensorkiln.export_onnx(tensorkiln.build(model, optimization_level=0), tmp_path / "exported.onnx")
+    assert {entry.key: entry.value for entry in onnx.load(tmp_path / "exported.onnx").metadata_props} == PAIRS
