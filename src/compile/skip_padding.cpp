@@ -29,15 +29,18 @@ using Pattern = std::string_view;
 /// A gap shows a sequence that the mask is not about, even a causal one. The position that the count picks is real.
 constexpr Pattern kGapThenPadding = "11101110", kPaddingThenGap = "01110111";
 constexpr Pattern kEveryKindOfRow[] = {kGapThenPadding, "10000000", "11111100", "00000001", "00111111", "00000000"};
-constexpr std::int64_t kShortestRow = 8, kLongestRow = 16;
+constexpr std::int64_t kShortRow = 16;
+/// One token in a long row shows a read of any later, or earlier, position.
+constexpr Pattern kLongRows[] = {"10000000", "00000001"};
+constexpr std::int64_t kLongRow = 128;
 
 bool is_real_in(Pattern pattern, std::int64_t position, std::int64_t length) {
   if (position == 0 || position == length - 1) return (position == 0 ? pattern.front() : pattern.back()) == '1';
   return pattern[1 + (position - 1) * (std::ssize(pattern) - 2) / (length - 2)] == '1';
 }
 
-/// Small sizes, but with rows long enough for every pattern if the graph takes those.
-Bindings sizes_to_compare(const Graph& graph, Value mask, const PrecisionHost& host) {
+/// Small sizes, but with rows as near to `row` as the graph takes.
+Bindings sizes_to_compare(const Graph& graph, Value mask, std::int64_t row, const PrecisionHost& host) {
   const std::optional<Bindings> small = host.small_sizes(graph);
   if (!small)
     refuse("padding_mask: no usual shape suits the model, so its answers cannot be compared; give one as `opt`");
@@ -47,9 +50,9 @@ Bindings sizes_to_compare(const Graph& graph, Value mask, const PrecisionHost& h
     if (port.value.rank() < 2) continue;
     const Dim& size = port.value.dim(1);
     if (size.is_constant() || size.evaluate(*small) != length) continue;
-    wanted.set(size.symbol_name(), std::clamp(std::clamp(length, kShortestRow, kLongestRow), size.min(), size.max()));
+    wanted.set(size.symbol_name(), std::clamp(row, size.min(), size.max()));
   }
-  return choose_small_sizes(graph, {wanted}).value_or(*small);
+  return choose_small_sizes(graph, {wanted}, row).value_or(*small);
 }
 
 /// `expected`, with zeros where `packed` has them at padding: along any axis that may be the mask's length.
@@ -74,22 +77,33 @@ Tensor without_skipped(const Tensor& expected, const Tensor& packed, const Tenso
 class Comparison {
  public:
   Comparison(const Graph& whole, const Config& config, const PrecisionHost& host)
-      : whole_(whole),
-        config_(config),
-        host_(host),
-        mask_(mask_index(whole, config)),
-        feed_(MadeUpInputs(whole, config).feed(sizes_to_compare(whole, whole.inputs()[mask_].value, host), {})),
-        run_whole_(compiled(whole)) {}
+      : whole_(whole), config_(config), host_(host), mask_(mask_index(whole, config)), run_whole_(compiled(whole)) {}
 
-  /// What skipping changes on such rows, for a message; or nothing.
-  std::optional<std::string> change_by(const Graph& packed, std::span<const Pattern> patterns) const {
+  std::vector<Feed> rows_like(Pattern pattern) const { return feeds_with({&pattern, 1}, kShortRow); }
+
+  std::vector<Feed> every_kind_of_row() const {
+    std::vector<Feed> feeds = feeds_with(kEveryKindOfRow, kShortRow);
+    for (Feed& feed : feeds_with(kLongRows, kLongRow)) {
+      if (feed[mask_].shape()[1] > feeds[0][mask_].shape()[1]) feeds.push_back(std::move(feed));
+    }
+    return feeds;
+  }
+
+  /// What skipping changes on these inputs, for a message; or nothing.
+  std::optional<std::string> change_by(const Graph& packed, const std::vector<Feed>& feeds) const {
     const Runner run_packed = compiled(packed);
     const ErrorMeter meter(whole_, {});
     std::vector<double> worst(whole_.outputs().size());
     RunResults answers;
-    for (const Feed& feed : feeds_with(patterns)) {
+    for (const Feed& feed : feeds) {
+      try {
+        answers.push_back(run_whole_(feed));
+      } catch (const ValueError&) {
+        if (feed[mask_].shape() == feeds[0][mask_].shape()) throw;
+        continue;  // The long rows are beyond its table of positions.
+      }
       const std::vector<Tensor> actual = run_packed(feed);
-      std::vector<Tensor> expected = answers.emplace_back(run_whole_(feed));
+      std::vector<Tensor> expected = answers.back();
       for (std::size_t i = 0; i < expected.size(); ++i)
         expected[i] = without_skipped(expected[i], actual[i], feed[mask_]);
       std::ranges::transform(worst, meter.errors({expected}, {actual}), worst.begin(), std::ranges::max);
@@ -114,8 +128,10 @@ class Comparison {
   Runner compiled(const Graph& graph) const { return host_.compile_unrounded(copy_graph(graph, reference::evaluate)); }
 
   /// As few as have a row for each pattern.
-  std::vector<Feed> feeds_with(std::span<const Pattern> patterns) const {
-    const Tensor& like = feed_[mask_];
+  std::vector<Feed> feeds_with(std::span<const Pattern> patterns, std::int64_t row) const {
+    const Bindings sizes = sizes_to_compare(whole_, whole_.inputs()[mask_].value, row, host_);
+    const Feed usual = MadeUpInputs(whole_, config_).feed(sizes, {});
+    const Tensor& like = usual[mask_];
     const std::int64_t length = like.shape()[1];
     std::vector<Feed> feeds;
     for (std::int64_t first = 0; first < std::ssize(patterns); first += std::max<std::int64_t>(like.shape()[0], 1)) {
@@ -123,7 +139,7 @@ class Comparison {
       for (std::int64_t token = 0; token < like.size(); ++token) {
         is_real.push_back(is_real_in(patterns[(first + token / length) % patterns.size()], token % length, length));
       }
-      feeds.emplace_back(feed_)[mask_] = Tensor::from_doubles(like.dtype(), like.shape(), is_real);
+      feeds.emplace_back(usual)[mask_] = Tensor::from_doubles(like.dtype(), like.shape(), is_real);
     }
     return feeds;
   }
@@ -132,7 +148,6 @@ class Comparison {
   const Config& config_;
   const PrecisionHost& host_;
   std::size_t mask_;
-  Feed feed_;
   Runner run_whole_;
 };
 
@@ -163,13 +178,13 @@ Graph skip_padding(Graph graph, const Config& config, const PrecisionHost& host)
         printable(config.padding_mask));
   }
   const Comparison comparison(graph, config, host);
-  const std::optional<std::string> change = comparison.change_by(*anywhere, kEveryKindOfRow);
+  const std::optional<std::string> change = comparison.change_by(*anywhere, comparison.every_kind_of_row());
   if (!change) return std::move(*anywhere);
   for (const auto& [skipping, gapped] :
        {std::pair(Skipping::kAfterTokens, kGapThenPadding), std::pair(Skipping::kBeforeTokens, kPaddingThenGap)}) {
-    if (comparison.change_by(*anywhere, {&gapped, 1})) continue;
+    if (comparison.change_by(*anywhere, comparison.rows_like(gapped))) continue;
     Graph packed = pack(skipping).value();
-    if (!comparison.change_by(packed, kEveryKindOfRow)) return packed;
+    if (!comparison.change_by(packed, comparison.every_kind_of_row())) return packed;
   }
   refuse(
       "padding_mask: {}, so the model reads them, as a mean over all positions does. Build without padding_mask, or "
@@ -180,7 +195,8 @@ Graph skip_padding(Graph graph, const Config& config, const PrecisionHost& host)
 void require_padding_to_stay_unread(const Graph& refitted, const Config& config, const PrecisionHost& host) {
   if (config.padding_mask.empty()) return;
   const Graph whole = keeping_all_tokens(refitted, reference::evaluate);
-  if (const auto change = Comparison(whole, config, host).change_by(refitted, kEveryKindOfRow)) {
+  const Comparison comparison(whole, config, host);
+  if (const auto change = comparison.change_by(refitted, comparison.every_kind_of_row())) {
     refuse("with the new weights, {}. Build the model again, without padding_mask", *change);
   }
 }

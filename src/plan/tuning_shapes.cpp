@@ -263,7 +263,8 @@ std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vect
   return shapes;
 }
 
-std::optional<Bindings> choose_small_sizes(const Graph& graph, const std::vector<Bindings>& preferred) {
+std::optional<Bindings> choose_small_sizes(const Graph& graph, const std::vector<Bindings>& preferred,
+                                           std::int64_t longest) {
   const Constraints constraints(graph);
   Bindings optimal = optimal_sizes(graph, preferred, constraints);
   const bool is_runnable = constraints.repair(optimal);
@@ -271,7 +272,7 @@ std::optional<Bindings> choose_small_sizes(const Graph& graph, const std::vector
     return product(shape).evaluate(sizes) == 0 && (!is_runnable || product(shape).evaluate(optimal) > 0);
   };
   // A batch is on the first axis, and may be 1. Sound needs thousands of samples before it gives one frame.
-  for (std::int64_t most = 32; most <= 1 << 16; most *= 2) {
+  for (std::int64_t most = longest; most <= 1 << 16; most *= 2) {
     Bindings sizes = optimal;
     for (const Port& port : graph.inputs()) {
       for (int axis = 0; axis < port.value.rank(); ++axis) {

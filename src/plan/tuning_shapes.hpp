@@ -24,6 +24,8 @@ std::optional<Bindings> sizes_of_one_token(const Model& model, const StateLayout
 std::vector<Bindings> shapes_for_subgraph(const Graph& subgraph, const std::vector<Bindings>& outer);
 
 /// Sizes at which a graph runs quickly, and no tensor is empty that need not be; nothing if it takes none that we try.
-std::optional<Bindings> choose_small_sizes(const Graph& graph, const std::vector<Bindings>& preferred);
+/// Axes other than the batch are cut to `longest` first.
+std::optional<Bindings> choose_small_sizes(const Graph& graph, const std::vector<Bindings>& preferred,
+                                           std::int64_t longest = 32);
 
 }  // namespace kiln

@@ -82,8 +82,15 @@ MEAN = "ReduceMean<keepdims = 0>(tokens, axis1)"
             },
             {},
         ),
+        (
+            {
+                "before_pooling": "late = Constant<value_ints = [20]>()  tail = Slice(tokens, late, count, axis1)",
+                "pooling": "ReduceSum<keepdims = 0>(tail, axis1)",
+            },
+            {},
+        ),
     ],
-    ids=["tuned for one token", "two tokens", "the first two", "beside large values"],
+    ids=["tuned for one token", "two tokens", "the first two", "beside large values", "from the twentieth"],
 )
 def test_reads_of_padding_that_one_mask_would_miss_are_refused(form, settings):
     with pytest.raises(tensorkiln.Error, match="changes the output 'pooled'"):
@@ -126,6 +133,14 @@ def test_a_mask_of_another_shape_than_the_tokens_is_refused():
     engine = tensorkiln.build(encoder(**FORMS["a mask with sizes of its own"]), device="cpu", padding_mask="mask")
     with pytest.raises(tensorkiln.Error, match="one entry for each token"):
         engine.run({"ids": np.zeros((2, 6), np.int64), "mask": np.ones((1, 6), np.int64)})
+
+
+def test_an_fp8_engine_exports_its_packing():
+    feed = feed_of(masks(40)[0])
+    data = [{**feed, "ids": np.random.default_rng(seed).integers(0, VOCABULARY, (4, 40))} for seed in range(12)]
+    engine = tensorkiln.build(encoder(), device="cpu", padding_mask="mask", precision="fp8", calibration=data)
+    assert "fp8" in "".join(layer.precision for layer in engine.layers)
+    assert_real_positions_match(reloaded_and_exported(engine)[1].run(None, feed), encoder(), feed, atol=0.3)
 
 
 def test_a_refit_and_int8_skip_padding_too():
