@@ -30,7 +30,7 @@ from varied_networks import VARIED, model_path
 
 import tensorkiln
 
-TURN_SECONDS = 60
+TURN_SECONDS = 200
 TABLE = ["resnet50_random:1,8,128", "resnet50_random:1,128,512,2048:int8", "mobilenet_v2:1"] + [
     f"{name}:1,32"
     for name in ("bert_base", "vit_b16", "efficientnet_b0", "convnext_tiny", "resnext50", "densenet121", "unet")
