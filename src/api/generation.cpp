@@ -3,6 +3,7 @@
 #include <random>
 
 #include "api/loan.hpp"
+#include "api/prompt_parts.hpp"
 #include "backends/reference/random.hpp"
 #include "execute/decoder_inputs.hpp"
 #include "ir/compose.hpp"
@@ -47,10 +48,11 @@ class Generation::Impl {
   Impl(const Engine& engine, std::shared_ptr<Engine::Impl> impl, std::vector<Ints> prompts, GenerationOptions options)
       : engine_(std::move(impl)), options_(std::move(options)), has_ended_(prompts.size()) {
     check_generation(prompts, options_);
-    const DecoderInputs inputs(*engine_->compiled(), options_.inputs);
+    DecoderInputs inputs(*engine_->compiled(), options_.inputs);
     for (const Ints& prompt : prompts) {
       for (const std::int64_t token : prompt) inputs.check_token(token);
     }
+    choose_prompt_parts(engine, *engine_, prompts, inputs);
     std::random_device entropy;
     seed_ = options_.seed ? *options_.seed : std::uniform_int_distribution<std::int64_t>()(entropy);
 
@@ -139,6 +141,7 @@ class Generation::Impl {
     session.queue().use_stream({});
     const std::optional<Tensor> mask = state->kept_mask(session.queues());
     if (mask && mask->shape()[0] == std::ssize(batch.unread)) batch.padding = padding_in(*mask);
+    if (options_.state) require_same_source(batch, session, state);
     const std::int64_t length = std::ssize(batch.unread[0]);
     if (length <= batch.inputs.longest_step(state->length())) return read_unread(batch, session, state);
     state->check_length(state->length() + length);
@@ -151,11 +154,23 @@ class Generation::Impl {
     }
   }
 
+  /// An encoder runs once for each text, so a state that has begun would ignore a new input of its.
+  static void require_same_source(const TextBatch& batch, Session& session, const StateTurn& state) {
+    const std::optional<std::uint64_t> source = batch.inputs.first_step_fingerprint(session.queue());
+    if (state->length() == 0) state->first_step_inputs = source;
+    if (!state->first_step_inputs || state->first_step_inputs == source) return;
+    refuse("the state holds a text that began with other encoder inputs; reset it, or use a new state");
+  }
+
   void read_unread(TextBatch& batch, Session& session, const StateTurn& state) {
     const std::int64_t unread = std::ssize(batch.unread[0]);
     run_.padding = batch.padding;
     for (std::int64_t done = 0; done < unread; done += run_.length) {
       run_.past = state->length();
+      run_.dropped = state->dropped_tokens();
+      if (run_.dropped > 0 && !std::ranges::all_of(run_.padding, std::ranges::empty)) {
+        refuse("generate cannot go on from a padded batch once its sliding window is full; give each text a state");
+      }
       run_.length = std::min(unread - done, batch.inputs.longest_step(run_.past));
       run_.tokens.clear();
       for (const Ints& text : batch.unread) {

@@ -40,7 +40,10 @@ State Engine::state(std::optional<std::int64_t> max_length) const {
 
 State::State(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
-std::int64_t State::length() const { return StateTurn(*this, *impl_->engine)->length(); }
+std::int64_t State::length() const {
+  const StateTurn turn(*this, *impl_->engine);
+  return turn->length() + turn->dropped_tokens();
+}
 void State::reset() { StateTurn(*this, *impl_->engine)->reset(); }
 
 State State::copy() const {

@@ -1,9 +1,12 @@
 #include "execute/decoder_inputs.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "execute/feed.hpp"
+#include "ir/named_constants.hpp"
 #include "support/format.hpp"
+#include "support/hash.hpp"
 #include "support/numeric.hpp"
 
 namespace kiln {
@@ -37,15 +40,36 @@ bool is_summed(const Graph& graph, Value mask) {
   });
 }
 
-/// Whether nothing but GroupQueryAttention sees the mask, and nothing else could see the padding: another kind of
-/// state, a branch on the length, or positions that the model counts itself.
-bool takes_marked_padding(const Graph& graph, const StateLayout& layout, Value mask, bool is_given_positions) {
+/// Whether each state has a place for each token. Padding would stay in any other, where no mask hides it.
+bool keeps_every_position(const Graph& graph, const StateLayout& layout) {
+  return std::ranges::all_of(layout.slots, [&](const StateSlot& slot) {
+    if (!slot.growing_axis) return false;
+    const Dim& after = graph.outputs()[slot.output].value.dim(*slot.growing_axis);
+    const Dim& before = graph.inputs()[slot.input].value.dim(*slot.growing_axis);
+    return slot.cache || after - before == graph.inputs()[layout.decoder->tokens].value.dim(1);
+  });
+}
+
+/// The symbols of `sizes`, and those that the graph's guards tie to them.
+SymbolSet tied_symbols(const Graph& graph, const Shape& sizes) {
+  SymbolSet tied;
+  add_symbols(sizes, tied);
+  for (std::size_t known = 0; std::exchange(known, tied.size()) != tied.size();) {
+    for (const Guard& guard : graph.guards()) {
+      if (const Shape sides = {guard.a, guard.b}; mentions(sides, tied)) add_symbols(sides, tied);
+    }
+  }
+  return tied;
+}
+
+/// Whether nothing but GroupQueryAttention sees the mask, and nothing else could see the padding: a branch on the
+/// length, or positions that the model counts itself.
+bool takes_marked_padding(const Graph& graph, Value mask, bool is_given_positions) {
   const auto looks_up_angles = [](const Node* node) {
     return is_group_query_attention(node) && node->op.is<op::Gather>() && is_float(node->output().dtype());
   };
   return is_signed(mask.dtype()) && !graph.users(mask).empty() &&
          std::ranges::all_of(graph.users(mask), is_group_query_attention) &&
-         std::ranges::all_of(layout.slots, [](const StateSlot& slot) { return slot.growing_axis.has_value(); }) &&
          std::ranges::all_of(graph.nodes(), [](const Node* node) { return subgraphs_of(node->op).empty(); }) &&
          (is_given_positions || std::ranges::any_of(graph.nodes(), looks_up_angles));
 }
@@ -95,11 +119,14 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
   assign(std::string(kCacheFlag), Role::kHasPast, 1);
   if (has(Role::kMask)) {
     const Value mask = ports[std::ranges::find(feeds_, Role::kMask, &Feed::role) - feeds_.begin()].value;
-    takes_marked_padding_ = takes_marked_padding(*compiled.model.graph, layout, mask, has(Role::kPositions));
+    takes_marked_padding_ = takes_marked_padding(*compiled.model.graph, mask, has(Role::kPositions));
   }
   feeds_[layout.decoder->tokens].role = Role::kTokens;
   for (const StateSlot& slot : layout.slots) feeds_[slot.input].role = Role::kState;
 
+  keeps_every_position_ = keeps_every_position(*compiled.model.graph, layout);
+
+  const SymbolSet batches = tied_symbols(*compiled.model.graph, {tokens.dim(0)});
   std::vector<bool> is_given(ports.size());
   for (const auto& [name, tensor] : given) {
     const auto index = find_port(ports, name);
@@ -108,6 +135,8 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
     if (feed.role != Role::kGiven)
       refuse("generate fills the input '{}' itself; leave it out of `inputs`", printable(name));
     feed.given = tensor;
+    const Shape& shape = ports[*index].value.shape();
+    feed.has_row_for_each_text = !shape.empty() && (shape[0].max() == 1 || mentions(Shape{shape[0]}, batches));
     feed.emptied_axis = first_step_axis(compiled.model, ports[*index].name, tensor.shape().size());
     is_given[*index] = true;
   }
@@ -123,12 +152,21 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
   batch_ = tokens.dim(0);
   vocabulary_ = vocabulary_size(*compiled.model.graph, tokens);
   longest_input_ = std::max<std::int64_t>(tokens.dim(1).max(), 1);
+  longest_part_ = std::min(longest_input_, kLongestStep);
 }
 
 std::int64_t DecoderInputs::longest_step(std::int64_t past) const {
-  if (!has(Role::kHasPast)) return std::min(longest_input_, kLongestStep);
+  if (!has(Role::kHasPast)) return longest_part_;
   // The branch with a past is traced on one token, and often has no causal mask among several.
   return past == 0 ? longest_input_ : 1;
+}
+
+std::optional<std::uint64_t> DecoderInputs::first_step_fingerprint(Queue& queue) const {
+  std::optional<std::uint64_t> all;
+  for (const Feed& feed : feeds_) {
+    if (feed.emptied_axis) all = mix_hash(all.value_or(0), fingerprint_of(host_copy(feed.given.view(), queue)));
+  }
+  return all;
 }
 
 void DecoderInputs::check_token(std::int64_t token) const {
@@ -140,7 +178,7 @@ bool DecoderInputs::has(Role role) const { return std::ranges::count(feeds_, rol
 
 bool DecoderInputs::can_batch(std::int64_t texts, bool is_padded) const {
   const bool takes_padding = has(Role::kMask) && has(Role::kPositions) && !counts_mask_;
-  return texts <= batch_.max() && (!is_padded || takes_padding || takes_marked_padding_);
+  return texts <= batch_.max() && (!is_padded || (keeps_every_position_ && (takes_padding || takes_marked_padding_)));
 }
 
 DecoderInputs DecoderInputs::for_left_padding() const {
@@ -153,7 +191,7 @@ DecoderInputs DecoderInputs::for_text(std::int64_t text, std::int64_t texts) con
   DecoderInputs own = *this;
   for (Feed& feed : own.feeds_) {
     const Tensor all = feed.given;
-    if (feed.role != Role::kGiven || all.shape().empty() || all.shape()[0] != texts) continue;
+    if (!feed.has_row_for_each_text || all.shape().empty() || all.shape()[0] != texts) continue;
     Ints shape = all.shape();
     shape[0] = 1;
     feed.given = {
@@ -190,13 +228,13 @@ void DecoderInputs::fill(Feed& feed, const TokenStep& step) const {
       shape = {texts, step.length};
       for (const Ints& padding : step.padding) {
         for (std::int64_t at = step.past; at < end; ++at) {
-          numbers.push_back(at - (std::ranges::lower_bound(padding, at) - padding.begin()));
+          numbers.push_back(step.dropped + at - (std::ranges::lower_bound(padding, at) - padding.begin()));
         }
       }
       break;
     case Role::kCachePositions:
       shape = {step.length};
-      for (std::int64_t at = step.past; at < end; ++at) numbers.push_back(at);
+      for (std::int64_t at = step.past; at < end; ++at) numbers.push_back(step.dropped + at);
       break;
     default:
       shape = {1};

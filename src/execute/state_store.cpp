@@ -81,6 +81,8 @@ void StateStore::mark_last_run(const Queues& queues) {
 void StateStore::reset() {
   is_started_ = false;
   mask_.reset();
+  first_step_inputs.reset();
+  dropped_tokens_ = 0;
   ++changes_;
 }
 
@@ -253,7 +255,13 @@ void StateStore::commit(const Compiled& compiled, const Queues& queues, const Bi
       std::swap(held.shape, held.next_shape);
       std::swap(held.memory, held.next_memory);
     }
-    if (i == counted_slot_) length_ = held.shape[*slot.growing_axis];
+    if (i != counted_slot_) continue;
+    const std::int64_t kept = held.shape[*slot.growing_axis];
+    if (const std::optional<Decoder>& decoder = compiled.state.decoder) {
+      const std::int64_t read = compiled.model.graph->inputs()[decoder->tokens].value.dim(1).evaluate(symbols);
+      dropped_tokens_ += std::max<std::int64_t>(length() + read - kept, 0);
+    }
+    length_ = kept;
   }
   is_started_ = true;
   ++changes_;

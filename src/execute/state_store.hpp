@@ -17,6 +17,8 @@ class StateStore {
   explicit StateStore(std::optional<std::int64_t> max_length) : max_length_(max_length) {}
 
   std::int64_t length() const { return is_started_ ? length_ : 0; }
+  /// The tokens that a decoder has read, but that have left its sliding window, and so its `length`.
+  std::int64_t dropped_tokens() const { return dropped_tokens_; }
   /// Refuses a length beyond `max_length`.
   void check_length(std::int64_t length) const;
   void reset();
@@ -30,6 +32,9 @@ class StateStore {
   void roll_back(StateStore checkpoint);
   /// On the host, the last mask that was kept; nothing if there is none.
   std::optional<Tensor> kept_mask(const Queues& queues) const;
+
+  /// A fingerprint of the inputs that only a text's first run reads, if generation began this text.
+  std::optional<std::uint64_t> first_step_inputs;
 
   // The steps of a run, in order.
 
@@ -68,7 +73,7 @@ class StateStore {
   std::vector<Held> held_;        ///< By slot.
   std::size_t counted_slot_ = 0;  ///< The first that grows, whose length is the state's.
   std::optional<Held> mask_;
-  std::int64_t length_ = 0, changes_ = 0;
+  std::int64_t length_ = 0, dropped_tokens_ = 0, changes_ = 0;
   bool is_started_ = false;
   std::function<void(void*)> wait_for_last_run_;  ///< The next run may be in another stream.
 };

@@ -29,13 +29,16 @@ bool grows(const Dim& before, const Dim& after, int axis, const SymbolSet& of_in
   if (before.is_constant() || before == after) return false;
   const SymbolSet own{{std::string(before.symbol_name()), before}};
   if (!mentions(Shape{after - before}, own)) return true;
-  Bindings small;
-  for (const auto& [name, symbol] : of_inputs) small.set(name, 8);
-  small.set(before.symbol_name(), 0);
-  const std::optional<std::int64_t> from_empty = after.try_evaluate(small);
-  if (!from_empty) return axis > 0;
-  small.set(before.symbol_name(), 8);
-  return mentions(Shape{after}, own) && (after.evaluate(small) > 8 || (*from_empty > 0 && *from_empty < 8));
+  const auto grows_at = [&](std::int64_t size) {
+    Bindings small;
+    for (const auto& [name, symbol] : of_inputs) small.set(name, size);
+    small.set(before.symbol_name(), 0);
+    const std::optional<std::int64_t> from_empty = after.try_evaluate(small);
+    if (!from_empty) return axis > 0;
+    small.set(before.symbol_name(), size);
+    return mentions(Shape{after}, own) && (after.evaluate(small) > size || (*from_empty > 0 && *from_empty < size));
+  };
+  return grows_at(8) || grows_at(3);  // A sliding window of just that size would seem not to.
 }
 
 std::optional<int> growing_axis(const Graph& graph, const StateSlot& slot, const SymbolSet& of_inputs) {

@@ -104,6 +104,15 @@ def test_t5(transformers, place):
     expected = [greedy(model, [0], input_ids=[source[source > 0].tolist()]) for source in sources]
     assert texts(engine, [[0], [0]], inputs=inputs) == expected
 
+    state = engine.state()
+    for _ in range(2):
+        texts(engine, [[0], [0]], inputs=inputs, state=state)
+    swapped = {name: array[::-1] for name, array in inputs.items()}
+    with pytest.raises(ValueError, match="began with other encoder inputs"):
+        texts(engine, [[0], [0]], inputs=swapped, state=state)
+    state.reset()
+    assert texts(engine, [[0], [0]], inputs=swapped, state=state) == expected[::-1]
+
 
 def test_whisper(transformers, place):
     sizes = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in SIZES_OF_WHISPER.items()}
