@@ -48,5 +48,5 @@ def test_params_stand_in_for_an_onnx_models_initializers(text_model):
 
 
 def test_an_export_keeps_it(model, tmp_path):
-    tensorkiln.export_onnx(tensorkiln.build(model, optimization_level=0), tmp_path / "exported.onnx")
+    tensorkiln.build(model, optimization_level=0).export_onnx(tmp_path / "exported.onnx")
     assert {entry.key: entry.value for entry in onnx.load(tmp_path / "exported.onnx").metadata_props} == PAIRS
