@@ -257,7 +257,7 @@ void StateStore::commit(const Compiled& compiled, const Queues& queues, const Bi
     }
     if (i != counted_slot_) continue;
     const std::int64_t kept = held.shape[*slot.growing_axis];
-    if (const std::optional<Decoder>& decoder = compiled.state.decoder) {
+    if (const std::optional<Decoder>& decoder = compiled.state.decoder; decoder && !slot.cache) {
       const std::int64_t read = compiled.model.graph->inputs()[decoder->tokens].value.dim(1).evaluate(symbols);
       dropped_tokens_ += std::max<std::int64_t>(length() + read - kept, 0);
     }

@@ -95,7 +95,8 @@ std::optional<std::size_t> port_in_role(const std::vector<Port>& ports, std::ini
 std::optional<Decoder> find_decoder(const Graph& graph, const StateLayout& layout) {
   const auto tokens = port_in_role(graph.inputs(), {"decoder_input_ids", "input_ids"}, [&](std::size_t index) {
     const Value value = graph.inputs()[index].value;
-    return !layout.is_state_input(index) && is_integer(value.dtype()) && value.rank() == 2;
+    return !layout.is_state_input(index) && is_integer(value.dtype()) && value.rank() == 2 &&
+           !graph.inputs()[index].name.ends_with("attention_mask");
   });
   const auto logits = port_in_role(graph.outputs(), {"logits"}, [&](std::size_t index) {
     const Value value = graph.outputs()[index].value;
