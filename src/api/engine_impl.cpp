@@ -136,13 +136,17 @@ void Engine::Impl::refit(const NamedWeights& weights, const Dataset& calibration
   const std::shared_ptr<const Compiled> fresh = refitted(*old, weights);
   const auto in_use = DeviceWeights::of(*old), source = DeviceWeights::of(*fresh);
   if (!in_use || !source) return replace(fresh);
-  const bool keeps_plan = reads_only_device_weights(*old->plan) && in_use->has_layout_of(*source);
+  // Sessions outlive a refit that keeps the plan, and check inputs by the model that they began with.
+  const bool keeps_plan = reads_only_device_weights(*old->plan) && in_use->has_layout_of(*source) &&
+                          fresh->model.faint_limits == old->model.faint_limits;
   const auto next = keeps_plan ? std::make_shared<const Compiled>(fresh->model, old) : fresh;
 
   const std::lock_guard gate(threads().gate);
   const std::lock_guard no_runs(threads().weights);
   std::vector<DeviceWeights> targets = captured_weights();
-  if (!std::ranges::all_of(targets, [&](const DeviceWeights& target) { return target.has_layout_of(*source); })) {
+  const bool needs_new_check = old->model.faint_limits.empty() && !fresh->model.faint_limits.empty();
+  const auto suits = [&](const DeviceWeights& target) { return target.has_layout_of(*source) && !needs_new_check; };
+  if (!std::ranges::all_of(targets, suits)) {
     refuse("these weights need other kernels than those in a CUDA graph that you captured; destroy that graph first");
   }
   if (keeps_plan) {

@@ -17,6 +17,7 @@ struct FaintLimit {
   bool by_row = false;
   /// The same for each vector along the last axis of the one input, such as a token.
   bool by_vector = false;
+  bool operator==(const FaintLimit&) const = default;
   KILN_ATTRIBUTES(inputs, peak, by_row, by_vector)
 };
 
