@@ -165,7 +165,10 @@ Availability probe(int device) {
 int current_device() {
   int device = 0;
   const bool is_usable = driver().problem.empty() && driver().opened_at == fork_depth();
-  return is_usable && driver().current_device(&device) == 0 ? device : 0;
+  // Without a context the question is an error, which compute-sanitizer would report.
+  Handle context = nullptr;
+  const bool has_context = is_usable && driver().current_context(&context) == 0 && context != nullptr;
+  return has_context && driver().current_device(&device) == 0 ? device : 0;
 }
 
 std::unique_ptr<Backend> make_backend(int device, const BackendOptions& options) {

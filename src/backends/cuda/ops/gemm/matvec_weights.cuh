@@ -59,7 +59,8 @@ struct BlockNumbers {
     NO_UNROLL
     for (u32 at = 16 * threadIdx.x; at < Layout::kColumns * kRowBytes; at += 16 * Layout::kThreads) {
       char* to = shared_memory + kStart + at + at / kRowBytes * (kRowPitch - kRowBytes);
-      copy_async<16>(to, from + at, C::kN % Layout::kColumns == 0 || at < u64(C::kN - first_n) * kRowBytes);
+      const bool exists = C::kN % Layout::kColumns == 0 || at < u64(C::kN - first_n) * kRowBytes;
+      copy_async<16>(to, exists ? from + at : from, exists);
     }
   }
 

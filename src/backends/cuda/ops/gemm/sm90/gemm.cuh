@@ -17,6 +17,9 @@ struct Gemm {
   using Tile = GemmTile<C>;
   static constexpr bool kIsCluster = C::kSplit > 1 || C::kCluster > 1 || C::kPair > 1;
 
+  /// All the threads that read an output buffer say that it is free again.
+  static constexpr int kReadyArrivals = C::kWorksInStrips ? 32 * C::kMoverWarps : 1;
+
   static DEV void compute_tiles(const Block<C>& b, int team, int warp) {
     const int2 at = b.work.origin(0);
     Store::before_wait(b);
@@ -40,7 +43,7 @@ struct Gemm {
       const SharedMemory<C>& memory = b.memory;
       Loop::initialize(b);
       if (lane < p.output_buffers)
-        barrier_init(memory.ready + 8 * lane, 1), barrier_init(memory.done + 8 * lane, 32 * Tile::kWarps);
+        barrier_init(memory.ready + 8 * lane, kReadyArrivals), barrier_init(memory.done + 8 * lane, 32 * Tile::kWarps);
       if (C::kTeams > 1 && lane < 2) barrier_init(memory.turn + 8 * lane, Tile::kWarps);
       if (kIsCluster && lane == 0) barrier_init(memory.inbox, 1);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -57,14 +57,17 @@ struct PoolStore : StagedStore<C> {
   static DEV void move(const Block<C>& b) {
     const int thread = threadIdx.x - (Tile::kThreads - kThreads), buffers = b.p.output_buffers;
     wait_for_previous_kernel();
-    for (int round = 0; thread == 0 && round < min(b.work.tiles, buffers); ++round)
-      StagedStore<C>::fill(b, round, round);
+    // Every thread arrives: racecheck does not see one thread's arrival as covering the reads of the others.
+    const auto release = [&](int round, int buffer) {
+      thread == 0 ? StagedStore<C>::fill(b, round, buffer) : barrier_arrive(b.memory.ready + 8 * buffer);
+    };
+    for (int round = 0; round < min(b.work.tiles, buffers); ++round) release(round, round);
     int finished = 0, reused = 0;  // Counts of tiles.
     const auto reuse_before = [&](int row) {
       const int end = min(finished, row / Tile::kRows);
       if (end > reused) asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
       for (; reused < end; ++reused) {
-        if (thread == 0 && reused + buffers < b.work.tiles) StagedStore<C>::fill(b, reused + buffers, reused % buffers);
+        if (reused + buffers < b.work.tiles) release(reused + buffers, reused % buffers);
       }
       __syncwarp();
     };
