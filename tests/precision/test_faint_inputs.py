@@ -81,7 +81,7 @@ def test_a_faint_sample_among_others_is_refused_where_a_norm_would_magnify_it(de
 
 def test_so_is_a_faint_token(device):
     model = parse(
-        "g (float[n, 4, 64] x) => (float[n, 4, 64] y) { h = MatMul(x, w)  y = LayerNormalization<epsilon = 1e-12>(h, g) }",
+        "g (float[n, 4, 64] x) => (float[] y) { h = MatMul(x, w)  y = LayerNormalization<epsilon = 1e-12>(h, g) }",
         w=normal(64, 64) / 8,
         g=np.ones(64, np.float32),
     )

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -162,14 +163,22 @@ std::string find_fault(const Trial& trial, int& compared) {
     double scale = 1;
     for (std::size_t run = 0; run < feeds.size(); ++run) {
       if (state && trial.seed % 4 == run) state = state->copy();
-      const std::vector<Outputs> ways = run_both_ways(engine, feeds[run], state);
+      const bool spreads_nan = grown.spreads_nan && holds_nan(feeds[run][0]);
+      std::vector<Outputs> ways;
+      try {
+        ways = run_both_ways(engine, feeds[run], state);
+      } catch (const Error& error) {
+        // A GPU kernel with padded weights refuses the NaN that it would spread, and a state then lacks this run.
+        if (!spreads_nan || !std::strstr(error.what(), "would spread further")) throw;
+        if (state) break;
+        continue;
+      }
       if (!state) scale = 1;
       for (const Tensor& value : expected[run].tensors) {
         if (is_float(value.dtype())) scale = std::max(scale, finite_root_mean_square(value.to_doubles()));
       }
       if (scale > kLargestScale) continue;
       ++compared;
-      const bool spreads_nan = grown.spreads_nan && holds_nan(feeds[run][0]);
       for (const Outputs& actual : ways) {
         for (const std::string& name : actual.names) {
           const std::string what = difference(actual[name], expected[run][name], limit, scale, spreads_nan);

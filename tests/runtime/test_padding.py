@@ -77,7 +77,7 @@ MEAN = "ReduceMean<keepdims = 0>(tokens, axis1)"
         ({"before_pooling": "start = Slice(tokens, axis0, axis2, axis1)", "pooling": "Flatten(start)"}, {}),
         (
             {
-                "before_pooling": f"total = ReduceSum<keepdims = 0>(kept, axis1)  huge = Mul(total, lowest)  mean = {MEAN}",
+                "before_pooling": f"all = ReduceSum<keepdims = 0>(kept, axis1)  huge = Mul(all, lowest) mean = {MEAN}",
                 "pooling": "Concat<axis = 1>(huge, mean)",
             },
             {},
