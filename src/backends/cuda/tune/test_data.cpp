@@ -34,7 +34,8 @@ std::uint64_t next_random(std::uint64_t& state) {
 
 Resource RandomMemory::filled(std::size_t bytes, const Tensor& period) const {
   const Memory device = Memory::cuda(queue_.gpu().ordinal());
-  Resource memory = queue_.gpu().allocate(bytes);
+  // A kernel may read to the end of a constant's last 16 bytes, as it may in a plan.
+  Resource memory = queue_.gpu().allocate((bytes + 15) / 16 * 16);
   auto* start = static_cast<std::byte*>(memory.get());
   queue_.copy(start, device, period.data(), Memory::host(), std::min(bytes, period.bytes()));
   for (std::size_t done = period.bytes(); done < bytes; done *= 2) {
