@@ -163,6 +163,16 @@ def test_an_engine_that_counts_skipped_rows_opens_whole(device):
     np.testing.assert_allclose(pooled, recorded["pooled"], atol=5e-4)
 
 
+def test_an_engine_keeps_its_selecting_mask_and_its_limit_on_faint_tokens(device):
+    folder = Path(__file__).parent / "format_1_selects"
+    engine, recorded = tensorkiln.load(folder / "attention.kiln", device=device), np.load(folder / "recorded.npz")
+    x, seen = recorded["x"], recorded["seen"]
+    np.testing.assert_allclose(engine.run([x, seen])["y"], recorded["y"], atol=5e-3)
+    x[0, 3] *= 1e-8
+    with pytest.raises(ValueError, match=r"vector 3 .* too small for FP16"):
+        engine.run([x, seen])
+
+
 def test_an_engine_of_release_0_2_keeps_a_state(device):
     engine = tensorkiln.load(RELEASE_0_2 / "attention.kiln", device=device)
     state, parts = engine.state(), np.split(recorded_in_0_2("attention", "in")["x"], [4, 5], axis=1)
