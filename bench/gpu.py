@@ -4,7 +4,8 @@ python bench/gpu.py resnet50_random:1,8,128 bert_base:1,32 resnet50_random:1:int
 
 With no cases, it measures the first GPU table in docs/performance.md, and with --varied that of other kinds.
 A figure is the median device time of single runs, each a CUDA graph, with the inputs already on the GPU. Every case
-has a process of its own. They all compile at once, and then take turns alone on the GPU to tune and to be timed.
+has a process of its own. A group of them compiles at once, and they then take turns alone on the GPU to tune and to be
+timed.
 """
 
 import argparse
@@ -171,7 +172,8 @@ def main() -> None:
     parser.add_argument("--level", type=int, default=3, help="the optimization level")
     parser.add_argument("--peer", choices=MODES, help="time PyTorch too: the faster of eager and this")
     parser.add_argument("--varied", action="store_true", help="with no cases, take those of varied_networks.py")
-    parser.add_argument("--patience", type=float, default=1800, help="seconds for all cases to export and compile")
+    parser.add_argument("--patience", type=float, default=1800, help="seconds for a group to export and compile")
+    parser.add_argument("--jobs", type=int, default=11, help="cases in a group; each holds PyTorch and its model")
     parser.add_argument("--profile", action="store_true", help="print each kernel's time, and the tuner's timings")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     arguments = parser.parse_args()
@@ -179,10 +181,10 @@ def main() -> None:
         logging.basicConfig(format="%(relativeCreated)6d ms %(process)d: %(message)s")
         logging.getLogger("tensorkiln").setLevel(logging.DEBUG)
     table = [f"{name}:{network.batch}" for name, network in VARIED.items()] if arguments.varied else TABLE
+    cases = [case for some in arguments.cases or map(cases_of, table) for case in some]
+    groups = (cases[first : first + arguments.jobs] for first in range(0, len(cases), arguments.jobs))
     failed = []
-    for case, result in run_cases(
-        [case for cases in arguments.cases or map(cases_of, table) for case in cases], arguments
-    ):
+    for case, result in (outcome for group in groups for outcome in run_cases(group, arguments)):
         if isinstance(result, Result):
             print(json.dumps(asdict(result)) if arguments.json else result, flush=True)
         if not (isinstance(result, Result) and result.error < LIMITS[case.precision]):
