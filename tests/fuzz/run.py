@@ -33,6 +33,8 @@ def fuzz(program, target, folder, seconds):
     def run(*arguments):
         return subprocess.run([program, *flags, *arguments], env=environment, capture_output=True, check=False)
 
+    if (empty := run("-runs=0")).returncode != 0:
+        sys.exit(f"The fuzzer for {target} fails on an empty input:\n{empty.stderr.decode(errors='replace')}")
     end, inputs = processor_time() + seconds, 0
     while (left := end - processor_time()) > 0:
         log = run(corpus, "-fork=1", "-ignore_crashes=1", f"-max_total_time={int(left) + 1}").stderr

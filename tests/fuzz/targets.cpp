@@ -169,7 +169,7 @@ void paddle_model(const Parts& parts, const std::string& folder) {
 
 /// A file of weights, and the names in it, one a line. With a shard as well, it is a checkpoint.
 void weight_files(const Parts& parts, const std::string& folder) {
-  Model model{nullptr, quiet_cpu()};
+  Model model{std::make_shared<const Graph>(), quiet_cpu()};
   std::istringstream names(part(parts, 1));
   for (std::string name; std::getline(names, name);) model.stored_weights.push_back(name);
   if (parts.size() > 2) {
