@@ -24,12 +24,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Lock
 
 import torch
-from gpu_measure import EIGHT_BITS, LIMITS, BoundEngine, build, expected_ends
+from gpu_measure import EIGHT_BITS, LIMITS, BoundEngine, build, expected_ends, print_timeline
 from gpu_peer import MODES, Peer
 from models import MODELS
 from varied_networks import VARIED, model_path
-
-import tensorkiln
 
 TURN_SECONDS = 200
 TABLE = ["resnet50_random:1,8,128", "resnet50_random:1,128,512,2048:int8", "mobilenet_v2:1"] + [
@@ -67,25 +65,6 @@ def cases_of(text: str) -> list[Case]:
     if name not in names or (precision or "fp16") not in LIMITS:
         raise argparse.ArgumentTypeError(f"choose from {', '.join(names)}, and from {', '.join(LIMITS)}")
     return [Case(name, int(batch), precision or "fp16") for batch in (batches or "1").split(",")]
-
-
-def print_timeline(engine: tensorkiln.Engine, context: tensorkiln.Context) -> None:
-    """Kernels overlap, so each one's share of a graph's run is the time from the end of the one before to its own."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(3):
-            context.timed_run()
-    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    kernels = sorted(kernels, key=lambda event: event.time_range.end)[-(len(kernels) // 3) :]
-    # The names go astray after a layer of the portable kernels that takes two launches.
-    names = [
-        f"{layer.op:10} {part:44} {layer.name}"
-        for layer in engine.layers
-        for part in (["repack"] if layer.kernel.startswith("repack") else []) + [layer.kernel]
-    ]
-    end = kernels[0].time_range.start
-    for kernel, name in zip(kernels, names + [""] * len(kernels), strict=False):
-        print(f"  {kernel.time_range.end - end:7.1f} us  {kernel.name:16} {name}", file=sys.stderr)
-        end = kernel.time_range.end
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,25 @@ EIGHT_BITS, CALIBRATION_BATCH = ("int8", "fp8"), 8
 
 def median_of(timed_run: Callable[[], float]) -> float:
     return statistics.median([timed_run() for _ in range(WARM_RUNS + TIMED_RUNS)][WARM_RUNS:])
+
+
+def print_timeline(engine: tensorkiln.Engine, context: tensorkiln.Context) -> None:
+    """Kernels overlap, so each one's share of a graph's run is the time from the end of the one before to its own."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(3):
+            context.timed_run()
+    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = sorted(kernels, key=lambda event: event.time_range.end)[-(len(kernels) // 3) :]
+    # The names go astray after a layer of the portable kernels that takes two launches.
+    names = [
+        f"{layer.op:10} {part:44} {layer.name}"
+        for layer in engine.layers
+        for part in (["repack"] if layer.kernel.startswith("repack") else []) + [layer.kernel]
+    ]
+    end = kernels[0].time_range.start
+    for kernel, name in zip(kernels, names + [""] * len(kernels), strict=False):
+        print(f"  {kernel.time_range.end - end:7.1f} us  {kernel.name:16} {name}", file=sys.stderr)
+        end = kernel.time_range.end
 
 
 def feeds_of(name: str, batch: int, seed: int = 0) -> Feeds:

@@ -12,7 +12,7 @@ import argparse
 import numpy as np
 import onnxruntime
 import torch
-from gpu_measure import CALIBRATION_BATCH, EIGHT_BITS, LIMITS, median_of
+from gpu_measure import CALIBRATION_BATCH, EIGHT_BITS, LIMITS, median_of, print_timeline
 from models import MODELS, Feeds, model_path, relative_l2, sample_inputs
 
 import tensorkiln
@@ -44,7 +44,9 @@ def build(options: argparse.Namespace, padding_mask: str | None) -> tensorkiln.E
     )
 
 
-def measure(engine: tensorkiln.Engine, feeds: Feeds, oracle: onnxruntime.InferenceSession) -> tuple[float, float]:
+def measure(
+    engine: tensorkiln.Engine, feeds: Feeds, oracle: onnxruntime.InferenceSession, profile: bool = False
+) -> tuple[float, float]:
     """Milliseconds, and the error."""
     expected = oracle.run(None, {name: array[[0, -1]] for name, array in feeds.items()})[0]
     context, mask = engine.context(), feeds["attention_mask"]
@@ -53,6 +55,8 @@ def measure(engine: tensorkiln.Engine, feeds: Feeds, oracle: onnxruntime.Inferen
         context.bind(name, torch.from_numpy(array).cuda())
     context.bind(engine.outputs[0].name, output)
     milliseconds, is_real = median_of(context.timed_run), mask[[0, -1]] == 1
+    if profile:
+        print_timeline(engine, context)
     return milliseconds, relative_l2(output[[0, -1]].cpu().numpy()[is_real], expected[is_real])
 
 
@@ -63,6 +67,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--padding", type=float, nargs="+", default=[0, 0.5, 0.87], help="shares of the positions")
     parser.add_argument("--precision", choices=LIMITS, default="fp16")
+    parser.add_argument("--profile", action="store_true", help="print each kernel's time with the setting")
     options = parser.parse_args()
     oracle = onnxruntime.InferenceSession(model_path(options.model), providers=["CPUExecutionProvider"])
     whole, skipping = build(options, None), build(options, "attention_mask")
@@ -70,7 +75,8 @@ def main() -> None:
     print(f"{gemms.count(options.precision)} of {len(gemms)} GEMMs are in {options.precision}")
     for share in options.padding:
         feeds = padded(options.model, options.batch, options.length, share)
-        (without, _), (with_mask, error) = (measure(engine, feeds, oracle) for engine in (whole, skipping))
+        without, _ = measure(whole, feeds, oracle)
+        with_mask, error = measure(skipping, feeds, oracle, options.profile)
         print(
             f"{1 - feeds['attention_mask'].mean():4.0%} padding  without {without:.3f} ms  with {with_mask:.3f} ms "
             f"({without / with_mask:.2f}x)  {options.batch / with_mask * 1000:.0f} sequences/s  error {error:.1e}"
