@@ -160,6 +160,9 @@ std::vector<Value> lower_node(Rewriter& rewriter, const Node& node, const std::f
   if (const auto* pool = node.op.as<op::Pool>(); pool && !has_plain_padding(*pool)) {
     return {b.add(op::Reshape{node.output().shape()}, {pool_after_padding(b, *pool, rewriter[node.inputs[0]])})};
   }
+  if (const auto* lookup = node.op.as<op::Gather>(); lookup && !lookup->from_end) {
+    return {b.add(op::Gather{lookup->axis}, {rewriter[node.inputs[0]], forward_only(b, rewriter[node.inputs[1]])})};
+  }
   if (const auto* pad = node.op.as<op::Pad>(); pad && pad->mode == PadMode::kSymmetric) {
     return {pad_symmetrically(b, *pad, rewriter[node.inputs[0]])};
   }

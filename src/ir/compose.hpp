@@ -72,6 +72,10 @@ std::vector<Value> split(Builder& b, Value x, std::int64_t axis, const Shape& si
 Value concat(Builder& b, std::vector<Value> parts, std::int64_t axis);
 Value stack(Builder& b, std::vector<Value> parts, std::int64_t axis);
 Value gather(Builder& b, Value data, Value indices, std::int64_t axis);
+/// A gather for which a negative index is an error.
+Value gather_forward(Builder& b, Value data, Value indices, std::int64_t axis);
+/// Puts negative indices out of range, for an op that would count them from the end.
+Value forward_only(Builder& b, Value indices);
 /// start, start + step, ... before `limit`; all three are scalars of one type.
 Value arange(Builder& b, Value start, Value limit, Value step);
 

@@ -200,4 +200,15 @@ Value gather(Builder& b, Value data, Value indices, std::int64_t axis) {
   return b.add(op::Gather{d}, {data, indices});
 }
 
+Value gather_forward(Builder& b, Value data, Value indices, std::int64_t axis) {
+  if (indices.scalar() >= 0) return gather(b, data, indices, axis);
+  return b.add(op::Gather{.axis = normalize_axis(axis, data.rank()), .from_end = false}, {data, indices});
+}
+
+Value forward_only(Builder& b, Value indices) {
+  const auto known = b.known_value(indices);
+  if (known && std::ranges::none_of(known->to_ints(), [](std::int64_t index) { return index < 0; })) return indices;
+  return where(b, less_than(b, indices, 0.0), scalar(b, indices.dtype(), INT32_MIN), indices);
+}
+
 }  // namespace kiln

@@ -211,7 +211,8 @@ struct Pad {
 /// (data, indices), as numpy.take.
 struct Gather {
   int axis = 0;
-  KILN_ATTRIBUTES(axis)
+  bool from_end = true;  ///< Without it, a negative index is out of range.
+  KILN_ATTRIBUTES(axis, from_end)
 };
 
 /// (data, indices), as numpy.take_along_axis.

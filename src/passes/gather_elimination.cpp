@@ -42,11 +42,11 @@ Value gather_as_view(Rewriter& rewriter, Value result) {
   const auto positions = as_positions(indices, indices.shape());
   // With no indices at all, none is out of range.
   if (!positions || product(indices.shape()) == 0) return {};
-  const int axis = result.as<op::Gather>()->axis;
+  const auto [axis, from_end] = *result.as<op::Gather>();
   const Ints counting = counting_axes(*positions);
   const Shape strides = permute(positions->strides, counting), sizes = permute(indices.shape(), counting);
   Dim start = positions->offset;
-  if (counting.empty() && start.max() < 0) {
+  if (from_end && counting.empty() && start.max() < 0) {
     start = start + data.dim(axis);
   } else if (start.min() < 0 || counting.size() > 2 || (!counting.empty() && strides.back() != 1)) {
     return {};

@@ -9,11 +9,11 @@
 namespace kiln::cpu {
 namespace {
 
-Runner plan_gather(Device& device, int axis, const Arguments& shapes) {
-  const AxisSplit split(shapes.inputs[0].shape, axis, axis);
+Runner plan_gather(Device& device, op::Gather gather, const Arguments& shapes) {
+  const AxisSplit split(shapes.inputs[0].shape, gather.axis, gather.axis);
   const Index count = shapes.inputs[1].size(), bytes = split.inner * bytes_of(shapes.inputs[0].dtype);
-  return {[&device, axis, split, count, bytes](const Arguments& arguments) {
-    const Indices indices(arguments.inputs[1], count, split.count, axis);
+  return {[&device, gather, split, count, bytes](const Arguments& arguments) {
+    const Indices indices(arguments.inputs[1], count, split.count, gather.axis, gather.from_end);
     device.for_ranges(split.outer * count, bytes / 8 + 4, [&](Index first, Index end, int /*thread*/) {
       for (Index i = first, outer = first / count, j = first % count; i < end; ++i) {
         copy_bytes(address(arguments.outputs[0]) + i * bytes,
@@ -50,8 +50,8 @@ Runner plan_gather_elements(Device& device, int axis, const Arguments& shapes) {
 
 std::optional<Step> gather_step(const Node& node, const DevicePointer& device) {
   return make_step(node, device, "gather", {dense(node.inputs[0]), dense(node.inputs[1])}, {whole(node.output())},
-                   [axis = node.op.as<op::Gather>()->axis](Device& on, const Arguments& shapes, const Bindings&) {
-                     return plan_gather(on, axis, shapes);
+                   [gather = *node.op.as<op::Gather>()](Device& on, const Arguments& shapes, const Bindings&) {
+                     return plan_gather(on, gather, shapes);
                    });
 }
 

@@ -8,9 +8,10 @@ namespace kiln::cpu {
 /// Positions on an axis of `size`, checked, and counted from its start.
 class Indices {
  public:
-  Indices(const TensorView& view, Index count, Index size, int axis) : view_(view), size_(size) {
+  Indices(const TensorView& view, Index count, Index size, int axis, bool from_end = true) : view_(view), size_(size) {
+    const Index lowest = from_end ? -size : 0;
     for (Index i = 0; i < count; ++i) {
-      if (raw(i) < -size || raw(i) >= size)
+      if (raw(i) < lowest || raw(i) >= size)
         refuse("index {} is out of range for axis {}, of size {}", raw(i), axis, size);
     }
   }

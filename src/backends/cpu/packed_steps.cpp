@@ -46,17 +46,19 @@ class PackedKernel final : public CpuKernel {
 };
 
 /// The rows that its input names, or without one every row.
-Runner plan_rows(Device& device, const PackedMatrix& matrix, const Arguments& shapes) {
-  const Index depth = matrix.layout().depth, count = shapes.outputs[0].size() / depth;
-  return {[&device, &matrix, depth, count](const Arguments& arguments) {
-    std::optional<Indices> indices;
-    if (!arguments.inputs.empty()) indices.emplace(arguments.inputs[0], count, matrix.weights().rows, 0);
-    device.for_ranges(count, 4 * depth, [&](Index first, Index end, int /*thread*/) {
-      for (Index i = first; i < end; ++i) {
-        matrix.decode_row(indices ? (*indices)[i] : i, arguments.outputs[0].as<float>() + i * depth);
-      }
-    });
-  }};
+PackedKernel::Plan rows_plan(bool from_end) {
+  return [from_end](Device& device, const PackedMatrix& matrix, const Arguments& shapes) -> Runner {
+    const Index depth = matrix.layout().depth, count = shapes.outputs[0].size() / depth;
+    return {[&device, &matrix, depth, count, from_end](const Arguments& arguments) {
+      std::optional<Indices> indices;
+      if (!arguments.inputs.empty()) indices.emplace(arguments.inputs[0], count, matrix.weights().rows, 0, from_end);
+      device.for_ranges(count, 4 * depth, [&](Index first, Index end, int /*thread*/) {
+        for (Index i = first; i < end; ++i) {
+          matrix.decode_row(indices ? (*indices)[i] : i, arguments.outputs[0].as<float>() + i * depth);
+        }
+      });
+    }};
+  };
 }
 
 PackedKernel::Plan product_plan(const Program& epilogue, bool rounds) {
@@ -107,8 +109,10 @@ std::optional<Step> PackedSteps::lower(const Node& node, const DevicePointer& de
                .outputs = {whole(node.output())},
                .precision = format("{} ({} weights)", rounds ? "int8" : "fp32", weights_name(matrix->weights()))};
   if (!matmul) {
-    if (node.op.is<op::Gather>()) step.inputs = {dense(node.inputs[1])};
-    step.kernel = std::make_shared<PackedKernel>(device, matrix, owns, "gather_packed", plan_rows, Windows::kNo);
+    const auto* gather = node.op.as<op::Gather>();
+    if (gather) step.inputs = {dense(node.inputs[1])};
+    step.kernel = std::make_shared<PackedKernel>(device, matrix, owns, "gather_packed",
+                                                 rows_plan(gather && gather->from_end), Windows::kNo);
     return step;
   }
   step.inputs = {with_dense_rows(node.inputs[0])};

@@ -7,9 +7,9 @@
 namespace kiln::reference {
 namespace {
 
-std::int64_t checked_index(std::int64_t index, const TensorView& data, int axis) {
-  const std::int64_t size = data.shape[axis];
-  if (index < -size || index >= size) refuse("index {} is out of range for axis {}, of size {}", index, axis, size);
+std::int64_t checked_index(std::int64_t index, const TensorView& data, int axis, bool from_end = true) {
+  const std::int64_t size = data.shape[axis], lowest = from_end ? -size : 0;
+  if (index < lowest || index >= size) refuse("index {} is out of range for axis {}, of size {}", index, axis, size);
   return index < 0 ? index + size : index;
 }
 
@@ -79,7 +79,7 @@ void scatter_selection(const Selection& selection, ScatterFn fn, const Invocatio
 
 void compute(const op::Gather& op, const Invocation& call) {
   Ints positions = load<std::int64_t>(call.in[1]);
-  for (std::int64_t& position : positions) position = checked_index(position, call.in[0], op.axis);
+  for (std::int64_t& position : positions) position = checked_index(position, call.in[0], op.axis, op.from_end);
   take(call.in[0], op.axis, positions, nullptr, call.out[0]);
 }
 

@@ -39,11 +39,14 @@ Value box_decode_rule(Builder& b, const Call& c) {
              -1));
 }
 
-/// Moves each class's boxes so far along that only boxes of one class can overlap.
-Value apart_by_class(Builder& b, Value boxes, Value classes) {
-  const Value reach = reduce(b, ReduceFn::kMax, unary(b, UnaryFn::kAbs, boxes), {1, 2}, true);
-  const Value shift = mul(b, classes, affine(b, reach, 2.0, 1e-3));
-  return add(b, boxes, mul(b, shift, b.literal(Tensor::from_doubles(boxes.dtype(), {4}, {1, 0, 1, 0}))));
+/// [lists, classes, rows], where a row has a score in its own class alone. Rows that score too little add no class.
+Value scores_by_class(Builder& b, Value scores, Value classes, double least_score) {
+  const Value ids = keep_where(b, less_than(b, least_score, scores), cast(b, classes, DType::kInt64), 0);
+  const Value with_zero = concat(b, {reshape(b, ids, {product(ids.shape())}), full(b, DType::kInt64, {1}, 0)}, 0);
+  const Value lowest = reduce(b, ReduceFn::kMin, with_zero, {0}, true);
+  const Dim count = b.dims(add(b, sub(b, reduce(b, ReduceFn::kMax, with_zero, {0}, true), lowest), 1.0), 1)[0];
+  const Value is_own = equal_to(b, unsqueeze(b, sub(b, ids, lowest), {1}), counting(b, count, 1, 3));
+  return keep_where(b, is_own, unsqueeze(b, scores, {1}), -INFINITY);
 }
 
 /// The surviving rows of each list, best first, and then rows of -1.
@@ -65,11 +68,13 @@ Value box_nms_rule(Builder& b, const Call& c) {
   const bool centred_in = c.text("in_format") == "center", centred_out = c.text("out_format") == "center";
   const Value given = narrow(b, rows, 2, first_coordinate, 4), corners = centred_in ? corner_boxes(b, given) : given;
   const bool by_class = class_column >= 0 && !c.flag("force_suppress");
-  const Value boxes = by_class ? apart_by_class(b, corners, narrow(b, rows, 2, class_column, 1)) : corners;
+  const double least_score = c.real("valid_thresh", 0);
+  const Value class_scores = by_class ? scores_by_class(b, best[0], slice_at(b, rows, 2, class_column), least_score)
+                                      : unsqueeze(b, best[0], {1});
   const Value kept =
-      b.add(op::NonMaxSuppression{b.fresh_symbol("kept")}, {boxes, unsqueeze(b, best[0], {1}), dim_scalar(b, count),
-                                                            scalar(b, DType::kFloat32, c.real("overlap_thresh", 0.5)),
-                                                            scalar(b, DType::kFloat32, c.real("valid_thresh", 0))});
+      b.add(op::NonMaxSuppression{b.fresh_symbol("kept")},
+            {corners, class_scores, dim_scalar(b, count), scalar(b, DType::kFloat32, c.real("overlap_thresh", 0.5)),
+             scalar(b, DType::kFloat32, least_score)});
   if (centred_in != centred_out) {
     rows = concat(b,
                   {slice(b, rows, 2, {}, first_coordinate), centred_out ? centre_boxes(b, corners) : corners,
@@ -77,7 +82,7 @@ Value box_nms_rule(Builder& b, const Call& c) {
                   2);
   }
 
-  // Survivors come list by list and best first, so each one's place is the number of survivors above it.
+  // The rows are sorted, so each survivor's place is the number of survivors above it.
   const Value source = slice(b, kept, 1, {}, {}, 2);
   const Value marks = b.add(
       op::ScatterND{}, {full(b, DType::kInt64, {lists, count}, 0), source, full(b, DType::kInt64, {kept.dim(0)}, 1)});

@@ -168,10 +168,11 @@ Value arange_like_rule(Builder& b, const Call& c) {
   return reshape(b, affine(b, cast(b, counted, c[0].dtype()), c.real("step", 1), c.real("start", 0)), shape);
 }
 
-/// Indices that are out of range are clipped, or wrap around.
+/// Indices that are out of range are clipped, wrap around, or are an error.
 Value bounded_indices(Builder& b, const Call& c, Value indices, const Dim& size) {
   const Value whole = cast(b, indices, DType::kInt64);
   if (c.text("mode") == "wrap") return binary(b, BinaryFn::kMod, whole, dim_scalar(b, size));
+  if (c.text("mode") == "raise") return forward_only(b, whole);
   const Value last = dim_scalar(b, size - 1);
   return minimum(b, maximum(b, whole, 0.0), last);
 }

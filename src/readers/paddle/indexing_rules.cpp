@@ -4,6 +4,12 @@
 namespace kiln::paddle {
 namespace {
 
+/// Before Paddle 3, a backward slice that ends at -1 runs through element 0.
+Dim backward_end(const Dim& end, const Dim& size) {
+  const Dim is_minus_one = max(1 - max(end + 1, -1 - end), 0);
+  return end - is_minus_one * size;
+}
+
 /// The starts, ends and steps are the operands from `first` on.
 Value sliced(Builder& b, const Call& c, Value x, std::size_t first) {
   const Ints axes = c.integers("axes"), steps = c.fixed(first + 2, "strides|steps");
@@ -13,8 +19,10 @@ Value sliced(Builder& b, const Call& c, Value x, std::size_t first) {
   for (std::size_t i = 0; i < axes.size(); ++i) {
     // x[-1] is written as x[-1:0].
     const bool to_last = starts[i] == -1 && ends[i] == 0 && steps.empty();
-    x = slice(b, x, axes[i], starts[i], to_last ? std::nullopt : std::optional(ends[i]),
-              i < steps.size() ? steps[i] : 1);
+    const std::int64_t step = i < steps.size() ? steps[i] : 1;
+    // Only the legacy strided_slice has that attribute.
+    const Dim end = step < 0 && c.has("infer_flags") ? backward_end(ends[i], x.dim(axes[i])) : ends[i];
+    x = slice(b, x, axes[i], starts[i], to_last ? std::nullopt : std::optional(end), step);
   }
   return squeeze(b, x, c.integers("decrease_axis|decrease_axes"));
 }
@@ -64,7 +72,10 @@ Value repeat_interleave_rule(Builder& b, const Call& c) {
 Value one_hot_rule(Builder& b, const Call& c) {
   const Shape depth = c.sizes(1, "num_classes|depth");
   if (depth.empty()) refuse("it lacks its number of classes");
-  return cast(b, one_hot(b, c[0], depth[0]), DType::kFloat32);
+  // The oldest form has its ids in a column.
+  Value ids = c.type() == "one_hot" && c.has("depth") ? squeeze(b, c[0], {-1}) : c[0];
+  if (!c.flag("allow_out_of_range")) ids = gather_forward(b, counting(b, depth[0]), as_indices(b, ids), 0);
+  return cast(b, one_hot(b, ids, depth[0]), DType::kFloat32);
 }
 
 Value nonzero_rows(Builder& b, Value x) {

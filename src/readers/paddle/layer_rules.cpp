@@ -61,7 +61,7 @@ Value dropout_rule(Builder& b, const Call& c) {
 Value embedding_rule(Builder& b, const Call& c) {
   // The oldest form has its ids in a column.
   const Value ids = as_indices(b, c.type() == "lookup_table" ? squeeze(b, c[0], {-1}) : c[0]),
-              rows = gather(b, c[1], ids, 0);
+              rows = gather_forward(b, c[1], ids, 0);
   if (c.integer("padding_idx", -1) < 0) return rows;
   return keep_where(b, unsqueeze(b, logical_not(b, equal_to(b, ids, c.real("padding_idx"))), {-1}), rows, 0);
 }

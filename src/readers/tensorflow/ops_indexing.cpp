@@ -5,20 +5,23 @@
 namespace kiln::tensorflow {
 namespace {
 
+/// TensorFlow counts no index from the end.
+Value forward_indices(Call& c, std::size_t input) { return forward_only(c.b, as_indices(c.b, c.in(input))); }
+
 Value convert_gather(Call& c) {
   const Value data = c.in(0), indices = as_indices(c.b, c.in(1));
   std::int64_t batch = c.def.integer("batch_dims");
   if (batch < 0) batch += indices.rank();
   int axis = c.inputs.size() > 2 ? normalize_axis(c.integer(2), data.rank()) : 0;
-  if (batch == 0) return gather(c.b, data, indices, axis);
+  if (batch == 0) return gather_forward(c.b, data, indices, axis);
   if (batch < 0 || batch > indices.rank() || batch >= data.rank()) refuse("'batch_dims' is out of range");
   const auto shared = static_cast<int>(batch);
   if (axis == 0) axis = shared;
   if (axis < shared) refuse("the axis comes before 'batch_dims'");
 
   // As GatherND, whose indexed axis follows the batch axes at once; the skipped axes then move back.
-  const Value picked =
-      c.b.add(op::GatherND{shared}, {move_axis(c.b, data, axis, shared), unsqueeze(c.b, indices, {indices.rank()})});
+  const Value picked = c.b.add(op::GatherND{shared}, {move_axis(c.b, data, axis, shared),
+                                                      unsqueeze(c.b, forward_only(c.b, indices), {indices.rank()})});
   const int skipped_end = indices.rank() + axis - shared;
   Ints perm = axis_range(0, shared);
   for (const Ints& range : {axis_range(indices.rank(), skipped_end), axis_range(shared, indices.rank()),
@@ -28,34 +31,33 @@ Value convert_gather(Call& c) {
   return transpose(c.b, picked, perm);
 }
 
-Value convert_gather_nd(Call& c) { return c.b.add(op::GatherND{}, {c.in(0), as_indices(c.b, c.in(1))}); }
+Value convert_gather_nd(Call& c) { return c.b.add(op::GatherND{}, {c.in(0), forward_indices(c, 1)}); }
 
 constexpr OpRule scatter_rule(std::string_view op, ScatterFn fn) {
   const auto convert = [](Call& c) {
-    return c.b.add(op::ScatterND{static_cast<ScatterFn>(c.variant)}, {c.in(0), as_indices(c.b, c.in(1)), c.in(2)});
+    return c.b.add(op::ScatterND{static_cast<ScatterFn>(c.variant)}, {c.in(0), forward_indices(c, 1), c.in(2)});
   };
   return {op, convert, static_cast<int>(fn)};
 }
 
 Value convert_scatter_sub(Call& c) {
-  return c.b.add(op::ScatterND{ScatterFn::kAdd},
-                 {c.in(0), as_indices(c.b, c.in(1)), unary(c.b, UnaryFn::kNeg, c.in(2))});
+  return c.b.add(op::ScatterND{ScatterFn::kAdd}, {c.in(0), forward_indices(c, 1), unary(c.b, UnaryFn::kNeg, c.in(2))});
 }
 
 Value convert_scatter_nd(Call& c) {
   return c.b.add(op::ScatterND{ScatterFn::kAdd},
-                 {full(c.b, c.in(1).dtype(), c.dims(2, 0), 0), as_indices(c.b, c.in(0)), c.in(1)});
+                 {full(c.b, c.in(1).dtype(), c.dims(2, 0), 0), forward_indices(c, 0), c.in(1)});
 }
 
 Value convert_segment_sum(Call& c) {
-  const Value data = c.in(0), segments = as_indices(c.b, c.in(1));
+  const Value data = c.in(0), segments = cast(c.b, c.in(1), DType::kInt64);
   const Dim count = c.exact_dims(2, 1, 0)[0];
   if (segments.rank() > data.rank()) refuse("the segments have more axes than the data");
-  // Negative segments are dropped: they go to a spare last row.
+  // Negative segments are dropped: they go to a spare first row.
   const Value zeros =
       full(c.b, data.dtype(), joined({count + 1}, sizes_between(data, segments.rank(), data.rank())), 0);
-  const Value rows = unsqueeze(c.b, maximum(c.b, segments, -1.0), {segments.rank()});
-  return narrow(c.b, c.b.add(op::ScatterND{ScatterFn::kAdd}, {zeros, rows, data}), 0, 0, count);
+  const Value rows = unsqueeze(c.b, add(c.b, maximum(c.b, segments, -1.0), 1.0), {segments.rank()});
+  return narrow(c.b, c.b.add(op::ScatterND{ScatterFn::kAdd}, {zeros, rows, data}), 0, 1, count);
 }
 
 Value convert_one_hot(Call& c) {

@@ -33,10 +33,12 @@ Value snap(Builder& b, Value x, Grid grid) {
     const auto end = [&](double q) { return mul(b, sub(b, q, grid.zero), grid.step); };
     x = minimum(b, maximum(b, x, end(grid.low)), end(grid.high));
   }
-  if (!fits) {
+  // Quantize would take ties to even.
+  if (!fits || grid.ties_up) {
     const Value steps = mul(b, x, unary(b, UnaryFn::kReciprocal, grid.step));
-    return mul(b, grid.ties_up ? round_half_up(b, steps) : unary(b, UnaryFn::kRound, steps), grid.step);
+    x = mul(b, grid.ties_up ? round_half_up(b, steps) : unary(b, UnaryFn::kRound, steps), grid.step);
   }
+  if (!fits) return x;
   // As int8, so that a symmetric range has the zero point 0.
   const Value shifted = cast(b, sub(b, grid.zero, grid.high > 127 ? 128.0 : 0.0), DType::kInt8);
   const Value zero_point = b.literal(b.known_value(shifted).value());

@@ -219,6 +219,18 @@ def detection(f):
     ]
 
 
+def far_boxes(f):
+    """A decoded box can be of any size, whatever its score."""
+    near = [[3, 0.9, 10, 10, 30, 30], [3, 0.8, 11, 11, 31, 31], [1, 0.75, 11, 11, 31, 31], [3, 0.7, 40, 10, 60, 30]]
+    far = [[3, 0.001, 0, 0, 1e9, 1e9], [1e9, 0.001, 0, 0, np.inf, np.inf], [7, 0.5, 0, 0, 1e9, 1e9]]
+    rows = f.given([[*near, row] for row in far])
+    return [S.contrib.box_nms(rows, overlap_thresh=0.45, valid_thresh=least, id_index=0) for least in (0.01, 0.95)]
+
+
+def lookups(f):
+    return [S.take(f(3, 4), f.whole(2), mode="raise")]
+
+
 def branches(f):
     x, yes, no, cond = f(2, 3), f.given([1]), f.given([0]), S.contrib.cond
     w = S.var("w", shape=(3, 3))
@@ -248,4 +260,4 @@ def loops(f):
 
 
 GRAPHS = [unary, binary, activations, reductions, convolutions, pools, norms, softmaxes, products, reshapes]
-GRAPHS += [slices, indexing, resampling, recurrent, sequences, detection, branches, loops]
+GRAPHS += [slices, indexing, resampling, recurrent, sequences, detection, far_boxes, lookups, branches, loops]

@@ -25,7 +25,7 @@ def binary(f):
     return [
         *(getattr(P, name)(x, y) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "mod")),
         *(getattr(P, name)(a, b) for name in logic.split()),
-        *(P.mod(a, b), P.floor_divide(P.abs(a), P.abs(b)), a & b, a | b, a ^ b, ~a, P.logical_not(a > b), a * 3 + 1),
+        *(P.mod(a, b), P.floor_divide(a, b), a & b, a | b, a ^ b, ~a, P.logical_not(a > b), a * 3 + 1),
         *(P.pow(y, x), y**1.5, 2 - x, x / 3, P.scale(x, 2.0, 1.0, bias_after_scale=False), P.add_n([x, x * x])),
         *(P.clip(x, -1, 0.5), P.clip(x, min=0.0), P.where(x > y, x, -x), P.cast(x * 3, "int32"), a.astype("float32")),
         P.masked_fill(x, x > y, -3.0),
@@ -133,6 +133,7 @@ def slices(f):
     return [
         *(P.concat([x, f(-2, 1, 6)], 1), P.stack([x, x], -1), P.split(x, 2, 1), P.split(x, [1, -1, 2], -1)),
         *(P.unbind(x, 1), P.unstack(x, -1)[4], x[:, 1], x[-1], x[..., -4:], x[:, ::2, 5:0:-2], x[:, None, :100, 2]),
+        *(x[:, ::-1], x[..., 3::-2], x[:, -2::-1, ::-4], x[..., 4:-6:-1]),
         *(F.pad(image, [1, 2, 2, 0], mode, 1.5) for mode in ("constant", "reflect", "replicate", "circular")),
         *(F.pad(x, [0, 1, 2, 0, 1, 1]), P.static.setitem(x + 1, (slice(None), 1), 5.0)),
         P.static.setitem(x + 2, (slice(None), slice(0, 4, 2)), f(6)),
@@ -149,6 +150,10 @@ def indexing(f):
         *(P.scatter_nd_add(x, f.ints(5, 2), f(5)), P.repeat_interleave(x, 2, 1)),
         *(F.embedding(f.ints(2, 3), f.weight(3, 4), padding_idx=1), P.nonzero(x > 0), P.masked_select(x, x > 0)),
     ]
+
+
+def lookups(f):
+    return [F.embedding(f.ints(2), f.weight(3, 4)), F.one_hot(f.ints(2), 3)]
 
 
 def resampling(f):
@@ -244,4 +249,4 @@ def loops(f):
 
 
 GRAPHS = [unary, binary, activations, reductions, convolutions, pools, norms, products, reshapes, creation, slices]
-GRAPHS += [indexing, resampling, detection, priors, deformable, suppression, branches, loops]
+GRAPHS += [indexing, lookups, resampling, detection, priors, deformable, suppression, branches, loops]

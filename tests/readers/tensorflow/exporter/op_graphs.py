@@ -77,6 +77,21 @@ def indexing(f):
     )
 
 
+def lookups(f):
+    x, first = f(3, 4), [0, 1]
+    gathered, rows, scattered, segments = (f.given(first, np.int32) for _ in range(4))
+    return [
+        tf.gather(x, gathered),
+        tf.gather_nd(x, rows[:, None]),
+        tf.tensor_scatter_nd_add(x, scattered[:, None], x[:2]),
+        tf.math.unsorted_segment_sum(x[:2], segments, 3),
+    ]
+
+
+def tails(f):
+    return tf.math.log(tf.math.erfc(f.given([-3, 0.5, 1.9, 2, 2.1, 3, 4, 5, 9], np.float32)))
+
+
 def einsums(f):
     a, b, c = f(-2, 3, 4), f(-2, 4, 5), f(4, 4)
     return [
@@ -175,7 +190,7 @@ def detection(f):
 
 def quantisers(f):
     x, low, high = f(-6, 7, 3), [-1.0, -0.3, -1.7], [1.2, 0.9, 0.4]
-    both = fake_quant.quantize_and_dequantize_v2
+    both, ties = fake_quant.quantize_and_dequantize_v2, f.given([-2.5, -1.5, 0.5, 2.5, 4.5, 300], np.float32)
     return [
         fake_quant.fake_quant_with_min_max_args(x, -1.1, 1.5),
         fake_quant.fake_quant_with_min_max_vars(x, 0.2, 1.5, num_bits=4),
@@ -186,6 +201,8 @@ def quantisers(f):
         both(x, 0.0, 1.4, signed_input=False, range_given=True),
         raw.QuantizeAndDequantizeV3(input=x, input_min=low, input_max=high, num_bits=8, narrow_range=True, axis=2),
         both(x, 0.0, 0.0, num_bits=5),
+        fake_quant.fake_quant_with_min_max_args(ties, -128, 127),
+        *(both(ties, -128.0, 127.0, range_given=True, round_mode=mode) for mode in ("HALF_UP", "HALF_TO_EVEN")),
         raw.QuantizeAndDequantizeV3(input=x, input_min=-1.5, input_max=0.5, num_bits=6),
     ]
 
@@ -302,7 +319,20 @@ def dropouts(f):
 
 
 GRAPHS = [
-    *(unary, binary, slicing, shapes, indexing, einsums, convolutions, conv3d_transpose, dilated, blocks),
+    *(
+        unary,
+        binary,
+        slicing,
+        shapes,
+        indexing,
+        lookups,
+        tails,
+        einsums,
+        convolutions,
+        conv3d_transpose,
+        dilated,
+        blocks,
+    ),
     *(normalisation, resizes, detection, quantisers, quantised_network, branches, loops),
     *(version1_loops, version1_branches, combined_suppression, dropouts, keras2_layer_norms),
 ]

@@ -55,6 +55,7 @@ Lookup look_up(Generator& g, const Node& node, const Shape& shape, int limit) {
     code += format("  {}({} * {} + {}, &index);\n  found &= advance(at, index, {}, {});\n", read, tuple, count, j, size,
                    stride);
   }
+  if (const auto* gather = node.op.as<op::Gather>(); gather && !gather->from_end) code += "  found &= index >= 0;\n";
   return {code + "  faults.note(!found, Fault::kIndex);\n", width_dividing(inner, limit)};
 }
 
