@@ -21,6 +21,7 @@ constexpr Pass kNorms{"norm_recognition", "Finds spelled-out LayerNorm, RMSNorm 
 constexpr Pass kGelus{"gelu_recognition", "Finds spelled-out GELU, by erf or tanh", recognize_gelu};
 constexpr Pass kSoftmaxes{"softmax_recognition", "Finds spelled-out Softmax and LogSoftmax", recognize_softmax};
 constexpr Pass kLogarithms{"log_fusion", "Takes the Log of a Softmax or Sigmoid without underflow", fuse_logarithms};
+constexpr Pass kErfTails{"erfc_recognition", "Computes 1 - Erf without cancellation", keep_erf_tails};
 constexpr Pass kAttentions{"attention_recognition", "Finds spelled-out attention, with its scale and masks",
                            recognize_attention};
 constexpr Pass kCausalMasks{"causal_mask_recognition", "Makes attention causal where its mask hides later keys",
@@ -57,9 +58,9 @@ Graph run_in_order(std::initializer_list<Pass> passes, const Graph& graph, const
 }  // namespace
 
 std::vector<Pass> all_passes() {
-  return {kDeadCode,  kFolding,    kSubexpressions, kAlgebra,     kGathers, kCancellation, kNorms,      kGelus,
-          kSoftmaxes, kLogarithms, kAttentions,     kCausalMasks, kLayout,  kReshapes,     kKeyHeads,   kRotations,
-          kPads,      kScales,     kGates,          kProjections, kSlices,  kEpilogues,    kElementwise};
+  return {kDeadCode,  kFolding,    kSubexpressions, kAlgebra,    kGathers,     kCancellation, kNorms,     kGelus,
+          kSoftmaxes, kLogarithms, kErfTails,       kAttentions, kCausalMasks, kLayout,       kReshapes,  kKeyHeads,
+          kRotations, kPads,       kScales,         kGates,      kProjections, kSlices,       kEpilogues, kElementwise};
 }
 
 std::string plain_pass_name(std::string_view typed) {
@@ -87,11 +88,11 @@ std::vector<std::string> resolve_pass_names(const std::vector<std::string>& name
 Graph simplify(const Graph& graph, const PassContext& context) {
   // Cancellation goes before folding, so that a weight that is also read transposed is not stored twice.
   return run_in_order(
-      {kDeadCode,       kCancellation, kSubexpressions, kEarlyFolding,   kGathers,      kAlgebra,    kCancellation,
-       kSubexpressions, kNorms,        kGelus,          kSoftmaxes,      kLogarithms,   kAttentions, kAlgebra,
-       kCausalMasks,    kKeyHeads,     kSubexpressions, kLayout,         kCancellation, kReshapes,   kCancellation,
-       kKeyHeads,       kRotations,    kCancellation,   kSubexpressions, kEarlyFolding, kPads,       kScales,
-       kGates,          kProjections,  kSlices},
+      {kDeadCode,       kCancellation, kSubexpressions, kEarlyFolding,   kGathers,        kAlgebra,      kCancellation,
+       kSubexpressions, kNorms,        kGelus,          kSoftmaxes,      kLogarithms,     kErfTails,     kAttentions,
+       kAlgebra,        kCausalMasks,  kKeyHeads,       kSubexpressions, kLayout,         kCancellation, kReshapes,
+       kCancellation,   kKeyHeads,     kRotations,      kCancellation,   kSubexpressions, kEarlyFolding, kPads,
+       kScales,         kGates,        kProjections,    kSlices},
       graph, context);
 }
 

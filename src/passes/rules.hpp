@@ -16,6 +16,7 @@ Graph recognize_norms(const Graph& graph, const PassContext& context);
 Graph recognize_gelu(const Graph& graph, const PassContext& context);
 Graph recognize_softmax(const Graph& graph, const PassContext& context);
 Graph fuse_logarithms(const Graph& graph, const PassContext& context);
+Graph keep_erf_tails(const Graph& graph, const PassContext& context);
 Graph recognize_attention(const Graph& graph, const PassContext& context);
 Graph recognize_causal_masks(const Graph& graph, const PassContext& context);
 Graph share_key_heads(const Graph& graph, const PassContext& context);

@@ -158,7 +158,9 @@ Items Scope::translate(const NodeDef& node) {
                   resolve_attributes(node));
   const Config& config = import_->context.config;
   const bool is_left = config.fallback == "onnxruntime" && names_node(config.exclude, source.name, source.op);
-  if (rule == nullptr || is_left) return add_custom_node(call, *opsets_);
+  // ONNX Runtime seeds a node by its place in the graph, so each one that it ran alone would draw the same numbers.
+  const bool draws = source.op.starts_with("Random") || source.op == "Bernoulli" || source.op == "Multinomial";
+  if (rule == nullptr || (is_left && (!draws || call.has("seed")))) return add_custom_node(call, *opsets_);
   try {
     return rule->apply(call);
   } catch (const ValueError& error) {

@@ -26,7 +26,7 @@ CASES = [
     ("Imputer", HOLES, {"imputed_value_floats": numbers(3), "replaced_value_float": np.nan}),
     ("Imputer", WHOLE, {"imputed_value_int64s": [5], "replaced_value_int64": 7}),
     *(("FeatureVectorizer", X, {"inputdimensions": [width]}) for width in (2, 5)),
-    *(("OneHotEncoder", x, {"cats_int64s": [7, 1, 0]}) for x in (WHOLE, X * 3)),
+    *(("OneHotEncoder", x, {"cats_int64s": [7, 1, 0]}) for x in (WHOLE, X * 3, HOLES)),
     ("LabelEncoder", WHOLE, {"keys_int64s": [7, 1], "values_floats": [0.5, 2.0], "default_float": 9.0}),
     ("LabelEncoder", HOLES, {"keys_floats": [0.0, np.nan], "values_int64s": [4, 5]}),
     *(

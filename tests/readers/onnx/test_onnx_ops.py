@@ -1,5 +1,7 @@
 """What ONNX's node tests leave out: old opsets, dynamic sizes, rarer attributes and ONNX Runtime's own ops."""
 
+import math
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -34,6 +36,10 @@ def case(op, x, *weights, **options):
         case("Softmax", IMAGE, opset=11, axis=2),
         case("LogSoftmax", IMAGE, opset=7),
         case("Clip", IMAGE, opset=7, min=-0.5),
+        *(
+            case("Slice", IMAGE, ints(start), ints(end), ints(3), ints(-1))
+            for start, end in [(-99, -99), (-(2**63), -(2**63)), (-1, 2**63 - 1), (2, 2**31 - 1), (-2, -99)]
+        ),
         case("Slice", IMAGE, opset=9, starts=[1, -3], ends=[2**63 - 1, -1], axes=[1, 3]),
         case("Pad", IMAGE, opset=7, pads=[0, 0, 1, 2, 0, 0, -1, 3], value=2.0),
         case("Split", IMAGE, opset=7, outputs=2, axis=2, split=[4, 5]),
@@ -359,3 +365,17 @@ def test_axes_of_one_name_broadcast_as_their_refusal_says():
         tensorkiln.build(model, device="cpu").run(feed)
     inputs = [tensorkiln.Input(name="a", min=(1, 3), max=(8, 3)), tensorkiln.Input(name="b", shape=(1, 3))]
     assert_matches_on("cpu", model, feed, inputs=inputs)
+
+
+def test_an_affine_grid_of_one_row_lies_in_the_centre():
+    """As PyTorch's does. The specification divides by zero there."""
+    theta = np.eye(2, 3, dtype=np.float32)[None]
+    model = one_node("AffineGrid", theta, ints(1, 1, 1, 3), opset=20, align_corners=1)
+    assert tensorkiln.build(model).run([theta])["y0"].tolist() == [[[[-1, 0], [0, 0], [1, 0]]]]
+
+
+def test_one_minus_erf_keeps_its_tail(device):
+    model = parse("g (float[n] x) => (float[n] y) { erf = Erf(x)  y = Sub(one, erf) }", one=np.float32(1))
+    x = np.float32([*np.linspace(-9, 9, 145), -np.inf, np.inf, np.nan])
+    actual = tensorkiln.build(model, device=device).run([x])["y"]
+    np.testing.assert_allclose(actual, [math.erfc(each) for each in x], rtol=5e-5)

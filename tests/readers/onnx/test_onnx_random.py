@@ -121,3 +121,9 @@ def test_an_export_draws_too():
     _, exported = reloaded_and_exported(tensorkiln.build(NOISE))
     a, _, rows = exported.run(None, {"x": ZEROS})
     assert (round(a.std(), 1), rows.shape) == (1, (2, 5))
+
+
+def test_excluded_nodes_draw_numbers_of_their_own():
+    model = parse("g (float[n] x) => (float[n] a, float[n] b) { a = RandomNormalLike(x)  b = RandomNormalLike(x) }")
+    numbers = draws(tensorkiln.build(model, fallback="onnxruntime", exclude=["RandomNormalLike"]))
+    assert (numbers[:, :5] != numbers[:, 5:]).all()

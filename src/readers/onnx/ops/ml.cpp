@@ -74,7 +74,11 @@ Value feature_vectorizer_op(Builder& b, const Call& c) {
 
 Value one_hot_encoder_op(Builder& b, const Call& c) {
   const Value column = unsqueeze(b, cast(b, c[0], DType::kInt64), {-1});
-  const Value matches = equal_to(b, column, int_list(b, c.integers("cats_int64s")));
+  Value matches = equal_to(b, column, int_list(b, c.integers("cats_int64s")));
+  // The cast makes a NaN 0.
+  if (is_float(c[0].dtype())) {
+    matches = keep_where(b, unsqueeze(b, logical_not(b, unary(b, UnaryFn::kIsNan, c[0])), {-1}), matches, 0);
+  }
   if (!c.flag("zeros", true)) {
     b.require(reduce(b, ReduceFn::kMax, matches, {-1}, false), "every value must be one of its categories");
   }

@@ -172,10 +172,9 @@ Value affine_grid_op(Builder& b, const Call& c) {
   const bool corners = c.flag("align_corners");
   std::vector<Value> coordinates;
   for (int i = rank - 1; i >= 0; --i) {
-    const Value doubled =
-        add(b, mul(b, cast(b, counting(b, spatial[i], i, rank), theta.dtype()), 2.0), corners ? 0.0 : 1.0);
+    const Value from_centre = sub(b, mul(b, counting(b, spatial[i], i, rank), 2.0), dim_scalar(b, spatial[i] - 1));
     const Value span = cast(b, dim_scalar(b, corners ? max(spatial[i] - 1, 1) : spatial[i]), theta.dtype());
-    coordinates.push_back(expand(b, sub(b, divide(b, doubled, span), 1.0), spatial));
+    coordinates.push_back(expand(b, divide(b, cast(b, from_centre, theta.dtype()), span), spatial));
   }
   coordinates.push_back(full(b, theta.dtype(), spatial, 1));
   const Value points = reshape(b, stack(b, coordinates, rank), {1, product(spatial), rank + 1});

@@ -164,15 +164,20 @@ Value slice_op(Builder& b, const Call& c) {
   };
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const std::int64_t step = std::clamp(steps[i], INT64_MIN / 4, INT64_MAX / 4);
-    const std::int64_t back = step > 0 ? -1 : 1;
     const Dim &start = (*starts)[i], &end = (*ends)[i];
-    if (beyond(start, step) || beyond(end, back)) {
+    if (step < 0) {
+      // Unlike NumPy's, a start before the axis takes element 0. To ONNX Runtime, either extreme means "to the end".
+      const Dim size = x.dim(axes[i]);
+      const Dim first = beyond(start, -1) ? 0 : start.min() < -1 ? max(start, -size) : start;
+      x = slice(b, x, axes[i], beyond(start, 1) ? std::nullopt : std::optional(first),
+                beyond(end, 1) || beyond(end, -1) ? std::nullopt : std::optional(end), step);
+    } else if (beyond(start, 1) || beyond(end, -1)) {
       x = narrow(b, x, axes[i], 0, 0);
     } else if (step == 1 && !beyond(end, step) && takes_new_positions(c, x.dim(axes[i]), start, end)) {
       b.require(end, Relation::kLessEqual, x.dim(axes[i]), "the text must fit the model's table of positions");
       x = narrow(b, x, axes[i], start, end - start);
     } else {
-      x = slice(b, x, axes[i], beyond(start, back) ? std::nullopt : std::optional(start),
+      x = slice(b, x, axes[i], beyond(start, -1) ? std::nullopt : std::optional(start),
                 beyond(end, step) ? std::nullopt : std::optional(end), step);
     }
   }
