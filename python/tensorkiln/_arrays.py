@@ -50,6 +50,16 @@ def on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in DLPACK_GPU_TYPES
 
 
+def exact_array(value: Any) -> NDArray[Any]:
+    """NumPy would round a list of integers to floats, if some are beyond int64 and some are not."""
+    array = np.asarray(value)
+    if isinstance(value, list | tuple) and array.dtype == np.float64 and array.max(initial=0) >= 2**63:
+        items = np.array(value, object)
+        if all(isinstance(item, int) and item >= 0 for item in items.flat):
+            return items.astype(np.uint64)
+    return array
+
+
 def host_array(value: Any, name: object) -> Any:
     """`value` in a form that the native module takes, copied only if it must be."""
     if is_torch(value):
@@ -57,7 +67,7 @@ def host_array(value: Any, name: object) -> Any:
     if not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
         return value
     try:
-        array = np.asarray(value)
+        array = exact_array(value)
     except (TypeError, ValueError) as error:
         raise InvalidError(f"{name!r} is not an array: {error}") from None
     if not (array.dtype.isnative and array.flags.aligned):

@@ -1,5 +1,6 @@
 """Tensorkiln as an execution provider of ONNX Runtime 1.23 and later. docs/from-onnxruntime.md describes it."""
 
+import glob
 import json
 import logging
 import sys
@@ -7,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -110,6 +112,12 @@ def _saving_no_model(options: Any) -> Iterator[None]:
         options.optimized_model_filepath = path
 
 
+def _file_versions(model: Path | None) -> dict[Path, tuple[int, int, int]]:
+    """Of a model, and of the files that are named after it, as its external data usually is."""
+    files = model.parent.glob(glob.escape(model.name) + "*") if model else ()
+    return {path: ((stat := path.stat()).st_ino, stat.st_size, stat.st_mtime_ns) for path in files if path.is_file()}
+
+
 class InferenceSession(_TheirSession):
     """ONNX Runtime's session, with Tensorkiln first and then those of `providers` that this machine has.
 
@@ -128,6 +136,9 @@ class InferenceSession(_TheirSession):
         except Exception as refusal:
             if not self._enable_fallback or self._their_providers is None or PROVIDER not in str(refusal):
                 raise
+            if not self._stand_in and not self._versions.items() <= _file_versions(self._file).items():
+                logger.warning("ONNX Runtime cannot take over: %s has changed. Start a new session.", self._file)
+                raise
             with suppress(Exception):
                 self._stand_in = self._stand_in or self._without_engines()
                 results = self._stand_in.run(output_names, input_feed, run_options)
@@ -136,7 +147,7 @@ class InferenceSession(_TheirSession):
             raise
 
     def _without_engines(self, saves_model: bool = False) -> Any:
-        model, options = self._model_path or self._model_bytes, self._sess_options
+        model, options = self._file or self._model_bytes, self._sess_options
         with nullcontext() if saves_model else _saving_no_model(options):
             return _TheirSession(model, options, self._their_providers or ["CPUExecutionProvider"])
 
@@ -149,6 +160,8 @@ class InferenceSession(_TheirSession):
             super()._create_inference_session(providers, provider_options, *more)
             return
         register()
+        self._file = Path(self._model_path).absolute() if self._model_path else None
+        self._versions = _file_versions(self._file)
         options = self._sess_options = self._sess_options or onnxruntime.SessionOptions()
         named = _options_by_provider(providers or (), provider_options)
         ours = {name: value for name, value in named.get(PROVIDER, {}).items() if name not in ("device_id", "tensors")}

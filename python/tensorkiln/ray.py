@@ -10,6 +10,7 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
+from ._arrays import exact_array
 from ._build import load
 from ._engine import Engine
 from ._errors import Error, InvalidError
@@ -51,7 +52,9 @@ class Predictor:
         limits = [spec.max[0] for spec in self.engine.inputs if spec.max and spec.max[0]]
         self._max_rows, self._prefix = min(limits, default=None), prefix
         # An engine that takes one row at a time has none to mix.
-        self._batching_problem = None if self._max_rows == 1 else self.engine.batching_problem
+        self._batching_problem = (
+            None if all(spec.max and spec.max[0] == 1 for spec in self.engine.inputs) else self.engine.batching_problem
+        )
         if self._batching_problem:
             logger.warning("Requests are not joined, and batches are not split: %s.", self._batching_problem)
 
@@ -68,7 +71,7 @@ class Predictor:
         if missing := [name for name in self._inputs if name not in batch]:
             raise InvalidError(f"There is no column for input {missing[0]!r}, only {list(batch)}.")
         try:
-            columns = {name: np.asarray(batch[name]) for name in self._inputs}
+            columns = {name: exact_array(batch[name]) for name in self._inputs}
             return {name: np.stack(list(c)) if c.dtype == object else c for name, c in columns.items()}
         except (TypeError, ValueError) as error:
             raise InvalidError(f"The rows of an input must be arrays of one shape: {error}") from None
@@ -136,6 +139,8 @@ def deployment(
             if not isinstance(request, Mapping):
                 raise InvalidError("A request must map the names of inputs to arrays.")
             feeds = self._predictor._feeds(request)
+            if unknown := [name for name in request if name not in feeds]:
+                raise InvalidError(f"There is no input {unknown[0]!r}, only {list(feeds)}.")
             count_rows(feeds)
             answer: Columns | Error = await self._run_together(feeds)
             if isinstance(answer, Error):

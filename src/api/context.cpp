@@ -2,6 +2,7 @@
 #include <atomic>
 #include <utility>
 
+#include "api/callers_buffers.hpp"
 #include "api/loan.hpp"
 #include "execute/feed.hpp"
 #include "plan/reported_faults.hpp"
@@ -142,8 +143,7 @@ class Context::Impl final : public OutputSink {
              to_string(shape));
     }
     const auto overlaps = [&](const std::optional<TensorView>& other) {
-      return other && &*other != &buffer && other->memory == buffer.memory && bytes > 0 && other->bytes() > 0 &&
-             other->as<char>() < buffer.as<char>() + bytes && buffer.as<char>() < other->as<char>() + other->bytes();
+      return other && &*other != &buffer && overlap(*other, buffer, bytes);
     };
     if (std::ranges::any_of(inputs_, overlaps) || std::ranges::any_of(outputs_, overlaps)) {
       refuse("the buffer of '{}' overlaps that of another input or output", printable(name));

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "api/callers_buffers.hpp"
 #include "api/loan.hpp"
 #include "backends/reference/reference.hpp"
 #include "compile/independent_rows.hpp"
@@ -37,22 +38,6 @@ Outputs run_in_order(Engine::Impl& engine, Session& session, std::span<const Ten
   if (engine.calibrating() && !state) engine.observe(inputs, session.queue());
   return outputs;
 }
-
-class CallersBuffers final : public OutputSink {
- public:
-  CallersBuffers(const Session& session, const OutputAllocator& allocate) : session_(session), allocate_(allocate) {}
-
-  Address reserve(std::size_t index, const Ints& shape, std::size_t /*bytes*/) override {
-    const TensorView buffer = allocate_(index, shape);
-    const Port& port = session_.compiled().model.graph->outputs()[index];
-    check_view({buffer.data, port.value.dtype(), shape, {}, buffer.memory}, port, session_.device_memory());
-    return {buffer.data, buffer.memory};
-  }
-
- private:
-  const Session& session_;
-  const OutputAllocator& allocate_;
-};
 
 /// The indices of the inputs that the caller gives.
 std::vector<std::size_t> callers_inputs(const Compiled& compiled, const State* state) {
@@ -159,12 +144,13 @@ Outputs Engine::run(std::span<const TensorView> inputs, const State& state, Stre
 void Engine::run_into(std::span<const TensorView> inputs, const OutputAllocator& output, Stream stream) const {
   const Loan session(*impl_);
   const std::vector<const TensorView*> ordered = one_for_each(session->compiled(), inputs, nullptr);
-  CallersBuffers buffers(*session, output);
+  CallersBuffers buffers(*session, inputs, output);
   auto weights = impl_->hold_weights();
   run_session(*session, ordered, stream, buffers);
   weights.unlock();
   session->synchronize();
   if (impl_->calibrating()) impl_->observe(ordered, session->queue());
+  buffers.overwrite_inputs();
 }
 
 void Engine::synchronize() const {

@@ -135,6 +135,9 @@ Published publish(const Engine& engine, const Destination& destination, const Lo
   create_folders(staged.path());
   engine.save(staged.path() + "/model.kiln");
   write_file(staged.path() + "/model.py", triton_model_script());
+  if (const std::string names = triton_names(engine, destination); !names.empty()) {
+    write_file(staged.path() + "/names.json", names);
+  }
   ZipWriter archive(published.archive);
   archive.add(name + "/config.pbtxt", {config});
   for (const std::string& file : list_folder(staged.path())) {

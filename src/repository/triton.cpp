@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/format.hpp"
+#include "support/json.hpp"
 
 namespace kiln {
 namespace {
@@ -72,16 +73,14 @@ std::string parameter_entry(const std::string& key, const std::string& value) {
                 pbtxt_string(value));
 }
 
-/// The tensors under the names that clients use. `parameters` gets what model.py needs to tell the engine's names.
+/// The tensors under the names that clients use.
 std::vector<TensorSpec> as_served(std::vector<TensorSpec> specs, const std::vector<std::string>& aliases,
-                                  std::string_view kind, std::string& parameters) {
+                                  std::string_view kind) {
   if (!aliases.empty() && aliases.size() != specs.size()) {
     refuse("'{0}_signatures' has {1} entries, but the model has {2} {0}s", kind, aliases.size(), specs.size());
   }
   for (std::size_t i = 0; i < aliases.size(); ++i) {
-    if (aliases[i].empty() || aliases[i] == specs[i].name) continue;
-    parameters += parameter_entry(format("served name of {} {}", kind, specs[i].name), aliases[i]);
-    specs[i].name = aliases[i];
+    if (!aliases[i].empty()) specs[i].name = aliases[i];
   }
   for (const TensorSpec& spec : specs) {
     if (std::ranges::count(specs, spec.name, &TensorSpec::name) > 1) {
@@ -100,9 +99,8 @@ std::string tensor_entry(const char* kind, const TensorSpec& spec, bool batched,
 
 std::string triton_config(const Engine& engine, const Destination& destination, const Reporter& reporter) {
   std::string parameters;
-  const std::vector<TensorSpec> inputs = as_served(engine.inputs(), destination.input_signatures, "input", parameters);
-  const std::vector<TensorSpec> outputs =
-      as_served(engine.outputs(), destination.output_signatures, "output", parameters);
+  const std::vector<TensorSpec> inputs = as_served(engine.inputs(), destination.input_signatures, "input");
+  const std::vector<TensorSpec> outputs = as_served(engine.outputs(), destination.output_signatures, "output");
   const std::vector<std::string>& labels = destination.input_formats;
   if (!labels.empty() && labels.size() != inputs.size()) {
     refuse("'input_formats' has {} entries, but the model has {} inputs", labels.size(), inputs.size());
@@ -134,6 +132,20 @@ std::string triton_config(const Engine& engine, const Destination& destination, 
   // Otherwise Triton brings every input to the host first.
   if (on_gpu) parameters += parameter_entry("FORCE_CPU_ONLY_INPUT_TENSORS", "no");
   return text + format("instance_group {{\n  kind: KIND_{}\n}}\n", on_gpu ? "GPU" : "CPU") + parameters;
+}
+
+std::string triton_names(const Engine& engine, const Destination& destination) {
+  Json names;
+  const auto add = [&](const char* kind, const std::vector<TensorSpec>& specs,
+                       const std::vector<std::string>& aliases) {
+    const std::vector<TensorSpec> served = as_served(specs, aliases, kind);
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      if (served[i].name != specs[i].name) names[kind][specs[i].name] = served[i].name;
+    }
+  };
+  add("input", engine.inputs(), destination.input_signatures);
+  add("output", engine.outputs(), destination.output_signatures);
+  return names.empty() ? "" : names.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 std::string_view triton_model_script() {

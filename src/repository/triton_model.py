@@ -20,7 +20,8 @@ class TritonPythonModel:
         self.gpu = GpuBatches(self.engine) if on_gpu else None
         self.inputs = self.engine.inputs
         config = json.loads(arguments["model_config"])
-        self.parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+        names = Path(__file__).with_name("names.json")
+        self.served_names = json.loads(names.read_bytes()) if names.exists() else {}
         self.batched = config.get("max_batch_size", 0) > 0
         # Versions share one config, which may also have been edited, so the engine has the last word.
         self.joins = self.batched and not self.engine.batching_problem
@@ -50,7 +51,7 @@ class TritonPythonModel:
             return triton.InferenceResponse(error=triton.TritonError(str(error)))
 
     def served_name(self, kind: str, name: str) -> str:
-        return str(self.parameters.get(f"served name of {kind} {name}", name))
+        return str(self.served_names.get(kind, {}).get(name, name))
 
     def answer(self, requests: list[Any]) -> list[Any]:
         """Results stay on the GPU if any input came there."""

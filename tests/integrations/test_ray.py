@@ -8,6 +8,7 @@ import urllib.request
 
 import numpy as np
 import pytest
+from onnx_models import parse
 
 import tensorkiln
 
@@ -51,6 +52,14 @@ def test_every_row_is_answered_once_though_a_worker_dies(ray, engine, images, le
     np.testing.assert_allclose([row["logits"] for row in rows], lenet_logits, atol=1e-3)
 
 
+def test_one_input_of_one_row_does_not_split_the_others(ray):
+    from tensorkiln.ray import Predictor
+
+    model = parse("g (float[t] x, float[1] s) => (float[t] y) { c = CumSum(x, axis)  y = Mul(c, s) }", axis=np.int64(0))
+    with pytest.raises(ValueError, match="cannot be run in parts"):
+        Predictor(tensorkiln.build(model))({"x": np.ones(3, np.float32), "s": np.ones(3, np.float32)})
+
+
 def test_a_deployment_batches_requests_and_refuses_bad_ones_alone(ray, engine, images, lenet_logits):
     from ray import serve
 
@@ -75,5 +84,7 @@ def test_a_deployment_batches_requests_and_refuses_bad_ones_alone(ray, engine, i
         np.testing.assert_allclose(post({"images": images[:2].tolist()})["logits"], lenet_logits[:2], atol=1e-3)
         with pytest.raises(urllib.error.HTTPError, match="400"):
             post({"pictures": [1]})
+        with pytest.raises(ValueError, match="no input 'bias'"):
+            handle.remote({"images": images[:1], "bias": [1]}).result()
     finally:
         serve.shutdown()

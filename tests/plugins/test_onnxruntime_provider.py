@@ -246,6 +246,37 @@ def test_onnx_runtime_runs_an_input_that_an_engine_refuses(caplog):
     assert "an engine refused it" in caplog.text
 
 
+def test_onnx_runtime_stands_in_only_with_the_sessions_own_model(tmp_path, monkeypatch, caplog):
+    text = "g (float[1, n, 1] x) => (float[1, n, 2] y) { a = Relu(x) b = DFT(a) y = %s(b) }"
+    feed = {"x": normal(1, 16384, 1)}
+    monkeypatch.chdir(tmp_path)
+    onnx.save(parse(text % "Neg"), "model.onnx")
+    moved, outdated = InferenceSession("model.onnx"), InferenceSession("model.onnx")
+    monkeypatch.chdir(tmp_path.parent)
+    np.testing.assert_allclose(moved.run(None, feed), oracle(parse(text % "Neg")).run(None, feed), atol=1e-3)
+    onnx.save(parse(text % "Identity"), tmp_path / "model.onnx")
+    with pytest.raises(Exception, match="longer than is supported"):
+        outdated.run(None, feed)
+    assert "model.onnx has changed" in caplog.text
+
+
+@pytest.mark.parametrize("body", ["p = MatMul(x, w)", "old = Slice(x, first, end) p = Concat<axis = 0>(row, old)"])
+def test_an_output_may_be_bound_to_an_inputs_buffer(device, body):
+    model = parse(
+        f"g (float[64, 512] x) => (float[64, 512] y) {{ {body} y = Relu(p) }}",
+        w=normal(512, 512) / 22,
+        row=normal(1, 512),
+        first=[0],
+        end=[63],
+    )
+    session = InferenceSession(model.SerializeToString(), providers=[(PROVIDER, QUICK | {"device": device})])
+    state, binding = onnxruntime.OrtValue.ortvalue_from_numpy(normal(64, 512)), session.io_binding()
+    binding.bind_ortvalue_input("x", state)
+    binding.bind_ortvalue_output("y", state)
+    session.run_with_iobinding(binding)
+    np.testing.assert_allclose(state.numpy(), oracle(model).run(None, {"x": normal(64, 512)})[0], atol=1e-4)
+
+
 @pytest.mark.parametrize(("past", "mask"), [(3, [[1] * 4, [0, 0, 1, 1]]), (3, [[1] * 4, [1, 1, 0, 0]]), (8, [[1] * 4])])
 def test_group_query_attention_takes_padded_caches(compare, past, mask):
     model = parse(

@@ -55,10 +55,7 @@ def serve(tmp_path, monkeypatch):
         text = (folder.parent / "config.pbtxt").read_text()
         pairs = re.findall(r'key: "(.*)"\s+value { string_value: "(.*)"', text)
         assert (("FORCE_CPU_ONLY_INPUT_TENSORS", "no") in pairs) == (device == "cuda")
-        config = {
-            "max_batch_size": int(re.search(r"max_batch_size: (\d+)", text)[1]),
-            "parameters": {key: {"string_value": value} for key, value in pairs},
-        }
+        config = {"max_batch_size": int(re.search(r"max_batch_size: (\d+)", text)[1])}
         backend = runpy.run_path(str(folder / "model.py"))["TritonPythonModel"]()
         kind = "GPU" if device == "cuda" else "CPU"
         backend.initialize(
@@ -82,6 +79,14 @@ def test_signatures_are_the_names_that_clients_use(serve, tmp_path):
         serve(model, input_signatures=["one"])
     with pytest.raises(ValueError, match="gives two inputs the name 'same'"):
         serve(model, input_signatures=["same", "same"])
+
+
+def test_each_version_keeps_its_own_signatures(serve, tmp_path):
+    model, request = difference(tmp_path / "model.onnx"), {"a": 3 * rows(1), "b": rows(1)}
+    newer = serve(model, input_signatures=["b", "a"], version=2)
+    older = serve(model, input_signatures=["a", "b"], version=1)
+    assert newer([request])[0]["z:0"].tolist() == (-2 * rows(1)).tolist()
+    assert older([request])[0]["z:0"].tolist() == (2 * rows(1)).tolist()
 
 
 def test_gpu_tensors_are_joined_and_answered_on_the_gpu(serve, cuda, tmp_path):

@@ -152,3 +152,8 @@ def test_an_opt_shape_is_tuned_as_far_as_a_gpu_takes_it(caplog):
         return "without timing" not in caplog.text
 
     assert is_tuned(2000) and not is_tuned(2100)
+
+
+def test_a_list_of_integers_beyond_int64_stays_exact():
+    engine, numbers = build(parse("g (uint64[n] x) => (uint64[n] y) { y = Identity(x) }")), [2**64 - 3, 2**53 + 1, 1]
+    assert engine.run({"x": numbers})["y"].tolist() == numbers
