@@ -71,7 +71,7 @@ class Generation::Impl {
     }
     for (std::size_t i = 0; i < prompts.size(); ++i) {
       batches_.push_back(
-          {inputs.for_text(static_cast<std::int64_t>(i), texts), engine.state(), i, {Ints()}, {prompts[i]}});
+          {inputs.for_texts(static_cast<std::int64_t>(i), 1, texts), engine.state(), i, {Ints()}, {prompts[i]}});
     }
   }
 

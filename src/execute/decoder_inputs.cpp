@@ -126,7 +126,7 @@ DecoderInputs::DecoderInputs(const Compiled& compiled, const std::map<std::strin
 
   keeps_every_position_ = keeps_every_position(*compiled.model.graph, layout);
 
-  const SymbolSet batches = tied_symbols(*compiled.model.graph, {tokens.dim(0)});
+  const SymbolSet batches = given.empty() ? SymbolSet() : tied_symbols(*compiled.model.graph, {tokens.dim(0)});
   std::vector<bool> is_given(ports.size());
   for (const auto& [name, tensor] : given) {
     const auto index = find_port(ports, name);
@@ -187,15 +187,15 @@ DecoderInputs DecoderInputs::for_left_padding() const {
   return own;
 }
 
-DecoderInputs DecoderInputs::for_text(std::int64_t text, std::int64_t texts) const {
+DecoderInputs DecoderInputs::for_texts(std::int64_t first, std::int64_t count, std::int64_t texts) const {
   DecoderInputs own = *this;
   for (Feed& feed : own.feeds_) {
     const Tensor all = feed.given;
     if (!feed.has_row_for_each_text || all.shape().empty() || all.shape()[0] != texts) continue;
     Ints shape = all.shape();
-    shape[0] = 1;
+    shape[0] = std::min(count, texts);
     feed.given = {
-        all.dtype(), shape, {all.as<std::byte>() + all.bytes() / texts * text, [all](void*) {}}, all.memory()};
+        all.dtype(), shape, {all.as<std::byte>() + all.bytes() / texts * first, [all](void*) {}}, all.memory()};
   }
   return own;
 }

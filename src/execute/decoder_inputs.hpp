@@ -36,8 +36,8 @@ class DecoderInputs {
   std::optional<std::uint64_t> first_step_fingerprint(Queue& queue) const;
   /// Refuses a token that the model's table lacks.
   void check_token(std::int64_t token) const;
-  /// The same for one of `texts`: the given inputs that have a row for each keep only its own.
-  DecoderInputs for_text(std::int64_t text, std::int64_t texts) const;
+  /// The same for `count` of `texts`: the given inputs that have a row for each keep only theirs.
+  DecoderInputs for_texts(std::int64_t first, std::int64_t count, std::int64_t texts) const;
 
   /// Views of the model's inputs, valid until the next call; null for those of the state.
   std::span<const TensorView* const> fill(const TokenStep& step);

@@ -113,3 +113,19 @@ def test_a_model_that_is_not_causal_reads_a_long_prompt_whole(device):
     assert texts(build(model, device), [prompt], 8) == [greedy(model, prompt, 8)]
     with pytest.raises(tensorkiln.InvalidError, match=r"not causal.* takes 64 tokens, not 1025"):
         texts(build(model, device, dims={"s": (1, 1, 64)}), [prompt], 8)
+
+
+def test_a_model_of_a_fixed_batch_is_tried_for_causality_too(device):
+    model, prompts = decoder(**NOT_CAUSAL), [[7] * 8 + list(range(30)), list(range(38))]
+    with pytest.raises(tensorkiln.InvalidError, match="not causal"):
+        texts(build(model, device, dims={"b": (2, 2, 2), "s": (1, 1, 16)}), prompts, 2)
+    causal = build(decoder(), device, dims={"b": (2, 2, 2), "s": (1, 1, 16)})
+    assert texts(causal, prompts, 4) == [greedy(decoder(), prompt, 4) for prompt in prompts]
+
+
+def test_the_last_positions_logits_show_that_a_model_is_not_causal(device):
+    last, prompt = {"summary": "z = Slice(y, minus1, end, axis1)"}, list(range(38))
+    with pytest.raises(tensorkiln.InvalidError, match="not causal"):
+        texts(build(decoder(**NOT_CAUSAL | last), device, dims={"s": (1, 1, 16)}), [prompt], 2)
+    causal = build(decoder(**last), device, dims={"s": (1, 1, 16)})
+    assert texts(causal, [prompt], 4) == [greedy(decoder(), prompt, 4)]
