@@ -144,7 +144,7 @@ void Engine::Impl::refit(const NamedWeights& weights, const Dataset& calibration
   const std::lock_guard gate(threads().gate);
   const std::lock_guard no_runs(threads().weights);
   std::vector<DeviceWeights> targets = captured_weights();
-  const bool needs_new_check = old->model.faint_limits.empty() && !fresh->model.faint_limits.empty();
+  const bool needs_new_check = !covers(old->model.faint_limits, fresh->model.faint_limits);
   const auto suits = [&](const DeviceWeights& target) { return target.has_layout_of(*source) && !needs_new_check; };
   if (!std::ranges::all_of(targets, suits)) {
     refuse("these weights need other kernels than those in a CUDA graph that you captured; destroy that graph first");

@@ -45,8 +45,8 @@ Graph computing(const Graph& graph, const std::vector<Value>& values, Evaluator 
 }
 
 /// Where trials can go: to those of `outputs` that need no custom op, and to what the first custom ops read.
-std::vector<Value> ends_of_trials(const Graph& graph, const std::vector<Value>& outputs) {
-  const std::vector<bool> is_beyond = needs_custom_op(graph);
+std::vector<Value> ends_of_trials(const Graph& graph, const std::vector<bool>& is_beyond,
+                                  const std::vector<Value>& outputs) {
   std::vector<Value> ends;
   const auto include = [&](Value value) {
     if (!is_beyond[value.node().position] && !value.constant() && std::ranges::count(ends, value) == 0) {
@@ -64,8 +64,8 @@ std::vector<Value> ends_of_trials(const Graph& graph, const std::vector<Value>& 
 }
 
 /// The first products that `inputs` reach, and those of `ends` that they reach without one.
-std::vector<Value> first_sums(const Graph& graph, const Ints& inputs, const std::vector<Value>& ends) {
-  const std::vector<bool> is_beyond = needs_custom_op(graph);
+std::vector<Value> first_sums(const Graph& graph, const std::vector<bool>& is_beyond, const Ints& inputs,
+                              const std::vector<Value>& ends) {
   std::vector<bool> is_before(graph.value_count());
   for (const std::int64_t input : inputs) is_before[graph.inputs()[input].value.id()] = true;
   const auto comes_before = [&](Value value) -> bool { return is_before[value.id()]; };
@@ -184,13 +184,14 @@ bool seems_to_scale_with(const Graph& graph, const Ints& group, const std::vecto
          (std::ranges::any_of(outputs, shrinks) || std::ranges::any_of(graph.nodes(), normalises));
 }
 
-std::vector<FaintLimit> limits_by_trial(const Graph& graph, const std::vector<Value>& outputs, std::vector<Ints> groups,
+std::vector<FaintLimit> limits_by_trial(const Graph& graph, const std::vector<bool>& is_beyond,
+                                        const std::vector<Value>& outputs, std::vector<Ints> groups,
                                         const CallersPorts& ports, const Feed& usual, Evaluator evaluator,
                                         const PrecisionHost& host) {
-  const std::vector<Value> ends = ends_of_trials(graph, outputs);
+  const std::vector<Value> ends = ends_of_trials(graph, is_beyond, outputs);
   std::optional<FaintTrials> trials;
   // The first layers clear most graphs, at little cost.
-  for (const std::vector<Value>& watched : {first_sums(graph, groups.back(), ends), ends}) {
+  for (const std::vector<Value>& watched : {first_sums(graph, is_beyond, groups.back(), ends), ends}) {
     if (watched.empty()) return {};
     trials.emplace(computing(graph, watched, evaluator), usual, evaluator, host);
     std::erase_if(groups, [&](const Ints& group) { return !trials->notices(group); });
@@ -215,6 +216,14 @@ std::vector<Ints> groups_of(const Ints& inputs) {
 
 }  // namespace
 
+bool covers(const std::vector<FaintLimit>& checked, const std::vector<FaintLimit>& needed) {
+  return std::ranges::all_of(needed, [&](const FaintLimit& need) {
+    const auto check = std::ranges::find(checked, need.inputs, &FaintLimit::inputs);
+    return check != checked.end() && check->peak >= need.peak && check->by_row >= need.by_row &&
+           check->by_vector >= need.by_vector;
+  });
+}
+
 std::vector<FaintLimit> find_faint_limits(const Graph& graph, const CallersPorts& ports, const Config& config,
                                           Evaluator evaluator, const PrecisionHost& host) {
   Ints inputs = ports.inputs;
@@ -231,9 +240,10 @@ std::vector<FaintLimit> find_faint_limits(const Graph& graph, const CallersPorts
   std::vector<FaintLimit> limits;
   if (sizes && work_of(graph, *sizes) <= kMostWorkOfOneTrial) {
     const Feed usual = MadeUpInputs(graph, config).feed(*sizes, {.ids = Draw::Ids::kSmallest});
+    const std::vector<bool> is_beyond = needs_custom_op(graph);
     try {
-      limits = limits_by_trial(graph, outputs, groups, ports, usual, evaluator, host);
-      if (std::ranges::none_of(needs_custom_op(graph), std::identity())) return limits;
+      limits = limits_by_trial(graph, is_beyond, outputs, groups, ports, usual, evaluator, host);
+      if (std::ranges::none_of(is_beyond, std::identity())) return limits;
     } catch (const ValueError&) {  // NOLINT(bugprone-empty-catch): made-up inputs need not suit a model.
     }
   }

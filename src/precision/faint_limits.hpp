@@ -21,6 +21,9 @@ struct FaintLimit {
   KILN_ATTRIBUTES(inputs, peak, by_row, by_vector)
 };
 
+/// Whether `checked` catches every input that `needed` does.
+bool covers(const std::vector<FaintLimit>& checked, const std::vector<FaintLimit>& needed);
+
 /// The inputs and outputs of a graph that its caller gives and takes.
 struct CallersPorts {
   Ints inputs, outputs;

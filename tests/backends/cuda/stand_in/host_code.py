@@ -264,6 +264,18 @@ def test_inputs_on_the_gpu_are_checked_for_faintness_with_no_wait():
         engine.run([faint])
 
 
+def test_a_refit_cannot_outgrow_the_faintness_check_of_a_captured_graph():
+    weights = normal(64, 64)
+    model = parse(f"g (float[n, 64] x) => (float[n, 64] y) {{ {LAYERS} }}", w=weights / 64)
+    engine = tensorkiln.build(model, device="cuda", precision="fp16", optimization_level=0)
+    engine.refit({"w": weights})
+    with captured(lambda: engine.run([X], stream=SIDE)):
+        engine.refit({"w": -weights})
+        with pytest.raises(ValueError, match="destroy that graph"):
+            engine.refit({"w": weights / 64})
+    engine.refit({"w": weights / 64})
+
+
 def test_the_current_device_is_the_default():
     saved = build().serialize()
 
