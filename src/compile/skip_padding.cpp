@@ -90,8 +90,7 @@ class Comparison {
   }
 
   /// What skipping changes on these inputs, for a message; or nothing.
-  std::optional<std::string> change_by(const Graph& packed, const std::vector<Feed>& feeds) const {
-    const Runner run_packed = compiled(packed);
+  std::optional<std::string> change_by(const Runner& run_packed, const std::vector<Feed>& feeds) const {
     const ErrorMeter meter(whole_, {});
     std::vector<double> worst(whole_.outputs().size());
     RunResults answers;
@@ -124,9 +123,9 @@ class Comparison {
     return std::nullopt;
   }
 
- private:
   Runner compiled(const Graph& graph) const { return host_.compile_unrounded(copy_graph(graph, reference::evaluate)); }
 
+ private:
   /// As few as have a row for each pattern.
   std::vector<Feed> feeds_with(std::span<const Pattern> patterns, std::int64_t row) const {
     const Bindings sizes = sizes_to_compare(whole_, whole_.inputs()[mask_].value, row, host_);
@@ -178,13 +177,15 @@ Graph skip_padding(Graph graph, const Config& config, const PrecisionHost& host)
         printable(config.padding_mask));
   }
   const Comparison comparison(graph, config, host);
-  const std::optional<std::string> change = comparison.change_by(*anywhere, comparison.every_kind_of_row());
+  const Runner run_anywhere = comparison.compiled(*anywhere);
+  const std::vector<Feed> every_kind = comparison.every_kind_of_row();
+  const std::optional<std::string> change = comparison.change_by(run_anywhere, every_kind);
   if (!change) return std::move(*anywhere);
   for (const auto& [skipping, gapped] :
        {std::pair(Skipping::kAfterTokens, kGapThenPadding), std::pair(Skipping::kBeforeTokens, kPaddingThenGap)}) {
-    if (comparison.change_by(*anywhere, comparison.rows_like(gapped))) continue;
+    if (comparison.change_by(run_anywhere, comparison.rows_like(gapped))) continue;
     Graph packed = pack(skipping).value();
-    if (!comparison.change_by(packed, comparison.every_kind_of_row())) return packed;
+    if (!comparison.change_by(comparison.compiled(packed), every_kind)) return packed;
   }
   refuse(
       "padding_mask: {}, so the model reads them, as a mean over all positions does. Build without padding_mask, or "
@@ -196,7 +197,7 @@ void require_padding_to_stay_unread(const Graph& refitted, const Config& config,
   if (config.padding_mask.empty()) return;
   const Graph whole = keeping_all_tokens(refitted, reference::evaluate);
   const Comparison comparison(whole, config, host);
-  if (const auto change = comparison.change_by(refitted, comparison.every_kind_of_row())) {
+  if (const auto change = comparison.change_by(comparison.compiled(refitted), comparison.every_kind_of_row())) {
     refuse("with the new weights, {}. Build the model again, without padding_mask", *change);
   }
 }

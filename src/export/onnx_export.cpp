@@ -106,9 +106,7 @@ std::string GraphWriter::write_movement(const Node& node) {
   for (std::size_t i = 0; i < in.size(); ++i) {
     if (node.inputs[i].dtype() == dtype) in[i] = text_.cast(in[i], dtype, DType::kFloat32);
   }
-  const auto* concat = node.op.as<op::Concat>();
-  const std::string wide = concat ? text_.node("Concat", in, {{"axis", concat->axis}}) : write_movement(node, in);
-  return text_.cast(wide, DType::kFloat32, dtype);
+  return text_.cast(write_movement(node, in), DType::kFloat32, dtype);
 }
 
 std::string GraphWriter::write_movement(const Node& node, const Tensors& in) {
@@ -117,7 +115,8 @@ std::string GraphWriter::write_movement(const Node& node, const Tensors& in) {
   if (const auto* a = op.as<op::Transpose>()) return text_.transpose(in[0], a->perm);
   if (const auto* a = op.as<op::Expand>()) return text_.node("Expand", {in[0], text_.sizes(a->shape)});
   if (const auto* a = op.as<op::Concat>()) {
-    if (!is_turned(node.inputs[0])) return text_.node("Concat", in, {{"axis", a->axis}});
+    if (is_fp8(node.output().dtype()) || !is_turned(node.inputs[0]))
+      return text_.node("Concat", in, {{"axis", a->axis}});
     const int rank = node.output().rank(), axis = a->axis == rank - 1 ? 1 : a->axis == 0 ? 0 : a->axis + 1;
     Tensors parts;
     for (const Value part : node.inputs) parts.push_back(channels_first(part, rank));

@@ -9,6 +9,15 @@ namespace {
 constexpr std::string_view kRearranged = " (rearranged)";
 }
 
+Program program_of(const Node& node) {
+  if (is_product(node.op)) {
+    Program epilogue = *epilogue_of(node.op);
+    if (epilogue.empty()) epilogue.input(0, accumulator_type(node.inputs[0].dtype()));
+    return epilogue;
+  }
+  return to_program(node.op, dtypes_of(node.inputs));
+}
+
 bool is(Value value, UnaryFn fn) { return value.as<op::Unary>() && value.as<op::Unary>()->fn == fn; }
 bool is(Value value, BinaryFn fn) { return value.as<op::Binary>() && value.as<op::Binary>()->fn == fn; }
 

@@ -16,6 +16,9 @@ namespace kiln {
 using Replacement = std::vector<Value>;
 inline Replacement replace_with(Value value) { return value ? Replacement{value} : Replacement{}; }
 
+/// An element-wise node's Program, or a product's epilogue, which then is never empty.
+Program program_of(const Node& node);
+
 bool is(Value value, UnaryFn fn);
 bool is(Value value, BinaryFn fn);
 /// Whether it is a Div, Mod or Rem of integers, which a divisor of zero makes an error.

@@ -5,7 +5,6 @@
 
 #include "backends/faults.hpp"
 #include "passes/match.hpp"
-#include "precision/hazards.hpp"
 #include "support/format.hpp"
 #include "support/numeric.hpp"
 

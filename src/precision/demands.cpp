@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "passes/match.hpp"
 #include "precision/hazards.hpp"
 #include "support/numeric.hpp"
 

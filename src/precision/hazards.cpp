@@ -200,15 +200,6 @@ Hazard hazard_from(const Demand& demand, const Traits& value, bool is_input) {
 
 bool is_wide_integer(DType dtype) { return is_integer(dtype) && size_of(dtype) > 1; }
 
-Program program_of(const Node& node) {
-  if (is_product(node.op)) {
-    Program epilogue = *epilogue_of(node.op);
-    if (epilogue.empty()) epilogue.input(0, accumulator_type(node.inputs[0].dtype()));
-    return epilogue;
-  }
-  return to_program(node.op, dtypes_of(node.inputs));
-}
-
 Value program_operand(const Node& node, int index) {
   if (!is_product(node.op)) return node.inputs[index];
   return index == 0 ? Value() : node.inputs[index + 1];

@@ -23,9 +23,7 @@ std::vector<Hazard> find_hazards(const Graph& graph, DType narrow, const std::ve
 /// Whether operand `index` of a node has its first result's float type, whichever that is.
 bool shares_result_type(const Node& node, std::size_t index);
 
-/// An element-wise node's Program, or a product's epilogue, which then is never empty.
-Program program_of(const Node& node);
-/// The node's operand that input `index` of that Program reads; none for a product's accumulators.
+/// The node's operand that input `index` of its `program_of` reads; none for a product's accumulators.
 Value program_operand(const Node& node, int index);
 
 bool is_wide_integer(DType dtype);

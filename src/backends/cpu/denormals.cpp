@@ -51,8 +51,7 @@ bool DenormalMode::is_flushing() { return (float_control() & kFlushBits) != 0; }
 bool may_flush_denormals(const Step& step) {
   const auto multiplies = [](const Node* node) { return is_product(node->op) || node->op.is<op::Attention>(); };
   const auto tells = [](const Node* node) {
-    if (is_product(node->op)) return tells_denormals_from_zero(*epilogue_of(node->op));
-    return is_elementwise(node->op) && tells_denormals_from_zero(to_program(node->op, dtypes_of(node->inputs)));
+    return (is_product(node->op) || is_elementwise(node->op)) && tells_denormals_from_zero(program_of(*node));
   };
   return std::ranges::any_of(step.nodes, multiplies) && std::ranges::none_of(step.nodes, tells);
 }
