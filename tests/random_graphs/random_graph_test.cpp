@@ -54,6 +54,14 @@ double error_limit(Precision precision) {
   }
 }
 
+/// Hopper adds FP8 products with a 13-bit mantissa, also where Q/DQ nodes put them in an FP32 model.
+double error_of_sums(const Engine& engine) {
+  const auto has_short_sums = [](const Layer& layer) {
+    return layer.precision == "fp8" && layer.kernel.find("wgmma") != std::string::npos;
+  };
+  return std::ranges::any_of(engine.layers(), has_short_sums) ? 0x1p-8 : 0;
+}
+
 /// Multiples of 1/16, which every precision holds and which often tie. Some graphs also get a NaN.
 std::vector<Feed> coarse_feeds(const Model& model, const Trial& trial) {
   // The oracle would spread a NaN from padding, which an engine skips.
@@ -148,7 +156,6 @@ std::vector<Outputs> run_both_ways(const Engine& engine, const Feed& feed, const
 std::string find_fault(const Trial& trial, int& compared) {
   Model model;
   const Generator grown = trial.grow(model);
-  const double limit = std::max(error_limit(trial.precision), grown.allowed_error);
   std::vector<Feed> feeds = coarse_feeds(model, trial);
   // The oracle also shows its inner values, whose size says how large a rounding error may be.
   const Engine oracle = build_oracle([&](Model& m) {
@@ -158,6 +165,7 @@ std::string find_fault(const Trial& trial, int& compared) {
   const std::vector<Outputs> expected = run_oracle(oracle, model.config, feeds);
   try {
     const Engine built = build_for(trial, feeds), engine = trial.seed % 5 == 0 ? save_and_load(built) : built;
+    const double limit = std::max({error_limit(trial.precision), grown.allowed_error, error_of_sums(engine)});
     std::optional<State> state;
     if (!model.config.state.empty()) state = engine.state(trial.seed % 2 == 0 ? std::optional(300) : std::nullopt);
     double scale = 1;
