@@ -2,7 +2,8 @@
 
 python bench/soak.py [--device cuda] [--runs N] [--shapes N] [--texts N] [--cycles N]
 
-Exits with 1 if anything grows after the first fifth of any part, or if an answer is wrong.
+Exits with 1 if anything grows after the first fifth of any part, or if an answer is wrong. GPU memory is the whole
+device's, so let nothing else use it.
 """
 
 import argparse
