@@ -76,8 +76,9 @@ Value gather(Builder& b, Value data, Value indices, std::int64_t axis);
 Value gather_forward(Builder& b, Value data, Value indices, std::int64_t axis);
 /// Puts negative indices out of range, for an op that would count them from the end.
 Value forward_only(Builder& b, Value indices);
-/// start, start + step, ... before `limit`; all three are scalars of one type.
-Value arange(Builder& b, Value start, Value limit, Value step);
+/// start, start + step, ... before `limit`; all three are scalars of one type. Floats are counted by a
+/// division in `counted_in`.
+Value arange(Builder& b, Value start, Value limit, Value step, DType counted_in = DType::kFloat64);
 
 Value reduce(Builder& b, ReduceFn fn, Value x, const Ints& axes, bool keep_dims);
 /// numpy.matmul, vectors included.

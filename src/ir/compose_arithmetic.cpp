@@ -30,12 +30,12 @@ Value where(Builder& b, Value condition, Value x, Value y) { return b.add(op::Wh
 Value cast(Builder& b, Value x, DType to) { return b.add(op::Cast{to}, {x}); }
 Value clip(Builder& b, Value x, double low, double high) { return minimum(b, maximum(b, x, low), high); }
 
-Value arange(Builder& b, Value start, Value limit, Value step) {
+Value arange(Builder& b, Value start, Value limit, Value step, DType counted_in) {
   const DType dtype = start.dtype();
   for (Value* bound : {&start, &limit, &step}) *bound = reshape(b, *bound, {});
   Dim count;
   if (is_float(dtype)) {
-    const auto wide = [&](Value x) { return cast(b, x, DType::kFloat64); };
+    const auto wide = [&](Value x) { return cast(b, x, counted_in); };
     const Value steps = unary(b, UnaryFn::kCeil, divide(b, wide(sub(b, limit, start)), wide(step)));
     // Exporters often count up to a size in floats; the count is then that size.
     const auto first = start.scalar();

@@ -76,6 +76,17 @@ Value round_towards_zero(Builder& b, Value x) {
   return mul(b, whole, unary(b, UnaryFn::kSign, x));
 }
 
+Value cube_root(Builder& b, Value x) {
+  const Value root = binary(b, BinaryFn::kPow, unary(b, UnaryFn::kAbs, x), 1.0 / 3);
+  return mul(b, root, unary(b, UnaryFn::kSign, x));
+}
+
+Value floor_quotient(Builder& b, Value x, Value y) {
+  const Value truncated = divide(b, x, y);
+  const Value is_floor = equal_to(b, binary(b, BinaryFn::kMod, x, y), binary(b, BinaryFn::kRem, x, y));
+  return where(b, is_floor, truncated, sub(b, truncated, 1.0));
+}
+
 Value logical_not(Builder& b, Value x) { return unary(b, UnaryFn::kNot, cast(b, x, DType::kBool)); }
 
 Value keep_where(Builder& b, Value condition, Value x, double otherwise) {

@@ -24,8 +24,11 @@ Value log_one_plus(Builder& b, Value x);
 Value exp_minus_one(Builder& b, Value x);
 /// Over `axes`, which stay. It neither overflows nor turns infinities into NaN.
 Value log_sum_exp(Builder& b, Value x, const Ints& axes);
+Value cube_root(Builder& b, Value x);
 Value round_half_away(Builder& b, Value x);
 Value round_towards_zero(Builder& b, Value x);
+/// floor(x / y) of integers, with no overflow on the way.
+Value floor_quotient(Builder& b, Value x, Value y);
 Value logical_not(Builder& b, Value x);
 /// `x` where `condition` holds, else `otherwise`.
 Value keep_where(Builder& b, Value condition, Value x, double otherwise);

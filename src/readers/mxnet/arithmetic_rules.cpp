@@ -12,7 +12,10 @@ enum BinaryForm { kPlain = 0, kSwapped = 1, kNegated = 2, kOnTruths = 4 };
 Value apply_binary_form(Builder& b, const Call& c, BinaryFn fn, int form) {
   Value x = c[0], y = c.optional(1) ? c[1] : scalar(b, x.dtype(), c.real("scalar"));
   if (form & kOnTruths) x = cast(b, x, DType::kBool), y = cast(b, y, DType::kBool);
-  const Value result = form & kSwapped ? binary(b, fn, y, x) : binary(b, fn, x, y);
+  if (form & kSwapped) std::swap(x, y);
+  Value result = binary(b, fn, x, y);
+  if (fn == BinaryFn::kMod && is_float(x.dtype()))
+    result = keep_where(b, logical_not(b, equal_to(b, y, 0.0)), result, 0);
   return cast(b, form & kNegated ? logical_not(b, result) : result, c[0].dtype());
 }
 
@@ -47,9 +50,15 @@ Value leaky_relu_rule(Builder& b, const Call& c) {
   unsupported(format("act_type '{}'", kind));
 }
 
-Value cube_root(Builder& b, Value x) {
-  const Value root = binary(b, BinaryFn::kPow, unary(b, UnaryFn::kAbs, x), 1.0 / 3);
-  return mul(b, root, unary(b, UnaryFn::kSign, x));
+/// Ties go down.
+Value rint_rule(Builder& b, const Call& c) {
+  const Value below = unary(b, UnaryFn::kFloor, c[0]), above = unary(b, UnaryFn::kCeil, c[0]);
+  return where(b, less_than(b, sub(b, above, c[0]), sub(b, c[0], below)), above, below);
+}
+
+Value clip_rule(Builder& b, const Call& c) {
+  if (c.real("a_min") > c.real("a_max")) unsupported("an a_min above a_max");
+  return clip(b, c[0], c.real("a_min"), c.real("a_max"));
 }
 
 Value hypot_rule(Builder& b, const Call& c) {
@@ -187,7 +196,7 @@ std::vector<Rule> arithmetic_rules() {
       {"relu", unary_rule<kRelu>},
       {"round", [](B b, C c) { return round_half_away(b, c[0]); }},
       // MXNet's rint takes ties down.
-      {"rint", [](B b, C c) { return unary(b, kCeil, sub(b, c[0], 0.5)); }},
+      {"rint", rint_rule},
       {"trunc|fix", [](B b, C c) { return round_towards_zero(b, c[0]); }},
       {"cbrt", [](B b, C c) { return cube_root(b, c[0]); }},
       {"rcbrt", [](B b, C c) { return unary(b, kReciprocal, cube_root(b, c[0])); }},
@@ -201,7 +210,7 @@ std::vector<Rule> arithmetic_rules() {
       {"expm1", [](B b, C c) { return exp_minus_one(b, c[0]); }},
       {"softsign", [](B b, C c) { return softsign(b, c[0]); }},
       {"hard_sigmoid", [](B b, C c) { return hard_sigmoid(b, c[0], c.real("alpha", 0.2), c.real("beta", 0.5)); }},
-      {"clip", [](B b, C c) { return clip(b, c[0], c.real("a_min"), c.real("a_max")); }},
+      {"clip", clip_rule},
       {"Activation", activation_rule},
       {"LeakyReLU", leaky_relu_rule},
       {"Cast|cast|amp_cast", [](B b, C c) { return cast(b, c[0], dtype_attribute(c)); }},

@@ -36,7 +36,7 @@ Value convert_floor_div(Call& c) {
     }
     return reshape(c.b, dims_tensor(c.b, quotients, x.dtype()), x.shape());
   }
-  return divide(c.b, sub(c.b, x, binary(c.b, B::kMod, x, y)), y);
+  return floor_quotient(c.b, x, y);
 }
 
 Value convert_truncate_div(Call& c) { return round_towards_zero(c.b, divide(c.b, c.in(0), c.in(1))); }
@@ -47,7 +47,10 @@ Value zero_where_zero(Call& c, Value test, Value otherwise) {
 
 Value convert_atan2(Call& c) {
   const Value y = c.in(0), x = c.in(1);
-  const Value angle = zero_where_zero(c, y, unary(c.b, U::kAtan, divide(c.b, y, x)));
+  const Value are_infinite = binary(c.b, B::kAnd, unary(c.b, U::kIsInf, x), unary(c.b, U::kIsInf, y));
+  const Value diagonal = mul(c.b, unary(c.b, U::kSign, y), unary(c.b, U::kSign, x));
+  const Value slope = zero_where_zero(c, y, where(c.b, are_infinite, diagonal, divide(c.b, y, x)));
+  const Value angle = where(c.b, unary(c.b, U::kIsNan, x), x, unary(c.b, U::kAtan, slope));
   // A reciprocal shows the sign of a zero too.
   const auto negative = [&](Value v) { return less_than(c.b, add(c.b, v, unary(c.b, U::kReciprocal, v)), 0.0); };
   const Value turn = where(c.b, negative(y), sub(c.b, angle, std::numbers::pi), add(c.b, angle, std::numbers::pi));

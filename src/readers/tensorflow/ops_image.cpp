@@ -1,6 +1,9 @@
 // Resampling and detection.
+#include <cmath>
 #include <limits>
 
+#include "readers/float_resize.hpp"
+#include "readers/formulas.hpp"
 #include "readers/tensorflow/call.hpp"
 
 namespace kiln::tensorflow {
@@ -24,7 +27,8 @@ Value convert_resize(Call& c) {
       resize.exclude_outside = true;
     }
   }
-  return c.b.add(resize, {x});
+  if (nearest) return resize_nearest_by_ratio(c.b, x, resize);
+  return interpolation == Interpolation::kCubic ? resize_cubic_by_table(c.b, x, resize) : c.b.add(resize, {x});
 }
 
 Value convert_crop_and_resize(Call& c) {
@@ -78,10 +82,12 @@ Value convert_suppression(Call& c) {
       c.variant == 1 ? scalar(b, DType::kFloat32, c.def.real("iou_threshold", 0.5F)) : as_float(c.in(3));
   const Value least =
       c.variant < 3 ? scalar(b, DType::kFloat32, std::numeric_limits<float>::lowest()) : as_float(c.in(4));
+  // A masked score of -inf passes no threshold, not even one of -inf. Neither does a NaN.
+  const Value given = as_float(c.in(1)), scores = keep_where(b, less_than(b, -INFINITY, given), given, NAN);
   const Dim count = b.fresh_symbol("kept");
-  const Value rows = b.add(op::NonMaxSuppression{count},
-                           {unsqueeze(b, as_float(c.in(0)), {0}), unsqueeze(b, as_float(c.in(1)), {0, 1}),
-                            cast(b, c.in(2), DType::kInt64), overlap, least});
+  const Value rows =
+      b.add(op::NonMaxSuppression{count}, {unsqueeze(b, as_float(c.in(0)), {0}), unsqueeze(b, scores, {0, 1}),
+                                           cast(b, c.in(2), DType::kInt64), overlap, least});
   const Value kept = cast(b, squeeze(b, narrow(b, rows, 1, 2, 1), {1}), DType::kInt32);
   c.results = {kept};
   if (c.variant == 5) c.results.push_back(gather(b, c.in(1), kept, 0));

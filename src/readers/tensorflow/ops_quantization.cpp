@@ -22,6 +22,11 @@ double level_count(std::int64_t bits) {
 
 Value round_half_up(Builder& b, Value x) { return unary(b, UnaryFn::kFloor, add(b, x, 0.5)); }
 
+Value round_to_step(Builder& b, Value x, const Grid& grid) {
+  const Value steps = mul(b, x, unary(b, UnaryFn::kReciprocal, grid.step));
+  return mul(b, grid.ties_up ? round_half_up(b, steps) : unary(b, UnaryFn::kRound, steps), grid.step);
+}
+
 Value snap(Builder& b, Value x, Grid grid) {
   const auto step = b.known_value(grid.step), zero = b.known_value(grid.zero);
   const bool fits = step && zero && grid.high - grid.low <= 255;
@@ -34,10 +39,7 @@ Value snap(Builder& b, Value x, Grid grid) {
     x = minimum(b, maximum(b, x, end(grid.low)), end(grid.high));
   }
   // Quantize would take ties to even.
-  if (!fits || grid.ties_up) {
-    const Value steps = mul(b, x, unary(b, UnaryFn::kReciprocal, grid.step));
-    x = mul(b, grid.ties_up ? round_half_up(b, steps) : unary(b, UnaryFn::kRound, steps), grid.step);
-  }
+  if (!fits || grid.ties_up) x = round_to_step(b, x, grid);
   if (!fits) return x;
   // As int8, so that a symmetric range has the zero point 0.
   const Value shifted = cast(b, sub(b, grid.zero, grid.high > 127 ? 128.0 : 0.0), DType::kInt8);
@@ -79,7 +81,9 @@ Value convert_quantize_and_dequantize(Call& c) {
   Value step = divide(b, limit(2, "input_max", ReduceFn::kMax), high);
   if (low < 0) step = maximum(b, step, divide(b, limit(1, "input_min", ReduceFn::kMin), low));
   step = maximum(b, step, double{std::numeric_limits<float>::min()});
-  return snap(b, x, {step, scalar(b, x.dtype(), 0), low, high, c.def.text("round_mode") == "HALF_UP"});
+  const Grid grid{step, scalar(b, x.dtype(), 0), low, high, c.def.text("round_mode") == "HALF_UP"};
+  // Only a given range clamps, so negative values outlive an unsigned grid without one.
+  return is_signed || c.def.flag("range_given", third) ? snap(b, x, grid) : round_to_step(b, x, grid);
 }
 
 constexpr OpRule kQuantizationRules[] = {

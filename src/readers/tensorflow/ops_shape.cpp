@@ -148,7 +148,7 @@ Value convert_roll(Call& c) {
 
 Value convert_range(Call& c) {
   // A short range of integers is usually a list of axes, and must take part in the arithmetic on sizes.
-  const Value range = arange(c.b, c.in(0), c.in(1), c.in(2));
+  const Value range = arange(c.b, c.in(0), c.in(1), c.in(2), c.in(0).dtype());
   const bool is_short = is_integer(range.dtype()) && range.dim(0).max() <= 32;
   const auto known = is_short ? c.b.known_value(range) : std::nullopt;
   return known ? c.b.literal(*known) : range;

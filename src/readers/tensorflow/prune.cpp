@@ -7,17 +7,10 @@
 #include "readers/tensorflow/branches.hpp"
 #include "readers/tensorflow/converter.hpp"
 #include "readers/tensorflow/frames.hpp"
+#include "readers/tensorflow/variable_writes.hpp"
 
 namespace kiln::tensorflow {
 namespace {
-
-bool writes_variable(std::string_view op) {
-  for (const std::string_view start : {"Assign", "Apply", "ResourceApply", "ResourceScatter", "ResourceSparseApply",
-                                       "ResourceStridedSliceAssign", "StridedSliceAssign", "Scatter", "CountUpTo"}) {
-    if (op.starts_with(start)) return op != "ScatterNd";
-  }
-  return false;
-}
 
 /// Follows TensorFlow's rule: a Switch kills one of its outputs, a node with a dead input is dead, and a Merge passes
 /// on its one live input. Switches and Merges that are decided become forwarding nodes. Dropout that drops
@@ -59,6 +52,13 @@ class BranchFolder {
 
   bool is_dead(Edge edge) const {
     return !graph_.is_cut(edge) && (dead_nodes_.contains(edge.node) || dead_edges_.contains(edge));
+  }
+
+  /// The attribute of the branch that an If never takes, if there is one.
+  std::string_view idle_branch(const FlatNode& node) {
+    const auto condition =
+        node.op == "If" && !node.merges && !node.inputs.empty() ? number(node.inputs[0]) : std::nullopt;
+    return !condition ? "" : *condition != 0 ? "else_branch" : "then_branch";
   }
 
  private:
@@ -171,11 +171,16 @@ std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& 
 
   const std::vector<int> order = graph.needed(outputs);
   const std::set<int> read(order.begin(), order.end());
+  VariableWrites writes(model.graph());
   for (const int id : everything) {
     const FlatNode& node = graph.node(id);
-    if (!writes_variable(node.op) || node.inputs.empty() || folder.is_dead({id, 0})) continue;
-    const Edge variable = graph.source(node.inputs[0], true);
-    if (read.contains(variable.node) || graph.is_cut(variable)) {
+    // Calls are inlined, and an If or While that is read has its functions judged as they are built.
+    if (node.op == kForward || folder.is_dead({id, 0})) continue;
+    if (read.contains(id) && (node.op == "If" || node.op == "While")) continue;
+    for (const std::size_t input : writes.written_inputs(*node.def, folder.idle_branch(node))) {
+      if (input >= node.inputs.size()) continue;
+      const Edge variable = graph.source(node.inputs[input], true);
+      if (!read.contains(variable.node) && !graph.is_cut(variable)) continue;
       refuse("node '{}' ({}) changes the variable '{}', but an engine keeps no state between runs{}",
              printable(node.name), printable(node.op), printable(graph.node(variable.node).name), remedy);
     }

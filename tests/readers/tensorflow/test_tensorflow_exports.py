@@ -28,6 +28,11 @@ def test_matches_tensorflow(name, fixed, device):
     assert_matches(engine.run(inputs), expected, 2e-5)
 
 
+def test_a_write_in_a_branch_that_is_never_taken_does_not_count():
+    engine = tensorkiln.build(EXPORTS / "module/model", signature="count_if", constants={"learns": False})
+    assert engine.run({"x": np.float32(5)})["y"] == 5
+
+
 def test_space_to_batch_becomes_dilation():
     engine = tensorkiln.build(EXPORTS / "ops/dilated/model")
     assert [op for op in ops_of(engine) if op != "Reshape"] == ["Conv"] * 3
@@ -100,7 +105,9 @@ def test_a_tensor_inside_a_function_can_be_an_output():
     ("model", "settings", "message"),
     [
         ("module/model", {"signature": "count"}, "changes the variable 'calls'"),
-        ("module/model", {"signature": "other"}, "one of: count, parse, serving_default"),
+        ("module/model", {"signature": "count_if"}, r"\(If\) changes the variable 'calls'"),
+        ("module/model", {"signature": "count_in_loop"}, r"\(While\) changes the variable 'calls'"),
+        ("module/model", {"signature": "other"}, "one of: count, count_if, count_in_loop, parse, serving_default"),
         ("module/model", {"outputs": ["value"]}, "no tensor 'value'; its signature has: indices, values"),
         ("module/model/variables/variables", {}, "no .meta file"),
         ("version1/saved_model", {"tags": ["train"]}, r"one of: \{serve\}, \{gpu, serve\}"),

@@ -167,10 +167,22 @@ def resizes(f):
     x = f(-2, -5, 7, 3)
     modes = [{}, {"align_corners": True}, {"half_pixel_centers": True}]
     sizes = [[8, 4], tf.shape(x)[1:3] * 2]
-    ops = [v1.image.resize_bilinear, v1.image.resize_nearest_neighbor]
-    # TensorFlow rounds cubic positions to 1/1024, so only sizes with such positions compare closely.
-    cubic = [v1.image.resize_bicubic(x, sizes[1], **mode) for mode in modes[::2]]
-    return [op(x, size, **mode) for op in ops for size in sizes for mode in modes] + cubic
+    ops = [v1.image.resize_bilinear, v1.image.resize_nearest_neighbor, v1.image.resize_bicubic]
+    wide = f(1, -14, 26, 1)  # At these sizes, the float32 ratio picks other neighbours than the exact one.
+    nearest = [ops[1](wide, size, **mode) for size in ([46, 44], [1, 22]) for mode in modes]
+    return [op(x, size, **mode) for op in ops for size in sizes for mode in modes] + nearest
+
+
+def edges(f):
+    steps, small = f.given([0.01, 0.02, 0.2], np.float32), f.given([-128, -127, 127, -7], np.int8)
+    y, x = f.given([np.inf, -np.inf, 0, 1], np.float32), f.given([np.inf, -np.inf, np.nan, np.inf], np.float32)
+    scores = f.given([1, -np.inf, np.finfo(np.float32).min], np.float32)
+    return [
+        [tf.range(0.0, 1.0, 0.01) + steps[0], tf.range(0.0, 0.6, steps[2]), tf.range(0.0, steps[2] * 5, 0.02)],
+        [small // 3, small // -5, tf.atan2(y, x)],
+        image.non_max_suppression([[0.0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5]], scores, 5),
+        fake_quant.quantize_and_dequantize_v2(f(9), 0, 0, signed_input=False, range_given=False),
+    ]
 
 
 def detection(f):
@@ -333,6 +345,6 @@ GRAPHS = [
         dilated,
         blocks,
     ),
-    *(normalisation, resizes, detection, quantisers, quantised_network, branches, loops),
+    *(normalisation, resizes, edges, detection, quantisers, quantised_network, branches, loops),
     *(version1_loops, version1_branches, combined_suppression, dropouts, keras2_layer_norms),
 ]

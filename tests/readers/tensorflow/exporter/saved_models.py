@@ -108,6 +108,18 @@ class Module(tf.Module):
         self.calls.assign_add(1.0)
         return {"y": x * self.calls}
 
+    @tf.function(input_signature=[tf.TensorSpec([], name="x"), tf.TensorSpec([], tf.bool, name="learns")])
+    def count_if(self, x, learns):
+        if learns:
+            self.calls.assign(x)
+        return {"y": x + self.calls}
+
+    @tf.function(input_signature=[tf.TensorSpec([], name="x")])
+    def count_in_loop(self, x):
+        for _ in tf.range(3):
+            self.calls.assign_add(x)
+        return {"y": x + self.calls}
+
     @tf.function(input_signature=[tf.TensorSpec([None, 4], tf.string, name="text")])
     def parse(self, text):
         y = self.dense(tf.identity(tf.strings.to_number(tf.strings.strip(tf.strings.strip(text))), name="numbers"))
@@ -117,7 +129,8 @@ class Module(tf.Module):
 def module(folder):
     folder.mkdir(parents=True)
     m = Module()
-    tf.saved_model.save(m, folder / "model", {"serving_default": m.serve, "count": m.count, "parse": m.parse})
+    others = {name: getattr(m, name) for name in ("count", "count_if", "count_in_loop", "parse")}
+    tf.saved_model.save(m, folder / "model", {"serving_default": m.serve, **others})
     inputs = {"x": pictures("module", 3, 1, 1, 4)[:, 0, 0], "ids": np.array([8, 0, 3])}
     record(folder, inputs, m.serve(**inputs))
     record(folder, {"x": inputs["x"]}, {"y": m.dense(inputs["x"])}, "dense")
