@@ -83,16 +83,20 @@ Dim scaled_size(const Dim& size, double scale) {
   unsupported(format("scaling a dynamic size by {}", scale));
 }
 
-Value resize_image(Builder& b, Value x, op::Resize how, bool channels_last) {
-  const Value image = image_last(b, x, channels_last);
-  if (std::ssize(how.shape) != x.rank() - 2)
-    refuse("the size {} does not fit {}", to_string(how.shape), to_string(x.type()));
+op::Resize over_all_axes(Value image, op::Resize how) {
+  if (std::ssize(how.shape) != image.rank() - 2)
+    refuse("the size {} does not fit an image of {} axes", to_string(how.shape), image.rank() - 2);
   how.scales.resize(how.shape.size());
   how.shape.insert(how.shape.begin(), image.dim(0));
   how.shape.push_back(image.dim(-1));
   how.scales.insert(how.scales.begin(), 0);
   how.scales.push_back(0);
-  return image_back(b, b.add(how, {image}), channels_last);
+  return how;
+}
+
+Value resize_image(Builder& b, Value x, const op::Resize& how, bool channels_last) {
+  const Value image = image_last(b, x, channels_last);
+  return image_back(b, b.add(over_all_axes(image, how), {image}), channels_last);
 }
 
 Value cell_coordinates(Builder& b, const Dim& height, const Dim& width, DType dtype) {

@@ -27,7 +27,9 @@ Value adaptive_pool(Builder& b, Value x, PoolFn fn, const Shape& sizes, bool cha
 /// floor(size * scale)
 Dim scaled_size(const Dim& size, double scale);
 /// `how` has the mode, and a size and a scale (or none at all) for each spatial axis only.
-Value resize_image(Builder& b, Value x, op::Resize how, bool channels_last);
+Value resize_image(Builder& b, Value x, const op::Resize& how, bool channels_last);
+/// Such a resize, with the batch and the channels of the channels-last `image`.
+op::Resize over_all_axes(Value image, op::Resize how);
 /// [H, W, (x, y)]: each cell's column and row.
 Value cell_coordinates(Builder& b, const Dim& height, const Dim& width, DType dtype);
 /// Where the transforms `theta` [N, 2, 3] send each cell of `plane`, as GridSample takes it.

@@ -71,15 +71,18 @@ Value box_nms_rule(Builder& b, const Call& c) {
   const double least_score = c.real("valid_thresh", 0);
   const Value class_scores = by_class ? scores_by_class(b, best[0], slice_at(b, rows, 2, class_column), least_score)
                                       : unsqueeze(b, best[0], {1});
+  // A box whose corners are swapped overlaps nothing.
+  const Value low = narrow(b, corners, 2, 0, 2), high = maximum(b, narrow(b, corners, 2, 2, 2), low);
   const Value kept =
       b.add(op::NonMaxSuppression{b.fresh_symbol("kept")},
-            {corners, class_scores, dim_scalar(b, count), scalar(b, DType::kFloat32, c.real("overlap_thresh", 0.5)),
-             scalar(b, DType::kFloat32, least_score)});
+            {concat(b, {low, high}, 2), class_scores, dim_scalar(b, count),
+             scalar(b, DType::kFloat32, c.real("overlap_thresh", 0.5)), scalar(b, DType::kFloat32, least_score)});
   if (centred_in != centred_out) {
-    rows = concat(b,
-                  {slice(b, rows, 2, {}, first_coordinate), centred_out ? centre_boxes(b, corners) : corners,
-                   slice(b, rows, 2, first_coordinate + 4, {})},
-                  2);
+    // MXNet takes a negative first coordinate for an empty row, and leaves it alone.
+    const Value converted =
+        where(b, less_than(b, narrow(b, given, 2, 0, 1), 0.0), given, centred_out ? centre_boxes(b, corners) : corners);
+    rows =
+        concat(b, {slice(b, rows, 2, {}, first_coordinate), converted, slice(b, rows, 2, first_coordinate + 4, {})}, 2);
   }
 
   // The rows are sorted, so each survivor's place is the number of survivors above it.

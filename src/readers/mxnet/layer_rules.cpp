@@ -46,7 +46,7 @@ Value deconvolution_rule(Builder& b, const Call& c) {
 
 Value pool_windows(Builder& b, const Call& c, Value source, const std::string& kind) {
   const bool last = is_channels_last(c);
-  const Value x = image_last(b, source, last);
+  Value x = image_last(b, source, last);
   const int axes = x.rank() - 2;
   op::Pool pool{kind == "max" ? PoolFn::kMax : PoolFn::kAverage, c.per_axis("kernel", axes, 0), window_attributes(c),
                 Shape(axes), c.flag("count_include_pad", true)};
@@ -56,6 +56,13 @@ Value pool_windows(Builder& b, const Call& c, Value source, const std::string& k
   for (int i = 0; i < axes && convention == kSame; ++i) {
     const Dim padded = x.dim(i + 1) + 2 * pool.window.pads_begin[i], stride = pool.window.strides[i];
     pool.overhang[i] = max((ceil_div(padded, stride) - 1) * stride + pool.kernel[i] - padded, 0);
+  }
+  if (c.type() == "Pooling_v1") {
+    // It pads with zeros, and an average divides by the whole window.
+    const Shape pads = joined(joined({0}, std::exchange(pool.window.pads_begin, Shape(axes))), {0});
+    x = b.add(op::Pad{PadMode::kConstant, pads, pads}, {x, scalar(b, x.dtype(), 0)});
+    pool.window.pads_end = Shape(axes);
+    if (kind == "avg") count_overhang(pool);
   }
   if (kind != "sum") return image_back(b, b.add(pool, {x}), last);
   // A sum is the average over whole windows, times their size.
@@ -73,7 +80,8 @@ Value pooling_rule(Builder& b, const Call& c) {
   if (is_one_of(kind, "max|avg|sum")) return pool(c[0], kind);
   if (kind != "lp") unsupported(format("pool_type '{}'", kind));
   const double order = c.real("p_value");
-  return binary(b, BinaryFn::kPow, pool(binary(b, BinaryFn::kPow, c[0], order), "sum"), 1 / order);
+  const Value sum = pool(binary(b, BinaryFn::kPow, c[0], order), "sum");
+  return order == 3 ? cube_root(b, sum) : binary(b, BinaryFn::kPow, sum, 1 / order);
 }
 
 Value fully_connected_rule(Builder& b, const Call& c) {
@@ -157,12 +165,13 @@ Value upsampling_rule(Builder& b, const Call& c) {
 Value bilinear_resize_rule(Builder& b, const Call& c) {
   const std::string mode = c.text("mode", "size");
   if (!is_one_of(mode, "size|like")) unsupported(format("mode '{}'", mode));
+  if (c.has("scale_width") && !c.has("scale_height")) unsupported("scale_width without scale_height");
   const auto size = [&](int axis, const char* fixed, const char* scale) -> Dim {
     if (mode == "like") return c[1].dim(axis);
     return c.has(scale) ? scaled_size(c[0].dim(axis), c.real(scale)) : c.integer(fixed, 1);
   };
   const auto coordinates =
-      c.flag("align_corners", true) ? ResizeCoordinates::kAlignCorners : ResizeCoordinates::kHalfPixel;
+      c.flag("align_corners", true) ? ResizeCoordinates::kAlignCorners : ResizeCoordinates::kPytorchHalfPixel;
   return resize_image(b, c[0],
                       {{size(2, "height", "scale_height"), size(3, "width", "scale_width|scale_height")},
                        {},

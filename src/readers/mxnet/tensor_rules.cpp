@@ -157,8 +157,10 @@ Value arange_rule(Builder& b, const Call& c) {
   if (c.flag("infer_range")) unsupported("infer_range");
   const double step = c.real("step", 1), start = c.has("stop") ? c.real("start", 0) : 0;
   const Value counted = counting(b, truncated(std::ceil((c.real("stop|start") - start) / step)));
-  return repeat_along(b, cast(b, affine(b, cast(b, counted, DType::kFloat64), step, start), dtype_attribute(c)), 0,
-                      c.integer("repeat", 1));
+  const DType dtype = dtype_attribute(c);
+  const auto typed = [&](double number) { return is_float(dtype) ? number : std::trunc(number); };
+  const Value numbers = affine(b, cast(b, counted, DType::kFloat64), typed(step), typed(start));
+  return repeat_along(b, cast(b, numbers, dtype), 0, c.integer("repeat", 1));
 }
 
 Value arange_like_rule(Builder& b, const Call& c) {
@@ -207,8 +209,10 @@ Value dot_rule(Builder& b, const Call& c) {
 }
 
 Value batch_dot_rule(Builder& b, const Call& c) {
-  return affine(b, product_of_matrices(b, c[0], c[1], c.flag("transpose_a"), c.flag("transpose_b")),
-                c.real("alpha", 1));
+  const std::int64_t rows = c.integer("axis", -2);
+  const Value x = move_axis(b, c[0], rows, -2), y = move_axis(b, c[1], rows, -2);
+  const Value product = product_of_matrices(b, x, y, c.flag("transpose_a"), c.flag("transpose_b"));
+  return affine(b, move_axis(b, product, -2, rows), c.real("alpha", 1));
 }
 
 }  // namespace

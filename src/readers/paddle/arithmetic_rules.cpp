@@ -33,12 +33,16 @@ Value logical_rule(Builder& b, const Call& c) {
 
 Value floor_divide_rule(Builder& b, const Call& c) {
   const auto [x, y] = aligned_operands(b, c);
-  if (is_float(x.dtype())) return unary(b, UnaryFn::kFloor, divide(b, x, y));
+  if (is_float(x.dtype())) {
+    // As in Python, 1 // 0.1 is 9, though the quotient rounds to 10.
+    const Value exact = unary(b, UnaryFn::kRound, divide(b, sub(b, x, binary(b, BinaryFn::kMod, x, y)), y));
+    return where(b, unary(b, UnaryFn::kIsNan, exact), unary(b, UnaryFn::kFloor, divide(b, x, y)), exact);
+  }
   const std::optional<Shape> size = product(x.shape()) == 1 && y.scalar() ? b.known_dims(x) : std::nullopt;
   if (size)
     return expand(b, reshape(b, dim_scalar(b, floor_div((*size)[0], truncated(*y.scalar())), x.dtype()), x.shape()),
                   y.shape());
-  return divide(b, sub(b, x, binary(b, BinaryFn::kMod, x, y)), y);
+  return floor_quotient(b, x, y);
 }
 
 Value scale_rule(Builder& b, const Call& c) {
@@ -76,6 +80,11 @@ Value hard_swish_rule(Builder& b, const Call& c) {
   const double scale = c.real("scale", 6);
   return mul(b, c[0],
              clip(b, affine(b, c[0], 1 / scale, c.real("offset", 3) / scale), 0, c.real("threshold", 6) / scale));
+}
+
+Value celu_rule(Builder& b, const Call& c) {
+  const double alpha = c.real("alpha", 1);
+  return where(b, less_than(b, c[0], 0.0), mul(b, exp_minus_one(b, divide(b, c[0], alpha)), alpha), c[0]);
 }
 
 Value soft_shrink_rule(Builder& b, const Call& c) {
@@ -177,8 +186,7 @@ std::vector<Rule> arithmetic_rules() {
        [](B b, C c) { return leaky_relu(b, c[0], scalar(b, c[0].dtype(), c.real("negative_slope|alpha", 0.02))); }},
       {"prelu", prelu_rule, "X Alpha"},
       {"elu", [](B b, C c) { return elu(b, c[0], c.real("alpha", 1)); }},
-      {"celu",
-       [](B b, C c) { return affine(b, elu(b, affine(b, c[0], 1 / c.real("alpha", 1)), 1), c.real("alpha", 1)); }},
+      {"celu", celu_rule},
       {"selu", [](B b, C c) { return mul(b, elu(b, c[0], c.real("alpha")), c.real("scale")); }},
       {"gelu", [](B b, C c) { return unary(b, c.flag("approximate") ? kGeluTanh : kGelu, c[0]); }},
       {"swish|silu", [](B b, C c) { return mul(b, c[0], unary(b, kSigmoid, affine(b, c[0], c.real("beta", 1)))); }},

@@ -13,18 +13,19 @@ Dim backward_end(const Dim& end, const Dim& size) {
 /// The starts, ends and steps are the operands from `first` on.
 Value sliced(Builder& b, const Call& c, Value x, std::size_t first) {
   const Ints axes = c.integers("axes"), steps = c.fixed(first + 2, "strides|steps");
+  const Ints dropped = c.integers("decrease_axis|decrease_axes");
   const Shape starts = c.sizes(first, "starts"), ends = c.sizes(first + 1, "ends");
   if (starts.size() != axes.size() || ends.size() != axes.size())
     refuse("its bounds do not match its axes {}", to_string(axes));
   for (std::size_t i = 0; i < axes.size(); ++i) {
     // x[-1] is written as x[-1:0].
-    const bool to_last = starts[i] == -1 && ends[i] == 0 && steps.empty();
+    const bool may_index = c.flag("has_legacy_ends") || std::ranges::count(dropped, axes[i]) > 0;
+    const bool to_last = may_index && starts[i] == -1 && ends[i] == 0 && steps.empty();
     const std::int64_t step = i < steps.size() ? steps[i] : 1;
-    // Only the legacy strided_slice has that attribute.
-    const Dim end = step < 0 && c.has("infer_flags") ? backward_end(ends[i], x.dim(axes[i])) : ends[i];
+    const Dim end = step < 0 && c.flag("has_legacy_ends") ? backward_end(ends[i], x.dim(axes[i])) : ends[i];
     x = slice(b, x, axes[i], starts[i], to_last ? std::nullopt : std::optional(end), step);
   }
-  return squeeze(b, x, c.integers("decrease_axis|decrease_axes"));
+  return squeeze(b, x, dropped);
 }
 
 /// Slices the elements' own numbers to learn where the values go.

@@ -46,7 +46,7 @@ Value assign_value_rule(Builder& b, const Call& c) {
 Value arange_rule(Builder& b, const Call& c) {
   const DType dtype = dtype_attribute(c, c[0].dtype());
   const Value start = c.scalar(0, "", dtype, 0), end = c.scalar(1, "", dtype, 0);
-  return arange(b, start, end, c.scalar(2, "", dtype, 0));
+  return arange(b, start, end, c.scalar(2, "", dtype, 0), dtype);
 }
 
 Value linspace_rule(Builder& b, const Call& c) {

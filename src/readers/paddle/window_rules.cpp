@@ -1,4 +1,8 @@
 // Convolutions, pools, padding and resampling.
+#include <algorithm>
+#include <numeric>
+
+#include "readers/float_resize.hpp"
 #include "readers/paddle/rules.hpp"
 
 namespace kiln::paddle {
@@ -52,6 +56,12 @@ Value pool_rule(Builder& b, const Call& c) {
   const Ints kernel = c.fixed(1, "kernel_size|ksize");
   op::Pool pool{fn, kernel, window_attributes(c, x, kernel), Shape(axes), !c.flag("exclusive", true)};
   if (c.flag("ceil_mode")) pool.overhang = ceil_overhang(pool.window, x, kernel, false);
+  // An average counts as much padding after the image as before it.
+  for (std::size_t i = 0; fn == PoolFn::kAverage && pool.count_padding && i < axes; ++i) {
+    const Dim after = pool.window.pads_end[i] + pool.overhang[i];
+    pool.window.pads_end[i] = min(after, pool.window.pads_begin[i]);
+    pool.overhang[i] = after - pool.window.pads_end[i];
+  }
   return image_back(b, b.add(pool, {x}), last);
 }
 
@@ -74,6 +84,16 @@ void find_interpolated_size(const Call& c, op::Resize& how) {
 Value interpolate_rule(Builder& b, const Call& c) {
   op::Resize how;
   find_interpolated_size(c, how);
+  const bool last = is_channels_last(c);
+  const int first_axis = last ? 1 : 2;
+  const Shape before = sizes_between(c[0], first_axis, first_axis + c[0].rank() - 2);
+  // Whatever the scales are, Paddle copies an image whose size they leave as it is.
+  if (how.shape == before) return c[0];
+  if (!how.scales.empty() && std::ranges::all_of(how.scales, [](double scale) { return scale >= 1 && scale < 2; })) {
+    const auto total = [](const Shape& sizes) { return std::accumulate(sizes.begin(), sizes.end(), Dim(0)); };
+    b.require(total(before) + 1, Relation::kLessEqual, total(how.shape),
+              "an image that its scale factor does not enlarge needs an engine of that fixed size");
+  }
   const bool nearest = c.type().starts_with("nearest"), cubic = c.type().starts_with("bicubic"),
              corners = c.flag("align_corners", true);
   const bool half_pixel = cubic || (!nearest && c.integer("align_mode", 1) == 0);
@@ -82,7 +102,13 @@ Value interpolate_rule(Builder& b, const Call& c) {
                     : half_pixel ? ResizeCoordinates::kPytorchHalfPixel
                                  : ResizeCoordinates::kAsymmetric;
   how.rounding = corners ? NearestRounding::kRoundPreferCeil : NearestRounding::kFloor;
-  return resize_image(b, c[0], how, is_channels_last(c));
+  for (std::size_t i = 0; cubic && !corners && i < std::min(before.size(), how.shape.size()); ++i) {
+    if (how.shape[i] == 1 && before[i] != 1) unsupported("a bicubic resize to a size of 1");
+  }
+  const bool by_ratio = nearest && std::ranges::all_of(how.scales, [](double scale) { return scale == 0; });
+  if (!by_ratio) return resize_image(b, c[0], how, last);
+  const Value image = image_last(b, c[0], last);
+  return image_back(b, resize_nearest_by_ratio(b, image, over_all_axes(image, how)), last);
 }
 
 Value pad_image_rule(Builder& b, const Call& c) {

@@ -227,6 +227,24 @@ def far_boxes(f):
     return [S.contrib.box_nms(rows, overlap_thresh=0.45, valid_thresh=least, id_index=0) for least in (0.01, 0.95)]
 
 
+def edges(f):
+    image, old = (
+        f(1, 2, 6, 7, high=1),
+        {"kernel": (3, 3), "stride": (2, 2), "pad": (1, 1), "pooling_convention": "full"},
+    )
+    boxes = f.given([[0, 0.9, 2, 0, 0, 2], [0, 0.8, 0, 0, 2, 2], [0, 0.7, -9, 7, 2, 9]])
+    return [
+        *(S.Pooling_v1(image, pool_type=kind, **old) for kind in ("max", "avg", "sum")),
+        S.Pooling(image, kernel=(2, 2), pool_type="lp", p_value=3),
+        S.contrib.BilinearResize2D(image, height=1, width=3, align_corners=False),
+        *(S.contrib.box_nms(boxes, **formats) for formats in ({}, {"in_format": "center"}, {"out_format": "center"})),
+        S.linalg.gemm2(f(2, 3, 4, 5), f(2, 6, 4, 5), transpose_b=True, axis=1),
+        S.broadcast_mod(f.given([5, -5, 5]), f.given([0, 3, -3])),
+        S.rint(f.given([-0.49999997, 8388609])),
+        S.broadcast_add(S.arange(0, 5, 1.5, dtype="int32"), f.given([1], np.int32)),
+    ]
+
+
 def lookups(f):
     return [S.take(f(3, 4), f.whole(2), mode="raise")]
 
@@ -260,4 +278,4 @@ def loops(f):
 
 
 GRAPHS = [unary, binary, activations, reductions, convolutions, pools, norms, softmaxes, products, reshapes]
-GRAPHS += [slices, indexing, resampling, recurrent, sequences, detection, far_boxes, lookups, branches, loops]
+GRAPHS += [slices, edges, indexing, resampling, recurrent, sequences, detection, far_boxes, lookups, branches, loops]

@@ -137,6 +137,8 @@ def slices(f):
         *(F.pad(image, [1, 2, 2, 0], mode, 1.5) for mode in ("constant", "reflect", "replicate", "circular")),
         *(F.pad(x, [0, 1, 2, 0, 1, 1]), P.static.setitem(x + 1, (slice(None), 1), 5.0)),
         P.static.setitem(x + 2, (slice(None), slice(0, 4, 2)), f(6)),
+        P.static.setitem(x + 3, (slice(None), slice(2, None, -2)), 7.0),
+        P.static.setitem(x + 4, (slice(None), slice(None, None, -1)), f(4, 6)),
     ]
 
 
@@ -149,6 +151,19 @@ def indexing(f):
         *(P.scatter(x, distinct, f(2, 3)), P.scatter(x, rows, f(-5, 3), overwrite=False)),
         *(P.scatter_nd_add(x, f.ints(5, 2), f(5)), P.repeat_interleave(x, 2, 1)),
         *(F.embedding(f.ints(2, 3), f.weight(3, 4), padding_idx=1), P.nonzero(x > 0), P.masked_select(x, x > 0)),
+    ]
+
+
+def edges(f):
+    image, wide, ones = f(1, 1, 5, 7), f(1, 1, -14, 26), f(1, 2, -4, 5)
+    uneven = [("SAME", False), ([1, 0, 1, 0], True), ([0, 1, 2, 1], False)]
+    return [
+        *(P.arange(0, end, step, "float32") * f(1) for end, step in [(1, 0.01), (0.3, 0.1)]),
+        *(F.avg_pool2d(ones, 3, 2, pads, ceil_mode=ceil, exclusive=False) for pads, ceil in uneven),
+        *(F.interpolate(wide, size) for size in ([46, 44], [22, 1])),
+        *(F.interpolate(image, scale_factor=1.1, mode=mode) * 2 for mode in ("nearest", "bilinear")),
+        *(P.floor_divide(f.given([1, -7, 6]), f.given([0.1, 2, 0.2])), F.celu(image, -0.5)),
+        *([] if P.__version__.startswith("2") else [P.sum(f(5)[-1:0])]),  # Paddle 2 refuses it.
     ]
 
 
@@ -249,4 +264,4 @@ def loops(f):
 
 
 GRAPHS = [unary, binary, activations, reductions, convolutions, pools, norms, products, reshapes, creation, slices]
-GRAPHS += [indexing, lookups, resampling, detection, priors, deformable, suppression, branches, loops]
+GRAPHS += [indexing, edges, lookups, resampling, detection, priors, deformable, suppression, branches, loops]
