@@ -82,6 +82,8 @@ Value cube_root(Builder& b, Value x) {
 }
 
 Value floor_quotient(Builder& b, Value x, Value y) {
+  // Sizes cannot overflow, and this form keeps them symbolic.
+  if (b.known_dims(x) && !x.constant()) return divide(b, sub(b, x, binary(b, BinaryFn::kMod, x, y)), y);
   const Value truncated = divide(b, x, y);
   const Value is_floor = equal_to(b, binary(b, BinaryFn::kMod, x, y), binary(b, BinaryFn::kRem, x, y));
   return where(b, is_floor, truncated, sub(b, truncated, 1.0));

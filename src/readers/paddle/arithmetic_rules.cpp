@@ -2,6 +2,7 @@
 #include <numbers>
 #include <tuple>
 
+#include "ir/size_arithmetic.hpp"
 #include "readers/paddle/formats.hpp"
 #include "readers/paddle/rules.hpp"
 
@@ -34,9 +35,11 @@ Value logical_rule(Builder& b, const Call& c) {
 Value floor_divide_rule(Builder& b, const Call& c) {
   const auto [x, y] = aligned_operands(b, c);
   if (is_float(x.dtype())) {
+    const Value plain = unary(b, UnaryFn::kFloor, divide(b, x, y));
+    if (truncated_float_sizes(plain)) return plain;
     // As in Python, 1 // 0.1 is 9, though the quotient rounds to 10.
     const Value exact = unary(b, UnaryFn::kRound, divide(b, sub(b, x, binary(b, BinaryFn::kMod, x, y)), y));
-    return where(b, unary(b, UnaryFn::kIsNan, exact), unary(b, UnaryFn::kFloor, divide(b, x, y)), exact);
+    return where(b, unary(b, UnaryFn::kIsNan, exact), plain, exact);
   }
   const std::optional<Shape> size = product(x.shape()) == 1 && y.scalar() ? b.known_dims(x) : std::nullopt;
   if (size)

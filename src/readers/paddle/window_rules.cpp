@@ -87,15 +87,16 @@ Value interpolate_rule(Builder& b, const Call& c) {
   const bool last = is_channels_last(c);
   const int first_axis = last ? 1 : 2;
   const Shape before = sizes_between(c[0], first_axis, first_axis + c[0].rank() - 2);
+  const bool nearest = c.type().starts_with("nearest"), cubic = c.type().starts_with("bicubic"),
+             corners = c.flag("align_corners", true);
   // Whatever the scales are, Paddle copies an image whose size they leave as it is.
   if (how.shape == before) return c[0];
-  if (!how.scales.empty() && std::ranges::all_of(how.scales, [](double scale) { return scale >= 1 && scale < 2; })) {
+  const auto may_keep_size = [](double scale) { return scale >= 1 && scale < 1.5; };
+  if (!corners && !how.scales.empty() && std::ranges::all_of(how.scales, may_keep_size)) {
     const auto total = [](const Shape& sizes) { return std::accumulate(sizes.begin(), sizes.end(), Dim(0)); };
     b.require(total(before) + 1, Relation::kLessEqual, total(how.shape),
               "an image that its scale factor does not enlarge needs an engine of that fixed size");
   }
-  const bool nearest = c.type().starts_with("nearest"), cubic = c.type().starts_with("bicubic"),
-             corners = c.flag("align_corners", true);
   const bool half_pixel = cubic || (!nearest && c.integer("align_mode", 1) == 0);
   how.interpolation = nearest ? Interpolation::kNearest : cubic ? Interpolation::kCubic : Interpolation::kLinear;
   how.coordinates = corners      ? ResizeCoordinates::kAlignCorners

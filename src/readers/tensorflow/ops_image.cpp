@@ -13,6 +13,7 @@ Value convert_resize(Call& c) {
   const auto interpolation = static_cast<Interpolation>(c.variant);
   const bool nearest = interpolation == Interpolation::kNearest;
   const Value x = nearest ? c.in(0) : cast(c.b, c.in(0), DType::kFloat32);
+  expect_rank(x, 4, "the image");
   const Shape size = c.exact_dims(1, 2, 1);
   op::Resize resize{{x.dim(0), size[0], size[1], x.dim(3)}, std::vector<double>(4, 0), interpolation};
   resize.coordinates = ResizeCoordinates::kAsymmetric;

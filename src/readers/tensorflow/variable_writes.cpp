@@ -29,6 +29,7 @@ std::set<std::size_t> VariableWrites::written_inputs(const NodeDef& node, std::s
   for (const std::string_view attribute : {"then_branch", "else_branch"}) {
     if (attribute != idle_branch) include(node.function(attribute), 1);
   }
+  for (const Message& branch : node.attribute("branches").message(1).messages(9)) include(branch.text(1), 1);
   return inputs;
 }
 

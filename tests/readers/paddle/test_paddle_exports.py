@@ -92,3 +92,7 @@ def test_a_file_cut_short_is_refused(kind, resnet, share):
         path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
         with pytest.raises(ValueError, match=r"cut short|truncated"):
             tensorkiln.build(path)
+
+
+def test_quotients_of_sizes_need_no_look_at_data(kind):
+    assert len(tensorkiln.build(exports(kind) / "ops/divided_sizes", device="cpu").segments) == 1

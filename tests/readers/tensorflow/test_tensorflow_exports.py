@@ -33,6 +33,11 @@ def test_a_write_in_a_branch_that_is_never_taken_does_not_count():
     assert engine.run({"x": np.float32(5)})["y"] == 5
 
 
+def test_a_resize_refuses_an_image_of_another_rank():
+    with pytest.raises(ValueError, match="the image"):
+        tensorkiln.build(EXPORTS / "ops/any_rank/model", inputs=[Input("x", shape=(1, 2, 2, 1, 1, 1, 1, 1))])
+
+
 def test_space_to_batch_becomes_dilation():
     engine = tensorkiln.build(EXPORTS / "ops/dilated/model")
     assert [op for op in ops_of(engine) if op != "Reshape"] == ["Conv"] * 3
@@ -106,8 +111,13 @@ def test_a_tensor_inside_a_function_can_be_an_output():
     [
         ("module/model", {"signature": "count"}, "changes the variable 'calls'"),
         ("module/model", {"signature": "count_if"}, r"\(If\) changes the variable 'calls'"),
+        ("module/model", {"signature": "count_in_case"}, r"\(Case\) changes the variable 'calls'"),
         ("module/model", {"signature": "count_in_loop"}, r"\(While\) changes the variable 'calls'"),
-        ("module/model", {"signature": "other"}, "one of: count, count_if, count_in_loop, parse, serving_default"),
+        (
+            "module/model",
+            {"signature": "other"},
+            "one of: count, count_if, count_in_case, count_in_loop, parse, serving_default",
+        ),
         ("module/model", {"outputs": ["value"]}, "no tensor 'value'; its signature has: indices, values"),
         ("module/model/variables/variables", {}, "no .meta file"),
         ("version1/saved_model", {"tags": ["train"]}, r"one of: \{serve\}, \{gpu, serve\}"),

@@ -167,6 +167,12 @@ def edges(f):
     ]
 
 
+def divided_sizes(f):
+    x, y = f(-6, 1, -9, -8), f(-2, 4)
+    rows, halves = P.shape(y)[0], (P.shape(x)[2:].astype("float32") // 2.0).astype("int32")
+    return [x.reshape([P.shape(x)[0] // rows, -1]), F.interpolate(x, halves, mode="bilinear")]
+
+
 def lookups(f):
     return [F.embedding(f.ints(2), f.weight(3, 4)), F.one_hot(f.ints(2), 3)]
 
@@ -264,4 +270,16 @@ def loops(f):
 
 
 GRAPHS = [unary, binary, activations, reductions, convolutions, pools, norms, products, reshapes, creation, slices]
-GRAPHS += [indexing, edges, lookups, resampling, detection, priors, deformable, suppression, branches, loops]
+GRAPHS += [
+    indexing,
+    edges,
+    divided_sizes,
+    lookups,
+    resampling,
+    detection,
+    priors,
+    deformable,
+    suppression,
+    branches,
+    loops,
+]

@@ -173,6 +173,10 @@ def resizes(f):
     return [op(x, size, **mode) for op in ops for size in sizes for mode in modes] + nearest
 
 
+def any_rank(f):
+    return v1.image.resize_nearest_neighbor(v1.placeholder_with_default(f(1, 2, 2, 1), None, name="x"), [3, 3])
+
+
 def edges(f):
     steps, small = f.given([0.01, 0.02, 0.2], np.float32), f.given([-128, -127, 127, -7], np.int8)
     y, x = f.given([np.inf, -np.inf, 0, 1], np.float32), f.given([np.inf, -np.inf, np.nan, np.inf], np.float32)
@@ -345,6 +349,6 @@ GRAPHS = [
         dilated,
         blocks,
     ),
-    *(normalisation, resizes, edges, detection, quantisers, quantised_network, branches, loops),
+    *(normalisation, resizes, any_rank, edges, detection, quantisers, quantised_network, branches, loops),
     *(version1_loops, version1_branches, combined_suppression, dropouts, keras2_layer_norms),
 ]

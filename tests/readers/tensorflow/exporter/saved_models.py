@@ -120,6 +120,11 @@ class Module(tf.Module):
             self.calls.assign_add(x)
         return {"y": x + self.calls}
 
+    @tf.function(input_signature=[tf.TensorSpec([], tf.int32, name="i")])
+    def count_in_case(self, i):
+        tf.switch_case(i, [lambda: self.calls.assign_add(1.0), lambda: 0.0])
+        return {"y": self.calls + 1}
+
     @tf.function(input_signature=[tf.TensorSpec([None, 4], tf.string, name="text")])
     def parse(self, text):
         y = self.dense(tf.identity(tf.strings.to_number(tf.strings.strip(tf.strings.strip(text))), name="numbers"))
@@ -129,7 +134,7 @@ class Module(tf.Module):
 def module(folder):
     folder.mkdir(parents=True)
     m = Module()
-    others = {name: getattr(m, name) for name in ("count", "count_if", "count_in_loop", "parse")}
+    others = {name: getattr(m, name) for name in ("count", "count_if", "count_in_case", "count_in_loop", "parse")}
     tf.saved_model.save(m, folder / "model", {"serving_default": m.serve, **others})
     inputs = {"x": pictures("module", 3, 1, 1, 4)[:, 0, 0], "ids": np.array([8, 0, 3])}
     record(folder, inputs, m.serve(**inputs))
