@@ -3,7 +3,8 @@
 namespace kiln::cpu {
 
 bool suits_pairing(const Product& product, const Device& device, Index rows) {
-  if (!device.set.spare_adders || !product.weights || product.left_type() != DType::kFloat32 || rows < 8) return false;
+  const bool multiplies_floats = product.left_type() == DType::kFloat32 && !product.rounds;
+  if (!device.set.spare_adders || !product.weights || !multiplies_floats || rows < 8) return false;
   const Ints& shape = product.weights->shape;
   const Index cols = shape[shape.size() - 2], words = shape.back(), lanes = device.routines.lanes;
   const Pairing& pairing = device.routines.pairing;
