@@ -1,6 +1,8 @@
 #include "api/engine_impl.hpp"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 #include <tuple>
 #include <utility>
 
@@ -20,6 +22,13 @@ void raise_faults_of(std::span<const std::unique_ptr<Session>> sessions) {
     session->queue().use_stream({});
     raise_reported_fault(session->queue(), kEarlierRun);
   }
+}
+
+/// The driver tells us a little late, on a thread of its own, that a caller has destroyed a graph.
+void await_destroyed_graphs(const auto& are_gone) {
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 2s;
+  while (!are_gone() && std::chrono::steady_clock::now() < deadline) std::this_thread::sleep_for(1ms);
 }
 
 }  // namespace
@@ -128,6 +137,7 @@ void Engine::Impl::refit(const NamedWeights& weights, const Dataset& calibration
   const std::lock_guard turn(threads().change);
   const std::shared_ptr<const Compiled> old = compiled();
   if (!calibration.empty()) {
+    await_destroyed_graphs([&] { return captured_weights().empty(); });
     if (!captured_weights().empty()) {
       refuse("new ranges cannot reach a CUDA graph that you captured; destroy that graph first");
     }
@@ -141,11 +151,13 @@ void Engine::Impl::refit(const NamedWeights& weights, const Dataset& calibration
                           fresh->model.faint_limits == old->model.faint_limits;
   const auto next = keeps_plan ? std::make_shared<const Compiled>(fresh->model, old) : fresh;
 
+  const bool needs_new_check = !covers(old->model.faint_limits, fresh->model.faint_limits);
+  const auto suits = [&](const DeviceWeights& target) { return target.has_layout_of(*source) && !needs_new_check; };
+  await_destroyed_graphs([&] { return std::ranges::all_of(captured_weights(), suits); });
+
   const std::lock_guard gate(threads().gate);
   const std::lock_guard no_runs(threads().weights);
   std::vector<DeviceWeights> targets = captured_weights();
-  const bool needs_new_check = !covers(old->model.faint_limits, fresh->model.faint_limits);
-  const auto suits = [&](const DeviceWeights& target) { return target.has_layout_of(*source) && !needs_new_check; };
   if (!std::ranges::all_of(targets, suits)) {
     refuse("these weights need other kernels than those in a CUDA graph that you captured; destroy that graph first");
   }

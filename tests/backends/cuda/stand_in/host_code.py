@@ -5,7 +5,8 @@ import gc
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from threading import Timer
 
 import numpy as np
 import pytest
@@ -274,6 +275,25 @@ def test_a_refit_cannot_outgrow_the_faintness_check_of_a_captured_graph():
         with pytest.raises(ValueError, match="destroy that graph"):
             engine.refit({"w": weights / 64})
     engine.refit({"w": weights / 64})
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_refit_waits_until_the_driver_reports_a_destroyed_graph(precision):
+    weights = normal(64, 64)
+    model = parse(f"g (float[n, 64] x) => (float[n, 64] y) {{ {LAYERS} }}", w=weights / 64)
+    ranges = {"calibration": [normal(8, 64), normal(8, 64, seed=1)]} if precision == "int8" else {}
+    engine = tensorkiln.build(model, device="cuda", precision=precision, optimization_level=0, **ranges)
+    engine.refit({"w": weights}, **ranges)
+    before = engine.serialize()
+    with ExitStack() as graph:
+        graph.enter_context(captured(lambda: engine.run([X], stream=SIDE)))
+        with pytest.raises(ValueError, match="destroy that graph"):
+            engine.refit({"w": weights / 64}, **ranges)
+        late_report = Timer(0.2, graph.close)
+        late_report.start()
+        engine.refit({"w": weights / 64}, **ranges)
+        late_report.join()
+    assert engine.serialize() != before
 
 
 def test_the_current_device_is_the_default():
