@@ -28,11 +28,12 @@ def median_seconds(work: Callable[[], object]) -> float:
 
 
 def write_perturbed(source: Path, path: Path) -> None:
+    """Changes the weights so little that the INT8 ranges still fit them."""
     model, random = onnx.load(source), np.random.default_rng(0)
     for weight in model.graph.initializer:
         array = numpy_helper.to_array(weight)
         if array.dtype == np.float32:
-            changed = array * random.uniform(0.9, 1.1, array.shape).astype(np.float32)
+            changed = array * random.uniform(0.99, 1.01, array.shape).astype(np.float32)
             weight.CopyFrom(numpy_helper.from_array(changed, weight.name))
     onnx.save(model, path)
 
