@@ -49,7 +49,7 @@ Value spell_attention(Builder& b, const op::Attention& attention, const std::vec
   if (in.size() > 3) {
     const Value bias = cast(b, in[3], scores.dtype());
     scores = add(b, scores, bias);
-    if (attention.selects) scores = where(b, less_than(b, bias, op::Attention::kSelectedBias), bias, scores);
+    if (attention.selects) scores = where(b, less_than(b, bias, attention.selected_bias), bias, scores);
   }
   const Value hidden = scalar(b, scores.dtype(), -INFINITY);
   if (attention.causal) {

@@ -399,11 +399,11 @@ struct Attention {
   /// Unless this is 0, B is 1 and the last of five operands is int32 [Sq, 2]: each query sees only the keys from its
   /// first number up to its second: none, or at most so many around its own position. Only a plan has this form.
   Dim longest_span = 0;
-  /// The bias stands for a Where: below `kSelectedBias` it replaces the score, even a NaN, instead of being added.
+  /// The bias stands for a Where: below `selected_bias` it replaces the score, even a NaN, instead of being added.
   bool selects = false;
-  KILN_ATTRIBUTES(scale, causal, zero_hidden, softcap, cached, padded, longest_span, selects)
+  double selected_bias = -1e25;
+  KILN_ATTRIBUTES(scale, causal, zero_hidden, softcap, cached, padded, longest_span, selects, selected_bias)
 
-  static constexpr double kSelectedBias = -1e25;
   bool has_spans() const { return longest_span != 0; }
 };
 

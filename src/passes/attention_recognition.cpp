@@ -2,6 +2,7 @@
 // way.
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "passes/axes.hpp"
 #include "passes/match.hpp"
@@ -13,8 +14,8 @@ namespace {
 
 /// Adding this to a score gives this, so it can stand for a Where that replaces the score.
 constexpr double kAbsorbing = -1e30;
-/// A score that is replaced by this or less has no weight beside one that is not.
-constexpr double kNegligible = -1e4;
+/// A Where that fills in this or less is a mask. Its fill is kept, since every real score might be lower still.
+constexpr double kMasking = -1e4;
 
 bool is_plain_matmul(Value value) { return value.as<op::MatMul>() && is_bare_product(value.node().op); }
 Shape leading_axes(const Shape& shape) { return {shape.begin(), shape.end() - 2}; }
@@ -55,8 +56,8 @@ class AttentionMatch {
     for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
       later_factor *= step->factor;
       if (!step->result.as<op::Where>() || step->fill * later_factor <= kAbsorbing) continue;
-      if (masks > 1 || !(step->fill * later_factor <= kNegligible)) return "a Where leaves masked scores some weight";
-      step->fill = kAbsorbing;
+      if (masks > 1 || !(step->fill * later_factor <= kMasking)) return "a Where leaves masked scores some weight";
+      finite_fill_ = step->fill * later_factor;
     }
     const Dim keys = result_.input(1).dim(result_.as<op::MatMul>()->transpose_b ? -1 : -2);
     if (scores_.dim(swapped_ ? -2 : -1) != keys ||
@@ -70,6 +71,7 @@ class AttentionMatch {
     choose_batch_and_heads();
     b_.set_sources(softmax_.node().sources);
     op::Attention attention{.zero_hidden = static_cast<bool>(nan_source_)};
+    if (finite_fill_) attention.selected_bias = *finite_fill_ / 2;
     Value q = unscaled(scores_.input(0), attention.scale, 4), k = unscaled(scores_.input(1), attention.scale, 4);
     Value v = rewriter_[result_.input(1)];
     if (!scores_.as<op::MatMul>()->transpose_b) k = merged_transpose(b_, k, swap_last_axes(k.rank()));
@@ -227,6 +229,8 @@ class AttentionMatch {
   Value result_, softmax_, scores_, nan_source_;
   Value widest_;          ///< The scores, with the leading axes to which the masks broadcast them.
   bool swapped_ = false;  ///< The product is k q^T, and transposed afterwards.
+  /// What the only mask leaves of a score, where that is too high to absorb one.
+  std::optional<double> finite_fill_;
   std::vector<Value> parts_;
   std::vector<Step> steps_;
   Shape leading_;

@@ -222,3 +222,23 @@ def test_a_length_beyond_its_sequence_is_an_error(device, attributes):
     for length in (4, -1):
         with pytest.raises(ValueError, match="out of range"):
             engine.run([normal(3, 1, 4), np.int32([length])])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+@pytest.mark.parametrize("length", [5, 256])
+def test_a_finite_fill_outweighs_scores_that_are_lower_still(device, precision, fill, length):
+    heads = f"float[1, 2, {length}, 64]"
+    model = parse(
+        f"""g ({heads} q, float[1, 2, 64, {length}] k, {heads} v) => (float[] y) {{
+            raw = MatMul(q, k)  scores = Where(seen, raw, fill)  weights = Softmax(scores)  y = MatMul(weights, v)
+        }}""",
+        seen=np.tri(length, dtype=bool),
+        fill=np.float32(fill),
+    )
+    q, k = np.zeros((1, 2, length, 64), np.float32), np.full((1, 2, 64, length), 8192, np.float32)
+    q[:, 1] = -8192
+    feed = {"q": q, "k": k, "v": normal(1, 2, length, 64)}
+    engine = tensorkiln.build(model, device=device, precision=precision, optimization_level=0)
+    assert device == "reference" or "Attention" in [layer.op for layer in engine.layers]
+    np.testing.assert_allclose(engine.run(feed)["y"], oracle(model).run(None, feed)[0], atol=5e-3)

@@ -96,7 +96,7 @@ def test_int8_refuses_a_nan_rather_than_make_it_a_number(device, name):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("fill", [-np.inf, -1e9])
+@pytest.mark.parametrize("fill", [-np.inf, -1e9, -1e4])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 70), (6, 6), (256, 512)])
 def test_attention_never_sees_a_score_that_a_where_replaced(device, precision, fill, queries, keys):
     model = parse(

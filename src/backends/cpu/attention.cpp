@@ -141,7 +141,7 @@ class AttentionRun {
     device_->routines.softmax(op_.zero_hidden ? SoftmaxKind::kZeroHidden : SoftmaxKind::kPlain, row,
                               static_cast<float>(op_.softcap > 0 ? op_.softcap : op_.scale),
                               bias_row(arguments, batch, head, query, spare),
-                              op_.selects ? float{op::Attention::kSelectedBias} : -HUGE_VALF, row, count);
+                              op_.selects ? static_cast<float>(op_.selected_bias) : -HUGE_VALF, row, count);
     std::fill(row + count, row + keys, count > 0 || op_.zero_hidden ? 0 : NAN);
   }
 

@@ -69,7 +69,8 @@ class AttentionPacker {
                                .zero_hidden = true,
                                .softcap = padded->softcap,
                                .longest_span = tokens[1],
-                               .selects = padded->selects};
+                               .selects = padded->selects,
+                               .selected_bias = padded->selected_bias};
     return {reshape(b, b.add(packed, operands), node.output().shape())};
   }
 

@@ -159,7 +159,7 @@ Step lower_attention(Generator g, const Node& node) {
   g.config().constant("kValues", sizes.values);
   g.config().constant("kScale", attention.scale);
   g.config().constant("kSoftcap", attention.softcap);
-  g.config().constant("kSelectedBias", attention.selects ? op::Attention::kSelectedBias : 0.0);
+  g.config().constant("kSelectedBias", attention.selects ? attention.selected_bias : 0.0);
   g.config().constant("kCausal", attention.causal);
   g.config().constant("kZeroHidden", attention.zero_hidden);
   g.define_write(DType::kFloat32, whole(node.output()), 8);
