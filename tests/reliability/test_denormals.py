@@ -13,6 +13,7 @@ EXPRESSIONS = {
     "comparison": "m = Mul(x, epsilon)  above = Greater(m, zero)  y = Cast<to = 1>(above)",
     "log of a sum": "d = Sub(x, ninety)  e = Exp(d)  m = ReduceSum(e, last)  l = Log(m)  y = Add(l, x)",
     "after a product": "p = MatMul(x, w)  m = Add(p, epsilon)  y = Log(m)",
+    "a bias, far from its reader": "p = MatMul(x, w)  m = Add(p, epsilons)  s = CumSum(m, one)  y = Log(s)",
 }
 
 
@@ -21,6 +22,8 @@ def test_denormals_count(device, expression):
     model = parse(
         f"g (float[n, 64] x) => (float[n, 64] y) {{ {EXPRESSIONS[expression]} }}",
         epsilon=np.float32(1e-38),
+        epsilons=np.linspace(1e-39, 1e-38, 64, dtype=np.float32),
+        one=np.int64(1),
         zero=np.float32(0),
         ninety=np.float32(93),
         last=[1],

@@ -28,6 +28,15 @@ void set_flushing(bool flushes) {
   if (wanted != old) set_float_control(wanted);
 }
 
+bool is_denormal(double number) { return number != 0 && std::abs(number) < std::numeric_limits<float>::min(); }
+
+/// Whether a constant of the element-wise work holds an epsilon, which a later layer may tell from zero.
+bool reads_denormals(const Node& node) {
+  return std::ranges::any_of(std::span(node.inputs).subspan(is_product(node.op) ? 2 : 0), [](Value operand) {
+    return operand.constant() && std::ranges::any_of(operand.constant()->to_doubles(), is_denormal);
+  });
+}
+
 bool tells_denormals_from_zero(const Program& program) {
   return std::ranges::any_of(program.code, [&](const Instruction& step) {
     if (step.code == Opcode::kUnary) {
@@ -35,7 +44,7 @@ bool tells_denormals_from_zero(const Program& program) {
                                     UnaryFn::kExp, UnaryFn::kCeil,       UnaryFn::kFloor};
       return std::ranges::count(kSteep, step.unary) > 0;
     }
-    if (step.code == Opcode::kLiteral) return step.real != 0 && std::abs(step.real) < std::numeric_limits<float>::min();
+    if (step.code == Opcode::kLiteral) return is_denormal(step.real);
     if (step.code != Opcode::kBinary) return false;
     if (step.binary == BinaryFn::kDiv) return program.code[step.b].code != Opcode::kLiteral;
     return step.binary == BinaryFn::kPow || step.type == DType::kBool;
@@ -51,7 +60,8 @@ bool DenormalMode::is_flushing() { return (float_control() & kFlushBits) != 0; }
 bool may_flush_denormals(const Step& step) {
   const auto multiplies = [](const Node* node) { return is_product(node->op) || node->op.is<op::Attention>(); };
   const auto tells = [](const Node* node) {
-    return (is_product(node->op) || is_elementwise(node->op)) && tells_denormals_from_zero(program_of(*node));
+    if (!is_product(node->op) && !is_elementwise(node->op)) return false;
+    return tells_denormals_from_zero(program_of(*node)) || reads_denormals(*node);
   };
   return std::ranges::any_of(step.nodes, multiplies) && std::ranges::none_of(step.nodes, tells);
 }
