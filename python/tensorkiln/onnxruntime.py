@@ -22,6 +22,7 @@ __all__ = ["PROVIDER", "InferenceSession", "library_path", "patch", "register"]
 
 logger = logging.getLogger("tensorkiln")
 PROVIDER = "TensorkilnExecutionProvider"
+_TENSORRT = "TensorrtExecutionProvider"
 _LIMITING_SETTINGS = {"dims", "inputs", "max_batch_size"}
 _registering = threading.Lock()
 
@@ -92,14 +93,13 @@ def _settings_implied(providers: Mapping[str, Mapping[str, Any]], options: Any) 
     settings: dict[str, Any] = {}
     if options.intra_op_num_threads > 0:
         settings["threads"] = options.intra_op_num_threads
-    tensorrt = providers.get("TensorrtExecutionProvider", {})
-    if str(tensorrt.get("trt_fp16_enable")).lower() in ("1", "true"):
-        settings["precision"] = "fp16"
     # Without a GPU, ONNX Runtime drops its providers for one, whatever their options.
     has_gpu = any(device.ep_metadata["tensors"] != "cpu" for device in _devices())
-    for each in (providers.get("CUDAExecutionProvider", {}), tensorrt) * has_gpu + (providers.get(PROVIDER, {}),):
-        if int(each.get("device_id") or 0) > 0:
-            settings["device"] = f"cuda:{each['device_id']}"
+    if has_gpu and str(providers.get(_TENSORRT, {}).get("trt_fp16_enable")).lower() in ("1", "true"):
+        settings["precision"] = "fp16"
+    for name in ("CUDAExecutionProvider", _TENSORRT) * has_gpu + (PROVIDER,):
+        if (device_id := int(providers.get(name, {}).get("device_id") or 0)) > 0:
+            settings["device"] = f"cuda:{device_id}"
     return settings
 
 

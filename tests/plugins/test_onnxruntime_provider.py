@@ -234,6 +234,11 @@ def test_a_gpu_that_is_named_on_a_machine_with_none_is_dropped(lenet):
         pytest.skip("this machine has a GPU")
     session = InferenceSession(lenet / "lenet5.onnx", providers=[("CUDAExecutionProvider", {"device_id": 1})])
     assert session.get_providers()[0] == PROVIDER
+    model, feed = parse("g (float[2, 64] x) => (float[2, 64] y) { y = MatMul(x, w) }", w=normal(64, 64)), normal(2, 64)
+    session = InferenceSession(
+        model.SerializeToString(), providers=[("TensorrtExecutionProvider", {"trt_fp16_enable": 1})]
+    )
+    np.testing.assert_allclose(session.run(None, {"x": feed}), oracle(model).run(None, {"x": feed}), atol=2e-5)
 
 
 def test_onnx_runtime_runs_an_input_that_an_engine_refuses(caplog):
