@@ -91,6 +91,15 @@ Value floor_quotient(Builder& b, Value x, Value y) {
 
 Value logical_not(Builder& b, Value x) { return unary(b, UnaryFn::kNot, cast(b, x, DType::kBool)); }
 
+Value is_finite(Builder& b, Value x) {
+  const Value is_nan = unary(b, UnaryFn::kIsNan, x);
+  return logical_not(b, binary(b, BinaryFn::kOr, is_nan, unary(b, UnaryFn::kIsInf, x)));
+}
+
+Value all_true(Builder& b, Value flags) {
+  return reduce(b, ReduceFn::kMin, reshape(b, flags, {product(flags.shape())}), {0}, false);
+}
+
 Value keep_where(Builder& b, Value condition, Value x, double otherwise) {
   return where(b, condition, x, scalar(b, x.dtype(), otherwise));
 }

@@ -30,6 +30,9 @@ Value round_towards_zero(Builder& b, Value x);
 /// floor(x / y) of integers, with no overflow on the way.
 Value floor_quotient(Builder& b, Value x, Value y);
 Value logical_not(Builder& b, Value x);
+Value is_finite(Builder& b, Value x);
+/// One bool, which is true if `flags` has no false element.
+Value all_true(Builder& b, Value flags);
 /// `x` where `condition` holds, else `otherwise`.
 Value keep_where(Builder& b, Value condition, Value x, double otherwise);
 /// (sum of |x| ^ order) ^ (1 / order), with `epsilon` added to the sum.

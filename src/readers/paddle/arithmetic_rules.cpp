@@ -95,9 +95,18 @@ Value soft_shrink_rule(Builder& b, const Call& c) {
   return sub(b, c[0], clip(b, c[0], -threshold, threshold));
 }
 
-Value is_finite_rule(Builder& b, const Call& c) {
-  const Value is_nan = unary(b, UnaryFn::kIsNan, c[0]);
-  return logical_not(b, binary(b, BinaryFn::kOr, is_nan, unary(b, UnaryFn::kIsInf, c[0])));
+/// Before Paddle 3, floats are equal if they differ by less than 1e-8.
+Value equal_rule(Builder& b, const Call& c) {
+  const Value same = binary_rule<BinaryFn::kEqual>(b, c);
+  if (!c.flag("is_legacy") || !is_float(c[0].dtype())) return same;
+  const Value distance = unary(b, UnaryFn::kAbs, binary_rule<BinaryFn::kSub>(b, c));
+  return binary(b, BinaryFn::kOr, same, less_than(b, distance, 1e-8));
+}
+
+/// Paddle 3, whose op is `hardshrink`, keeps a value that is exactly the threshold.
+Value hard_shrink_rule(Builder& b, const Call& c) {
+  const BinaryFn below = c.type() == "hardshrink" ? BinaryFn::kLessEqual : BinaryFn::kLess;
+  return keep_where(b, binary(b, below, c.real("threshold", 0.5), unary(b, UnaryFn::kAbs, c[0])), c[0], 0);
 }
 
 }  // namespace
@@ -125,8 +134,8 @@ std::vector<Rule> arithmetic_rules() {
       {"minimum|elementwise_min", binary_rule<kMin>, "X Y"},
       {"remainder|elementwise_mod", binary_rule<kMod>, "X Y"},
       {"floor_divide|elementwise_floordiv", floor_divide_rule, "X Y"},
-      {"equal", binary_rule<kEqual>, "X Y"},
-      {"not_equal", [](B b, C c) { return logical_not(b, binary_rule<kEqual>(b, c)); }, "X Y"},
+      {"equal", equal_rule, "X Y"},
+      {"not_equal", [](B b, C c) { return logical_not(b, equal_rule(b, c)); }, "X Y"},
       {"less_than", binary_rule<kLess>, "X Y"},
       {"less_equal", binary_rule<kLessEqual>, "X Y"},
       {"greater_than", binary_rule<kLess, true>, "X Y"},
@@ -174,7 +183,7 @@ std::vector<Rule> arithmetic_rules() {
       {"bitwise_not", unary_rule<kNot>},
       {"isnan|isnan_v2", unary_rule<kIsNan>},
       {"isinf|isinf_v2", unary_rule<kIsInf>},
-      {"isfinite|isfinite_v2", is_finite_rule},
+      {"isfinite|isfinite_v2", [](B b, C c) { return is_finite(b, c[0]); }},
       {"round", round_rule},
       {"trunc", [](B b, C c) { return round_towards_zero(b, c[0]); }},
       {"square", [](B b, C c) { return mul(b, c[0], c[0]); }},
@@ -204,8 +213,7 @@ std::vector<Rule> arithmetic_rules() {
       {"stanh", [](B b, C c) { return mul(b, unary(b, kTanh, mul(b, c[0], c.real("scale_a"))), c.real("scale_b")); }},
       {"tanh_shrink", [](B b, C c) { return sub(b, c[0], unary(b, kTanh, c[0])); }},
       {"softshrink", soft_shrink_rule},
-      {"hardshrink|hard_shrink",
-       [](B b, C c) { return keep_where(b, less_than(b, c.real("threshold", 0.5), unary(b, kAbs, c[0])), c[0], 0); }},
+      {"hardshrink|hard_shrink", hard_shrink_rule},
       {"thresholded_relu",
        [](B b, C c) { return keep_where(b, less_than(b, c.real("threshold", 1), c[0]), c[0], c.real("value", 0)); }},
   };

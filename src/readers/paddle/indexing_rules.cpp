@@ -4,10 +4,10 @@
 namespace kiln::paddle {
 namespace {
 
-/// Before Paddle 3, a backward slice that ends at -1 runs through element 0.
+/// Before Paddle 3, a backward slice that ends at -1 runs through element 0, and one that ends lower never does.
 Dim backward_end(const Dim& end, const Dim& size) {
   const Dim is_minus_one = max(1 - max(end + 1, -1 - end), 0);
-  return end - is_minus_one * size;
+  return max(end, -size) - is_minus_one * size;
 }
 
 /// The starts, ends and steps are the operands from `first` on.
@@ -19,10 +19,10 @@ Value sliced(Builder& b, const Call& c, Value x, std::size_t first) {
     refuse("its bounds do not match its axes {}", to_string(axes));
   for (std::size_t i = 0; i < axes.size(); ++i) {
     // x[-1] is written as x[-1:0].
-    const bool may_index = c.flag("has_legacy_ends") || std::ranges::count(dropped, axes[i]) > 0;
+    const bool may_index = c.flag("is_legacy") || std::ranges::count(dropped, axes[i]) > 0;
     const bool to_last = may_index && starts[i] == -1 && ends[i] == 0 && steps.empty();
     const std::int64_t step = i < steps.size() ? steps[i] : 1;
-    const Dim end = step < 0 && c.flag("has_legacy_ends") ? backward_end(ends[i], x.dim(axes[i])) : ends[i];
+    const Dim end = step < 0 && c.flag("is_legacy") ? backward_end(ends[i], x.dim(axes[i])) : ends[i];
     x = slice(b, x, axes[i], starts[i], to_last ? std::nullopt : std::optional(end), step);
   }
   return squeeze(b, x, dropped);

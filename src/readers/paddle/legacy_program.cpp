@@ -220,8 +220,8 @@ class LegacyReader {
 
   /// Where a name or a bound means something else than it does in PIR, or a value is text.
   static void modernize(Operation& operation) {
-    if (operation.type == "slice" || operation.type == "strided_slice" || operation.type == "set_value")
-      (operation.attributes["has_legacy_ends"] = {}).add_integer(1);
+    constexpr std::string_view kChanged[] = {"slice", "strided_slice", "set_value", "equal", "not_equal"};
+    if (std::ranges::count(kChanged, operation.type) > 0) (operation.attributes["is_legacy"] = {}).add_integer(1);
     constexpr std::pair<std::string_view, const char*> kRenamed[] = {
         {"sum", "add_n"}, {"expand", "tile"}, {"set_value", "set_value_with_tensor"}};
     for (const auto& [old, current] : kRenamed) operation.type = operation.type == old ? current : operation.type;

@@ -156,6 +156,7 @@ def indexing(f):
 
 def edges(f):
     image, wide, ones = f(1, 1, 5, 7), f(1, 1, -14, 26), f(1, 2, -4, 5)
+    near = f.given([0.5, -0.5, 0.6, 1e-9, 1e-7, 0])
     uneven = [("SAME", False), ([1, 0, 1, 0], True), ([0, 1, 2, 1], False)]
     return [
         *(P.arange(0, end, step, "float32") * f(1) for end, step in [(1, 0.01), (0.3, 0.1)]),
@@ -163,6 +164,8 @@ def edges(f):
         *(F.interpolate(wide, size) for size in ([46, 44], [22, 1])),
         *(F.interpolate(image, scale_factor=1.1, mode=mode) * 2 for mode in ("nearest", "bilinear")),
         *(P.floor_divide(f.given([1, -7, 6]), f.given([0.1, 2, 0.2])), F.celu(image, -0.5)),
+        *(F.hardshrink(near), P.equal(near, near * 0), P.not_equal(near, near * 0), P.equal(1 / near, 1 / near)),
+        *(image[..., -1:-9:-1], image[..., 3:-8:-2], image[..., 9:-7:-1], ones[:, :, :-9:-1]),
         *([] if P.__version__.startswith("2") else [P.sum(f(5)[-1:0])]),  # Paddle 2 refuses it.
     ]
 
