@@ -12,6 +12,7 @@
 #include "passes/device_passes.hpp"
 #include "passes/passes.hpp"
 #include "random_graphs/generator.hpp"
+#include "support/files.hpp"
 #include "support/format.hpp"
 
 namespace kiln::harness {
@@ -89,6 +90,8 @@ Engine build_for(const Trial& trial, const std::vector<Feed>& feeds) {
     // On a CPU, level 1 picks the cleverer kernels without timing them, so a seed still repeats.
     m.config.optimization_level = trial.device != "cuda" && g.chance(0.7);
     m.config.log = [](auto&&...) {};
+    // Most of a GPU's time goes to compiling kernels, which graphs often share.
+    if (trial.device == "cuda") m.config.timing_cache = user_cache_folder() + "/random_graphs";
     if (g.chance(0.15))
       m.config.disable_passes.emplace_back(all_passes()[g.between(0, std::ssize(all_passes()) - 1)].name);
     if (g.chance(0.15))
