@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <unordered_map>
 #include <vector>
 
 #include "ir/dim_terms.hpp"
+#include "ir/requirement.hpp"
 #include "plan/symbols.hpp"
 #include "support/format.hpp"
 
@@ -82,6 +84,20 @@ bool keeps_rows_apart(const Node& node, const RowAxes& operands) {
   }
 }
 
+/// Marks, by position, the nodes that do more than feed a requirement, which can fail a batch but changes no row.
+std::vector<bool> nodes_that_matter(const Graph& graph) {
+  std::vector<bool> matters(graph.nodes().size());
+  for (const Port& port : graph.outputs()) matters[port.value.node().position] = true;
+  for (const Node* node : graph.nodes() | std::views::reverse) {
+    if (!matters[node->position] && !decides_sizes(node->op)) continue;
+    matters[node->position] = true;
+    for (const Value operand : std::span(node->inputs).first(requirement_of(*node) ? 1 : node->inputs.size())) {
+      matters[operand.node().position] = true;
+    }
+  }
+  return matters;
+}
+
 class RowTracker {
  public:
   /// The symbols in `batches` stand for one size.
@@ -102,7 +118,9 @@ class RowTracker {
     }
     RowAxes rows(graph.value_count());
     for (std::size_t i = 0; i < inputs.size(); ++i) rows[graph.inputs().at(i).value.id()] = inputs[i];
+    const std::vector<bool> matters = nodes_that_matter(graph);
     for (const Node* node : graph.nodes()) {
+      if (!matters[node->position]) continue;
       RowAxes operands;
       for (const Value operand : node->inputs) operands.push_back(rows[operand.id()]);
       const auto results = node->op.is<op::Input>() ? RowAxes{rows[node->output().id()]} : follow(*node, operands);

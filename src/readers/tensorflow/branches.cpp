@@ -35,12 +35,13 @@ class BranchGatherer {
   }
 
   void visit(int id) {
-    const FlatNode& node = graph_.node(id);
+    FlatNode& node = graph_.node(id);
     Place& place = places_[id];
     for (const Edge input : node.inputs) place.add(place_of(input));
     if (is_switch(node)) switches_.push_back(id);
     if (is_merge(node)) return add_merge(id, place);
     for (const int control : node.controls) place.add(places_[control]);
+    if (is_assertion(node.op)) node.is_conditional |= !runs_whenever_it_fails(node, place);
   }
 
   void finish() {
@@ -61,8 +62,27 @@ class BranchGatherer {
 
   Edge condition_of(int id) { return graph_.source(graph_.node(id).inputs[1], true); }
 
+  /// TensorFlow puts an Assert in the false branch of its own condition, so that its message is made only then.
+  bool runs_whenever_it_fails(const FlatNode& assertion, const Place& place) {
+    if (place.conditions.empty()) return true;
+    if (assertion.op != "Assert" || assertion.inputs.empty()) return false;
+    const FlatNode& tested = graph_.node(graph_.source(assertion.inputs[0], true).node);
+    return is_switch(tested) && place.conditions == Conditions{{graph_.source(tested.inputs[0], true), false}};
+  }
+
+  /// The If that a Merge becomes no longer leads into its branches, and a loop's body is pruned more than once.
+  void keep_assertions(FlatNode& merge) {
+    for (const Edge input : merge.inputs) {
+      if (graph_.is_cut(input)) continue;
+      for (const int control : std::vector(graph_.node(input.node).controls)) {
+        if (is_assertion(graph_.node(control).op)) merge.controls.push_back(control);
+      }
+    }
+  }
+
   void add_merge(int id, Place& place) {
-    const FlatNode& node = graph_.node(id);
+    FlatNode& node = graph_.node(id);
+    keep_assertions(node);
     const Conditions first = node.inputs.size() == 2 ? place_of(node.inputs[0]).conditions : Conditions();
     for (const auto& [condition, truth] : first) {
       if (!place_of(node.inputs[1]).conditions.contains({condition, !truth})) continue;

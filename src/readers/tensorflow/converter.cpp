@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "readers/tensorflow/assertions.hpp"
 #include "readers/tensorflow/custom.hpp"
 #include "readers/tensorflow/prune.hpp"
 
@@ -134,10 +135,11 @@ std::vector<Value> Converter::call_part(FlatGraph& graph, const std::vector<Edge
                                         const std::vector<Edge>& results, Builder& builder,
                                         const std::vector<Value>& values) {
   Converter converter = nested(graph, builder);
-  prune(*model_, graph, results, {}, builder);
+  const Pruned nodes = prune(*model_, graph, results, {}, builder);
   for (std::size_t i = 0; i < arguments.size(); ++i) converter.feed(arguments[i], values[i]);
   std::vector<Value> built_results;
   for (const Edge result : results) built_results.push_back(converter.value(result));
+  require_assertions(converter, builder, nodes.run);
   return built_results;
 }
 

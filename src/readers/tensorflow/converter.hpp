@@ -30,6 +30,7 @@ class Converter {
   /// Builds one branch of an If, whose captured edges have these values.
   std::vector<Value> call_branch(const Merges& merges, bool taken, Builder& builder, const std::vector<Value>& values);
   bool is_fed(Edge edge) const { return graph_->is_cut(edge) || fed_.contains(edge); }
+  bool is_built(int id) const { return id < std::ssize(values_) && !values_[id].empty(); }
 
  private:
   Converter nested(FlatGraph& graph, Builder& builder) const;

@@ -29,6 +29,8 @@ inline constexpr std::string_view kArgument = "_Arg";
 /// A dropout mask that keeps everything. Its input is its shape.
 inline constexpr std::string_view kKeepAll = "_KeepAll";
 
+inline bool is_assertion(std::string_view op) { return op == "Assert" || op == "CheckNumerics"; }
+
 /// A loop whose condition and body lie in the graph itself, between these edges.
 struct Frame {
   std::vector<Edge> variables, next;
@@ -51,6 +53,7 @@ struct FlatNode {
   std::vector<int> controls = {};
   int scope = 0;
   bool linked = false;
+  bool is_conditional = false;                ///< Whether it is an assertion that runs only in one branch of a Switch.
   std::shared_ptr<const Frame> frame = {};    ///< Of a While that has no functions.
   std::shared_ptr<const Merges> merges = {};  ///< Of an If that has none.
 };

@@ -9,6 +9,7 @@ namespace kiln::tensorflow {
 
 /// Turns each frame of Enter, Merge, Switch, NextIteration and Exit nodes that `outputs` need into one While node with
 /// a `frame`. Only the loop variables that they need are kept.
-void gather_frames(FlatGraph& graph, const std::vector<Edge>& outputs);
+/// Returns the assertions that this cuts off from the outputs.
+std::vector<int> gather_frames(FlatGraph& graph, const std::vector<Edge>& outputs);
 
 }  // namespace kiln::tensorflow

@@ -68,7 +68,8 @@ std::optional<DType> expected_type(FlatGraph& graph, Edge edge) {
 GuessedType inferred_type(Model& model, FlatGraph graph, Edge edge, const Builder& builder) {
   Builder scratch = builder.nested();
   Converter converter(model, graph, scratch);
-  for (const int id : prune(model, graph, {edge}, {}, scratch)) {
+  const Pruned nodes = prune(model, graph, {edge}, {}, scratch);
+  for (const int id : nodes.read) {
     if (!is_placeholder(graph.node(id).op)) continue;
     const GuessedType stated = stated_type(*graph.node(id).def, 0);
     if (!stated.shape) refuse("its rank is unknown");

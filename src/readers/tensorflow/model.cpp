@@ -121,6 +121,11 @@ void Model::count_built_node() {
   if (++built_nodes_ > kMaxNodes) refuse("the model expands to more than {} nodes", kMaxNodes);
 }
 
+void Model::leave_out_assertion(const std::string& node, std::string_view why) {
+  if (!left_out_.insert(node).second) return;
+  context_.reporter.warn(format("the engine leaves out the assertion in '{}': {}", printable(node), why));
+}
+
 std::pair<std::string, Tensor> Model::variable(const NodeDef& node) {
   if (files_.variables.empty()) {
     refuse(

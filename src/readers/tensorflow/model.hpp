@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,8 @@ class Model {
   Tensor constant(const NodeDef& node);
   /// Refuses a model whose nodes are built too often in all, as those of deeply nested loops are.
   void count_built_node();
+  /// Warns once, however often the node is built.
+  void leave_out_assertion(const std::string& node, std::string_view why);
   /// A variable's saved value, and the name that its author gave it.
   std::pair<std::string, Tensor> variable(const NodeDef& node);
 
@@ -53,6 +56,7 @@ class Model {
   };
   std::map<const NodeDef*, Saved> saved_;
   std::map<const NodeDef*, Tensor> constants_;
+  std::set<std::string> left_out_;
   std::int64_t repeated_bytes_ = 0, built_nodes_ = 0;
 };
 

@@ -150,10 +150,7 @@ constexpr OpRule kElementwiseRules[] = {
     {"Greater", [](Call& c) { return less_than(c.b, c.in(1), c.in(0)); }},
     {"GreaterEqual", [](Call& c) { return binary(c.b, B::kLessEqual, c.in(1), c.in(0)); }},
     {"Inv", convert_reciprocal},
-    {"IsFinite",
-     [](Call& c) {
-       return unary(c.b, U::kNot, binary(c.b, B::kOr, unary(c.b, U::kIsNan, c.in(0)), unary(c.b, U::kIsInf, c.in(0))));
-     }},
+    {"IsFinite", [](Call& c) { return is_finite(c.b, c.in(0)); }},
     {"LeakyRelu",
      [](Call& c) { return leaky_relu(c.b, c.in(0), scalar(c.b, c.in(0).dtype(), c.def.real("alpha", 0.2F))); }},
     {"Log1p", [](Call& c) { return log_one_plus(c.b, c.in(0)); }},

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ir/requirement.hpp"
 #include "readers/float_resize.hpp"
 #include "readers/formulas.hpp"
 #include "readers/tensorflow/call.hpp"
@@ -34,7 +35,8 @@ Value convert_resize(Call& c) {
 
 Value convert_crop_and_resize(Call& c) {
   Builder& b = c.b;
-  const Value images = cast(b, c.in(0), DType::kFloat32), boxes = c.in(1);
+  const Value images = cast(b, c.in(0), DType::kFloat32);
+  const Value boxes = required(b, c.in(1), all_true(b, is_finite(b, c.in(1))), "a box to crop is not finite");
   const Shape size = c.exact_dims(3, 2, 1);
   const bool nearest = c.def.text("method") == "nearest";
   const Dim& count = boxes.dim(0);

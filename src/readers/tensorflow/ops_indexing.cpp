@@ -71,7 +71,9 @@ Value convert_reverse_sequence(Call& c) {
   const Value x = c.in(0);
   const int time = normalize_axis(c.def.integer("seq_dim"), x.rank());
   const Value steps = counting(c.b, x.dim(time), time, x.rank());
-  const Value lengths = along_axis(c.b, cast(c.b, c.in(1), DType::kInt64), c.def.integer("batch_dim"), x.rank());
+  const Value given = along_axis(c.b, cast(c.b, c.in(1), DType::kInt64), c.def.integer("batch_dim"), x.rank());
+  // A negative length is an error, as one that is too long is.
+  const Value lengths = where(c.b, less_than(c.b, given, 0.0), dim_scalar(c.b, x.dim(time) + 1), given);
   const Value from = where(c.b, less_than(c.b, steps, lengths), sub(c.b, sub(c.b, lengths, 1.0), steps), steps);
   return c.b.add(op::GatherElements{time}, {x, expand(c.b, from, x.shape())});
 }

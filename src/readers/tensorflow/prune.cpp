@@ -153,9 +153,11 @@ std::string pinning_remedy(FlatGraph& graph, Edge condition) {
                 printable(join(std::vector(names.begin(), names.end()))));
 }
 
-std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& outputs,
-                       const std::map<Edge, Tensor>& pinned, const Builder& builder) {
-  gather_frames(graph, outputs);
+Pruned prune(Model& model, FlatGraph& graph, const std::vector<Edge>& outputs, const std::map<Edge, Tensor>& pinned,
+             const Builder& builder) {
+  for (const int id : gather_frames(graph, outputs)) {
+    model.leave_out_assertion(graph.node(id).name, "it lies in a part of a loop that no output depends on");
+  }
   const std::vector<int> everything = graph.needed(outputs, FlatGraph::Follow::kDataAndControl);
   BranchFolder folder(model, graph, pinned, builder);
   for (const int id : everything) folder.visit(id);
@@ -186,7 +188,7 @@ std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& 
     }
   }
   refuse_unsupported(model, graph, order);
-  return order;
+  return {order, alive};
 }
 
 }  // namespace kiln::tensorflow

@@ -9,11 +9,17 @@
 
 namespace kiln::tensorflow {
 
-/// Folds each Switch and Merge whose condition is constant or `pinned`, makes Ifs of the others, and returns the nodes
-/// that `outputs` still need, in order. Refuses all unsupported ops among them at once, and a graph that changes a
-/// variable which it reads. Nothing is added to `builder`.
-std::vector<int> prune(Model& model, FlatGraph& graph, const std::vector<Edge>& outputs,
-                       const std::map<Edge, Tensor>& pinned, const Builder& builder);
+/// Both lists are in order.
+struct Pruned {
+  std::vector<int> read;  ///< The nodes whose results the outputs need.
+  std::vector<int> run;   ///< Those that TensorFlow would run, for control too.
+};
+
+/// Folds each Switch and Merge whose condition is constant or `pinned`, and makes Ifs of the others. Refuses all
+/// unsupported ops that `outputs` still need at once, and a graph that changes a variable which it reads. Nothing is
+/// added to `builder`.
+Pruned prune(Model& model, FlatGraph& graph, const std::vector<Edge>& outputs, const std::map<Edge, Tensor>& pinned,
+             const Builder& builder);
 
 /// The end of a refusal, which names the inputs that decide `condition`.
 std::string pinning_remedy(FlatGraph& graph, Edge condition);

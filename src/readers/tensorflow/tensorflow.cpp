@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "readers/tensorflow/assertions.hpp"
 #include "readers/tensorflow/converter.hpp"
 #include "readers/tensorflow/guess.hpp"
 #include "readers/tensorflow/prune.hpp"
@@ -45,7 +46,7 @@ class Reading {
       const NamedEdge input = find(name, signature_.inputs);
       pinned[input.edge] = value.cast(declare(input).dtype);
     }
-    const std::vector<int> order = prune(model_, graph_, edges_of(outputs), pinned, context_.builder);
+    const auto [order, run] = prune(model_, graph_, edges_of(outputs), pinned, context_.builder);
 
     const std::vector<NamedEdge> inputs = all_inputs(named, outputs, order);
     std::vector<DeclaredInput> declared;
@@ -62,7 +63,10 @@ class Reading {
       graph_.cut(inputs[i].edge);
       converter.feed(inputs[i].edge, values[i]);
     }
-    for (const NamedEdge& output : outputs) context_.builder.output(output.name, converter.value(output.edge));
+    std::vector<Value> results;
+    for (const NamedEdge& output : outputs) results.push_back(converter.value(output.edge));
+    if (!results.empty()) results[0] = after_assertions(converter, context_.builder, run, results[0]);
+    for (std::size_t i = 0; i < outputs.size(); ++i) context_.builder.output(outputs[i].name, results[i]);
   }
 
  private:

@@ -6,6 +6,7 @@ python tests/readers/tensorflow/exporter FOLDER [--large]
 import argparse
 from pathlib import Path
 
+import checked_models
 import keras
 import op_graphs
 import saved_models
@@ -19,6 +20,7 @@ def export_small(root):
             export_graph(root / group / build.__name__, build)
     for export in saved_models.SMALL:
         export(root / export.__name__)
+    checked_models.export_all(root / "checked")
 
 
 def main():

@@ -334,6 +334,21 @@ def dropouts(f):
     return x / keep * tf.floor(keep + draw), nn.dropout(x, 1 - keep) @ f.weight(4, 3)
 
 
+def idle_assertions(f):
+    """One is about text, and one would fail if its branch were taken."""
+    v1.disable_control_flow_v2()
+    x = f(-2, 3)
+
+    def checked():
+        with tf.control_dependencies([v1.assert_greater(x, 5.0)]):
+            return tf.identity(x)
+
+    with tf.control_dependencies([v1.assert_equal(tf.strings.length(tf.as_string(tf.size(x))), 1)]):
+        result = tf.cond(tf.reduce_max(x) > 5, checked, lambda: -x)
+    v1.enable_control_flow_v2()
+    return result
+
+
 GRAPHS = [
     *(
         unary,
@@ -350,5 +365,5 @@ GRAPHS = [
         blocks,
     ),
     *(normalisation, resizes, any_rank, edges, detection, quantisers, quantised_network, branches, loops),
-    *(version1_loops, version1_branches, combined_suppression, dropouts, keras2_layer_norms),
+    *(version1_loops, version1_branches, combined_suppression, dropouts, keras2_layer_norms, idle_assertions),
 ]
