@@ -161,7 +161,9 @@ Tensor suppress_nearby_boxes(const op::NonMaxSuppression& op, std::span<const Te
   const Index limit = Tensor::copy_of(operands[2]).to_ints().at(0);
   const auto setting = [&](int i) { return static_cast<float>(Tensor::copy_of(operands[i]).to_doubles().at(0)); };
   const float most_overlap = std::max(setting(3), 0.0F), threshold = setting(4);
-  const auto passes = [=](float score) { return threshold == -INFINITY ? score >= threshold : score > threshold; };
+  // With no branch in it, the scan of the scores is vectorised.
+  const float also_passing = threshold == -INFINITY ? threshold : NAN;
+  const auto passes = [=](float score) { return int{score > threshold} + int{score == also_passing} > 0; };
   require_rankable(count);
 
   Ints selected;
