@@ -56,7 +56,8 @@ Result bench_engine(const Arguments& arguments) {
   const Engine engine = open_engine(arguments);
   if (arguments.has("--generate")) return bench_generation(engine, arguments, plan);
   const Feeds feeds = read_or_generate_feeds(engine, arguments);
-  Result result = bench_report(engine, feeds, plan, time_on_device(engine, feeds, plan));
+  const auto time = [&] { return time_on_device(engine, feeds, plan); };
+  Result result = bench_report(engine, feeds, plan, naming_random_inputs(!arguments.has("--input"), time));
   if (arguments.on("--profile") || arguments.has("--trace")) {
     const std::vector<double> times = time_layers(engine, feeds);
     if (arguments.on("--profile")) add_profile(engine.layers(), times, result);

@@ -7,6 +7,7 @@
 
 #include "cli/command.hpp"
 #include "kiln/inspection.hpp"
+#include "support/format.hpp"
 
 namespace kiln::cli {
 
@@ -34,6 +35,13 @@ class FeedMaker {
   Feeds given_;
   InputShapes shapes_;
 };
+
+/// Runs `work`, whose error says so if the inputs were made up: a model may refuse those, and take real ones.
+template <class Work>
+decltype(auto) naming_random_inputs(bool are_made_up, const Work& work) {
+  if (!are_made_up) return work();
+  return with_context([] { return "on random inputs, which --input replaces"; }, work);
+}
 
 /// One set of inputs that any model is likely to take.
 Feeds read_or_generate_feeds(const Engine& engine, const Arguments& arguments);

@@ -46,7 +46,7 @@ Trials run_baseline(const Engine& baseline, const Engine& engine, const FeedMake
       run();
     } catch (const ValueError&) {
       if (!maker.makes_any_up() || std::exchange(small_ids, true)) throw;
-      run();
+      naming_random_inputs(true, run);
     }
   };
   add(0, 1);

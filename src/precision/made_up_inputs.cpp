@@ -49,7 +49,8 @@ bool is_checked_mask(const Graph& graph, Value input) {
   for (const Node* node : graph.nodes()) {
     const auto passes_it_on = [&](Value operand) { return follows[operand.id()] && !is_float(operand.dtype()); };
     if (std::ranges::none_of(node->inputs, passes_it_on)) continue;
-    if (requirement_of(*node)) return true;
+    // A model's own assertion stands before an output, or before the condition of another.
+    if (requirement_of(*node) && passes_it_on(node->inputs[0]) && node->inputs[0].dtype() != DType::kBool) return true;
     for (const Value result : node->outputs()) follows[result.id()] = true;
   }
   return false;

@@ -30,7 +30,8 @@ def applications(tmp_path_factory):
 
 
 def test_the_suite_passes_on_fresh_exports(tmp_path):
-    suite = [TESTS / "readers/tensorflow/test_tensorflow_exports.py", TESTS / "scenarios/test_tensorflow_scenario.py"]
+    suite = [TESTS / f"readers/tensorflow/test_tensorflow_{name}.py" for name in ("exports", "assertions")]
+    suite.append(TESTS / "scenarios/test_tensorflow_scenario.py")
     environment = os.environ | {"KILN_TENSORFLOW_EXPORTS": str(export(tmp_path))}
     subprocess.run([sys.executable, "-m", "pytest", "-q", *suite], env=environment, check=True)
 

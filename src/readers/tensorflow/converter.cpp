@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "readers/subgraphs.hpp"
 #include "readers/tensorflow/assertions.hpp"
 #include "readers/tensorflow/custom.hpp"
+#include "readers/tensorflow/ops_lists.hpp"
 #include "readers/tensorflow/prune.hpp"
 
 namespace kiln::tensorflow {
@@ -139,7 +141,12 @@ std::vector<Value> Converter::call_part(FlatGraph& graph, const std::vector<Edge
   for (std::size_t i = 0; i < arguments.size(); ++i) converter.feed(arguments[i], values[i]);
   std::vector<Value> built_results;
   for (const Edge result : results) built_results.push_back(converter.value(result));
-  require_assertions(converter, builder, nodes.run);
+  // A loop drops the variables that its body only hands on, and a constant must stay one.
+  auto checked = std::ranges::find_if(built_results, [&](Value result) {
+    return is_passed(result) && result.dtype() != kUnfilledList && std::ranges::count(values, result) == 0;
+  });
+  if (checked == built_results.end()) checked = built_results.begin();
+  if (checked != built_results.end()) *checked = after_assertions(converter, builder, nodes.run, *checked);
   return built_results;
 }
 

@@ -44,7 +44,7 @@ class BranchFolder {
       node.op = kKeepAll;
       node.inputs = {*shape};
     }
-    if (find_rule(node.op) != nullptr && !is_placeholder(node.op) &&
+    if (find_rule(node.op) != nullptr && !is_placeholder(node.op) && node.op != "NoOp" &&
         std::all_of(node.inputs.begin(), node.inputs.end(), [&](Edge edge) { return is_constant(edge); })) {
       constant_nodes_.insert(id);
     }

@@ -65,7 +65,10 @@ class Reading {
     }
     std::vector<Value> results;
     for (const NamedEdge& output : outputs) results.push_back(converter.value(output.edge));
-    if (!results.empty()) results[0] = after_assertions(converter, context_.builder, run, results[0]);
+    if (!results.empty()) {
+      Value& checked = results[first_plain_output(outputs)];
+      checked = after_assertions(converter, context_.builder, run, checked);
+    }
     for (std::size_t i = 0; i < outputs.size(); ++i) context_.builder.output(outputs[i].name, results[i]);
   }
 
@@ -74,6 +77,16 @@ class Reading {
     std::vector<Edge> edges;
     for (const NamedEdge& tensor : tensors) edges.push_back(tensor.edge);
     return edges;
+  }
+
+  /// A copy of a state would keep it from growing in place.
+  std::size_t first_plain_output(const std::vector<NamedEdge>& outputs) const {
+    const auto is_plain = [&](const NamedEdge& output) {
+      return std::ranges::none_of(config_.state, [&](const auto& pair) {
+        return output.name == pair.second || output.name == pair.second + ":0";
+      });
+    };
+    return (std::ranges::find_if(outputs, is_plain) - outputs.begin()) % outputs.size();
   }
 
   /// A signature's key, or else a tensor's name.

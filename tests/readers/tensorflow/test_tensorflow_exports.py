@@ -28,29 +28,6 @@ def test_matches_tensorflow(name, fixed, device):
     assert_matches(engine.run(inputs), expected, 2e-5)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("name", names_in("tensorflow", "checked"))
-def test_a_run_that_tensorflow_refuses_is_an_error(name, precision, device, caplog):
-    inputs, expected = recorded(EXPORTS / name)
-    settings = {"device": device, "precision": precision, "outputs": list(expected), "optimization_level": 0}
-    engine = tensorkiln.build(EXPORTS / name / "model", **settings)
-    assert "leaves out" not in caplog.text
-    with pytest.raises(ValueError, match=r"assertion '.*' fails|found a NaN|not finite|out of range"):
-        engine.run(recorded(EXPORTS / name, "refused")[0])
-    assert_matches(engine.run(inputs), expected, 2e-5 if precision == "fp32" else 5e-3)
-
-
-@pytest.mark.parametrize("name", ["on_data", "on_sizes", "numerics"])
-def test_an_assertion_does_not_keep_requests_from_being_joined(name):
-    assert not tensorkiln.build(EXPORTS / f"checked/{name}_saved/model", device="cpu").batching_problem
-
-
-def test_an_assertion_that_cannot_be_built_is_named(caplog):
-    folder = EXPORTS / "ops/idle_assertions"
-    tensorkiln.build(folder / "model", outputs=list(recorded(folder)[1]), device="cpu")
-    assert caplog.text.count("leaves out the assertion") == 2
-
-
 def test_a_write_in_a_branch_that_is_never_taken_does_not_count():
     engine = tensorkiln.build(EXPORTS / "module/model", signature="count_if", constants={"learns": False})
     assert engine.run({"x": np.float32(5)})["y"] == 5

@@ -20,7 +20,7 @@ def export_small(root):
             export_graph(root / group / build.__name__, build)
     for export in saved_models.SMALL:
         export(root / export.__name__)
-    checked_models.export_all(root / "checked")
+    checked_models.export_all(root)
 
 
 def main():
