@@ -129,6 +129,8 @@ class ForwardRules {
     if (is(node.output(), BinaryFn::kMul) && node.inputs[0] == node.inputs[1]) {
       return power_traits(values[node.inputs[0].id()], {}, 2);
     }
+    // FP8 operands fill their range, so their sums exceed FP16's until the scales are applied.
+    if (is_product(op) && is_fp8(node.inputs[0].dtype()) && epilogue_of(op)->empty()) return {Hazard::kRange};
     if (is_elementwise(op) || is_product(op)) return of_program(node);
     if (const auto* softmax = op.as<op::Softmax>()) return {.is_share = !softmax->log};
     if (is_composite(op)) return {};
