@@ -107,7 +107,17 @@ Engine build_for(const Trial& trial, const std::vector<Feed>& feeds) {
   });
 }
 
-std::string difference(const Tensor& actual, const Tensor& expected, double limit, double scale, bool spreads_nan) {
+/// How an engine may treat a NaN in its input otherwise than the oracle.
+struct NanReach {
+  bool further = false;  ///< As in Winograd's transforms.
+  bool shorter = false;  ///< A GPU skips the keys that a mask hides, where the oracle multiplies their NaN by zero.
+};
+
+bool skips_hidden_keys(const Engine& engine) {
+  return engine.device().starts_with("cuda") && std::ranges::count(engine.layers(), "Attention", &Layer::op) > 0;
+}
+
+std::string difference(const Tensor& actual, const Tensor& expected, double limit, double scale, NanReach nans) {
   if (actual.dtype() != expected.dtype() || actual.shape() != expected.shape()) {
     return format("it is {}{}, not {}{}", to_string(actual.dtype()), to_string(actual.shape()),
                   to_string(expected.dtype()), to_string(expected.shape()));
@@ -115,7 +125,8 @@ std::string difference(const Tensor& actual, const Tensor& expected, double limi
   if (!is_float(expected.dtype())) return actual.to_ints() == expected.to_ints() ? "" : "its integers differ";
   const std::vector<double> got = actual.to_doubles(), wanted = expected.to_doubles();
   for (std::size_t i = 0; i < got.size(); ++i) {
-    if (got[i] == wanted[i] || (std::isnan(got[i]) && (spreads_nan || std::isnan(wanted[i])))) continue;
+    if (got[i] == wanted[i] || (std::isnan(got[i]) && (nans.further || std::isnan(wanted[i])))) continue;
+    if (nans.shorter && std::isnan(wanted[i]) && std::isfinite(got[i])) continue;
     if (std::isfinite(wanted[i]) && std::fabs(got[i] - wanted[i]) <= limit * (std::fabs(wanted[i]) + scale)) continue;
     return format("element {} of {} is {}, not {}", i, to_string(actual.shape()), got[i], wanted[i]);
   }
@@ -175,6 +186,7 @@ std::string find_fault(const Trial& trial, int& compared) {
     for (std::size_t run = 0; run < feeds.size(); ++run) {
       if (state && trial.seed % 4 == run) state = state->copy();
       const bool spreads_nan = grown.spreads_nan && holds_nan(feeds[run][0]);
+      const NanReach nans{spreads_nan, spreads_nan && skips_hidden_keys(engine)};
       std::vector<Outputs> ways;
       try {
         ways = run_both_ways(engine, feeds[run], state);
@@ -192,7 +204,7 @@ std::string find_fault(const Trial& trial, int& compared) {
       ++compared;
       for (const Outputs& actual : ways) {
         for (const std::string& name : actual.names) {
-          const std::string what = difference(actual[name], expected[run][name], limit, scale, spreads_nan);
+          const std::string what = difference(actual[name], expected[run][name], limit, scale, nans);
           if (what.empty()) continue;
           return format("in run {}, with x0 {}{}, output {}: {}\n{}", run, to_string(feeds[run][0].shape()),
                         &actual == ways.data() ? "" : " and a state", name, what, engine.summary());
