@@ -267,6 +267,7 @@ class TypeRules {
     has_shape(1, {q[0], k[1], k[2], q[3]}), has_shape(2, {q[0], k[1], k[2], v[3]});
     b_.require(mod(q[2], k[2]), Relation::kEqual, 0, "query heads must be a multiple of key heads");
     if (in_.size() == 4 + spares) floating(3), broadcasts_to(3, {q[0], q[2], q[1], k[1]});
+    check(!a.padded || in_.size() == 4 + spares, "it is padded, but has no bias");
     if (a.cached) has_type(in_.size() - 1, DType::kInt64), has_rank(in_.size() - 1, 0);
     if (a.has_spans())
       arity(5), has_type(4, DType::kInt32), has_shape(4, {q[1], 2}), check(q[0] == 1, "it has a batch");

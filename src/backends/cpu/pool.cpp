@@ -31,11 +31,14 @@ class PoolRun {
       spacings_.push_back(dilation * in.strides[axis + 1]);
       std::vector<PoolTaps>& table = axes_.emplace_back(shapes.outputs[0].shape[axis + 1]);
       for (Index position = -begin; PoolTaps & taps : table) {
-        for (Index tap = 0, at = position; tap < op.kernel[axis]; ++tap, at += dilation) {
-          const bool inside = at >= 0 && at < size;
-          if (inside && taps.count++ == 0) taps.offset = at * in.strides[axis + 1];
-          if (inside || (op.count_padding && at < size + end)) ++taps.counted;
-        }
+        const auto taps_before = [&](Index limit) {
+          return std::min(ceil_div(std::max<Index>(limit - position, 0), dilation), op.kernel[axis]);
+        };
+        const Index first = taps_before(0), last = taps_before(size);
+        const Index padded = op.count_padding ? taps_before(size + end) : 0;
+        taps.count = last - first;
+        taps.counted = padded + std::max<Index>(last - std::max(first, padded), 0);
+        if (taps.count > 0) taps.offset = (position + first * dilation) * in.strides[axis + 1];
         position += op.window.strides[axis];
       }
     }
