@@ -82,9 +82,8 @@ class Reading {
   /// A copy of a state would keep it from growing in place.
   std::size_t first_plain_output(const std::vector<NamedEdge>& outputs) const {
     const auto is_plain = [&](const NamedEdge& output) {
-      return std::ranges::none_of(config_.state, [&](const auto& pair) {
-        return output.name == pair.second || output.name == pair.second + ":0";
-      });
+      return std::ranges::none_of(config_.state,
+                                  [&](const auto& pair) { return names_tensor(pair.second, output.name); });
     };
     return (std::ranges::find_if(outputs, is_plain) - outputs.begin()) % outputs.size();
   }
