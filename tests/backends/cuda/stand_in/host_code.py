@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -79,9 +80,14 @@ def assert_one_after_another(log):
         assert len(launches_seen(log[:position])[stream]) == count
 
 
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
+
+
 @contextmanager
 def captured(work):
     """Gives the memory that `work` allocated, while its graph lives."""
+    gc.collect()  # An earlier test's engine would otherwise be freed in the middle.
     calls()
     driver.stand_in_begin_capture(SIDE)
     try:
@@ -91,7 +97,12 @@ def captured(work):
     log = calls()
     assert not named("free", log)
     yield named("allocate", log)
+    threads = thread_ids()
     driver.stand_in_destroy_graph(graph)
+    # A thread of its own frees the graph's memory, which must not show in a later test's calls.
+    freeing, deadline = thread_ids() - threads, time.monotonic() + 10
+    while freeing & thread_ids() and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def device_holds(values, copies):
